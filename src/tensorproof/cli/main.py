@@ -8,11 +8,18 @@ import typer
 from tensorproof import __version__
 from tensorproof.cli.audit import audit
 from tensorproof.cli.bench import bench
+from tensorproof.cli.chat import chat
 from tensorproof.cli.common import UsageError, err, out
 from tensorproof.cli.conform import conform
+from tensorproof.cli.convert import convert
 from tensorproof.cli.diff import diff
 from tensorproof.cli.doctor import doctor
+from tensorproof.cli.finetune import finetune
 from tensorproof.cli.generate import generate
+from tensorproof.cli.merge import merge
+from tensorproof.cli.perplexity import perplexity
+from tensorproof.cli.trace import trace
+from tensorproof.cli.train import train
 from tensorproof.kernels.errors import DeviceError
 
 _USER_ERRORS = (ValueError, TypeError, IndexError, OSError, MemoryError, DeviceError)
@@ -25,7 +32,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (conform, audit, diff, bench, generate, doctor):
+_OF_OPS = (conform, audit, diff, bench)
+_OF_MODELS = (generate, chat, perplexity, trace, convert, train, finetune, merge)
+for command in (*_OF_OPS, *_OF_MODELS, doctor):
     app.command()(command)
 
 

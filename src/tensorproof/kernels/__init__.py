@@ -5,6 +5,9 @@ from tensorproof.kernels.tensor import Tensor
 
 # isort: split
 from tensorproof.kernels import random
+from tensorproof.kernels.autograd import value_and_grad
+from tensorproof.kernels.capturing import capture
+from tensorproof.kernels.checking import checked
 from tensorproof.kernels.dtypes import (
     DType,
     bfloat16,
@@ -24,6 +27,7 @@ from tensorproof.kernels.dtypes import bool_ as bool
 from tensorproof.kernels.errors import DeviceError
 from tensorproof.kernels.explanation import explain
 from tensorproof.kernels.interchange import asarray
+from tensorproof.kernels.layers import layer
 from tensorproof.kernels.ops.activations import gelu, relu, sigmoid, silu
 from tensorproof.kernels.ops.attention import attention, rope
 from tensorproof.kernels.ops.casting import cast
@@ -92,7 +96,9 @@ from tensorproof.kernels.ops.network import (
     rms_norm,
     softmax,
 )
+from tensorproof.kernels.ops.optimizer import adamw
 from tensorproof.kernels.ops.order import argsort, sort, topk
+from tensorproof.kernels.ops.quantized import quantized_matmul, quantized_select
 from tensorproof.kernels.ops.reductions import (
     all,
     any,
@@ -115,6 +121,7 @@ __all__ = [
     "Tensor",
     "Variable",
     "abs",
+    "adamw",
     "add",
     "all",
     "any",
@@ -134,7 +141,9 @@ __all__ = [
     "bitwise_xor",
     "bool",
     "broadcast_to",
+    "capture",
     "cast",
+    "checked",
     "clip",
     "concat",
     "contiguous",
@@ -163,6 +172,7 @@ __all__ = [
     "int64",
     "isfinite",
     "isnan",
+    "layer",
     "layer_norm",
     "less",
     "less_equal",
@@ -187,6 +197,8 @@ __all__ = [
     "permute",
     "pow",
     "prod",
+    "quantized_matmul",
+    "quantized_select",
     "random",
     "relu",
     "remainder",
@@ -213,6 +225,7 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "value_and_grad",
     "var",
     "where",
     "zeros",

@@ -7,6 +7,7 @@ from tensorproof.backends.cpu.planners import (  # noqa: F401
     matmul,
     network,
     order,
+    quantized,
     reductions,
 )
 from tensorproof.backends.cpu.program import TABLE

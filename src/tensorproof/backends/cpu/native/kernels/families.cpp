@@ -7,11 +7,12 @@ namespace tp::TP_ISA {
 extern const KernelEntry attention_kernels[], copy_kernels[], elementwise_kernels[],
     index_kernels[], matmul_kernels[], matmul_pair_kernels[], norm_kernels[], order_kernels[],
     position_kernels[], probe_kernels[], reduce_kernels[], rope_kernels[], sequence_kernels[],
-    softmax_kernels[];
+    softmax_kernels[], quantized_kernels[];
 
 extern const KernelEntry* const families[] = {
-    attention_kernels,   copy_kernels, elementwise_kernels, index_kernels,    matmul_kernels,
-    matmul_pair_kernels, norm_kernels, order_kernels,       position_kernels, probe_kernels,
-    reduce_kernels,      rope_kernels, sequence_kernels,    softmax_kernels,  nullptr};
+    attention_kernels, copy_kernels,        elementwise_kernels, index_kernels,
+    matmul_kernels,    matmul_pair_kernels, norm_kernels,        order_kernels,
+    position_kernels,  probe_kernels,       reduce_kernels,      rope_kernels,
+    sequence_kernels,  softmax_kernels,     quantized_kernels,   nullptr};
 
 }  // namespace tp::TP_ISA

@@ -1,0 +1,5 @@
+"""`tensorproof chat`."""
+
+
+def chat() -> None:
+    raise NotImplementedError

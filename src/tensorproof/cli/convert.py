@@ -1,0 +1,5 @@
+"""`tensorproof convert`."""
+
+
+def convert() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`tensorproof finetune`."""
+
+
+def finetune() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`tensorproof merge`."""
+
+
+def merge() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`tensorproof perplexity`."""
+
+
+def perplexity() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`tensorproof trace`."""
+
+
+def trace() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`tensorproof train`."""
+
+
+def train() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""Quantized weights."""
+
+from tensorproof.conformance.contracts.model import Contract
+
+CONTRACTS: list[Contract] = []

@@ -1,0 +1,5 @@
+"""Gradients."""
+
+
+def value_and_grad() -> None:
+    raise NotImplementedError

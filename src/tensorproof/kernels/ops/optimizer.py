@@ -1,0 +1,5 @@
+"""The optimizer's step."""
+
+
+def adamw() -> None:
+    raise NotImplementedError
