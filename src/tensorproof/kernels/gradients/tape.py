@@ -1,0 +1,132 @@
+"""Recording the ops that depend on the inputs, and walking them backwards."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tensorproof.kernels.gradients.cotangent import Cotangent
+from tensorproof.kernels.gradients.rule import RULES, Pullback, Pullbacks, Step
+from tensorproof.kernels.layers import current_layers, in_layers
+from tensorproof.kernels.op import OPS
+from tensorproof.kernels.plan import Plan, intercept
+from tensorproof.kernels.tensor import Tensor
+
+
+def no_gradient(user: str, what: str) -> TypeError:
+    return TypeError(
+        f"{user}: no gradient passes through {what}; if none should, use tp.stop_gradient"
+    )
+
+
+class _Edge(NamedTuple):
+    pullback: Pullback
+    is_joint: bool
+    targets: list[Cotangent | None]
+
+
+class _Node(NamedTuple):
+    output: Cotangent
+    layers: tuple[str, ...]
+    edges: list[_Edge]
+
+
+class Tape:
+    """An interceptor. It holds no tensor but those that the pullbacks need."""
+
+    def __init__(self) -> None:
+        self.is_paused = False
+        self._traced: dict[int, tuple[weakref.ref[Tensor], Cotangent]] = {}
+        self._nodes: list[_Node] = []
+
+    def trace(self, x: Tensor) -> Cotangent:
+        cotangent = Cotangent(x._spec)
+        self._traced[id(x)] = weakref.ref(x), cotangent
+        return cotangent
+
+    def cotangent_of(self, x: object) -> Cotangent | None:
+        """None unless `x` depends on the inputs."""
+        entry = self._traced.get(id(x))
+        return entry[1] if entry is not None and entry[0]() is x else None
+
+    def __call__(self, plan: Plan, arguments: Sequence[Any], proceed: Callable[[], Any]) -> Any:
+        if self.is_paused:
+            return proceed()
+        targets = {
+            position: cotangent
+            for position, argument in enumerate(arguments)
+            if type(argument) is Tensor and (cotangent := self.cotangent_of(argument))
+        }
+        if not targets:
+            return proceed()
+        self.is_paused = True
+        try:
+            output = self._as_one_node(plan, arguments, proceed, targets)
+        finally:
+            self.is_paused = False
+        if output is not None:
+            return output
+        body = OPS[plan.call.op].body
+        if body is None:
+            raise no_gradient(plan.call.op, "this op")
+        with intercept(self):
+            return replace(plan, kernel=None, run=body).execute(arguments, (), None)
+
+    def _as_one_node(
+        self,
+        plan: Plan,
+        arguments: Sequence[Any],
+        proceed: Callable[[], Any],
+        targets: dict[int, Cotangent],
+    ) -> Any:
+        """The op's result, or None if no rule takes the call."""
+        call = plan.call
+        rule = RULES.get(call.op)
+        # Integers and bools have no gradient, but a float's bits could be made a float again.
+        if call.op != "bitcast" and not any(spec.dtype.is_float for spec in call.outputs):
+            return proceed()
+        if rule is None:
+            return None
+        names = OPS[call.op].names
+        step = Step(call, [names[min(p, len(names) - 1)] for p in targets], proceed)
+        pullbacks = rule(step, *arguments)
+        if pullbacks is None:
+            return None
+        edges = _needed_edges(call.op, pullbacks, targets)
+        output = step.output
+        first = output[0] if isinstance(output, tuple) else output
+        layers = (*current_layers(), f"gradient of {call.op}")
+        self._nodes.append(_Node(self.trace(first), layers, edges))
+        return output
+
+    def run_backward(self) -> None:
+        """Carry the cotangents given so far to the inputs, and free each residual once used."""
+        self._traced.clear()
+        while self._nodes:
+            node = self._nodes.pop()
+            in_layers(node.layers, _pull_back, node)
+
+
+def _needed_edges(op: str, pullbacks: Pullbacks, targets: dict[int, Cotangent]) -> list[_Edge]:
+    names = OPS[op].names
+    waiting = dict(targets)
+    edges = []
+    for key, pullback in pullbacks.items():
+        is_joint = isinstance(key, tuple)
+        operands = key if is_joint else (key,)
+        served = [waiting.pop(names.index(o) if type(o) is str else o, None) for o in operands]
+        if any(served):
+            edges.append(_Edge(pullback, is_joint, served))
+    if waiting:
+        raise no_gradient(op, f"`{names[min(waiting)]}`")
+    return edges
+
+
+def _pull_back(node: _Node) -> None:
+    g = node.output.take()
+    while g is not None and node.edges:
+        pullback, is_joint, targets = node.edges.pop()
+        shares = pullback(g) if is_joint else (pullback(g),)
+        for target, share in zip(targets, shares, strict=True):
+            if target is not None and share is not None:
+                target.add(share)
