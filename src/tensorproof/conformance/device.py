@@ -1,5 +1,6 @@
 """One of our own devices as a subject."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any
@@ -11,8 +12,14 @@ from tensorproof.conformance.contracts.layouts import Broadcast, Permute, Slice,
 from tensorproof.conformance.contracts.model import Arguments
 from tensorproof.conformance.subject import Subject
 from tensorproof.kernels.devices import backend_for
+from tensorproof.kernels.ops.backward_table import BACKWARD_OPS
 
 _WITHOUT_OPERANDS = frozenset({"zeros", "ones", "full", "arange", "random.key"})
+
+
+def function_of(op: str) -> Callable[..., Any]:
+    """The function that a contract is about. The backward ops are not public."""
+    return BACKWARD_OPS.get(op) or attrgetter(op)(tp)
 
 
 class DeviceSubject(Subject):
@@ -39,7 +46,7 @@ class DeviceSubject(Subject):
                 return tp.squeeze(tensor, axis=axis)
 
     def call(self, op: str, arguments: Arguments) -> Any:
-        return attrgetter(op)(tp)(*arguments.args, **self._keywords(op, arguments))
+        return function_of(op)(*arguments.args, **self._keywords(op, arguments))
 
     def read(self, tensor: tp.Tensor) -> Array:
         if tensor.device != self.device:
@@ -50,9 +57,7 @@ class DeviceSubject(Subject):
         return tensor.is_contiguous
 
     def kernel(self, op: str, arguments: Arguments) -> str:
-        return tp.explain(
-            attrgetter(op)(tp), *arguments.args, **self._keywords(op, arguments)
-        ).kernel
+        return tp.explain(function_of(op), *arguments.args, **self._keywords(op, arguments)).kernel
 
     def message_prefix(self, op: str) -> str:
         return f"{op.rpartition('.')[2]}: "

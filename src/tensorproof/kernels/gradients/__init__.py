@@ -6,5 +6,6 @@ from tensorproof.kernels.gradients import (  # noqa: F401
     layout,
     linalg,
     network,
+    quantized,
     reductions,
 )
