@@ -6,6 +6,9 @@ judges, and narrowing an op cannot shrink the matrix.
 
 from tensorproof.conformance.contracts import (
     attention,
+    backward,
+    backward_attention,
+    backward_norms,
     casts,
     creation,
     elementwise,
@@ -14,6 +17,7 @@ from tensorproof.conformance.contracts import (
     matmul,
     movement,
     norms,
+    optimizer,
     order,
     quantized,
     random,
@@ -37,6 +41,10 @@ _FAMILIES = (
     norms,
     attention,
     random,
+    backward,
+    backward_norms,
+    backward_attention,
+    optimizer,
 )
 
 CONTRACTS: dict[str, Contract] = {

@@ -29,7 +29,7 @@ namespace {
 
 // NumPy has its own cache for blocks this small.
 constexpr std::size_t kSmallBytes = 1024;
-constexpr int kMaxSlotsPerStep = 8;
+constexpr int kMaxSlotsPerStep = 12;
 
 struct OutOfRange {
   std::uint64_t bits;

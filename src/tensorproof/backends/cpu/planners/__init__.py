@@ -1,6 +1,7 @@
 """For each op, the choice of native kernels and their parameters. It is made once for a plan."""
 
 from tensorproof.backends.cpu.planners import (  # noqa: F401
+    backward,
     elementwise,
     indexing,
     layout,

@@ -11,7 +11,7 @@ _COSTS = {
         logical_not bitwise_and bitwise_or bitwise_xor bitwise_invert bitwise_left_shift
         bitwise_right_shift""",
     2: "divide sqrt rsqrt exp",
-    4: "log log1p sin cos tanh erf sigmoid silu gelu",
+    4: "log log1p sin cos tanh erf sigmoid silu gelu silu_backward gelu_backward",
     16: "floor_divide remainder pow",
 }
 _COST_OF = {op: cost for cost, ops in _COSTS.items() for op in ops.split()}
@@ -28,7 +28,7 @@ _ON_BOOLS = {
 @planner(_COST_OF, dtypes.ALL)
 def elementwise(program: Program) -> Kernel:
     call = program.call
-    op = "gelu_by_tanh" if call.attributes.get("approximate") else call.op
+    op = f"{call.op}_by_tanh" if call.attributes.get("approximate") else call.op
     if call.dtype is dtypes.bool_:
         op = _ON_BOOLS.get(op, op)
     inputs = [program.untransposed(view) for view in program.inputs]

@@ -77,16 +77,19 @@ def take_along_axis(program: Program) -> Kernel:
 
 
 @planner("index_add", dtypes.NUMERIC)
+@planner("index_select_backward", dtypes.FLOATS)
 def index_add(program: Program) -> Kernel:
-    x, index, values = program.inputs
-    axis, shape, dtype = program.call.attributes["axis"], x.spec.shape, x.spec.dtype
-    index = program.indices(index, shape[axis])
-    totals = out = program.buffer(program.call.output)
+    call, named = program.call, program.named
+    axis, shape, dtype = call.attributes["axis"], call.output.shape, call.dtype
+    x, values = named.get("x"), named.get("values") or named["gradient"]
+    index = program.indices(named["index"], shape[axis])
+    totals = out = program.buffer(call.output)
     if dtype.is_float and dtype.itemsize == 2:
-        program.note(f"accumulates in a float32 copy of {x.spec}")
-        totals = program.buffer(x.spec.like(dtype=dtypes.float32))
-        program.elementwise("cast", [x], totals)
-    else:
+        program.note(f"accumulates in a float32 copy of {call.output}")
+        totals = program.buffer(call.output.like(dtype=dtypes.float32))
+        if x:
+            program.elementwise("cast", [x], totals)
+    elif x:
         program.copy(x, totals)
     program.step(
         "scatter_add",
@@ -96,6 +99,7 @@ def index_add(program: Program) -> Kernel:
         size=shape[axis],
         count=index.spec.size,
         width=math.prod(shape[axis + 1 :]),
+        clears=x is None,
     )
     if totals is not out:
         program.elementwise("cast", [totals], out)

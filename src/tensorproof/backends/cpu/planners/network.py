@@ -52,9 +52,9 @@ def norm(program: Program) -> Kernel:
     return program.finish(out)
 
 
-@planner("cross_entropy", dtypes.FLOATS)
+@planner(["cross_entropy", "cross_entropy_backward"], dtypes.FLOATS)
 def cross_entropy(program: Program) -> Kernel:
-    logits, targets = program.inputs
+    *gradient, logits, targets = program.inputs
     attributes = program.call.attributes
     ignored = attributes["ignore_index"]
     if ignored is not None:
@@ -63,8 +63,8 @@ def cross_entropy(program: Program) -> Kernel:
     logits = program.dense_rows(logits)
     out = program.buffer(program.call.output)
     program.step(
-        "cross_entropy",
-        [logits, targets, out],
+        program.call.op,
+        [logits, targets, *map(program.dense, gradient), out],
         reduction=attributes["reduction"],
         ignored=ignored,
         **rows_of(logits),
@@ -91,25 +91,25 @@ def rope(program: Program) -> Kernel:
     return program.finish(out)
 
 
-@planner("attention", dtypes.FLOATS)
+@planner(["attention", "attention_backward"], dtypes.FLOATS)
 def attention(program: Program) -> Kernel | Decline:
-    q, k, v = program.inputs[:3]
+    q, k, v = (program.named[name] for name in "qkv")
     if max(q.spec.shape[3], v.spec.shape[3]) > _WIDEST_HEAD:
         return Decline(f"the tiles hold heads of up to {_WIDEST_HEAD} features")
-    mask, lengths = program.named.get("mask"), program.named.get("key_length")
+    mask, lengths, gradient = map(program.named.get, ("mask", "key_length", "gradient"))
     batch, heads, queries, _ = q.spec.shape
     _, key_heads, keys, value_width = v.spec.shape
     lengths = lengths and program.indices(lengths, keys + 1)
-    few = queries <= _MOST_FEW_QUERIES
-    if few:
-        k, v = program.dense_rows(k), program.dense_rows(v)
-    specs = [q.spec, k.spec, v.spec]
-    if mask:
-        specs.append(mask.spec.broadcast_to((batch, heads, queries, keys)))
-    out = program.buffer(program.call.output)
+    kernel = "attention_backward" if gradient else "attention_tiled"
+    if not gradient and queries <= _MOST_FEW_QUERIES:
+        kernel, k, v = "attention_few_queries", program.dense_rows(k), program.dense_rows(v)
+    # The strides of an absent operand are never used.
+    spread = mask.spec.broadcast_to((batch, heads, queries, keys)) if mask else q.spec
+    specs = [q.spec, k.spec, v.spec, spread, (gradient or q).spec]
+    outputs = [program.buffer(spec) for spec in program.call.outputs]
     program.step(
-        "attention_few_queries" if few else "attention_tiled",
-        [q, k, v, mask, lengths, out],
+        kernel,
+        [q, k, v, mask, lengths, *([gradient] if gradient else []), *outputs],
         dtype=q.spec.dtype,
         axes=[(n, [spec.strides[axis] for spec in specs]) for axis, n in enumerate(q.spec.shape)],
         group=heads // key_heads,
@@ -119,4 +119,4 @@ def attention(program: Program) -> Kernel | Decline:
         mask_dtype=_dtype_of(mask),
         **program.call.attributes,
     )
-    return program.finish(out)
+    return program.finish(*outputs)

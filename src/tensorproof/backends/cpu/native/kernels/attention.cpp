@@ -1,81 +1,9 @@
 // Attention in blocks of keys, with a running peak and total, so no score matrix is ever held.
-#include "folds.h"
-#include "tiles.h"
+// The last operand is the dense output.
+#include "attention.h"
 
 namespace tp::TP_ISA {
 namespace {
-
-// The strides of an operand over [batch, heads, time, width].
-struct Strides {
-  Index batch, head, time, width;
-
-  Strides(const Loop& axes, int operand)
-      : batch(axes.stride[0][operand]),
-        head(axes.stride[1][operand]),
-        time(axes.stride[2][operand]),
-        width(axes.stride[3][operand]) {}
-
-  template <class T>
-  Matrix<T> of(char* data, Index b, Index h) const {
-    return {as<T>(data) + b * batch + h * head, time, width};
-  }
-};
-
-// data: q, k, v, mask, int64 key lengths, dense output. Absent operands are never read.
-template <class T>
-struct Attention : Kernel {
-  using A = Wide<T>;
-  using V = Vec<A>;
-  static constexpr int N = kLanes<A>;
-  static constexpr A kHidden = -kInfinity<A>;
-
-  const Loop axes;
-  const Strides q{axes, 0}, k{axes, 1}, v{axes, 2}, mask{axes, 3};
-  const Index batches = axes.length[0], heads = axes.length[1], queries = axes.length[2],
-              width = axes.length[3];
-  const Index group, keys, value_width;
-  const A scale;
-  const bool causal, has_lengths, has_mask;
-  const DType mask_dtype;
-
-  explicit Attention(const Request& r)
-      : axes(r.loop("axes")),
-        group(r.integer("group")),
-        keys(r.integer("keys")),
-        value_width(r.integer("value_width")),
-        scale(A(r.real("scale"))),
-        causal(r.integer("causal")),
-        has_lengths(r.integer("has_lengths")),
-        has_mask(r.has("mask_dtype")),
-        mask_dtype(has_mask ? r.dtype("mask_dtype") : DType::Bool) {}
-
-  Index live_keys(char* const* data, Index b) const {
-    return has_lengths ? as<Index>(data[4])[b] : keys;
-  }
-
-  // Query i sees the keys below this, which may be negative.
-  Index horizon(Index live, Index i) const { return causal ? i + 1 + live - queries : live; }
-
-  // Applies the mask from (query, key) on to a block of scores, with keys down it if `transposed`.
-  void apply_mask(A* scores, A* buffer, Index stride, Index rows, Index columns, char* data,
-                  Index b, Index h, Index query, Index key, bool transposed) const {
-    const auto fetch = [&](auto t) {
-      const auto block = mask.of<decltype(t)>(data, b, h).from(query, key);
-      pack(buffer, stride, transposed ? block.transposed() : block, rows, columns);
-    };
-    const bool is_bool = mask_dtype == DType::Bool;
-    is_bool ? fetch(std::uint8_t{}) : with_float(mask_dtype, fetch);
-    for (Index row = 0; row < rows; ++row) {
-      for (Index at = row * stride; at < row * stride + columns; at += N) {
-        const V score = read<V>(scores + at), entry = read<V>(buffer + at);
-        write(scores + at, is_bool ? (entry != 0 ? score : splat(kHidden)) : score + entry);
-      }
-    }
-  }
-
-  // While a query has seen nothing its scores are not shifted, since -inf less itself is NaN.
-  static TP_INLINE V shift_for(V peak) { return peak == kHidden ? V{} : peak; }
-};
 
 // Queries lie across the lanes and keys down the rows. The softmax then never crosses lanes, and
 // k and v only ever supply single factors, so neither is transposed.
@@ -106,16 +34,11 @@ struct Tiled : Attention<T> {
     }
   }
 
-  // Turns scores into weights. Lane 0 sees the first `seen` keys, and if causal each next one more.
+  // Turns scores into weights. The panel's first query sees the first `seen` keys.
   void weigh(Panel& panel, A* scores, Index count, Index seen) const {
     for (int i = 0; i * N < panel.count; ++i, seen += N) {
       A* column = scores + i * N;
-      if (this->causal) {
-        for (Index j = larger<Index>(seen, 0); j < count; ++j) {
-          const int blind = int(smaller<Index>(j - seen + 1, N));
-          write(column + j * kPanel, padded(splat(kHidden), blind, read<V>(column + j * kPanel)));
-        }
-      }
+      this->hide_future(column, kPanel, count, seen);
       const auto score = [&](Index at, auto)
                              TP_LAMBDA { return read<V>(column + at / N * kPanel); };
       const V peak = larger(fold_vectors<Peak<A>>(0, count * N, score), panel.peak[i]);

@@ -117,23 +117,29 @@ struct GatherRows : Kernel {
 };
 
 // data: dense values [outer, count, width], indices, and the dense totals [outer, size, width] that
-// they add to. Each thread owns some entries and reads every index, so the order is fixed.
+// they add to, from zero if it `clears`. Each thread owns some entries and reads every index, so
+// the order is fixed.
 template <class T>
 struct ScatterAdd : Kernel {
   using Total = std::conditional_t<kIsFloat<T>, Wide<T>, T>;
   const Index outer, size, count, width;
+  const bool clears;
 
   explicit ScatterAdd(const Request& r)
       : outer(r.integer("outer")),
         size(r.integer("size")),
         count(r.integer("count")),
-        width(r.integer("width")) {}
+        width(r.integer("width")),
+        clears(r.integer("clears")) {}
 
   static TP_INLINE Total plus(Total total, T value) {
     return Total(Accumulator<T>(total) + cast<Accumulator<T>>(value));
   }
 
   void add(Total* totals, const T* values, const Index* indices, Index first, Index last) const {
+    if (clears && first < last) {
+      std::memset(totals + first * width, 0, (last - first) * width * sizeof(Total));
+    }
     for (Index i = 0; i < count; ++i) {
       if (indices[i] < first || indices[i] >= last) continue;
       Total* __restrict to = totals + indices[i] * width;

@@ -44,6 +44,20 @@ Weights weigh(const T* x, Index length) {
   return {peak, total};
 }
 
+// Leaves exp(x - peak) in `kept` and gives the total, at least 1. It readies `out` for writing.
+template <class T, class A>
+TP_INLINE double weigh_keeping(const T* x, Index length, A* kept, T* out) {
+  const A shift = shift_for(A(fold_row<Peak<T>>(x, length)));
+  const double total = fold_terms<Sum<T>>(length, [&](Index at, auto n) TP_LAMBDA {
+    prefetch(x + at, length * sizeof(T));
+    const Vec<A> weight = exp_of_small(load(x + at, n) - shift);
+    prefetch<true, 3>(out + at, 2048);
+    write(kept + at, weight, n);
+    return weight;
+  });
+  return at_least_one(total);
+}
+
 template <class A>
 struct GroupWeights {
   Vec<A> shifts, totals;  // a lane for each row; a total is at least 1
@@ -82,15 +96,7 @@ struct SoftmaxRows : Kernel {
 
   // The exponentials wait in `kept`, which may be the output itself.
   TP_INLINE void softmax_keeping(T* out, const T* x, A* kept) const {
-    const A shift = shift_for(A(fold_row<Peak<T>>(x, length)));
-    const double total = fold_terms<Sum<T>>(length, [&](Index at, auto n) TP_LAMBDA {
-      prefetch(x + at, length * sizeof(T));
-      const Vec<A> weight = exp_of_small(load(x + at, n) - shift);
-      prefetch<true, 3>(out + at, 2048);
-      write(kept + at, weight, n);
-      return weight;
-    });
-    const A scale = A(1 / at_least_one(total));
+    const A scale = A(1 / weigh_keeping(x, length, kept, out));
     each_vector<A>(length, [&](Index at, auto n)
                                TP_LAMBDA { store(out + at, load(kept + at, n) * scale, n); });
   }
@@ -244,6 +250,13 @@ struct CrossEntropy : Kernel {
         averages(r.is("reduction", "mean")),
         ignored(r.has("ignored") ? r.integer("ignored") : -1) {}
 
+  // What the mean divides by.
+  Index counted(const Index* targets) const {
+    Index count = 0;
+    for (Index row = 0; row < rows.count; ++row) count += targets[row] != ignored;
+    return larger<Index>(count, 1);
+  }
+
   double loss(const T* logits, Index target) const {
     if (target == ignored) return 0;
     const Weights weights = weigh(logits, length);
@@ -279,19 +292,54 @@ struct CrossEntropy : Kernel {
       });
     }
     if (!reduces) return cast_run(as<T>(data[2]), losses, rows.count);
-    Index counted = 0;
-    for (Index row = 0; row < rows.count; ++row) counted += targets[row] != ignored;
     const double total = fold_row<Sum<double>>(losses, rows.count);
-    *as<T>(data[2]) = cast<T>(averages ? total / larger<Index>(counted, 1) : total);
+    *as<T>(data[2]) = cast<T>(averages ? total / counted(targets) : total);
+  }
+};
+
+// data: logits with dense rows, int64 targets, the loss's gradient (dense), dense output.
+template <class T>
+struct CrossEntropyBackward : CrossEntropy<T> {
+  using Base = CrossEntropy<T>;
+  using Base::Base, Base::rows, Base::length, Base::ignored;
+  using typename Base::A;
+
+  // The target's own weight is taken less 1 before it is rounded.
+  void row_gradient(T* out, const T* x, Index target, A share, A* kept) const {
+    const A scale = A(1 / weigh_keeping(x, length, kept, out));
+    each_vector<A>(length, [&](Index at, auto n) TP_LAMBDA {
+      store(out + at, load(kept + at, n) * scale * share, n);
+    });
+    out[target] = cast<T>((kept[target] * scale - 1) * share);
+  }
+
+  void run(char* const* data) const override {
+    const Index* targets = as<Index>(data[1]);
+    const A count = this->averages ? A(this->counted(targets)) : 1;
+    parallel_ranges(rows.count, 3.0 * length + 128, [&](Index begin, Index end) {
+      const Block kept(length * sizeof(A));
+      Cursor<1> at(rows, begin);
+      for (Index row = begin; row < end; ++row, at.advance()) {
+        T* out = as<T>(data[3]) + row * length;
+        if (targets[row] == ignored) {
+          std::memset(out, 0, length * sizeof(T));
+        } else {
+          const A share = cast<A>(as<T>(data[2])[this->reduces ? 0 : row]) / count;
+          row_gradient(out, as<T>(data[0]) + at[0], targets[row], share, as<A>(kept.data));
+        }
+      }
+    });
   }
 };
 
 }  // namespace
 
-extern const KernelEntry softmax_kernels[] = {{"softmax_rows", for_floats<SoftmaxRows>},
-                                              {"softmax_columns", for_floats<SoftmaxColumns>},
-                                              {"logsumexp", for_floats<LogSumExp>},
-                                              {"cross_entropy", for_floats<CrossEntropy>},
-                                              {}};
+extern const KernelEntry softmax_kernels[] = {
+    {"softmax_rows", for_floats<SoftmaxRows>},
+    {"softmax_columns", for_floats<SoftmaxColumns>},
+    {"logsumexp", for_floats<LogSumExp>},
+    {"cross_entropy", for_floats<CrossEntropy>},
+    {"cross_entropy_backward", for_floats<CrossEntropyBackward>},
+    {}};
 
 }  // namespace tp::TP_ISA

@@ -95,13 +95,16 @@ TP_INLINE F32 erf(F32 x) {
   return signed_like(a < 1.0f ? multiply_add(a, curve, a) : far, x);
 }
 
-// The chance that a standard normal exceeds a >= 0. Unlike 1 - erf it keeps its relative accuracy.
-TP_INLINE F32 normal_tail(F32 a) {
+// `normal_tail(a) / exp(-a^2 / 2)`
+TP_INLINE F32 tail_ratio(F32 a) {
   const F32 t = 1.0f / multiply_add(a, splat(0.3f), splat(1.0f));
   const F32 curve = polynomial(t, 0.119641386f, 0.120615445f, 0.100506179f, 0.127402544f,
                                -0.0527989566f, 0.206609815f, -0.157956317f, 0.0359799154f);
-  return exp_of_small(a * a * -0.5f) * (t * curve);
+  return t * curve;
 }
+
+// The chance that a standard normal exceeds a >= 0. Unlike 1 - erf it keeps its relative accuracy.
+TP_INLINE F32 normal_tail(F32 a) { return exp_of_small(a * a * -0.5f) * tail_ratio(a); }
 
 // The sine of x, plus `quarter_turns` right angles.
 TP_INLINE F32 turned_sine(F32 x, unsigned quarter_turns) {
@@ -179,11 +182,13 @@ TP_INLINE V gelu(V x) {
   return above_minus_infinity(x) * (x < 0 ? tail : 1 - tail);
 }
 
-// (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
+// (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u. These are 2u's terms.
+constexpr double kGeluLinear = 1.5957691216057308, kGeluCubic = kGeluLinear * 0.044715;
+
 template <class V>
 TP_INLINE V gelu_by_tanh(V x) {
-  constexpr double kLinear = 1.5957691216057308, kCubic = kLinear * 0.044715;
-  const V slope = multiply_add(x * x, splat(Element<V>(kCubic)), splat(Element<V>(kLinear)));
+  const V slope =
+      multiply_add(x * x, splat(Element<V>(kGeluCubic)), splat(Element<V>(kGeluLinear)));
   return scaled_sigmoid(above_minus_infinity(x), x * slope);
 }
 

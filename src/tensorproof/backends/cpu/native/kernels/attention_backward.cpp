@@ -1,0 +1,239 @@
+// The gradient of attention. A block of queries meets all its keys at once, so the five products
+// are each taken once, nothing is needed from the forward pass, and memory grows with the keys and
+// not with their square.
+#include "attention.h"
+
+namespace tp::TP_ISA {
+namespace {
+
+// data: after the five of attention, its gradient, and the dense gradients of q, k and v.
+template <class T>
+struct AttentionBackward : Attention<T> {
+  using Base = Attention<T>;
+  using Base::Base, Base::N, Base::kHidden, Base::queries, Base::keys, Base::width,
+      Base::value_width, Base::group;
+  using typename Base::A, typename Base::V;
+  static constexpr Index kPanel = kTileColumns<A>, kQueries = 64, kKeys = 16 * kTileRows;
+  // An odd number of cache lines, so that a column of the strip falls on all the cache's sets.
+  static constexpr Index kStride = kQueries + 64 / sizeof(A);
+  static constexpr Index kWantedTasks = 12;
+
+  const Strides gradient{this->axes, 4};
+  const Index k_stride = rounded_up(width, N), v_stride = rounded_up(value_width, N);
+  const Index totals_size = keys * (k_stride + v_stride);
+  const Index key_heads = this->heads / group, units = this->batches * key_heads;
+  const Index blocks = blocks_of(kQueries, queries);
+  // Where the heads of k are few, their queries are dealt into parts that keep totals of their own.
+  // That depends on the shape alone, so the result does not depend on the threads.
+  const Index parts = smaller(blocks_of(units, kWantedTasks), blocks_of(2, group* blocks));
+
+  struct Area {
+    A *k, *v;                    // [keys][stride]
+    A *q, *gradient, *of_q;      // [kQueries][stride]
+    A *q_panels, *pull_panels;   // [kQueries / kPanel][width][kPanel]
+    A *weights, *pulls, *peaks;  // [keys][kStride] twice, and [keys / kKeys][kQueries]
+    A *mask, *totals;
+    Index size;
+  };
+
+  Area lay_out(A* memory) const {
+    Index size = 0;
+    const auto take = [&](Index count) {
+      size += rounded_up(count, 16);
+      return memory ? memory + size - rounded_up(count, 16) : nullptr;
+    };
+    return {take(keys * k_stride),
+            take(keys * v_stride),
+            take(kQueries * k_stride),
+            take(kQueries * v_stride),
+            take(kQueries * k_stride),
+            take(kQueries * width),
+            take(kQueries * value_width),
+            take(keys * kStride),
+            take(keys * kStride),
+            take(blocks_of(kKeys, keys) * kQueries),
+            take(this->has_mask ? kKeys * kStride : 0),
+            take(parts == 1 ? totals_size : 0),
+            size};
+  }
+
+  // A block of queries of one head. The arrays have a query in each lane.
+  struct Queries {
+    Index batch, head, first, count, live;
+    V peak[kQueries / N], total[kQueries / N], pull[kQueries / N];
+  };
+
+  // How many keys of the block from `key` on are seen by the panel that starts at query `at`.
+  Index seen_by(const Queries& own, Index at, Index key) const {
+    const Index last = own.first + smaller(at + kPanel, own.count) - 1;
+    return larger<Index>(smaller(this->horizon(own.live, last) - key, kKeys), 0);
+  }
+
+  // Turns a column of scores into weights relative to the running peak, which it leaves in `peaks`.
+  static TP_INLINE void weigh(Queries& own, Index i, A* scores, const A* pulls, Index count,
+                              A* peaks) {
+    const auto score = [&](Index at, auto) TP_LAMBDA { return read<V>(scores + at / N * kStride); };
+    const V peak = larger(fold_vectors<Peak<A>>(0, count * N, score), own.peak[i]);
+    const V shift = Base::shift_for(peak), decay = exp_of_small(own.peak[i] - shift);
+    V total{}, pull{};
+    _Pragma("GCC unroll 4") for (Index at = 0; at < count * kStride; at += kStride) {
+      const V weight = exp_of_small(read<V>(scores + at) - shift);
+      write(scores + at, weight);
+      total += weight;
+      pull = multiply_add(weight, read<V>(pulls + at), pull);
+    }
+    write(peaks, own.peak[i] = peak);
+    own.total[i] = multiply_add(own.total[i], decay, total);
+    own.pull[i] = multiply_add(own.pull[i], decay, pull);
+  }
+
+  // The scores of a block of keys, and the gradients of their weights: the pulls.
+  void score(char* const* data, const Area& area, Queries& own, Index key) const {
+    for (Index at = 0; at < own.count; at += kPanel) {
+      const Index count = seen_by(own, at, key), present = smaller(kPanel, own.count - at);
+      if (count == 0) continue;
+      const Index lanes = rounded_up(present, N);
+      A *scores = area.weights + key * kStride + at, *pulls = area.pulls + key * kStride + at;
+      multiply_panel(Matrix<A>{area.k + key * k_stride, k_stride, 1}, count,
+                     area.q_panels + at * width, kPanel, width, scores, kStride, lanes, false);
+      multiply_panel(Matrix<A>{area.v + key * v_stride, v_stride, 1}, count,
+                     area.pull_panels + at * value_width, kPanel, value_width, pulls, kStride,
+                     lanes, false);
+      if (this->has_mask) {
+        this->apply_mask(scores, area.mask, kStride, count, present, data[3], own.batch, own.head,
+                         own.first + at, key, true);
+      }
+      for (Index lane = 0; lane < lanes; lane += N) {
+        const Index seen = this->horizon(own.live, own.first + at + lane) - key;
+        this->hide_future(scores + lane, kStride, count, seen);
+        weigh(own, (at + lane) / N, scores + lane, pulls + lane, count,
+              area.peaks + key / kKeys * kQueries + at + lane);
+      }
+    }
+  }
+
+  // c += a @ b, where the rows of b and c are whole vectors, `stride` long.
+  static void add_product(A* c, Matrix<A> a, Index rows, const A* b, Index stride, Index depth) {
+    for (Index column = 0; column < stride; column += kPanel) {
+      multiply_panel(a, rows, b + column, stride, depth, c + column, stride,
+                     smaller(kPanel, stride - column), true);
+    }
+  }
+
+  // Completes a block of weights, turns its pulls into the scores' gradients, and passes both on.
+  void spread(const Area& area, const Queries& own, Index key, A* totals) const {
+    A *const weights = area.weights + key * kStride, *const pulls = area.pulls + key * kStride;
+    const A scale = this->scale;
+    for (Index at = 0; at < own.count; at += N) {
+      const Index count = seen_by(own, at - at % kPanel, key), i = at / N;
+      if (count == 0) continue;
+      // The peak weighs 1, so only a query that saw nothing is raised, and its weights are 0.
+      const V total = larger(splat(A(1)), own.total[i]), mean_pull = own.pull[i] / total;
+      const V peak = read<V>(area.peaks + key / kKeys * kQueries + at);
+      const V share = exp_of_small(peak - Base::shift_for(own.peak[i])) / total;
+      for (Index j = at; j < count * kStride; j += kStride) {
+        const V weight = read<V>(weights + j) * share;
+        write(weights + j, weight);
+        write(pulls + j, weight * (read<V>(pulls + j) - mean_pull) * scale);
+      }
+    }
+    // The keys that a panel is the first to see are seen by all the queries from there on.
+    for (Index at = 0, done = 0; at < own.count; at += kPanel) {
+      const Index count = seen_by(own, at, key), later = own.count - at;
+      if (count == 0) continue;
+      add_product(area.of_q + at * k_stride, {pulls + at, 1, kStride}, smaller(kPanel, later),
+                  area.k + key * k_stride, k_stride, count);
+      if (count == done) continue;
+      add_product(totals + (key + done) * k_stride, {pulls + done * kStride + at, kStride, 1},
+                  count - done, area.q + at * k_stride, k_stride, later);
+      add_product(totals + keys * k_stride + (key + done) * v_stride,
+                  {weights + done * kStride + at, kStride, 1}, count - done,
+                  area.gradient + at * v_stride, v_stride, later);
+      done = count;
+    }
+  }
+
+  void block(char* const* data, const Area& area, Queries own, A* totals) const {
+    const auto rows_of = [&](const Strides& strides, char* operand) {
+      return strides.template of<T>(operand, own.batch, own.head).from(own.first, 0);
+    };
+    pack(area.q, k_stride, rows_of(this->q, data[0]), own.count, width);
+    pack(area.gradient, v_stride, rows_of(gradient, data[5]), own.count, value_width);
+    for (Index at = 0; at < own.count; at += kPanel) {
+      const Index present = smaller(kPanel, own.count - at);
+      A* const panel = area.q_panels + at * width;
+      pack(panel, kPanel, Matrix<A>{area.q + at * k_stride, 1, k_stride}, width, present);
+      pack(area.pull_panels + at * value_width, kPanel,
+           Matrix<A>{area.gradient + at * v_stride, 1, v_stride}, value_width, present);
+      for (Index lane = 0; lane < present; lane += N) {
+        own.peak[(at + lane) / N] = splat(kHidden);
+        for (A* feature = panel + lane; feature < panel + width * kPanel; feature += kPanel)
+          write(feature, read<V>(feature) * this->scale);
+      }
+    }
+    std::memset(area.of_q, 0, own.count * k_stride * sizeof(A));
+    const Index limit = this->horizon(own.live, own.first + own.count - 1);
+    for (Index key = 0; key < limit; key += kKeys) score(data, area, own, key);
+    // Backwards, since the last keys are still in the cache.
+    for (Index key = rounded_up(limit, kKeys) - kKeys; key >= 0; key -= kKeys)
+      spread(area, own, key, totals);
+    const Index row = (own.batch * this->heads + own.head) * queries + own.first;
+    write_rows(as<T>(data[6]) + row * width, area.of_q, own.count, width, k_stride);
+  }
+
+  static void write_rows(T* to, const A* from, Index rows, Index columns, Index stride) {
+    if (columns == stride) return cast_run(to, from, rows * columns);
+    unpack(Matrix<T>{to, columns, 1}, from, stride, rows, columns);
+  }
+
+  void write_totals(char* const* data, Index unit, const A* totals) const {
+    write_rows(as<T>(data[7]) + unit * keys * width, totals, keys, width, k_stride);
+    write_rows(as<T>(data[8]) + unit * keys * value_width, totals + keys * k_stride, keys,
+               value_width, v_stride);
+  }
+
+  void part(char* const* data, const Area& area, Index unit, Index number, A* totals) const {
+    const Index b = unit / key_heads, h = unit % key_heads, live = this->live_keys(data, b);
+    pack(area.k, k_stride, this->k.template of<T>(data[1], b, h), live, width);
+    pack(area.v, v_stride, this->v.template of<T>(data[2], b, h), live, value_width);
+    std::memset(totals, 0, totals_size * sizeof(A));
+    for (Index i = number; i < group * blocks; i += parts) {
+      const Index first = i / group * kQueries, count = smaller(kQueries, queries - first);
+      block(data, area, {b, h * group + i % group, first, count, live}, totals);
+    }
+  }
+
+  void run(char* const* data) const override {
+    const double cost =
+        double(group) * queries * keys * ((width + value_width) / 6.0 + 3) / parts + 2048;
+    const Block shared(parts == 1 ? 1 : units * parts * totals_size * sizeof(A));
+    A* const of_parts = as<A>(shared.data);
+    parallel_ranges(units * parts, cost, [&](Index begin, Index end) {
+      const Block memory(lay_out(nullptr).size * sizeof(A));
+      const Area area = lay_out(as<A>(memory.data));
+      for (Index i = begin; i < end; ++i) {
+        part(data, area, i / parts, i % parts,
+             parts == 1 ? area.totals : of_parts + i * totals_size);
+        if (parts == 1) write_totals(data, i, area.totals);
+      }
+    });
+    if (parts == 1) return;
+    parallel_ranges(units, double(parts) * totals_size, [&](Index begin, Index end) {
+      for (Index unit = begin; unit < end; ++unit) {
+        A* const totals = of_parts + unit * parts * totals_size;
+        for (Index other = totals_size; other < parts * totals_size; other += totals_size) {
+          for (A* at = totals; at < totals + totals_size; at += N)
+            write(at, read<V>(at) + read<V>(at + other));
+        }
+        write_totals(data, unit, totals);
+      }
+    });
+  }
+};
+
+}  // namespace
+
+extern const KernelEntry attention_backward_kernels[] = {
+    {"attention_backward", for_floats<AttentionBackward>}, {}};
+
+}  // namespace tp::TP_ISA

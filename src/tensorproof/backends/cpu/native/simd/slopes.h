@@ -1,0 +1,52 @@
+// The derivatives of the activation functions.
+#pragma once
+
+#include "functions.h"
+
+namespace tp::TP_ISA {
+
+// Past 800 each slope is its limit even in float64, and up to there no power of x overflows.
+template <class V>
+TP_INLINE V level_magnitude(V x) {
+  return smaller(splat(Element<V>(800)), magnitude(x));
+}
+
+// Each function is x times a gate with gate(x) + gate(-x) = 1, and so are the slopes related.
+template <class V>
+TP_INLINE V mirrored(V slope_below_zero, V x) {
+  return x < 0 ? slope_below_zero : 1 - slope_below_zero;
+}
+
+// The slope of `x * sigmoid(u(x))` at -a, for an odd u, given u(a) and a * u'(a).
+template <class V>
+TP_INLINE V gated_slope(V u, V stretch) {
+  const V decay = exp_of_small(-u), open = 1 / (decay + 1);
+  return decay * open * multiply_add(-stretch, open, splat(Element<V>(1)));
+}
+
+template <class V>
+TP_INLINE V silu_slope(V x) {
+  const V a = level_magnitude(x);
+  return mirrored(gated_slope(a, a), x);
+}
+
+template <class V>
+TP_INLINE V gelu_by_tanh_slope(V x) {
+  using A = Element<V>;
+  const V a = level_magnitude(x), linear = splat(A(kGeluLinear));
+  const V u = a * multiply_add(a * a, splat(A(kGeluCubic)), linear);
+  return mirrored(gated_slope(u, a * multiply_add(a * a, splat(A(3 * kGeluCubic)), linear)), x);
+}
+
+template <class V>
+TP_INLINE V gelu_slope(V x) {
+  const V a = level_magnitude(x), bell = exp_of_small(a * a * Element<V>(-0.5));
+  const V density = splat(Element<V>(0.3989422804014327));
+  if constexpr (std::is_same_v<V, F32>) {
+    return mirrored(bell * multiply_add(-a, density, tail_ratio(a)), x);
+  } else {
+    return mirrored(normal_tail(a) - a * density * bell, x);
+  }
+}
+
+}  // namespace tp::TP_ISA
