@@ -51,7 +51,7 @@ def edit_tensors(folder: Path, change) -> None:
 
 def reference_model(name_or_folder):
     # Not eager attention, whose upcasting option works in float32.
-    return transformers.GPT2LMHeadModel.from_pretrained(
+    return transformers.AutoModelForCausalLM.from_pretrained(
         name_or_folder, dtype=torch.float64, attn_implementation="sdpa"
     )
 

@@ -97,7 +97,7 @@ def test_without_a_tokenizer_only_text_is_refused(tiny, folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert"}, r'model_type must be .*\(gpt2\), but is "bert"'),
+        ({"model_type": "bert"}, r'model_type must be .*\(gpt2, .*\), but is "bert"'),
         ({"model_type": ["gpt2"]}, "model_type must be"),
         ({"activation_function": "mish"}, 'activation_function must be .* but is "mish"'),
         ({"add_cross_attention": True}, "add_cross_attention is not supported"),
@@ -194,8 +194,13 @@ def test_a_wrong_path_is_explained(tiny, tmp_path):
 
 @pytest.mark.parametrize("option", ["dtype", "compute"])
 def test_only_float_dtypes_are_taken(tiny, option):
-    with pytest.raises(TypeError, match=f"{option} must be float16.* not int8"):
-        load(tiny, **{option: "int8"})
+    with pytest.raises(TypeError, match=f"{option} must be .*float.* not int16"):
+        load(tiny, **{option: "int16"})
+
+
+def test_int8_compute_needs_quantized_weights(tiny):
+    with pytest.raises(ValueError, match="needs quantized weights.*convert --bits 8"):
+        load(tiny, compute="int8")
 
 
 def test_a_hub_name_fetches_only_the_files_needed(tiny, folder, monkeypatch):

@@ -16,11 +16,11 @@ from tensorproof.bench.runner import FORMAT, first_ceilings, last_ceilings
 from tensorproof.bench.summary import Report
 from tensorproof.bench.timing import ROUNDS, Timing, wait_until_idle
 from tensorproof.bench.workloads import Array, log_softmax
-from tensorproof.models.checkpoint import Checkpoint
 from tensorproof.models.generation import continue_tokens
 from tensorproof.models.gpt import GPT
+from tensorproof.models.loading import open_checkpoint
 from tensorproof.models.sampling import Sampler
-from tensorproof.models.source import open_source
+from tensorproof.models.weights import bytes_of, tensors_of
 
 PROMPT_TOKENS = 256
 DECODE_TOKENS = 64
@@ -85,10 +85,10 @@ def divergence(gpt: GPT, peer: Transformers, prompt: Sequence[int]) -> float:
 def bytes_per_step(gpt: GPT, live_tokens: int) -> int:
     """What one decoding step must read: the live cache, and each weight that is not a look-up."""
     looked_up = {"positions.weight"} | (set() if gpt.config.tied_head else {"tokens.weight"})
-    weights = sum(
-        p.size * p.dtype.itemsize for n, p in gpt.parameters.items() if n not in looked_up
+    weights = sum(bytes_of(p) for n, p in gpt.parameters.items() if n not in looked_up)
+    return (
+        weights + 2 * gpt.config.layers * live_tokens * gpt.config.qkv_rows[1] * gpt.dtype.itemsize
     )
-    return weights + 2 * gpt.config.layers * live_tokens * gpt.config.width * gpt.dtype.itemsize
 
 
 def _run(decoder: Decoder, prompt: Sequence[int], steps: int) -> tuple[float, float]:
@@ -124,7 +124,7 @@ def time_decoders(decoders: Sequence[Decoder], prompt: Sequence[int], steps: int
 
 
 def run_decoding(name: str, dtype: tp.DType | None, ours: Ours, torch: Torch | None) -> Report:
-    gpt = Checkpoint(open_source(name)).load(ours.device, dtype, compute=None)
+    gpt = open_checkpoint(name).load(ours.device, dtype, compute=None)
     context = gpt.config.context
     steps = min(DECODE_TOKENS, context // 4)
     if steps == 0:
@@ -152,7 +152,7 @@ def run_decoding(name: str, dtype: tp.DType | None, ours: Ours, torch: Torch | N
         "format": FORMAT,
         "kind": "model",
         "model": name,
-        "dtype": gpt.tokens.dtype.name,
+        "dtype": tensors_of(gpt.parameters["tokens.weight"])[0].dtype.name,
         "device": ours.device,
         "environment": ours.describe(),
         "peer": peer.description if peer else None,

@@ -105,7 +105,7 @@ def _draw(report: "Report", path: Path) -> None:
 
 def _bench_model(device: str, threads: int | None, model: str, dtypes: list[str]) -> "Report":
     from tensorproof.bench.decoding import run_decoding
-    from tensorproof.models.model import float_dtype
+    from tensorproof.models.loading import float_dtype
 
     if len(dtypes) > 1:
         raise UsageError("--model takes one --dtype")

@@ -69,13 +69,13 @@ def generate(
 ) -> None:
     """Continue a prompt, and print the new text as it is written."""
     from tensorproof.models import load
-    from tensorproof.models.model import float_dtype
+    from tensorproof.models.loading import compute_dtype, float_dtype
     from tensorproof.models.sampling import check_settings
 
     # Before a download or a load, which can take minutes.
     try:
         check_settings(temperature, top_k, top_p, seed)
-        dtypes = float_dtype("dtype", dtype), float_dtype("compute", compute)
+        dtypes = float_dtype("dtype", dtype), compute_dtype(compute)
     except (TypeError, ValueError) as error:
         raise UsageError(str(error)) from error
 

@@ -1,6 +1,7 @@
 """One GPT, written on the op set, that loads Hugging Face checkpoints and writes text."""
 
 from tensorproof.models.generation import Generation
-from tensorproof.models.model import Model, load
+from tensorproof.models.loading import load
+from tensorproof.models.model import Model
 
 __all__ = ["Generation", "Model", "load"]

@@ -1,7 +1,10 @@
 """A key-value cache of fixed size."""
 
+from collections.abc import Sequence
+
 from tensorproof import kernels as tp
 from tensorproof.models.config import Config
+from tensorproof.models.positions import Angles, angles_at
 
 # Capacities come in steps, so that prompts of similar lengths share their plans.
 CAPACITY_STEP = 64
@@ -11,22 +14,64 @@ class Cache:
     """Holds the keys and values of the tokens so far.
 
     Its length is a tensor and its buffers never grow, so every decoding step runs the same ops on
-    the same shapes.
+    the same shapes. Row `i` begins with `padding[i]` tokens that nothing attends to and that take
+    no position, so that prompts of different lengths can end together.
     """
 
     def __init__(
-        self, config: Config, tokens: int, *, batch: int, dtype: tp.DType, device: str
+        self,
+        config: Config,
+        tokens: int,
+        batch: int,
+        padding: Sequence[int],
+        *,
+        dtype: tp.DType,
+        device: str,
     ) -> None:
-        capacity = min(config.context, -(-tokens // CAPACITY_STEP) * CAPACITY_STEP)
-        shape = (batch, config.heads, capacity, config.head_width)
-        empty = tp.zeros(shape, dtype, device)
+        most = config.context + max(padding, default=0)
+        self.capacity = min(most, -(-tokens // CAPACITY_STEP) * CAPACITY_STEP)
+        shape = (batch, config.key_heads, self.capacity, config.head_width)
+        empty = tp.broadcast_to(tp.zeros((), dtype, device), shape)
         self.keys = [tp.Variable(empty) for _ in range(config.layers)]
         self.values = [tp.Variable(empty) for _ in range(config.layers)]
         self.length = tp.Variable(tp.zeros((), tp.int64, device))
+        self._batch = batch
+        self._last_position = min(config.context, self.capacity) - 1
+
+        slots = tp.arange(self.capacity, device=device)
+        self._angles = config.rotary and angles_at(config.rotary, slots, dtype)
+        self._padding = self.mask = None
+        if any(padding):
+            self._padding = tp.asarray(list(padding), tp.int64, device)[:, None]
+            self.mask = (slots >= self._padding)[:, None, None]
+
+    def advance(self, time: int) -> tp.Tensor:
+        """Take `time` more tokens. Returns their positions: [time], or [batch, time] if padded."""
+        positions = tp.arange(time, device=self.length.device) + self.length.value
+        self._start = positions[0] if time else tp.zeros((), tp.int64, self.length.device)
+        end = self.length.value + time
+        self.key_length = tp.broadcast_to(end, (self._batch,))
+        self.length.assign(end)
+        if self._padding is None:
+            return positions
+        # A row that has filled its context is carried along until the others end.
+        return tp.clip(positions - self._padding, 0, self._last_position)
+
+    def angles_at(self, positions: tp.Tensor) -> Angles:
+        assert self._angles is not None
+        by_head = positions if self._padding is None else positions[:, None]
+        return Angles(*(tp.index_select(table, by_head) for table in self._angles))
 
     def extend(self, layer: int, k: tp.Tensor, v: tp.Tensor) -> tuple[tp.Tensor, tp.Tensor]:
-        """Write a layer's new keys and values after the old ones, and return its whole buffers."""
-        keys, values, at = self.keys[layer], self.values[layer], self.length.value
-        keys.write(k, at, axis=2)
-        values.write(v, at, axis=2)
+        """Write a layer's keys and values for the tokens last taken. Returns its whole buffers."""
+        keys, values = self.keys[layer], self.values[layer]
+        keys.write(k, self._start, axis=2)
+        values.write(v, self._start, axis=2)
         return keys.value, values.value
+
+    def take_over(self, smaller: "Cache") -> None:
+        for ours, theirs in zip(
+            self.keys + self.values, smaller.keys + smaller.values, strict=True
+        ):
+            ours.write(theirs.value, 0, axis=2)
+        self.length.assign(smaller.length.value)

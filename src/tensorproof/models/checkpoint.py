@@ -1,113 +1,94 @@
-"""Matches a checkpoint's tensors to its config, and loads them onto a device."""
+"""What every format of checkpoint gives, and the way from there to a GPT on a device."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorproof import kernels as tp
 from tensorproof.kernels.devices import backend_for
-from tensorproof.models.config import Shape, parameter_shapes
-from tensorproof.models.families import FAMILIES
+from tensorproof.models.config import Config, Shape, parameter_shapes
+from tensorproof.models.families.family import Family
 from tensorproof.models.gpt import GPT
-from tensorproof.models.settings import Settings
-from tensorproof.models.source import CONFIG_FILE, Source
-from tensorproof.models.tensor_files import FLOAT_DTYPES, StoredTensor, list_tensors
+from tensorproof.models.weights import Quantized, Weight, parts_of
 
-GENERATION_FILE = "generation_config.json"
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
 NAMES_SHOWN = 3
 
 
-class Checkpoint:
-    """A checkpoint whose config and headers agree. Opening one reads no weight into memory."""
+class ChatTemplate(NamedTuple):
+    text: str  # in Jinja, as transformers renders it
+    special_tokens: Mapping[str, str]  # its variables, such as bos_token
 
-    def __init__(self, source: Source) -> None:
-        config_path = source.find(CONFIG_FILE)
-        if config_path is None:
-            raise FileNotFoundError(f"{source.name} has no {CONFIG_FILE}, so it is no checkpoint")
-        settings = Settings(config_path)
-        self.name = source.name
-        self.family = settings.choice("model_type", FAMILIES)
-        settings.refuse("quantization_config", "auto_map")
-        self.config = self.family.read_config(settings)
 
-        self.bos = settings.token_ids("bos_token_id", self.family.default_bos)
-        self.eos = settings.token_ids("eos_token_id", self.family.default_eos)
-        if generation_path := source.find(GENERATION_FILE):
-            generation = Settings(generation_path)
-            self.bos = generation.token_ids("bos_token_id", self.bos)
-            self.eos = generation.token_ids("eos_token_id", self.eos)
+class Checkpoint(ABC):
+    """A model's files, found to agree with its config. Opening one reads no weight into memory."""
 
-        self.tensors: dict[str, StoredTensor] = {}
-        for tensor in list_tensors(source):
-            name = tensor.name.removeprefix(self.family.optional_prefix)
-            if name in self.tensors:
-                raise ValueError(f"{self.name} holds the tensor {name} twice")
-            if not self.family.unused_tensors.fullmatch(name):
-                self.tensors[name] = tensor
-        if self.config.tied_head:
-            self._settle_tied_head()
-        self._check_tensors()
+    name: str
+    config: Config
+    family: Family | None
+    """How the Hugging Face folder of this model names its tensors, if it can have one."""
+    bos: tuple[int, ...]
+    eos: tuple[int, ...]
 
-    def _settle_tied_head(self) -> None:
-        """A tied pair may be saved under either name or both, or have come apart in training."""
-        head_name = self.family.stored_as("head.weight").name
-        head = self.tensors.pop(head_name, None)
-        if head is None:
-            return
-        tokens = self.tensors.setdefault(self.family.stored_as("tokens.weight").name, head)
-        expected = parameter_shapes(self.config)["tokens.weight"]
-        readable = head.shape == expected and head.dtype_code in FLOAT_DTYPES
-        if tokens is not head and not (readable and head.has_same_data(tokens)):
-            self.tensors[head_name] = head
-            self.config = replace(self.config, tied_head=False)
+    @abstractmethod
+    def read(self, parameter: str, device: str, dtype: tp.DType | None) -> Weight:
+        """One parameter. Unless it is quantized it has `dtype`, or else what the device prefers."""
 
-    def _check_tensors(self) -> None:
-        expected: dict[str, Shape] = {}
-        for parameter, shape in parameter_shapes(self.config).items():
-            name, transposed = self.family.stored_as(parameter)
-            expected[name] = shape[::-1] if transposed else shape
-        present = {name: self.tensors[name] for name in expected if name in self.tensors}
-        faults = {
-            "missing": [name for name in expected if name not in present],
-            "unexpected": [name for name in self.tensors if name not in expected],
-            "misshapen": [
-                f"{name} is {list(tensor.shape)} and not {list(expected[name])}"
-                for name, tensor in present.items()
-                if tensor.shape != expected[name]
-            ],
-            "of an unsupported dtype": [
-                f"{name} is {tensor.dtype_code}"
-                for name, tensor in present.items()
-                if tensor.dtype_code not in FLOAT_DTYPES
-            ],
-        }
-        found = [
-            f"{len(items)} {kind} ({_first(items)})" for kind, items in faults.items() if items
-        ]
-        if found:
-            raise ValueError(
-                f"the tensors of {self.name} do not fit its {CONFIG_FILE}: {'; '.join(found)}"
-            )
+    @abstractmethod
+    def tokenizer(self) -> "Tokenizer | None": ...
+
+    @abstractmethod
+    def chat_template(self) -> ChatTemplate | None: ...
 
     def load(self, device: str, dtype: tp.DType | None, compute: tp.DType | None) -> GPT:
-        backend = backend_for(device)
         activations = tp.float64 if dtype is tp.float64 else tp.float32
-        parameters = {}
-        for parameter, shape in parameter_shapes(self.config).items():
-            name, transposed = self.family.stored_as(parameter)
-            stored = self.tensors[name]
-            if len(stored.shape) == 1:
-                # Biases and gains are a thousandth of the model, and join the activations uncast.
-                target = activations
-            else:
-                target = dtype or backend.weight_dtype(FLOAT_DTYPES[stored.dtype_code])
-            # A Variable starts as a copy, so it is given a view that takes no memory.
-            weight = tp.Variable(tp.broadcast_to(tp.zeros((), target, device), shape))
-            for start, chunk in stored.chunks():
-                rows = tp.cast(tp.asarray(chunk, device=device), target)
-                weight.write(rows.T if transposed else rows, start, axis=int(transposed))
-            parameters[parameter] = weight.value
+        # Biases and gains are a thousandth of the model, and join the activations uncast.
+        parameters = {
+            name: self.read(name, device, activations if len(shape) == 1 else dtype)
+            for name, shape in parameter_shapes(self.config).items()
+        }
+        parts = (part for weight in parameters.values() for part in parts_of(weight))
+        if compute is tp.int8 and not any(isinstance(part, Quantized) for part in parts):
+            raise ValueError(
+                f"compute int8 needs quantized weights, and {self.name} has none; "
+                "make them with `tensorproof convert --bits 8`"
+            )
         return GPT(self.config, parameters, dtype=activations, compute=compute or activations)
 
 
-def _first(items: Sequence[str]) -> str:
-    return ", ".join([*items[:NAMES_SHOWN], *["..."] * (len(items) > NAMES_SHOWN)])
+def blank(shape: Shape, dtype: tp.DType, device: str) -> tp.Variable:
+    """A weight to fill a few rows at a time, so that it is never in memory twice."""
+    return tp.Variable(tp.broadcast_to(tp.zeros((), dtype, device), shape))
+
+
+def held_as(device: str, stored: Iterable[tp.DType], asked: tp.DType | None) -> tp.DType:
+    """The dtype for a weight whose pieces are stored in these."""
+    if asked:
+        return asked
+    kinds = set(stored)
+    wide = tp.float64 if tp.float64 in kinds else tp.float32
+    return backend_for(device).weight_dtype(kinds.pop() if len(kinds) == 1 else wide)
+
+
+def converted(rows: tp.Tensor, dtype: tp.DType, name: str) -> tp.Tensor:
+    """Part of the weight `name` as `dtype`, unless that would make a number infinite."""
+    narrow = tp.cast(rows, dtype)
+    may_overflow = dtype is not rows.dtype and dtype.itemsize <= rows.dtype.itemsize
+    if may_overflow and tp.any(tp.isfinite(rows) & ~tp.isfinite(narrow)):
+        peak = tp.max(tp.abs(rows)).item()
+        raise ValueError(f"{name} holds {peak:g}, which {dtype} cannot; choose a wider dtype")
+    return narrow
+
+
+def refuse_faults(subject: str, faults: Mapping[str, Sequence[str]]) -> None:
+    """Raise one line that lists the tensors with each kind of fault, if there are any."""
+    found = [
+        f"{len(names)} {kind} ({', '.join(names[:NAMES_SHOWN])}"
+        + (", ...)" if len(names) > NAMES_SHOWN else ")")
+        for kind, names in faults.items()
+        if names
+    ]
+    if found:
+        raise ValueError(f"{subject}: {'; '.join(found)}")

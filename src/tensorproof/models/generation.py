@@ -5,6 +5,7 @@ from collections.abc import Collection, Generator, Sequence
 from typing import Literal
 
 from tensorproof import kernels as tp
+from tensorproof.models.decoder import Decoder
 from tensorproof.models.gpt import GPT
 from tensorproof.models.sampling import Sampler
 from tensorproof.models.text import Detokenizer
@@ -16,10 +17,10 @@ def continue_tokens(
     gpt: GPT, prompt: Sequence[int], count: int, sampler: Sampler
 ) -> Generator[int, None, None]:
     """The `count` tokens after `prompt`, each computed when it is asked for."""
-    cache = gpt.new_cache(len(prompt) + count)
+    decoder = Decoder(gpt, len(prompt) + count)
     ids = tp.asarray([list(prompt)], tp.int64, gpt.device)
     for _ in range(count):
-        ids = sampler(gpt(ids, cache, last_only=True))
+        ids = sampler(decoder.feed(ids))[:, None]
         yield int(ids.item())
 
 

@@ -1,18 +1,16 @@
 """The public face of a loaded checkpoint."""
 
-import os
+import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from tensorproof import kernels as tp
-from tensorproof.kernels.devices import resolve_device
-from tensorproof.kernels.dtypes import as_dtype
 from tensorproof.models.checkpoint import Checkpoint
+from tensorproof.models.config import parameter_shapes
 from tensorproof.models.generation import Generation
 from tensorproof.models.gpt import GPT
 from tensorproof.models.sampling import Sampler, check_integer
-from tensorproof.models.source import open_source
-from tensorproof.models.text import TOKENIZER_FILE, Detokenizer, encode, read_tokenizer
+from tensorproof.models.text import TOKENIZER_FILE, Detokenizer, encode
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -29,7 +27,7 @@ class Model:
         self._tokenizer = tokenizer
 
     def __repr__(self) -> str:
-        count = sum(parameter.size for parameter in self._gpt.parameters.values())
+        count = sum(map(math.prod, parameter_shapes(self._gpt.config).values()))
         return f"<Model {self._checkpoint.name}: {count:,} parameters on {self.device}>"
 
     @property
@@ -140,29 +138,3 @@ class Model:
             raise ValueError(
                 f"{what} has {tokens} tokens, but the model's context holds {self.context}"
             )
-
-
-def float_dtype(name: str, value: Any) -> tp.DType | None:
-    dtype = None if value is None else as_dtype(value)
-    if dtype is not None and not dtype.is_float:
-        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {dtype.name}")
-    return dtype
-
-
-def load(
-    name_or_folder: str | os.PathLike[str],
-    device: str | None = None,
-    dtype: Any = None,
-    compute: Any = None,
-) -> Model:
-    """Load a checkpoint from a folder, or by its name on the Hugging Face Hub.
-
-    `dtype` converts the weight matrices, which otherwise stay as stored. `compute` is the dtype of
-    what enters the linear layers. Everything else is float32, or float64 if `dtype` is.
-    """
-    device = resolve_device(device)
-    dtype, compute = float_dtype("dtype", dtype), float_dtype("compute", compute)
-    source = open_source(name_or_folder)
-    checkpoint = Checkpoint(source)
-    tokenizer = read_tokenizer(source)
-    return Model(checkpoint, checkpoint.load(device, dtype, compute), tokenizer)

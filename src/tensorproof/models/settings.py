@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tensorproof.models.source import read_json_object
 
@@ -14,13 +14,26 @@ T = TypeVar("T")
 class Settings:
     """Each reader returns a usable value, or raises an error that names the file and the key."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(
+        self, path: Path, values: Mapping[str, Any] | None = None, within: str = ""
+    ) -> None:
         self.path = path
-        self.values = read_json_object(path)
+        self.values = read_json_object(path) if values is None else values
+        self._within = within
+
+    def section(self, key: str) -> "Settings":
+        """The object under `key`, which is empty if that is missing or null."""
+        values = self.values.get(key) or {}
+        if not isinstance(values, dict):
+            raise self.invalid(key, "an object")
+        return Settings(self.path, values, f"{self._within}{key}.")
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+        return Settings(self.path, {**defaults, **self.values}, self._within)
 
     def invalid(self, key: str, needed: str) -> ValueError:
         found = json.dumps(self.values[key]) if key in self.values else "missing"
-        return ValueError(f"{self.path}: {key} must be {needed}, but is {found}")
+        return ValueError(f"{self.path}: {self._within}{key} must be {needed}, but is {found}")
 
     def size(self, key: str, default: int, *, at_most: int = 2**31) -> int:
         value = self.values.get(key)
@@ -29,6 +42,19 @@ class Settings:
         if type(value) is not int or not 0 < value <= at_most:
             raise self.invalid(key, f"an integer from 1 to {at_most}")
         return value
+
+    def divisor(self, key: str, default: int, what: str, whole: int) -> int:
+        value = self.size(key, default)
+        if whole % value:
+            raise self.invalid(key, f"a divisor of {what} {whole}")
+        return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value: Any = self.values.get(key)
+        value = default if value is None else value
+        if type(value) not in (int, float) or not 1e-30 <= value <= 1e30:
+            raise self.invalid(key, "a positive number")
+        return float(value)
 
     def number(self, key: str, default: float) -> float:
         value = self.values.get(key, default)
@@ -60,4 +86,4 @@ class Settings:
         """Raise if one of these options is on: ignoring it would run another model."""
         for key in keys:
             if self.values.get(key):
-                raise ValueError(f"{self.path}: {key} is not supported")
+                raise ValueError(f"{self.path}: {self._within}{key} is not supported")

@@ -4,10 +4,12 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 CONFIG_FILE = "config.json"
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+Name: TypeAlias = str | os.PathLike[str]
 
 
 class Source(Protocol):
@@ -57,7 +59,7 @@ class HubRepository:
             return None
 
 
-def open_source(name_or_folder: str | os.PathLike[str]) -> Source:
+def open_source(name_or_folder: Name) -> Source:
     path = Path(name_or_folder).expanduser()
     if name_or_folder == "":
         raise ValueError("the model's name is empty; give a folder or a Hugging Face Hub name")
@@ -68,6 +70,19 @@ def open_source(name_or_folder: str | os.PathLike[str]) -> Source:
     if isinstance(name_or_folder, str) and HUB_NAME.fullmatch(name_or_folder):
         return HubRepository(name_or_folder)
     raise FileNotFoundError(f"the model folder {path} does not exist")
+
+
+def find_gguf(name: Name) -> Path:
+    """A GGUF file, by its path or as OWNER/REPOSITORY/FILE on the Hub."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    repository, filename = "/".join(path.parts[:2]), "/".join(path.parts[2:])
+    on_hub = isinstance(name, str) and filename and HUB_NAME.fullmatch(repository)
+    if on_hub and not Path(path.parts[0]).exists():
+        if found := HubRepository(repository).find(filename):
+            return found
+    raise FileNotFoundError(f"the file {path} does not exist")
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -10,12 +10,16 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tensorproof import kernels as tp
+from tensorproof.kernels import dtypes
 from tensorproof.models.config import Shape
 from tensorproof.models.source import Source, read_json_object
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 FLOAT_DTYPES = {"F16": tp.float16, "BF16": tp.bfloat16, "F32": tp.float32, "F64": tp.float64}
+DTYPES = FLOAT_DTYPES | {
+    f"{dtype.name[0].upper()}{8 * dtype.itemsize}": dtype for dtype in dtypes.INTEGERS
+}
 CHUNK_ELEMENTS = 2**20
 
 
@@ -80,13 +84,20 @@ def _weight_files(source: Source) -> list[Path]:
     return paths
 
 
+def tensors_in(path: Path) -> list[StoredTensor]:
+    """What a file holds, from its header alone."""
+    with _open(path) as file:
+        headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        return [
+            StoredTensor(path, name, tuple(header.get_shape()), header.get_dtype())
+            for name, header in headers.items()
+        ]
+
+
+def metadata_of(path: Path) -> dict[str, str]:
+    with _open(path) as file:
+        return dict(file.metadata() or {})
+
+
 def list_tensors(source: Source) -> list[StoredTensor]:
-    """What the checkpoint holds, from the files' headers alone."""
-    tensors = []
-    for path in _weight_files(source):
-        with _open(path) as file:
-            for name in file.keys():  # noqa: SIM118 (the file is not iterable)
-                header = file.get_slice(name)
-                shape = tuple(header.get_shape())
-                tensors.append(StoredTensor(path, name, shape, header.get_dtype()))
-    return tensors
+    return [tensor for path in _weight_files(source) for tensor in tensors_in(path)]

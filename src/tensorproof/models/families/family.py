@@ -1,26 +1,70 @@
 """What a checkpoint family must say about itself."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
-from tensorproof.models.config import Config
+from tensorproof.models.config import Activation, Config, Shape, parameter_shapes
 from tensorproof.models.settings import Settings
 
+MOST_LAYERS = 10_000
+ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
 
-class Stored(NamedTuple):
-    """A parameter's name in the checkpoint, and whether it lies there as [in, out]."""
 
-    name: str
-    transposed: bool = False
+class Piece(NamedTuple):
+    """A tensor of the checkpoint, which holds some rows of a parameter."""
+
+    name: str  # without the family's prefix
+    rows: slice
+    shape: Shape  # [out, in]
+    transposed: bool  # whether it lies in the file as [in, out]
+
+    @property
+    def stored_shape(self) -> Shape:
+        return self.shape[::-1] if self.transposed else self.shape
 
 
 @dataclass(frozen=True)
 class Family:
     read_config: Callable[[Settings], Config]
-    stored_as: Callable[[str], Stored]
-    optional_prefix: str  # on the tensors' names
+    prefix: str  # on every tensor's name but the head's, and optional when reading
+    block: str  # before a block's number
+    layers: Mapping[str, str]  # our name to theirs, or to several with spaces between
     unused_tensors: re.Pattern[str]
     default_bos: tuple[int, ...]
     default_eos: tuple[int, ...]
+    transposed: Collection[str] = ()
+    aliases: Mapping[str, str] = field(default_factory=dict)
+
+    def short_name(self, stored: str) -> str:
+        name = stored.removeprefix(self.prefix)
+        return self.aliases.get(name, name)
+
+    def full_name(self, name: str) -> str:
+        """A piece's name as transformers has it."""
+        return name if name.startswith(f"{self.layers['head']}.") else self.prefix + name
+
+    def pieces(self, config: Config) -> dict[str, list[Piece]]:
+        """For each parameter, the tensors that it is stacked from."""
+        pieces = {}
+        for parameter, shape in parameter_shapes(config).items():
+            *path, layer, kind = parameter.split(".")
+            block = f"{self.block}.{path[1]}." if path else ""
+            names = self.layers[layer].split()
+            counts = config.qkv_rows if len(names) == 3 else [shape[0] // len(names)] * len(names)
+            transposed = kind == "weight" and layer in self.transposed
+            pieces[parameter] = [
+                Piece(f"{block}{name}.{kind}", slice(end - n, end), (n, *shape[1:]), transposed)
+                for name, n, end in zip(names, counts, accumulate(counts), strict=True)
+            ]
+        return pieces

@@ -1,0 +1,138 @@
+"""A Hugging Face folder: matches its tensors to its config, and reads them."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from tensorproof import kernels as tp
+from tensorproof.models.checkpoint import (
+    ChatTemplate,
+    Checkpoint,
+    blank,
+    converted,
+    held_as,
+    refuse_faults,
+)
+from tensorproof.models.config import Shape, parameter_shapes
+from tensorproof.models.families import FAMILIES
+from tensorproof.models.families.family import Family
+from tensorproof.models.settings import Settings
+from tensorproof.models.source import Source, read_json_object
+from tensorproof.models.tensor_files import FLOAT_DTYPES, StoredTensor, list_tensors
+from tensorproof.models.text import read_tokenizer
+from tensorproof.models.weights import Weight
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+GENERATION_FILE = "generation_config.json"
+TOKENIZER_SETTINGS_FILE = "tokenizer_config.json"
+SPECIAL_TOKENS_FILE = "special_tokens_map.json"
+TEMPLATE_FILE = "chat_template.jinja"
+
+
+class FolderCheckpoint(Checkpoint):
+    family: Family
+
+    def __init__(self, source: Source, settings: Settings) -> None:
+        self.source = source
+        self.settings = settings
+        self.name = source.name
+        self.family = settings.choice("model_type", FAMILIES)
+        settings.refuse("auto_map")
+        self.config = self.family.read_config(settings)
+
+        self.bos = settings.token_ids("bos_token_id", self.family.default_bos)
+        self.eos = settings.token_ids("eos_token_id", self.family.default_eos)
+        if generation_path := source.find(GENERATION_FILE):
+            generation = Settings(generation_path)
+            self.bos = generation.token_ids("bos_token_id", self.bos)
+            self.eos = generation.token_ids("eos_token_id", self.eos)
+
+        self.tensors: dict[str, StoredTensor] = {}
+        for tensor in list_tensors(source):
+            name = self.family.short_name(tensor.name)
+            if name in self.tensors:
+                raise ValueError(f"{self.name} holds the tensor {name} twice")
+            if not self.family.unused_tensors.fullmatch(name):
+                self.tensors[name] = tensor
+        if self.config.tied_head:
+            self._settle_tied_head()
+        self.pieces = self.family.pieces(self.config)
+        self._check_tensors()
+
+    def _settle_tied_head(self) -> None:
+        """A tied pair may be saved under either name or both, or have come apart in training."""
+        head_name, tokens_name = (f"{self.family.layers[n]}.weight" for n in ("head", "tokens"))
+        head = self.tensors.pop(head_name, None)
+        if head is None:
+            return
+        tokens = self.tensors.setdefault(tokens_name, head)
+        expected = parameter_shapes(self.config)["tokens.weight"]
+        readable = head.shape == expected and head.dtype_code in FLOAT_DTYPES
+        if tokens is not head and not (readable and head.has_same_data(tokens)):
+            self.tensors[head_name] = head
+            self.config = replace(self.config, tied_head=False)
+
+    def expected_tensors(self) -> dict[str, tuple[Shape, Collection[str]]]:
+        """The shape that each tensor must have, and the dtypes that it may."""
+        pieces = (piece for pieces in self.pieces.values() for piece in pieces)
+        return {piece.name: (piece.stored_shape, FLOAT_DTYPES) for piece in pieces}
+
+    def _check_tensors(self) -> None:
+        expected = self.expected_tensors()
+        present = [(n, self.tensors[n], *expected[n]) for n in expected if n in self.tensors]
+        faults = {
+            "missing": [name for name in expected if name not in self.tensors],
+            "unexpected": [name for name in self.tensors if name not in expected],
+            "misshapen": [
+                f"{name} is {list(tensor.shape)} and not {list(shape)}"
+                for name, tensor, shape, _ in present
+                if tensor.shape != shape
+            ],
+            "of an unsupported dtype": [
+                f"{name} is {tensor.dtype_code}"
+                for name, tensor, _, dtypes in present
+                if tensor.dtype_code not in dtypes
+            ],
+        }
+        refuse_faults(f"the tensors of {self.name} do not fit its config.json", faults)
+
+    def read(self, parameter: str, device: str, dtype: tp.DType | None) -> Weight:
+        pieces = self.pieces[parameter]
+        stored = [self.tensors[piece.name] for piece in pieces]
+        target = held_as(device, (FLOAT_DTYPES[tensor.dtype_code] for tensor in stored), dtype)
+        weight = blank((pieces[-1].rows.stop, *pieces[-1].shape[1:]), target, device)
+        for piece, tensor in zip(pieces, stored, strict=True):
+            for start, chunk in tensor.chunks():
+                part = converted(tp.asarray(chunk, device=device), target, piece.name)
+                if piece.transposed:  # which no parameter of several pieces is
+                    weight.write(part.T, start, axis=1)
+                else:
+                    weight.write(part, piece.rows.start + start)
+        return weight.value
+
+    def tokenizer(self) -> "Tokenizer | None":
+        return read_tokenizer(self.source)
+
+    def chat_template(self) -> ChatTemplate | None:
+        paths = map(self.source.find, (SPECIAL_TOKENS_FILE, TOKENIZER_SETTINGS_FILE))
+        settings = {k: v for path in paths if path for k, v in read_json_object(path).items() if v}
+        text = settings.get("chat_template")
+        if path := self.source.find(TEMPLATE_FILE):
+            text = path.read_text(encoding="utf-8-sig")
+        elif isinstance(text, list):  # of named templates, for tools and the like
+            named = (entry for entry in text if isinstance(entry, dict))
+            text = next((e.get("template") for e in named if e.get("name") == "default"), text)
+        if text is None:
+            return None
+        if not isinstance(text, str):
+            raise ValueError(
+                f"{self.name}: chat_template must be text, or a list with one named default"
+            )
+        tokens = {
+            name: value.get("content") if isinstance(value, dict) else value
+            for name, value in settings.items()
+            if name.endswith("_token")
+        }
+        return ChatTemplate(text, {n: t for n, t in tokens.items() if isinstance(t, str)})
