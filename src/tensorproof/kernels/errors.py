@@ -38,3 +38,23 @@ class OutOfRangeError(IndexError):
     def __str__(self) -> str:
         op, parameter = self.user or ("indexing", "index")
         return f"{op}: {self.value} in `{parameter}` is outside [0, {self.size})"
+
+
+class NumericError(ArithmeticError):
+    """Inside `tp.checked`, an op made NaN or inf of finite inputs, wrapped, or saturated."""
+
+    def __init__(
+        self, op: str, layers: tuple[str, ...], problem: str, operands: str, value: float
+    ) -> None:
+        super().__init__(op, layers, problem, operands, value)
+        self.op = op
+        self.layers = layers
+        """The names given to `tp.layer` around the op, outermost first."""
+        self.value = value
+        """What did not fit. It is NaN or inf where float64 has no other answer either."""
+        self._problem = problem
+        self._operands = operands
+
+    def __str__(self) -> str:
+        place = f" in {' > '.join(self.layers)}" if self.layers else ""
+        return f"{self.op}{place}: {self._problem}; got {self._operands}"

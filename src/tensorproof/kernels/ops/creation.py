@@ -3,6 +3,7 @@
 import math
 
 from tensorproof.kernels import dtypes, rules
+from tensorproof.kernels.checking_scope import unchecked
 from tensorproof.kernels.constants import as_scalar, constant, default_dtype
 from tensorproof.kernels.convert import Scalar, scalar_array
 from tensorproof.kernels.declare import composite, primitive
@@ -87,14 +88,15 @@ def arange(
                 scalar_array(value, chosen)
 
     values = iota(length, device)
-    if (start, step) != (0, 1):
-        if chosen.is_float:
-            values = casting.cast(values, dtypes.float64) * step + start
-        else:
-            # Every value fits, so arithmetic modulo 2^64 gives it exactly.
-            wrap = 1 << 64
-            values = layout.bitcast(values, dtypes.uint64) * (int(step) % wrap) + int(start) % wrap
-    return casting.cast(values, chosen)
+    if (start, step) == (0, 1):
+        return casting.cast(values, chosen)
+    if chosen.is_float:
+        return casting.cast(casting.cast(values, dtypes.float64) * step + start, chosen)
+    # Every value fits, so arithmetic modulo 2^64 gives it exactly.
+    wrap = 1 << 64
+    with unchecked():
+        values = layout.bitcast(values, dtypes.uint64) * (int(step) % wrap) + int(start) % wrap
+        return casting.cast(values, chosen)
 
 
 def _arange_length(start: float, stop: float, step: float) -> int:
