@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 
 import tensorproof as tp
 from tensorproof.kernels import dtypes
-from tensorproof.kernels.errors import NumericError
 
 INF, NAN = math.inf, math.nan
 
 
-def fault(op, *args, **kwargs) -> NumericError:
-    with pytest.raises(NumericError) as caught, tp.checked():
+def fault(op, *args, **kwargs) -> tp.NumericError:
+    with pytest.raises(tp.NumericError) as caught, tp.checked():
         op(*args, **kwargs)
     return caught.value
 
@@ -141,3 +140,12 @@ def test_an_integer_op_raises_exactly_when_it_wraps(dtype, op, data):
             assert op(*operands).item() == true
     else:
         assert fault(op, *operands).value == (true if abs(true) < 2**99 else pytest.approx(true))
+
+
+def test_a_captured_step_is_checked_even_after_it_was_recorded(of):
+    total = tp.Variable(of([1], "f16"))
+    step = tp.capture(lambda x: total.assign(total.value * x))
+    for _ in range(3):
+        step(of([30], "f16"))
+    error = fault(step, of([30], "f16"))
+    assert (error.op, total.value.tolist()) == ("multiply", [27008])

@@ -24,7 +24,7 @@ from tensorproof.kernels.dtypes import (
     uint64,
 )
 from tensorproof.kernels.dtypes import bool_ as bool
-from tensorproof.kernels.errors import DeviceError
+from tensorproof.kernels.errors import DeviceError, NumericError
 from tensorproof.kernels.explanation import explain
 from tensorproof.kernels.interchange import asarray
 from tensorproof.kernels.layers import layer
@@ -118,6 +118,7 @@ from tensorproof.kernels.variable import Variable
 __all__ = [
     "DType",
     "DeviceError",
+    "NumericError",
     "Tensor",
     "Variable",
     "abs",

@@ -20,7 +20,7 @@ from tensorproof.kernels.op import OPS
 from tensorproof.kernels.tensor import Tensor
 
 _MOVES = {"copy", "contiguous", "reshape", "squeeze", "expand_dims", "concat", "slice_update"}
-_MOVES |= {"full", "where", "index_select", "take_along_axis", "sort", "topk"}
+_MOVES |= {"full", "where", "index_select", "take_along_axis", "sort", "topk", "write"}
 """Ops that make no new value. Knowing them only saves time."""
 _MAY_WRAP = {"add", "subtract", "multiply", "negative", "abs", "pow", "floor_divide"}
 _MAY_WRAP |= {"sum", "prod", "cumsum", "matmul", "index_add"}
