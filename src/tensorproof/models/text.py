@@ -1,15 +1,17 @@
 """Text to token ids and back."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensorproof.models.source import Source
 
 if TYPE_CHECKING:
-    from tokenizers import Tokenizer
+    from tokenizers import Encoding, Tokenizer
 
 TOKENIZER_FILE = "tokenizer.json"
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+CHARACTERS_SHOWN = 5
 
 
 def read_tokenizer(source: Source) -> "Tokenizer | None":
@@ -38,15 +40,69 @@ def read_tokenizer(source: Source) -> "Tokenizer | None":
     return tokenizer
 
 
-def encode(tokenizer: "Tokenizer", prompt: str) -> list[int]:
-    if not isinstance(prompt, str):
-        raise TypeError(f"the prompt must be a str, not {type(prompt).__name__}")
+def read_text(path: Path) -> str:
+    """A user's text file, without its byte order mark and with "\\n" for each line ending."""
     try:
-        prompt.encode()
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path} is not UTF-8 text (see line {line}); save it as UTF-8") from error
+    except OSError as error:
+        raise type(error)(f"cannot read {path}: {error.strerror}") from error
+
+
+def check_text(text: object, what: str) -> None:
+    if not isinstance(text, str):
+        raise TypeError(f"{what} must be a str, not {type(text).__name__}")
+    try:
+        text.encode()
     except UnicodeEncodeError as error:
-        raise ValueError(f"the prompt is not valid UTF-8 at character {error.start}") from error
-    ids: list[int] = tokenizer.encode(prompt).ids
+        raise ValueError(f"{what} is not valid UTF-8 at character {error.start}") from error
+
+
+def encode(tokenizer: "Tokenizer", text: str, what: str = "the prompt") -> list[int]:
+    check_text(text, what)
+    ids: list[int] = encoding_of(tokenizer, text).ids
     return ids
+
+
+def encoding_of(tokenizer: "Tokenizer", text: str, add_special_tokens: bool = True) -> "Encoding":
+    """Raises for a character that the tokenizer has no token for."""
+    from tokenizers.models import BPE
+
+    try:
+        encoding = tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    except Exception as error:  # tokenizers raises nothing narrower
+        _refuse_unknown_characters(tokenizer, text)
+        raise ValueError(f"the tokenizer cannot encode the text: {error}") from error
+    # With no token for the unknown, BPE leaves it out and says nothing.
+    if isinstance(tokenizer.model, BPE) and tokenizer.model.unk_token is None:
+        _refuse_unknown_characters(tokenizer, text)
+    return encoding
+
+
+def _refuse_unknown_characters(tokenizer: "Tokenizer", text: str) -> None:
+    unknown = {character for character in set(text) if not _spells(tokenizer, character)}
+    if unknown:
+        for token in tokenizer.get_added_tokens_decoder().values():
+            text = text.replace(token.content, "")
+        if found := sorted(unknown.intersection(text), key=text.index):
+            names = ", ".join(f"{c!r} (U+{ord(c):04X})" for c in found[:CHARACTERS_SHOWN])
+            more = ", ..." if len(found) > CHARACTERS_SHOWN else ""
+            raise ValueError(f"the model's tokenizer has no token for {names}{more}")
+
+
+def _spells(tokenizer: "Tokenizer", character: str) -> bool:
+    normalizer, splitter = tokenizer.normalizer, tokenizer.pre_tokenizer
+    text = normalizer.normalize_str(character) if normalizer else character
+    for word in [word for word, _ in splitter.pre_tokenize_str(text)] if splitter else [text]:
+        try:
+            tokens = tokenizer.model.tokenize(word)
+        except Exception:
+            return False
+        if sum(token.offsets[1] - token.offsets[0] for token in tokens) < len(word.encode()):
+            return False
+    return True
 
 
 class Detokenizer:

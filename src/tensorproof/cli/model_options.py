@@ -1,0 +1,85 @@
+"""What the commands that run a model share: their options, the loading and the printing."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorproof.cli.common import UsageError, choose_device
+from tensorproof.text import printable
+
+if TYPE_CHECKING:
+    from tensorproof.models import Model
+
+ModelArgument = Annotated[
+    str,
+    typer.Argument(help="A checkpoint's folder, a GGUF file, or a name on the Hugging Face Hub."),
+]
+DtypeOption = Annotated[
+    str | None, typer.Option(metavar="T", help="The weights' dtype.", show_default="as stored")
+]
+ComputeOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="T", help="The dtype that enters the linear layers.", show_default="float32"
+    ),
+]
+AdapterOption = Annotated[
+    str | None, typer.Option(metavar="DIR", help="A LoRA adapter in PEFT's format.")
+]
+PromptOption = Annotated[str | None, typer.Option(metavar="TEXT", help="The text to continue.")]
+PromptFileOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Read the prompt from a file, or from standard input: -."),
+]
+MaxTokensOption = Annotated[int, typer.Option(min=0, help="The most new tokens.")]
+TemperatureOption = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
+TopKOption = Annotated[int | None, typer.Option(help="Draw among this many tokens.")]
+TopPOption = Annotated[
+    float, typer.Option(help="Draw among the fewest tokens that hold this probability.")
+]
+SeedOption = Annotated[int | None, typer.Option(help="Makes the draws repeat.")]
+
+
+@contextmanager
+def usage_errors() -> Iterator[None]:
+    """For checking options before a download or a load, which can take minutes."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise UsageError(str(error)) from error
+
+
+def load_model(
+    model: str, device: str, dtype: str | None, compute: str | None, adapter: str | None
+) -> "Model":
+    from tensorproof.models.loading import compute_dtype, float_dtype, load
+
+    with usage_errors():
+        dtypes = float_dtype("dtype", dtype), compute_dtype(compute)
+    return load(model, choose_device(device), *dtypes, adapter)
+
+
+def read_input(path: Path) -> str:
+    """The text of a file that a command was given. "-" is standard input."""
+    from tensorproof.models.text import read_text
+
+    return read_text(Path("/dev/stdin") if str(path) == "-" else path)
+
+
+def read_prompt(prompt: str | None, prompt_file: Path | None) -> str:
+    if prompt_file is None:
+        return prompt or ""
+    if prompt is not None:
+        raise UsageError("give --prompt or --prompt-file, not both")
+    # Editors end the last line whether or not its writer meant to.
+    return read_input(prompt_file).removesuffix("\n")
+
+
+def write_text(text: str) -> None:
+    """Print a model's text at once: as UTF-8 in any locale, and on a terminal only as text."""
+    sys.stdout.buffer.write((printable(text) if sys.stdout.isatty() else text).encode())
+    sys.stdout.buffer.flush()

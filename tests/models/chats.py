@@ -1,0 +1,65 @@
+"""Chat templates in the manners of the published ones, and tokenizers for them."""
+
+from models.checkpoints import byte_tokenizer
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+
+BOS, START, END = "<|endoftext|>", "<|start|>", "<|end|>"
+SPECIAL_TOKENS = {"bos_token": BOS, "eos_token": END}
+
+TEMPLATES = {
+    "headers": """{{ bos_token }}
+{%- for message in messages %}
+    {{- '<|start|>' + message.role[0] + '\\n' + message.content | trim + eos_token + '\\n' }}
+{%- endfor %}
+{% if add_generation_prompt %}
+<|start|>a
+{% endif %}
+""",
+    "declared": (
+        "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}:"
+        "{% if m.role == 'assistant' %}{% generation %}{{ m.content | trim }}<|end|>"
+        "{% endgeneration %}{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>assistant:{% endif %}"
+    ),
+    # The system prompt moves to the last question, and nothing opens an answer.
+    "brackets": (
+        "{% set turns = messages | rejectattr('role', 'eq', 'system') | list %}"
+        "{% set last = turns | selectattr('role', 'eq', 'user') | list | last %}{{ bos_token }}"
+        "{% for m in turns %}{% if m.role == 'assistant' %}{{ m.content.strip() + eos_token }}"
+        "{% continue %}{% endif %}[{% if m is sameas last and messages[0].role == 'system' %}"
+        "{{ messages[0] | tojson }}{% endif %}{{ m.content }}]{% endfor %}"
+    ),
+    # Only the last answer keeps its thoughts.
+    "thinking": (
+        "{% for m in messages %}<|start|>{{ m.role }} {% if m.role == 'assistant' and loop.last %}"
+        "<think>{{ m.content.rpartition('</think>')[0].removeprefix('<think>') }}</think>"
+        "{% endif %}{{ m.content.split('</think>')[-1] | trim }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>assistant {% endif %}"
+    ),
+    "plain": (
+        "{% for m in messages %}{{ m.role | upper }}: {{ m.content | trim + '\\n\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}ASSISTANT: {% endif %}"
+    ),
+}
+
+
+def chat_tokenizer() -> Tokenizer:
+    """Like Llama's, it adds a BOS of its own unless it is told not to."""
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens([START, END])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{BOS} $A", special_tokens=[(BOS, tokenizer.token_to_id(BOS))]
+    )
+    return tokenizer
+
+
+def character_tokenizer(characters: str, kind: str = "bpe") -> Tokenizer:
+    vocabulary = {character: i for i, character in enumerate(characters)}
+    tokenizer = Tokenizer(
+        models.BPE(vocabulary, []) if kind == "bpe" else models.WordLevel(vocabulary)
+    )
+    if kind != "bpe":
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.add_special_tokens([BOS, START, END])
+    return tokenizer

@@ -1,0 +1,138 @@
+import json
+
+import pytest
+from models.chats import END, SPECIAL_TOKENS, TEMPLATES, character_tokenizer, chat_tokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from tensorproof.models import sandbox
+from tensorproof.models.checkpoint import ChatTemplate
+from tensorproof.models.conversations import read_conversations
+from tensorproof.models.template import Template
+from tensorproof.models.text import encode
+
+TOKENIZER = chat_tokenizer()
+TURNS = ["Say <b>é</b>", "Oui, é", "Oui, é", " 猫 "]
+MESSAGES = [
+    {"role": "system", "content": "Be <brief> & naïve"},
+    *({"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(TURNS)),
+]
+
+
+def template_of(text):
+    return Template(ChatTemplate(text, SPECIAL_TOKENS), TOKENIZER, "tiny")
+
+
+def answers_in(name, messages):
+    ids, labels = template_of(TEMPLATES[name]).labelled(messages)
+    kept = [token for token, label in zip(ids, labels, strict=True) if label]
+    return TOKENIZER.decode(kept, skip_special_tokens=False)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_ids_are_those_of_the_text_of_transformers(name):
+    def theirs(messages, answer):
+        [text], _ = render_jinja_template(
+            [messages], None, None, TEMPLATES[name], add_generation_prompt=answer, **SPECIAL_TOKENS
+        )
+        return TOKENIZER.encode(text, add_special_tokens=False).ids
+
+    template = template_of(TEMPLATES[name])
+    assert template.prompt(MESSAGES[:-1]) == theirs(MESSAGES[:-1], True)
+    assert template.labelled(MESSAGES)[0] == theirs(MESSAGES, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("headers", f"Oui, é{END}猫{END}"),
+        ("declared", f"Oui, é{END}猫{END}"),
+        ("brackets", f"Oui, é{END}猫{END}"),
+        ("thinking", f"Oui, é{END}<think></think>猫{END}"),
+        ("plain", "Oui, é\n\n猫\n\n"),
+    ],
+)
+def test_the_assistant_has_its_answers_and_their_ends(name, expected):
+    assert answers_in(name, MESSAGES) == expected
+    assert answers_in(name, MESSAGES[:2]) == ""
+
+
+def test_answers_that_the_template_rewrites_are_found():
+    thought = {"role": "assistant", "content": "<think>hm</think>No"}
+    empty = {"role": "assistant", "content": ""}
+    messages = [empty, MESSAGES[1], thought, MESSAGES[1], thought]
+    assert answers_in("thinking", messages) == f"{END}No{END}<think>hm</think>No{END}"
+
+
+def test_answers_that_cannot_be_found_are_not_guessed():
+    template = template_of("{% for m in messages %}{{ m.content | length }}{% endfor %}")
+    with pytest.raises(ValueError, match="which text is the assistant's"):
+        template.labelled(MESSAGES)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\n{% for %}", "at line 2"),
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{{ messages[9].role }}", "no element 9"),
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.pop() }}", "unsafe"),
+        ("{% include 'other' %}", "no loader"),
+        ("{{ 'a' * 10**12 }}", "more than 16,777,216 characters"),
+        ("{{ 9 ** (9 ** 9) }}", "out of range"),
+        ("{% for i in range(99) %}{{ 'a' * 10**6 }}{% endfor %}", "characters"),
+        (
+            "{% set n = namespace(s='a') %}{% for i in range(99) %}{% set n.s = n.s ~ n.s %}"
+            "{% endfor %}",
+            "characters",
+        ),
+        (
+            "{% set r = range(999) %}{% for i in r %}{% for j in r %}{% endfor %}{% endfor %}",
+            "steps",
+        ),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+    ],
+)
+def test_a_broken_template_is_named(text, message, monkeypatch):
+    monkeypatch.setattr(sandbox, "MOST_STEPS", 10_000)
+    with pytest.raises(ValueError, match=f"chat template of tiny failed.*{message}"):
+        template_of(text).prompt(MESSAGES)
+
+
+@pytest.mark.parametrize("kind", ["bpe", "words"])
+def test_a_character_without_a_token_is_named(kind):
+    tokenizer = character_tokenizer("ab \n", kind)
+    assert encode(tokenizer, f"a b\n{END}") == [0, 2, 1, 3, 6]
+    with pytest.raises(ValueError, match=r"no token for 'é' \(U\+00E9\), '<' \(U\+003C\)$"):
+        encode(tokenizer, f"{END}aéb<é")
+
+
+def test_conversations_are_read_as_people_save_them(tmp_path):
+    first = [{"role": "user", "content": "a\u2028b"}, {"role": "assistant", "content": "é"}]
+    untidy = [{"role": "User", "content": "c", "name": None}]
+    lines = [json.dumps(first, ensure_ascii=False), " ", json.dumps({"messages": untidy}), ""]
+    path = tmp_path / "chat.jsonl"
+    path.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    assert list(read_conversations(path)) == [(1, first), (3, [{"role": "user", "content": "c"}])]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b"[{", "not valid JSON"),
+        (b"[" * 100_000, "recursion"),
+        (b'{"text": "a"}', "expected a list of messages"),
+        (b"[]", "empty"),
+        (b'["a"]', "message 1 must be an object"),
+        (b'[{"role": "bot", "content": "a"}]', "role 'bot'"),
+        (b'[{"role": "user", "content": 1}]', "needs text"),
+        (b'[{"role": "user", "content": "\\ud800"}]', "not valid UTF-8"),
+        (b'[{"role": "user", "content": "caf\xe9"}]', "save it as UTF-8"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_is_named(tmp_path, line, message):
+    path = tmp_path / "chat.jsonl"
+    path.write_bytes(b'[{"role": "user", "content": "a"}]\n\n' + line)
+    with pytest.raises(ValueError, match=f"line 3.*{message}"):
+        list(read_conversations(path))
