@@ -4,14 +4,13 @@ import os
 import re
 import signal
 import time
-from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
 
 import tensorproof as tp
 from tensorproof.conformance.contracts.layouts import apply_step
-from tensorproof.conformance.device import DeviceSubject
+from tensorproof.conformance.device import DeviceSubject, function_of
 from tensorproof.conformance.judge import judge_cases
 from tensorproof.conformance.selection import cases_of, select
 from tensorproof.conformance.subject import Subject
@@ -32,7 +31,7 @@ def sound(op):
         return tp.asarray(value, device="numpy") if isinstance(value, np.ndarray) else value
 
     def kernel(*args, **kwargs):
-        result = attrgetter(op)(tp)(*map(load, args), **{k: load(v) for k, v in kwargs.items()})
+        result = function_of(op)(*map(load, args), **{k: load(v) for k, v in kwargs.items()})
         return tuple(x.numpy() for x in result) if isinstance(result, tuple) else result.numpy()
 
     return kernel

@@ -94,18 +94,19 @@ def _silu_backward(gradient: Array, x: Array) -> Bounded:
 
 
 def _gelu_backward(gradient: Array, x: Array, approximate: bool = False) -> Bounded:
-    z = _level(x)
+    z, u = _level(x), unit(name_of(x))
+    # For negative x, 1 + erf cancels and leaves the error of a value near 1.
+    slack = K["gelu"] * u / 2 * (z < 0)
     if approximate:
         linear, cubic = 2 * functions._TANH_SCALE * z, functions._TANH_CUBIC * z * z
-        gate = functions._logistic(linear * (1 + cubic))
-        opening = gate * functions._logistic(-linear * (1 + cubic)) * linear * (1 + 3 * cubic)
+        gate, stretch = functions._logistic(linear * (1 + cubic)), linear * (1 + 3 * cubic)
+        opening = gate * functions._logistic(-linear * (1 + cubic)) * stretch
+        # So does 1 - tanh^2, on both sides, until tanh is 1.
+        slack = slack + 2 * u * np.abs(stretch) * (np.abs(z) < 8)
     else:
         gate = functions._each(math.erfc, -z / math.sqrt(2)) / 2
         opening = z * np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
-    # For negative x, 1 + erf cancels and leaves the error of a value near 1.
-    return _through_gate(
-        "gelu", gradient, gate, opening, K["gelu"] * unit(name_of(x)) / 2 * (z < 0)
-    )
+    return _through_gate("gelu", gradient, gate, opening, slack)
 
 
 def _slopes(
