@@ -9,16 +9,20 @@ import pytest
 
 import tensorproof as tp
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.dtypes import ALL, INTEGERS, NUMERIC
-from tensorproof.conformance.contracts.model import CHECKS, Input
+from tensorproof.conformance.contracts.dtypes import ALL, FLOATS, INTEGERS, NUMERIC
+from tensorproof.conformance.contracts.model import FORWARD_CHECKS, GRADIENT, Input
 from tensorproof.conformance.device import DeviceSubject
 from tensorproof.conformance.judge import Trial, judge_cell
 from tensorproof.conformance.selection import select
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.devices import backend_for, working_devices
+from tensorproof.kernels.ops.backward_table import BACKWARD_OPS
 from tensorproof.kernels.plan import intercept
 
-NOT_OPS = {"DType", "DeviceError", "Tensor", "Variable", "asarray", "explain", "random", *ALL}
+NOT_OPS = {
+    *("DType", "DeviceError", "Tensor", "Variable", "asarray", "explain", "random", *ALL),
+    *("capture", "checked", "stop_gradient", "value_and_grad"),
+}
 
 
 @pytest.mark.parametrize("op", CONTRACTS)
@@ -69,7 +73,7 @@ def test_the_matrix_reaches_every_registered_kernel():
 def test_every_public_op_has_a_contract():
     public = {*tp.__all__, *(f"random.{name}" for name in tp.random.__all__)} - NOT_OPS
 
-    assert public == set(CONTRACTS)
+    assert public | set(BACKWARD_OPS) == set(CONTRACTS)
 
 
 def test_the_contracts_know_every_dtype():
@@ -85,10 +89,11 @@ def test_the_contracts_know_every_dtype():
         ("cast", "to_dtype", ALL, ALL),
     ],
 )
-def test_every_pair_of_dtypes_has_all_five_checks(op, role, own, others):
+def test_every_pair_of_dtypes_has_every_check(op, role, own, others):
     cells = {(cell.dtype, getattr(cell, role), cell.check) for cell in CONTRACTS[op].cells()}
+    gradients = product(FLOATS, FLOATS if op == "cast" else others, [GRADIENT])
 
-    assert cells == set(product(own, others, CHECKS))
+    assert cells == {*product(own, others, FORWARD_CHECKS), *gradients}
 
 
 @pytest.mark.parametrize("op", CONTRACTS)

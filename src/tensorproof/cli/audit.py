@@ -41,6 +41,7 @@ def audit(
     from tensorproof.conformance.audit import run
 
     try:
+        matrix.jobs[:] = run.auditable(matrix.jobs)
         arrays = arrays_of(library, device)
     except ValueError as error:
         raise UsageError(str(error)) from None

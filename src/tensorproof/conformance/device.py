@@ -1,6 +1,6 @@
 """One of our own devices as a subject."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any
@@ -12,7 +12,9 @@ from tensorproof.conformance.contracts.layouts import Broadcast, Permute, Slice,
 from tensorproof.conformance.contracts.model import Arguments
 from tensorproof.conformance.subject import Subject
 from tensorproof.kernels.devices import backend_for
+from tensorproof.kernels.layers import current_layers
 from tensorproof.kernels.ops.backward_table import BACKWARD_OPS
+from tensorproof.kernels.plan import Plan, intercept
 
 _WITHOUT_OPERANDS = frozenset({"zeros", "ones", "full", "arange", "random.key"})
 
@@ -47,6 +49,33 @@ class DeviceSubject(Subject):
 
     def call(self, op: str, arguments: Arguments) -> Any:
         return function_of(op)(*arguments.args, **self._keywords(op, arguments))
+
+    def differentiate(
+        self, op: str, arguments: Arguments, varied: Sequence[int], cotangent: tp.Tensor
+    ) -> tuple[tp.Tensor, ...]:
+        def weighted(tensors: dict[int, tp.Tensor]) -> tuple[tp.Tensor, tp.Tensor]:
+            results = self.call(op, arguments.substitute(tp.Tensor, tensors))
+            result = results[0] if isinstance(results, tuple) else results
+            return tp.sum(result * cotangent), result
+
+        operands = arguments.find(tp.Tensor)
+        with_gradients = tp.value_and_grad(weighted, has_aux=True)
+        (_, result), gradients = with_gradients({n: operands[n] for n in varied})
+        return result, *gradients.values()
+
+    def backward_kernel(
+        self, op: str, arguments: Arguments, varied: Sequence[int], cotangent: tp.Tensor
+    ) -> str:
+        names = []
+
+        def note(plan: Plan, _: Sequence[Any], proceed: Callable[[], Any]) -> Any:
+            if plan.kernel and not plan.is_view and f"gradient of {op}" in current_layers():
+                names.append(plan.kernel.name)
+            return proceed()
+
+        with intercept(note):
+            self.differentiate(op, arguments, varied, cotangent)
+        return " + ".join(dict.fromkeys(names)) or self.kernel(op, arguments)
 
     def read(self, tensor: tp.Tensor) -> Array:
         if tensor.device != self.device:

@@ -11,9 +11,17 @@ import numpy as np
 from tensorproof.conformance import describe
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.bounds import Exact, Expected, Measure
-from tensorproof.conformance.contracts.dtypes import Array, Shape, flush_subnormals, name_of
+from tensorproof.conformance.contracts.dtypes import (
+    Array,
+    Shape,
+    flush_subnormals,
+    has_subnormals,
+    is_float,
+    name_of,
+)
+from tensorproof.conformance.contracts.gradients.differences import gradients
 from tensorproof.conformance.contracts.layouts import Operand
-from tensorproof.conformance.contracts.model import Arguments, Case, Cell, Refusal
+from tensorproof.conformance.contracts.model import GRADIENT, Arguments, Case, Cell, Refusal
 from tensorproof.conformance.results import CellResult, Failure, Finding, Status
 from tensorproof.conformance.subject import Subject
 
@@ -43,7 +51,10 @@ class _Run:
 
 
 class Trial:
-    """One case with its inputs drawn. Its reference serves any number of subjects."""
+    """One case with its inputs drawn. Its reference serves any number of subjects.
+
+    A `gradient` case has as results the op's first, and then a gradient for each varied operand.
+    """
 
     def __init__(self, cell: Cell, case: Case, arguments: Arguments | None = None) -> None:
         """`arguments`, with an Operand for each tensor, stand in for the case's own."""
@@ -53,6 +64,8 @@ class Trial:
             self.arguments = arguments or case.draw(cell)
         self._operands: list[Operand] = self.arguments.find(Operand)
         self.size = prod(operand.values.size for operand in self._operands)
+        floats = (n for n, operand in enumerate(self._operands) if is_float(operand.values))
+        self._varied = [n for n in floats if n not in case.held] if cell.check == GRADIENT else []
 
     @cached_property
     def expected(self) -> tuple[Expected, ...]:
@@ -60,7 +73,14 @@ class Trial:
 
     @cached_property
     def _expected_if_flushed(self) -> tuple[Expected, ...]:
+        if not any(has_subnormals(operand.base) for operand in self._operands):
+            return self.expected
         return self._reference(lambda operand: flush_subnormals(operand.values))
+
+    @cached_property
+    def _cotangent(self) -> Array:
+        result = self._results(self.arguments.map(Operand, lambda operand: operand.values))[0]
+        return self.case.draw_cotangent(self.cell, result.value.shape, result.dtype)
 
     def judge(self, subject: Subject) -> Verdict:
         return subject.interpret(self, self.observe(subject))
@@ -77,7 +97,10 @@ class Trial:
     def kernel(self, subject: Subject) -> str | None:
         """None where the subject refuses the call, which `judge` reports if it should not."""
         try:
-            return subject.kernel(self.cell.op, self.place(subject)[0])
+            arguments = self.place(subject)[0]
+            if self._varied:
+                return subject.backward_kernel(self.cell.op, arguments, *self._pull(subject))
+            return subject.kernel(self.cell.op, arguments)
         except Exception:
             return None
 
@@ -93,6 +116,16 @@ class Trial:
 
     def _reference(self, values: Callable[[Operand], Array]) -> tuple[Expected, ...]:
         arrays = self.arguments.map(Operand, values)
+        results = self._results(arrays)
+        if not self._varied:
+            return results
+        with np.errstate(all="ignore"):
+            return results[0], *gradients(self._contract, arrays, self._varied, self._cotangent)
+
+    def _pull(self, subject: Subject) -> tuple[list[int], Any]:
+        return self._varied, subject.load(self._cotangent)
+
+    def _results(self, arrays: Arguments) -> tuple[Expected, ...]:
         with np.errstate(all="ignore"):
             expected = self._contract.reference(*arrays.args, **arrays.kwargs)
         return expected if isinstance(expected, tuple) else (expected,)
@@ -100,7 +133,10 @@ class Trial:
     def _run(self, subject: Subject) -> _Run:
         with subject.guarded():
             arguments, bases = self.place(subject)
-            result = subject.call(self.cell.op, arguments)
+            if self._varied:
+                result = subject.differentiate(self.cell.op, arguments, *self._pull(subject))
+            else:
+                result = subject.call(self.cell.op, arguments)
             tensors = result if isinstance(result, tuple) else (result,)
             outputs = [subject.read(tensor) for tensor in tensors]
             pairs = enumerate(zip(bases, self._operands, strict=True))
@@ -155,7 +191,7 @@ class Trial:
         moves_bits = isinstance(expected, Exact) and expected.match == "bits"
         with np.errstate(all="ignore"):
             measure = expected.measure(output, growth, flushes)
-            if not flushes or moves_bits:
+            if not flushes or moves_bits or self._expected_if_flushed is self.expected:
                 return measure
             flushed = self._expected_if_flushed[n].measure(output, growth, flushes)
         return Measure(np.asarray(np.minimum(measure.ratio, flushed.ratio)), measure.bound)
@@ -164,13 +200,15 @@ class Trial:
         ratio, bound = measure
         position = worst_position(ratio)
         part = f" of result {n}" if len(self.expected) > 1 else ""
+        if self._varied and n:
+            part = f" of the gradient for input number {self._varied[n - 1]}"
         count = f"{np.count_nonzero(~(ratio <= 1)):,} of {ratio.size:,} elements{part} are wrong"
         if bound is None:
             limit = "exact"
         else:
             excess = f", exceeded {ratio[position]:.3g} times" * bool(np.isfinite(ratio[position]))
             limit = f"{np.broadcast_to(bound, ratio.shape)[position]:.3g}{excess}"
-        there = position if self._contract.pointwise else None
+        there = position if self._contract.pointwise and self._is_elementwise(n) else None
         return Failure(
             self.id,
             f"{count}; the worst is at {list(position)}",
@@ -179,6 +217,10 @@ class Trial:
             describe.element(self.expected[n].value, position),
             limit,
         )
+
+    def _is_elementwise(self, n: int) -> bool:
+        """The gradient of an operand that was broadcast is not."""
+        return self.expected[n].value.shape == self.expected[0].value.shape
 
     def _fail(
         self,

@@ -1,6 +1,7 @@
 """What the matrix needs from whatever it judges: one of our devices, or another library."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from math import inf
 from typing import TYPE_CHECKING, Any
@@ -44,6 +45,21 @@ class Subject(ABC):
     @abstractmethod
     def kernel(self, op: str, arguments: Arguments) -> str:
         """A short name for the code that `call` would run."""
+
+    def differentiate(
+        self, op: str, arguments: Arguments, varied: Sequence[int], cotangent: Any
+    ) -> tuple[Any, ...]:
+        """The op's first result, then the gradients of `sum(cotangent * result)`.
+
+        `varied` counts the tensors among the arguments, in order.
+        """
+        raise NotImplementedError("it has no gradients")
+
+    def backward_kernel(
+        self, op: str, arguments: Arguments, varied: Sequence[int], cotangent: Any
+    ) -> str:
+        """A short name for the code that `differentiate` would run."""
+        return self.kernel(op, arguments)
 
     def message_prefix(self, op: str) -> str:
         """The text with which each of the op's error messages must start."""

@@ -10,6 +10,8 @@ from tensorproof.conformance.audit.crashes import with_script
 from tensorproof.conformance.audit.findings import group
 from tensorproof.conformance.audit.libraries import ADAPTERS
 from tensorproof.conformance.audit.subject import ExplainingSubject, LibrarySubject, in_a_worker
+from tensorproof.conformance.contracts import CONTRACTS
+from tensorproof.conformance.contracts.model import GRADIENT
 from tensorproof.conformance.deep import huge
 from tensorproof.conformance.judge import Trial
 from tensorproof.conformance.pool import CASE_SECONDS, OnResult, Pool
@@ -20,6 +22,19 @@ from tensorproof.conformance.selection import Job, find_case
 from tensorproof.conformance.worker import Setup
 
 _SECONDS_TO_SHRINK_CRASHES = 10.0
+# These take their arguments in a form of our own, so no library lacks anything in having none.
+_OUR_OWN = ("adamw", "quantized_matmul", "quantized_select")
+
+
+def auditable(jobs: Sequence[Job]) -> list[Job]:
+    """The jobs that another library can be held to. If there is none, that is a ValueError."""
+    ours = {op for op in CONTRACTS if op in _OUR_OWN or op.endswith("_backward")}
+    kept = [job for job in jobs if job.cell.op not in ours and job.cell.check != GRADIENT]
+    if not kept:
+        raise ValueError(
+            f"an audit leaves out the gradient check, the backward ops, {', '.join(_OUR_OWN)}"
+        )
+    return kept
 
 
 def audit(arrays: Arrays, jobs: Sequence[Job], depth: Depth, on_result: OnResult = None) -> Report:
@@ -31,7 +46,7 @@ def audit(arrays: Arrays, jobs: Sequence[Job], depth: Depth, on_result: OnResult
         ADAPTERS[library].preload,
         on_gpu=device != "cpu",
     )
-    results = judge_target(target, jobs, depth, on_result)
+    results = judge_target(target, auditable(jobs), depth, on_result)
     findings = _with_scripts(group(results), arrays)
     seconds = time.perf_counter() - started
     return Report(device, target.environment, results, seconds, library=library, findings=findings)

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from inspect import Parameter, Signature
-from operator import attrgetter
 from typing import Any
 
-from tensorproof import kernels as tp
 from tensorproof.conformance.contracts.model import Arguments, Case, Input
+from tensorproof.conformance.device import function_of
 
 _OTHER_NAMES = {
     "axis": ("dim",),
@@ -45,7 +44,7 @@ class Binding:
     """Matches the parameters of `fn` with those of the op, or raises TypeError."""
 
     def __init__(self, op: str, fn: Callable[..., Any]) -> None:
-        declared = inspect.signature(attrgetter(op)(tp)).parameters
+        declared = inspect.signature(function_of(op)).parameters
         self._op = op
         self._ours = {name: p for name, p in declared.items() if name != "device"}
         self.operands = [name for name, p in self._ours.items() if _is_operand(p)]

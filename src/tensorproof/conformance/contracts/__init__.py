@@ -4,6 +4,8 @@ Nothing here imports the op set or a back end, so a reference cannot share a fau
 judges, and narrowing an op cannot shrink the matrix.
 """
 
+from dataclasses import replace
+
 from tensorproof.conformance.contracts import (
     attention,
     backward,
@@ -24,6 +26,7 @@ from tensorproof.conformance.contracts import (
     reductions,
     softmax,
 )
+from tensorproof.conformance.contracts.gradients import GRADIENTS
 from tensorproof.conformance.contracts.model import Contract
 
 _FAMILIES = (
@@ -48,5 +51,7 @@ _FAMILIES = (
 )
 
 CONTRACTS: dict[str, Contract] = {
-    contract.op: contract for family in _FAMILIES for contract in family.CONTRACTS
+    contract.op: replace(contract, gradient=GRADIENTS.get(contract.op))
+    for family in _FAMILIES
+    for contract in family.CONTRACTS
 }

@@ -166,6 +166,13 @@ def as_operand(value: Array | float, dtype: str) -> Array:
     return round_to(value, dtype)
 
 
+def has_subnormals(array: Array) -> bool:
+    if not is_float(array):
+        return False
+    sizes = np.abs(wide(array))
+    return bool(((sizes > 0) & (sizes < FORMATS[name_of(array)].smallest_normal)).any())
+
+
 def flush_subnormals(array: Array) -> Array:
     if not is_float(array):
         return array

@@ -3,16 +3,19 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
+from itertools import count
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensorproof.conformance.contracts.bounds import GROWTH, Data, Expected, Growth
 from tensorproof.conformance.contracts.data import Fill, noise, stored
-from tensorproof.conformance.contracts.dtypes import ALL, Shape
+from tensorproof.conformance.contracts.dtypes import ALL, FLOATS, Array, Shape
 from tensorproof.conformance.contracts.layouts import Operand, lay_out, layouts_for, nearly_dense
 
-CHECKS = ("values", "contiguity", "overflow", "special", "errors")
+FORWARD_CHECKS = ("values", "contiguity", "overflow", "special", "errors")
+GRADIENT = "gradient"
+CHECKS = (*FORWARD_CHECKS, GRADIENT)
 
 
 class Variant(NamedTuple):
@@ -89,6 +92,11 @@ class Arguments:
         self.map(kind, found.append)
         return found
 
+    def substitute(self, kind: type, others: Mapping[int, Any]) -> "Arguments":
+        """The same call with others for some arguments of type `kind`, by their place in `find`."""
+        places = count()
+        return self.map(kind, lambda value: others.get(next(places), value))
+
 
 class Refusal(NamedTuple):
     """The error that a call must raise, and text that its message must hold."""
@@ -103,6 +111,7 @@ class Case:
     inputs: Arguments
     refusal: Refusal | None = None
     data: Data | None = None
+    held: tuple[int, ...] = ()
 
     def exact(self) -> "Case":
         """Every partial sum is exact, in any order, so summation is allowed no error."""
@@ -115,17 +124,29 @@ class Case:
     def raises(self, error: type[Exception], mentions: object = "") -> "Case":
         return replace(self, refusal=Refusal(error, str(mentions)))
 
+    def holding(self, *operands: int) -> "Case":
+        """No gradient is asked for the operands at these places."""
+        return replace(self, held=operands)
+
     def id(self, cell: Cell) -> str:
         return f"{cell.id}/{self.name}"
 
     def growth(self, cell: Cell) -> Growth:
-        return GROWTH[self.data or ("random" if cell.check in ("values", "contiguity") else "any")]
+        is_random = cell.check in ("values", "contiguity", GRADIENT)
+        return GROWTH[self.data or ("random" if is_random else "any")]
 
     def draw(self, cell: Cell) -> Arguments:
         """The arguments, with an Operand for each Input. The id alone decides their values."""
-        seed = blake2b(self.id(cell).encode(), digest_size=8).digest()
-        rng = np.random.default_rng(int.from_bytes(seed, "little"))
+        rng = _seeded(self.id(cell))
         return self.inputs.map(Input, lambda spec: spec.draw(rng))
+
+    def draw_cotangent(self, cell: Cell, shape: Shape, dtype: str) -> Array:
+        return noise(_seeded(f"{self.id(cell)}/cotangent"), shape, dtype)
+
+
+def _seeded(text: str) -> np.random.Generator:
+    seed = blake2b(text.encode(), digest_size=8).digest()
+    return np.random.default_rng(int.from_bytes(seed, "little"))
 
 
 def case(name: object, /, *args: Any, **kwargs: Any) -> Case:
@@ -138,6 +159,20 @@ def label(shape: Shape) -> str:
 
 Cases: TypeAlias = Iterator[Case]
 
+Cancellation: TypeAlias = Callable[..., Iterable[tuple[Array | None, Callable[[Growth], Any]]]]
+"""Takes the cotangent and the op's arguments. Pairs an operand with more E for its gradient."""
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """What the `gradient` check needs besides an op's reference. See `gradients.differences`."""
+
+    cases: Callable[[Cell], Iterable[Case]]
+    k: int = 0
+    is_linear: bool = False
+    """In each element, so that one long step gives the slope."""
+    cancellation: Cancellation = field(default=lambda *arguments, **options: ())
+
 
 @dataclass(frozen=True)
 class Contract:
@@ -149,20 +184,25 @@ class Contract:
     checks: Mapping[str, Callable[[Cell], Iterable[Case]]]
     variants: Callable[[str], Sequence[Variant]] = field(default=lambda dtype: (PLAIN,))
     pointwise: bool = False
+    gradient: Gradient | None = None
 
     def cells(self) -> Iterator[Cell]:
         for dtype in self.dtypes:
             for variant in self.variants(dtype):
                 for check in self.checks:
                     yield Cell(self.op, dtype, check, *variant)
+                if self.gradient and dtype in FLOATS and variant.to_dtype in (None, *FLOATS):
+                    yield Cell(self.op, dtype, GRADIENT, *variant)
 
     def cases(self, cell: Cell) -> Iterable[Case]:
+        if self.gradient and cell.check == GRADIENT:
+            return self.gradient.cases(cell)
         return self.checks[cell.check](cell)
 
 
 def checks(*makers: Callable[[Cell], Iterable[Case]]) -> dict[str, Any]:
     """Name five case makers by the checks, in their usual order."""
-    return dict(zip(CHECKS, makers, strict=True))
+    return dict(zip(FORWARD_CHECKS, makers, strict=True))
 
 
 def in_layouts(dense: Case, choose: Callable[[Shape], Sequence[str]] = layouts_for) -> Cases:
