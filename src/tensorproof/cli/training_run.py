@@ -1,0 +1,141 @@
+"""What `train` and `finetune` share: their options, and a run followed on the terminal."""
+
+import signal
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tensorproof.cli.common import UsageError, err, out, write_json
+
+if TYPE_CHECKING:
+    from tensorproof.models.training.loop import Run
+    from tensorproof.models.training.recipe import Recipe
+    from tensorproof.models.training.store import Record, Store
+
+ResumeOption = Annotated[
+    bool, typer.Option("--resume", help="Continue the run in --out, with its own options.")
+]
+
+
+def choose_recipe(
+    defaults: "Recipe", options: Mapping[str, Any], store: "Store", ranks: int = 1
+) -> "Recipe":
+    """The resumed run's recipe or else `defaults`, changed by the options that are not None.
+
+    `accumulate` is given for each rank. A resumed run keeps its total, on any number of ranks.
+    """
+    given = {f.name: options[f.name] for f in fields(defaults) if options.get(f.name) is not None}
+    if "accumulate" in given or not store.saved:
+        given["accumulate"] = given.get("accumulate", defaults.accumulate) * ranks
+    try:
+        return replace(store.saved.recipe if store.saved else defaults, **given)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+
+
+def choose_settings(
+    defaults: Mapping[str, Any], options: Mapping[str, Any], store: "Store"
+) -> dict[str, Any]:
+    """As `choose_recipe`, for the options that shape the model and so cannot change on the way."""
+    given = {name: options[name] for name in defaults if options.get(name) is not None}
+    if store.saved is None:
+        return {**defaults, **given}
+    kept = store.saved.settings
+    if not isinstance(kept, dict) or not kept.keys() >= defaults.keys():
+        raise ValueError(f"the run in {store.path} was begun by another command")
+    for name, value in given.items():
+        if value != kept[name]:
+            option = "--" + name.replace("_", "-")
+            raise UsageError(
+                f"the run in {store.path} has {option} {kept[name]}, which cannot become {value}"
+            )
+    return dict(kept)
+
+
+@contextmanager
+def _stopping_gently(run: "Run") -> Iterator[list[int]]:
+    """The first Ctrl-C or SIGTERM lets the step end and saves it. The second does not wait."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    heard: list[int] = []
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    def ask(number: int, _: object) -> None:
+        run.stop_asked = True
+        heard.append(number)
+        # A launcher may pass on a signal that its ranks have had from the terminal too.
+        if run.trainer.ranks.count == 1:
+            restore()
+
+    for number in before:
+        signal.signal(number, ask)
+    try:
+        yield heard
+    finally:
+        restore()
+
+
+def _line(record: "Record") -> str:
+    names = {"loss": "loss", "held_out_loss": "held-out loss"}
+    return ", ".join(f"{name} {record[key]:.4f}" for key, name in names.items() if key in record)
+
+
+def _show(run: "Run") -> None:
+    from rich.progress import MofNCompleteColumn, Progress, TimeRemainingColumn
+
+    recipe, speaks = run.trainer.recipe, run.trainer.ranks.is_first
+    text, bar, *_ = Progress.get_default_columns()
+    columns = (text, bar, MofNCompleteColumn(), TimeRemainingColumn())
+    is_hidden = not (speaks and err.is_terminal)
+    with Progress(
+        *columns, console=err, transient=True, disable=is_hidden, refresh_per_second=4
+    ) as progress:
+        first = run.store.saved.step if run.store.saved else 0
+        task = progress.add_task("Training", total=recipe.steps, completed=first)
+        for record in run.records():
+            if "loss" in record:
+                description = f"Loss {record['loss']:.3f}"
+                progress.update(task, completed=record["step"], description=description)
+            is_due = record["step"] % recipe.evaluate_every == 0 or record["step"] == recipe.steps
+            if speaks and is_due and _line(record):
+                err.print(f"Step {record['step']}: {_line(record)}", soft_wrap=True)
+
+
+def _draw(store: "Store") -> None:
+    from tensorproof.models.training.plot import PLOT_FILE, draw_losses
+
+    if find_spec("matplotlib") is None:
+        err.print("No loss plot: it needs matplotlib (pip install 'tensorproof[plot]').")
+    else:
+        store.publish(lambda drafts: draw_losses(store.records(), drafts / PLOT_FILE))
+
+
+def follow(run: "Run", json: Path | None = None) -> None:
+    """Train to the end, or to Ctrl-C, and say what came of it."""
+    trainer, store, speaks = run.trainer, run.store, run.trainer.ranks.is_first
+    if speaks and store.saved:
+        err.print(f"Resuming after step {store.saved.step} of {trainer.recipe.steps}.")
+    began = time.perf_counter()
+    with _stopping_gently(run) as heard:
+        _show(run)
+    seconds = time.perf_counter() - began
+    if trainer.steps_taken < trainer.recipe.steps:
+        if speaks:
+            err.print(f"Stopped and saved after step {trainer.steps_taken}; go on with --resume.")
+        raise typer.Exit(128 + (heard[0] if heard else signal.SIGINT))
+    if not speaks:
+        return
+    _draw(store)
+    last = max(store.records(), key=lambda record: record["step"], default={})
+    figures = f", {_line(last)}" if _line(last) else ""
+    out.print(f"{store.path}: {trainer.steps_taken} steps{figures}", soft_wrap=True)
+    if json is not None:
+        write_json(json, {"format": 1, "device": trainer.device, "seconds": seconds, **last})

@@ -1,0 +1,111 @@
+"""The steps of a run, with its evaluations and checkpoints between them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tensorproof.models.training.data import Corpus
+from tensorproof.models.training.ranks import Tensors
+from tensorproof.models.training.step import DivergedError, Trainer
+from tensorproof.models.training.store import Record, Store
+
+# The most held-out batches that are scored on the way, and at the end.
+SAMPLED_BATCHES = 20
+FINAL_BATCHES = 2000
+
+
+@dataclass
+class Run:
+    """`export` writes the trained parameters into a folder, in the form in which they are used.
+
+    `settings` is kept in each checkpoint as JSON, and comes back as `store.saved.settings`.
+    """
+
+    trainer: Trainer
+    corpus: Corpus
+    store: Store
+    settings: Mapping[str, Any]
+    export: Callable[[Tensors, Path], None]
+    stop_asked: bool = False  # Set it, and the run saves and ends after the step in progress.
+
+    def records(self) -> Iterator[Record]:
+        """Train, and give each line of the log. Step 0 has only the held-out loss."""
+        trainer, recipe, ranks = self.trainer, self.trainer.recipe, self.trainer.ranks
+        self._data = self.corpus.fingerprint()
+        with ExitStack() as stack:
+            with ranks.together():
+                self._check()
+                if ranks.is_first:
+                    stack.enter_context(self.store.claimed())
+                if self.store.saved:
+                    self.store.restore(trainer)
+            try:
+                yield from self._begin()
+                while trainer.steps_taken < recipe.steps:
+                    batches = self.corpus.training.for_step(recipe, trainer.steps_taken)
+                    record = {"step": trainer.steps_taken + 1, **trainer.step(batches)._asdict()}
+                    record["tokens"] = sum(batch.tokens for batch in batches)
+                    is_last = trainer.steps_taken == recipe.steps
+                    if is_last or trainer.steps_taken % recipe.evaluate_every == 0:
+                        record |= self._held_out(FINAL_BATCHES if is_last else SAMPLED_BATCHES)
+                    self._write(self.store.log, record)
+                    stops = ranks.add_numbers(self.stop_asked) > 0
+                    if stops or is_last or trainer.steps_taken % recipe.save_every == 0:
+                        self._save()
+                    yield record
+                    if stops:
+                        return
+            except DivergedError as error:
+                raise DivergedError(self._with_way_on(error, "a lower --rate and ")) from error
+            except OSError as error:
+                raise OSError(self._with_way_on(error, "")) from error
+
+    def _with_way_on(self, error: Exception, remedy: str) -> str:
+        if self.store.saved is None:
+            return str(error)
+        kept = f"{self.store.path} keeps the checkpoint of step {self.store.saved.step}"
+        return f"{error}\n{kept}; go on from there with {remedy}--resume"
+
+    def _check(self) -> None:
+        saved, recipe, ranks = self.store.saved, self.trainer.recipe, self.trainer.ranks
+        if saved and saved.data != self._data:
+            raise ValueError(f"the run in {self.store.path} was trained on other data than this")
+        if saved and saved.step > recipe.steps:
+            raise ValueError(f"the run in {self.store.path} has taken {saved.step} steps already")
+        if recipe.accumulate < ranks.count:
+            raise ValueError(
+                f"a step has {recipe.accumulate} batches, too few for {ranks.count} ranks"
+            )
+
+    def _begin(self) -> Iterator[Record]:
+        # The checkpoint comes first: it is what marks the folder as a run's.
+        self._save()
+        self._write(self.store.rewind_log)
+        if self.trainer.steps_taken == 0:
+            record = {"step": 0, **self._held_out(SAMPLED_BATCHES)}
+            self._write(self._log_first, record)
+            yield record
+
+    def _log_first(self, record: Record) -> None:
+        if next(self.store.records(), None) is None:
+            self.store.log(record)
+
+    def _held_out(self, most: int) -> Record:
+        rows = self.trainer.recipe.batch
+        batches = self.corpus.held_out.spread(most * rows, rows)
+        if not batches:
+            return {}
+        tokens = sum(batch.tokens for batch in batches)
+        return {"held_out_loss": self.trainer.evaluate(batches), "held_out_tokens": tokens}
+
+    def _save(self) -> None:
+        self.trainer.require_finite()
+        self._write(self.store.save, self.trainer, self._data, self.settings)
+        self._write(self.store.publish, lambda into: self.export(self.trainer.parameters(), into))
+
+    def _write(self, action: Callable[..., None], *arguments: Any) -> None:
+        with self.trainer.ranks.together():
+            if self.trainer.ranks.is_first:
+                action(*arguments)

@@ -1,0 +1,36 @@
+"""The processes that train one model together. Each holds all of it, and reads a part of a step."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+from tensorproof import kernels as tp
+
+T = TypeVar("T")
+Tensors = dict[str, tp.Tensor]
+
+
+class Ranks:
+    """One process by itself. `MpiRanks` is the same for several."""
+
+    index = 0
+    count = 1
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this is the rank that writes and prints."""
+        return self.index == 0
+
+    def share(self, work: Sequence[T]) -> Sequence[T]:
+        return work[self.index :: self.count]
+
+    def add_numbers(self, number: float) -> float:
+        return number
+
+    def add_tensors(self, tensors: Tensors) -> Tensors:
+        return tensors
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Work that may fail on some ranks only. If it fails on one, it raises on all."""
+        yield

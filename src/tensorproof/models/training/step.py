@@ -1,0 +1,217 @@
+"""One step of AdamW on any of a GPT's parameters."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import NamedTuple, NoReturn
+
+from tensorproof import kernels as tp
+from tensorproof.models.gpt import GPT
+from tensorproof.models.training.data import IGNORED, Batch
+from tensorproof.models.training.ranks import Ranks, Tensors
+from tensorproof.models.training.recipe import Recipe
+from tensorproof.models.weights import Weight
+
+FIRST_LOSS_SCALE = 2.0**16
+LARGEST_LOSS_SCALE = 2.0**24
+LOSS_SCALE_PERIOD = 500
+_EMBEDDINGS = ("tokens.weight", "positions.weight")
+
+
+class DivergedError(ValueError):
+    """The loss or its gradient is not finite. The step changed nothing."""
+
+
+class Outcome(NamedTuple):
+    loss: float
+    gradient_norm: float  # before clipping
+    rate: float
+
+
+class Trainer:
+    """Trains copies of the tensors in `trainable`, or of all the GPT's parameters.
+
+    `assemble` makes parameters of them, by ops, which join or replace the GPT's own. The rest stay
+    frozen, and may be quantized. The copies have the dtype `gpt.dtype`. If `gpt.compute` has 16
+    bits, each step rounds them to that for its linear layers.
+
+    A step is captured in parts, with the host between the gradient and the update: there it adds
+    the other ranks' gradients, and sees an overflow while the weights are still whole.
+    """
+
+    def __init__(
+        self,
+        gpt: GPT,
+        recipe: Recipe,
+        trainable: Mapping[str, Weight] | None = None,
+        assemble: Callable[[Tensors], Tensors] = dict,
+        *,
+        ranks: Ranks | None = None,
+    ) -> None:
+        self.recipe, self.ranks = recipe, ranks or Ranks()
+        self.config, self.device = gpt.config, gpt.device
+        self._dtype, self._compute = gpt.dtype, gpt.compute
+        self._weights: dict[str, tp.Variable] = {}
+        self._assemble = assemble
+        for name, weight in (gpt.parameters if trainable is None else trainable).items():
+            if not isinstance(weight, tp.Tensor):
+                raise ValueError(f"{name} is quantized, so it cannot be trained")
+            self._weights[name] = tp.Variable(tp.cast(weight, gpt.dtype))
+        self._frozen = {n: w for n, w in gpt.parameters.items() if n not in self._weights}
+        zero = tp.zeros((), gpt.dtype, gpt.device)
+        self._first, self._second = (
+            {n: tp.Variable(tp.broadcast_to(zero, w.shape)) for n, w in self._weights.items()}
+            for _ in range(2)
+        )
+        self.steps_taken = 0
+        self.is_scaled = gpt.compute is tp.float16
+        self.loss_scale = FIRST_LOSS_SCALE if self.is_scaled else 1.0
+        self._captured_loss = tp.capture(self._loss)
+        self._captured_gradient = tp.capture(self._gradient)
+        self._captured_norm = tp.capture(_norm)
+        self._captured_update = tp.capture(self._update)
+
+    def parameters(self) -> Tensors:
+        """The trained parameters, which can be used until the next step."""
+        return {name: weight.value for name, weight in self._weights.items()}
+
+    def state(self) -> dict[str, tp.Variable]:
+        """Every tensor that a step changes."""
+        groups = {"weight": self._weights, "first": self._first, "second": self._second}
+        return {f"{kind}/{n}": v for kind, group in groups.items() for n, v in group.items()}
+
+    def step(self, batches: Sequence[Batch]) -> Outcome:
+        """Learn from the mean loss of all the batches' targets. Every rank gives the same ones."""
+        tokens = max(1, sum(batch.tokens for batch in batches))
+        own = [self._on_device(batch) for batch in self.ranks.share(batches)]
+        while True:
+            weight = self._scalar(self.loss_scale / tokens)
+            sums = None
+            for ids, targets in own:
+                sums = self._captured_gradient(ids, targets, weight, sums)
+            assert sums is not None, "a step has a batch for each rank"
+            gradient = self.ranks.add_tensors(sums[1])
+            norm_tensor = self._captured_norm(gradient)
+            loss = self.ranks.add_numbers(float(sums[0].item())) / tokens
+            norm = float(norm_tensor.item()) / self.loss_scale
+            if math.isfinite(loss) and math.isfinite(norm):
+                break
+            if not (self.is_scaled and math.isfinite(loss) and self.loss_scale > 1):
+                what = "gradient" if math.isfinite(loss) else "loss"
+                self._diverged(
+                    f"the {what} of step {self.steps_taken + 1}",
+                    lambda: [_norm(self._gradient(*pair, weight, None)[1]) for pair in own],  # noqa: B023
+                )
+            self.loss_scale /= 2  # The step is tried again, so that no batch goes unlearnt.
+
+        rate, clip = self.recipe.rate_after(self.steps_taken), self.recipe.clip
+        shrink = min(1, clip / (norm + 1e-6)) if clip else 1
+        numbers = (rate, self.steps_taken + 1, shrink / self.loss_scale)
+        self._captured_update(gradient, *map(self._scalar, numbers))
+        self.steps_taken += 1
+        if self.is_scaled and self.steps_taken % LOSS_SCALE_PERIOD == 0:
+            self.loss_scale = min(2 * self.loss_scale, LARGEST_LOSS_SCALE)
+        return Outcome(loss, norm, rate)
+
+    def evaluate(self, batches: Sequence[Batch]) -> float:
+        """The mean loss of all the batches' targets."""
+        own = self.ranks.share(batches)
+        sums = (float(self._captured_loss(*self._on_device(batch)).item()) for batch in own)
+        total = self.ranks.add_numbers(sum(sums))
+        if not math.isfinite(total):
+            self._diverged(
+                f"the held-out loss after step {self.steps_taken}",
+                lambda: [self._loss(*self._on_device(batch)) for batch in own],
+            )
+        return total / max(1, sum(batch.tokens for batch in batches))
+
+    def require_finite(self) -> None:
+        for name, weight in self.parameters().items():
+            if not tp.all(tp.isfinite(weight)):
+                raise DivergedError(f"adamw overflowed {name} in step {self.steps_taken}")
+
+    def _diverged(self, what: str, again: Callable[[], object]) -> NoReturn:
+        """Repeat the work op by op, to find the first whose result is not finite."""
+        self.require_finite()
+        with self.ranks.together():
+            try:
+                with tp.checked():
+                    again()
+            except tp.NumericError as error:
+                raise DivergedError(f"{what} is not finite. It began in {error}") from error
+        raise DivergedError(f"{what} is not finite")
+
+    def _on_device(self, batch: Batch) -> tuple[tp.Tensor, tp.Tensor]:
+        ids, targets = (tp.asarray(part, device=self.device) for part in batch)
+        return ids, targets
+
+    def _scalar(self, number: float) -> tp.Tensor:
+        return tp.asarray(float(number), self._dtype, self.device)
+
+    def _model(self, trained: Tensors) -> GPT:
+        trained = self._assemble(trained)
+        config, parameters = self.config, {**self._frozen, **trained}
+        if self._compute.itemsize == 2:
+            matrices = {
+                name: weight
+                for name, weight in trained.items()
+                if weight.ndim == 2 and name.endswith(".weight") and name not in _EMBEDDINGS
+            }
+            if config.tied_head and "tokens.weight" in trained:  # rounded only as the head
+                matrices["head.weight"] = trained["tokens.weight"]
+                config = replace(config, tied_head=False)
+            parameters |= {name: tp.cast(w, self._compute) for name, w in matrices.items()}
+        return GPT(config, parameters, dtype=self._dtype, compute=self._compute)
+
+    def _loss(
+        self, ids: tp.Tensor, targets: tp.Tensor, trained: Tensors | None = None
+    ) -> tp.Tensor:
+        logits = self._model(trained or self.parameters())(ids)
+        with tp.layer("loss"):
+            return tp.cross_entropy(logits, targets, IGNORED, reduction="sum")
+
+    def _gradient(
+        self,
+        ids: tp.Tensor,
+        targets: tp.Tensor,
+        weight: tp.Tensor,
+        before: tuple[tp.Tensor, Tensors] | None,
+    ) -> tuple[tp.Tensor, Tensors]:
+        """The summed loss, and the gradient of `weight` times it, each added to that `before`."""
+
+        def weighted(trained: Tensors) -> tuple[tp.Tensor, tp.Tensor]:
+            loss = self._loss(ids, targets, trained)
+            return loss * weight, loss
+
+        (_, loss), gradient = tp.value_and_grad(weighted, has_aux=True)(self.parameters())
+        if before is None:
+            return loss, gradient
+        return before[0] + loss, {name: before[1][name] + g for name, g in gradient.items()}
+
+    def _update(
+        self, gradient: Tensors, rate: tp.Tensor, step: tp.Tensor, scale: tp.Tensor
+    ) -> None:
+        recipe = self.recipe
+        for name, weight in self._weights.items():
+            first, second = self._first[name], self._second[name]
+            moved = tp.adamw(
+                weight.value,
+                gradient[name],
+                first.value,
+                second.value,
+                rate,
+                step,
+                betas=(recipe.beta1, recipe.beta2),
+                eps=recipe.eps,
+                decay=recipe.decay if len(weight.shape) > 1 else 0.0,
+                gradient_scale=scale,
+            )
+            for variable, value in zip((weight, first, second), moved, strict=True):
+                variable.assign(value)
+
+
+@tp.layer("gradient norm")
+def _norm(gradient: Tensors) -> tp.Tensor:
+    flat = (tp.reshape(part, (part.size,)) for part in gradient.values())
+    return tp.sqrt(reduce(tp.add, (part @ part for part in flat)))

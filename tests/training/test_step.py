@@ -1,0 +1,131 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from training.tiny_runs import (
+    CONFIG,
+    CORPUS,
+    assert_same_weights,
+    take_steps,
+    tiny_trainer,
+    weights_of,
+)
+
+from tensorproof import kernels as tp
+from tensorproof.models.families import FAMILIES
+from tensorproof.models.saving import stored_tensors
+from tensorproof.models.training.data import IGNORED, Batch
+from tensorproof.models.training.initial import new_gpt
+from tensorproof.models.training.recipe import Recipe
+from tensorproof.models.training.step import FIRST_LOSS_SCALE, DivergedError, Trainer
+
+
+def as_transformers_has_them(trainer):
+    stored = stored_tensors(FAMILIES["gpt2"], CONFIG, trainer.parameters())
+    return {name: tensor.numpy() for name, tensor in stored.items()}
+
+
+def test_steps_equal_those_of_pytorch():
+    import torch
+    import transformers
+
+    trainer = tiny_trainer(compute=tp.float64, clip=0.5)
+    sizes = {"n_positions": 8, "n_embd": 16, "n_layer": 2, "n_head": 2, "n_inner": 32}
+    config = transformers.GPT2Config(vocab_size=11, bos_token_id=0, eos_token_id=0, **sizes)
+    peer = transformers.GPT2LMHeadModel(config).double().eval()
+    start = as_transformers_has_them(trainer)
+    peer.load_state_dict({name: torch.tensor(w) for name, w in start.items()}, strict=False)
+    groups = [
+        {"params": [p for p in peer.parameters() if p.ndim == rank], "weight_decay": decay}
+        for rank, decay in ((1, 0), (2, 0.1))
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99))
+    for step, outcome in enumerate(take_steps(trainer, 6)):
+        (batch,) = CORPUS.training.for_step(trainer.recipe, step)
+        ids, targets = (torch.tensor(part.astype(np.int64)) for part in batch)
+        loss = torch.nn.functional.cross_entropy(peer(ids).logits.flatten(0, 1), targets.flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(peer.parameters(), 0.5)
+        for group in optimizer.param_groups:
+            group["lr"] = outcome.rate
+        optimizer.step()
+        assert outcome[:2] == pytest.approx((loss.item(), norm.item()), rel=1e-9)
+    theirs = {name: weight.detach().numpy() for name, weight in peer.named_parameters()}
+    assert_same_weights(as_transformers_has_them(trainer), theirs, atol=1e-8)
+
+
+def test_the_default_schedule_warms_up_and_falls_to_a_tenth():
+    rates = [Recipe().rate_after(steps) for steps in (0, 99, 100, 1050, 2000)]
+    assert rates == pytest.approx([1e-3 / 101, 1e-3 * 100 / 101, 1e-3, 5.5e-4, 1e-4])
+
+
+def test_accumulation_weighs_each_target_alike():
+    whole, parts = tiny_trainer(compute=tp.float64), tiny_trainer(compute=tp.float64)
+    ((ids, targets),) = CORPUS.training.for_step(whole.recipe, 0)
+    targets[0], targets[1, 2:] = IGNORED, IGNORED
+    split = [Batch(ids[rows], targets[rows]) for rows in (slice(1), slice(1, 2), slice(2, 4))]
+    assert parts.step(split) == pytest.approx(whole.step([Batch(ids, targets)]), rel=1e-12)
+    assert_same_weights(weights_of(parts), weights_of(whole), atol=1e-10)
+
+
+def test_every_device_takes_the_same_steps(device):
+    ours, on_cpu = (take_steps(tiny_trainer(name), 2) for name in (device, "cpu"))
+    np.testing.assert_allclose(ours, on_cpu, rtol=1e-4)
+
+
+@pytest.mark.parametrize("compute", [tp.float16, tp.bfloat16], ids=str)
+def test_16_bit_compute_follows_float32_over_float32_weights(compute):
+    narrow = tiny_trainer(compute=compute)
+    ours, wide = take_steps(narrow, 4), take_steps(tiny_trainer(), 4)
+    assert ours != wide
+    np.testing.assert_allclose(ours, wide, rtol=0.02)
+    assert {variable.dtype for variable in narrow.state().values()} == {tp.float32}
+
+
+def test_a_loss_scale_that_overflows_is_halved_and_costs_no_step():
+    high, usual = tiny_trainer(compute=tp.float16), tiny_trainer(compute=tp.float16)
+    high.loss_scale = 2.0**30
+    np.testing.assert_allclose(take_steps(high, 2), take_steps(usual, 2), rtol=1e-3)
+    assert FIRST_LOSS_SCALE <= high.loss_scale < 2**24
+
+
+def test_loss_scaling_keeps_gradients_that_float16_would_flush():
+    def norm(compute, scale=None):
+        gpt = new_gpt(CONFIG, "cpu", spread=1e-4, compute=compute)
+        name = "blocks.0.mlp_in.weight"
+        gpt.parameters["final_norm.weight"] *= 1e-3
+        trainer = Trainer(gpt, Recipe(), {name: gpt.parameters[name]})
+        trainer.loss_scale = scale or trainer.loss_scale
+        return take_steps(trainer, 1)[0].gradient_norm
+
+    assert norm(tp.float16) == pytest.approx(norm(tp.float32), rel=0.02)
+    assert norm(tp.float16, scale=1) < 0.5 * norm(tp.float32)
+
+
+def test_only_the_chosen_tensors_are_trained():
+    gpt = new_gpt(CONFIG, "cpu")
+    trainable = {"down": tp.ones((2, 16)) * tp.cast(tp.arange(16), "f32"), "up": tp.zeros((48, 2))}
+    trainer = Trainer(
+        gpt,
+        Recipe(batch=4, warmup=0),
+        trainable,
+        lambda t: {"blocks.0.qkv.lora_a": t["down"], "blocks.0.qkv.lora_b": 2 * t["up"]},
+    )
+    batches = CORPUS.training.for_step(trainer.recipe, 0)
+    before = trainer.evaluate(batches)
+    assert trainer.step(batches).loss == pytest.approx(before)
+    assert trainer.evaluate(batches) < before
+    assert trainer.parameters().keys() == trainable.keys()
+
+
+def test_a_loss_that_is_not_finite_names_its_op_and_changes_nothing():
+    gpt = new_gpt(replace(CONFIG, activation="relu"), "cpu")
+    for name in ("mlp_in", "mlp_out"):
+        gpt.parameters[f"blocks.1.{name}.weight"] *= 1e25
+    trainer = Trainer(gpt, Recipe(batch=2))
+    before = weights_of(trainer)
+    with pytest.raises(DivergedError, match=r"loss of step 1 .* matmul in block 1 > mlp"):
+        take_steps(trainer, 1)
+    assert_same_weights(weights_of(trainer), before)
+    assert trainer.steps_taken == 0

@@ -1,0 +1,34 @@
+"""A model and a corpus that train in milliseconds."""
+
+import numpy as np
+
+from tensorproof import kernels as tp
+from tensorproof.models.config import Config
+from tensorproof.models.training.data import Corpus
+from tensorproof.models.training.initial import new_gpt
+from tensorproof.models.training.recipe import Recipe
+from tensorproof.models.training.step import Trainer
+
+CONFIG = Config(vocab_size=11, context=8, width=16, layers=2, heads=2, mlp_width=32)
+CORPUS = Corpus.of_text((np.arange(600) ** 2 % 11).astype(np.uint8), CONFIG.context, 0.1)
+
+
+def tiny_trainer(device="cpu", compute=tp.float32, **options):
+    recipe = Recipe(**{"steps": 6, "batch": 4, "warmup": 2, "rate": 0.01} | options)
+    return Trainer(new_gpt(CONFIG, device, compute=compute), recipe)
+
+
+def take_steps(trainer, count, examples=CORPUS.training):
+    return [
+        trainer.step(examples.for_step(trainer.recipe, trainer.steps_taken)) for _ in range(count)
+    ]
+
+
+def weights_of(trainer):
+    return {name: weight.numpy() for name, weight in trainer.parameters().items()}
+
+
+def assert_same_weights(ours, theirs, atol=0):
+    assert ours.keys() == theirs.keys()
+    for name in ours:
+        np.testing.assert_allclose(ours[name], theirs[name], rtol=0, atol=atol, err_msg=name)
