@@ -1,5 +1,41 @@
-"""`tensorproof merge`."""
+"""`tensorproof merge`: add a LoRA adapter to its base's weights."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorproof.cli.common import DeviceOption, choose_device, err
+from tensorproof.cli.model_options import DtypeOption, ModelArgument, usage_errors
+
+if TYPE_CHECKING:
+    from tensorproof.models.merging import Survival
 
 
-def merge() -> None:
-    raise NotImplementedError
+def _warning(survival: "Survival") -> str:
+    names = " and ".join(sorted(dtype.name for dtype in survival.dtypes))
+    narrowest = min(dtype.itemsize for dtype in survival.dtypes)
+    wider = {2: "merge with --dtype float32, or ", 4: "merge with --dtype float64, or "}
+    return (
+        f"Warning: rounding to {names} kept {survival.kept:.0%} of the adapter's update, with an "
+        f"error of {survival.error:.0%} of its size. To keep it whole, "
+        f"{wider.get(narrowest, '')}run the base with --adapter."
+    )
+
+
+def merge(
+    model: ModelArgument,
+    adapter: Annotated[str, typer.Argument(help="A LoRA adapter in PEFT's format.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the merged model.")],
+    dtype: DtypeOption = None,
+    device: DeviceOption = "auto",
+) -> None:
+    """Add a LoRA adapter to its base's weights. Silent, unless rounding erases much of it."""
+    from tensorproof.models import merging
+    from tensorproof.models.loading import float_dtype
+
+    with usage_errors():
+        chosen = float_dtype("dtype", dtype)
+    survival = merging.merge(model, adapter, out.expanduser(), chosen, choose_device(device))
+    if survival.is_poor:
+        err.print(_warning(survival), soft_wrap=True)

@@ -1,0 +1,105 @@
+"""Watches one pass of a GPT, and notes what each of its places computes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorproof import kernels as tp
+from tensorproof.kernels.layers import current_layers
+from tensorproof.kernels.plan import Plan, intercept
+from tensorproof.models.gpt import GPT
+
+SCORES = "scores"
+
+
+@dataclass
+class Place:
+    """What the ops directly inside one `tp.layer` made, or else an attention's scores."""
+
+    result: tp.Tensor  # the last value; of scores, the last token's in each head
+    largest: float = 0.0  # of the finite magnitudes, before any imitated rounding
+    largest_op: str | None = None
+    fault_op: str | None = None  # the first to give NaN or inf
+    fault_in_operands: bool = False
+
+
+def _is_activation(x: object) -> bool:
+    """Weights and tables of positions have no batch axis."""
+    return isinstance(x, tp.Tensor) and x.dtype.is_float and x.ndim > 2
+
+
+def is_finite(x: tp.Tensor) -> bool:
+    return bool(tp.all(tp.isfinite(x)))
+
+
+def watch(gpt: GPT, ids: Sequence[int], imitate: tp.DType | None) -> dict[tuple[str, ...], Place]:
+    """The places, in the order in which they finish."""
+    watcher = _Watcher(imitate)
+    tokens = tp.asarray([list(ids)], tp.int64, gpt.device)
+    with intercept(watcher):
+        gpt(tokens)
+    return watcher.places
+
+
+class _Watcher:
+    """An interceptor. To imitate a dtype it rounds each op's result to it, as a library would."""
+
+    def __init__(self, imitate: tp.DType | None) -> None:
+        self.places: dict[tuple[str, ...], Place] = {}
+        self._imitate = imitate
+        self._is_inside_op = False
+
+    def __call__(self, plan: Plan, arguments: Sequence[Any], proceed: Callable[[], Any]) -> Any:
+        # The ops of a body are left alone, so that fused and unfused devices show the same places.
+        if self._is_inside_op or plan.is_view:
+            return proceed()
+        self._is_inside_op = True
+        try:
+            result = proceed()
+        finally:
+            self._is_inside_op = False
+        if plan.call.op == "attention":
+            result = self._attention(plan, result, *arguments[:3])
+        if not _is_activation(result):
+            return result
+        return self._note(current_layers(), plan.call.op, result, arguments)
+
+    def _rounded(self, x: tp.Tensor) -> tp.Tensor:
+        return x if self._imitate is None else tp.cast(tp.cast(x, self._imitate), x.dtype)
+
+    def _note(
+        self, path: tuple[str, ...], op: str, value: tp.Tensor, operands: Sequence[Any]
+    ) -> tp.Tensor:
+        kept = self._rounded(value)
+        place = self.places[path] = self.places.pop(path, None) or Place(kept)
+        place.result = kept
+        largest = float(tp.max(tp.where(tp.isfinite(value), tp.abs(value), 0)).item())
+        if largest > place.largest:
+            place.largest, place.largest_op = largest, op
+        if place.fault_op is None and not is_finite(kept):
+            place.fault_op = op
+            floats = (x for x in operands if isinstance(x, tp.Tensor) and x.dtype.is_float)
+            place.fault_in_operands = not all(map(is_finite, floats))
+        return kept
+
+    def _attention(
+        self, plan: Plan, heard: tp.Tensor, q: tp.Tensor, k: tp.Tensor, v: tp.Tensor
+    ) -> tp.Tensor:
+        """Forms the scores that the op never shows, a head at a time to bound their memory.
+
+        They are taken before the scale and the mask, which is where an unfused attention has them.
+        """
+        path, group = (*current_layers(), SCORES), q.shape[1] // k.shape[1]
+        positions = tp.arange(q.shape[2], device=q.device)
+        mask = tp.where(positions <= positions[:, None], tp.zeros((), q.dtype, q.device), -math.inf)
+        last_rows, imitated = [], []
+        for head in range(q.shape[1]):
+            query, key = q[:, head], k[:, head // group]
+            scores = self._note(path, "matmul", query @ key.mT, (query, key))
+            last_rows.append(tp.index_select(scores, positions[-1:], axis=1))  # a view keeps it all
+            if self._imitate:
+                scaled = self._rounded(scores * plan.call.attributes["scale"])
+                imitated.append(self._rounded(tp.softmax(scaled + mask)) @ v[:, head // group])
+        self.places[path].result = tp.concat(last_rows)
+        return tp.concat(imitated)[None] if imitated else heard
