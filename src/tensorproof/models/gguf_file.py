@@ -1,0 +1,179 @@
+"""A GGUF file, read into the layout that the same model's Hugging Face folder gives."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tensorproof import kernels as tp
+from tensorproof.models.assembly import Rows, assemble
+from tensorproof.models.checkpoint import (
+    ChatTemplate,
+    Checkpoint,
+    converted,
+    held_as,
+    refuse_faults,
+)
+from tensorproof.models.config import Rotary
+from tensorproof.models.families import FAMILIES
+from tensorproof.models.families.family import Family, Piece
+from tensorproof.models.folder import TEMPLATE_FILE, TOKENIZER_SETTINGS_FILE
+from tensorproof.models.gguf_header import GgufTensor, read_header
+from tensorproof.models.gguf_settings import settings_of
+from tensorproof.models.gguf_tokenizer import KEY, vocabulary_of
+from tensorproof.models.settings import Settings
+from tensorproof.models.tensor_files import CHUNK_ELEMENTS
+from tensorproof.models.text import TOKENIZER_FILE
+from tensorproof.models.weights import Quantized, Weight
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+TEMPLATE_KEY = "tokenizer.chat_template"
+ROPE_FACTORS = "rope_freqs.weight"
+_LAYERS = {
+    "tokens": "token_embd",
+    "positions": "position_embd",
+    "attention_norm": "attn_norm",
+    "qkv": "attn_qkv",
+    "q_norm": "attn_q_norm",
+    "k_norm": "attn_k_norm",
+    "attention_out": "attn_output",
+    "mlp_norm": "ffn_norm",
+    "mlp_in": "ffn_up",
+    "mlp_out": "ffn_down",
+    "final_norm": "output_norm",
+    "head": "output",
+}
+_LLAMA_LAYERS = _LAYERS | {"qkv": "attn_q attn_k attn_v", "mlp_in": "ffn_gate ffn_up"}
+
+
+class GgufCheckpoint(Checkpoint):
+    family: Family
+
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        values, tensors = read_header(path)
+        metadata = Settings(path, values)
+        self.settings = settings_of(metadata, {name: t.shape for name, t in tensors.items()})
+        self.family = self.settings.choice("model_type", FAMILIES)
+        self.config = self.family.read_config(self.settings)
+        self.pieces = self.family.pieces(self.config)
+        self._rope_factors = tensors.pop(ROPE_FACTORS, None) if self.config.rotary else None
+        self._stored = self._match(tensors)
+        if self._rope_factors:
+            self.config = replace(self.config, rotary=self._slowed_rotary(self._rope_factors))
+
+        self.bos = self.eos = ()
+        self._tokenizer = self._template = None
+        if vocabulary := vocabulary_of(metadata):
+            if len(vocabulary.tokens) > self.config.vocab_size:
+                raise ValueError(
+                    f"{path}: {KEY}tokens has {len(vocabulary.tokens)} tokens, but the model has "
+                    f"only {self.config.vocab_size}"
+                )
+            self.bos, self.eos = vocabulary.ids("bos"), vocabulary.ends()
+            # Now, so that the metadata's many small strings are gone before the weights come.
+            self._tokenizer = vocabulary.tokenizer()
+            if (text := values.get(TEMPLATE_KEY)) is not None:
+                if not isinstance(text, str):
+                    raise ValueError(f"{path}: {TEMPLATE_KEY} must be text")
+                self._template = ChatTemplate(text, vocabulary.special_tokens())
+        self._special_tokens = vocabulary.special_tokens() if vocabulary else {}
+        ids = {"bos_token_id": next(iter(self.bos), None), "eos_token_id": list(self.eos) or None}
+        self.settings = self.settings.with_defaults(ids)
+
+    def _match(self, tensors: dict[str, GgufTensor]) -> dict[str, GgufTensor]:
+        """The stored tensors, by the names of our pieces."""
+        layers = _LLAMA_LAYERS if self.config.gated else _LAYERS
+        theirs = replace(self.family, block="blk", layers=layers).pieces(self.config)
+        expected = {
+            stored.name: piece
+            for parameter, pieces in self.pieces.items()
+            for piece, stored in zip(pieces, theirs[parameter], strict=True)
+        }
+        present = [(tensors[name], piece) for name, piece in expected.items() if name in tensors]
+        faults = {
+            "missing": [name for name in expected if name not in tensors],
+            "unexpected": [name for name in tensors if name not in expected],
+            "misshapen": [
+                f"{tensor.name} is {list(tensor.shape)} and not {list(piece.shape)}"
+                for tensor, piece in present
+                if tensor.shape != piece.shape
+            ],
+            "of an unsupported type": [
+                f"{tensor.name} is a vector of {tensor.type.name}"
+                for tensor, piece in present
+                if len(piece.shape) == 1 and tensor.type.repack
+            ],
+        }
+        refuse_faults(f"the tensors of {self.name} do not fit its metadata", faults)
+        return {piece.name: tensor for tensor, piece in present}
+
+    def _slowed_rotary(self, tensor: GgufTensor) -> Rotary:
+        """Llama 3's scaling is stored as a divisor for each frequency."""
+        assert self.config.rotary is not None
+        frequencies, factors = self.config.rotary.frequencies, []
+        if tensor.shape == (len(frequencies),) and tensor.type.dtype:
+            factors = tensor.rows(0, len(frequencies)).view(tensor.type.dtype.numpy)[:, 0].tolist()
+        if not factors or not all(0 < factor < math.inf for factor in factors):
+            raise ValueError(
+                f"{self.name}: {ROPE_FACTORS} must hold {len(frequencies)} positive numbers"
+            )
+        return Rotary(tuple(f / factor for f, factor in zip(frequencies, factors, strict=True)))
+
+    def float_dtype_of(self, piece: Piece) -> tp.DType:
+        return self._stored[piece.name].type.dtype or tp.float32
+
+    def read(self, parameter: str, device: str, dtype: tp.DType | None) -> Weight:
+        stored = [self._stored[piece.name] for piece in self.pieces[parameter]]
+        target = held_as(device, (t.type.dtype for t in stored if t.type.dtype), dtype)
+        return assemble(
+            Rows(tensor.shape[0], tensor.type.form, self._runs(tensor, device, target))
+            for tensor in stored
+        )
+
+    def _shuffle(self, tensor: GgufTensor) -> tuple[int, int, int] | None:
+        """If llama.cpp reordered the rows: their first three axes, of which it swapped two."""
+        layer, config = tensor.name.split(".")[-2], self.config
+        if layer in ("attn_q", "attn_k") and self.settings.values["model_type"] == "llama":
+            # It turns neighbours together, where we turn a head's first half with its second.
+            return tensor.shape[0] // config.head_width, config.head_width // 2, 2
+        return (1, 3, config.heads) if layer == "attn_qkv" and config.qkv_by_head else None
+
+    def _runs(
+        self, tensor: GgufTensor, device: str, dtype: tp.DType
+    ) -> Iterator[tp.Tensor | Quantized]:
+        count, whole = tensor.shape[0], None
+        if axes := self._shuffle(tensor):
+            whole = tensor.rows(0, count).reshape(*axes, -1).swapaxes(1, 2).reshape(count, -1)
+        step = max(1, CHUNK_ELEMENTS // math.prod(tensor.shape[1:]))
+        for start in range(0, count, step):
+            stop = min(start + step, count)
+            data = tensor.rows(start, stop) if whole is None else whole[start:stop]
+            run = tensor.type.read(data, device)
+            if isinstance(run, tp.Tensor):
+                run = converted(tp.reshape(run, (-1, *tensor.shape[1:])), dtype, tensor.name)
+            yield run
+
+    def tokenizer(self) -> "Tokenizer | None":
+        return self._tokenizer
+
+    def chat_template(self) -> ChatTemplate | None:
+        return self._template
+
+    def write_companions(self, folder: Path) -> None:
+        """Write what the model's Hugging Face folder has beside its config and its weights."""
+        if self._rope_factors:
+            raise ValueError(
+                f"{self.name} scales its positions by {ROPE_FACTORS}, which a config.json cannot "
+                "hold; start from the model's Hugging Face folder"
+            )
+        if self._tokenizer:
+            (folder / TOKENIZER_FILE).write_text(self._tokenizer.to_str(), encoding="utf-8")
+            settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self._special_tokens}
+            (folder / TOKENIZER_SETTINGS_FILE).write_text(json.dumps(settings, indent=2) + "\n")
+        if self._template:
+            (folder / TEMPLATE_FILE).write_text(self._template.text, encoding="utf-8")

@@ -1,0 +1,106 @@
+"""From a matrix of floats to 4- or 8-bit codes with a scale for each group, and back."""
+
+from collections.abc import Iterator
+
+from tensorproof import kernels as tp
+from tensorproof.models.weights import Quantized, Weight, parts_of
+
+BITS = (4, 8)
+GROUPS = (32, 16)
+SCALE_DTYPE = tp.float16
+# The search passes over a run many times, so the run should stay in a core's cache.
+RUN_ELEMENTS = 2**17
+# The levels on which to try a group's peak. Past the last level it is clipped, and the rest gain.
+PEAK_LEVELS = {
+    4: tuple(8 + step / 5 for step in range(-6, 7)),
+    8: (128.0, 127.0, 126.0, 125.0),
+}
+
+
+def group_for(width: int) -> int | None:
+    """How many weights share a scale in a row of this width, or None if no size divides it."""
+    return next((group for group in GROUPS if width % group == 0), None)
+
+
+def _levels(groups: tp.Tensor, scales: tp.Tensor, bits: int) -> tp.Tensor:
+    half = 1 << bits - 1
+    return tp.clip(tp.round(groups / tp.where(scales == 0, 1, scales)), -half, half - 1)
+
+
+def _best_scales(groups: tp.Tensor, importance: tp.Tensor | None, bits: int) -> tp.Tensor:
+    """For each group, which lies along the first axis, the scale of least squared error."""
+    high, low = tp.max(groups, 0), tp.min(groups, 0)
+    # There is one more level below zero than above, and the sign of the scale gives it to the peak.
+    peak = tp.where(high > -low, -high, -low)
+    best, best_gain = peak / (1 << bits - 1), tp.zeros(peak.shape, peak.dtype, peak.device)
+    for level in PEAK_LEVELS[bits]:
+        levels = _levels(groups, peak / level, bits)
+        weighted = levels if importance is None else levels * importance
+        overlap, norm = tp.sum(weighted * groups, 0), tp.sum(weighted * levels, 0)
+        # These levels fit best with this scale, which takes `gain` off the group's squared norm.
+        scale = overlap / tp.where(norm == 0, 1, norm)
+        gain = scale * overlap
+        best, best_gain = tp.where(gain > best_gain, scale, best), tp.maximum(gain, best_gain)
+    return best
+
+
+def _quantize_run(run: tp.Tensor, importance: tp.Tensor | None, bits: int, group: int) -> Quantized:
+    count, width = run.shape
+    by_group = tp.reshape(tp.cast(run, tp.float32), (count, width // group, group))
+    # With the place in the group as the first axis, every sum runs along whole vectors.
+    groups = tp.contiguous(tp.permute(by_group, (2, 0, 1)))
+    if importance is not None:
+        by_place = tp.reshape(importance, (width // group, group)).T[:, None]
+        importance = tp.contiguous(tp.broadcast_to(by_place, groups.shape))
+    scales = tp.cast(_best_scales(groups, importance, bits), SCALE_DTYPE)
+    levels = _levels(groups, tp.cast(scales, tp.float32), bits)
+    codes = tp.cast(levels + (1 << bits - 1), tp.uint32)
+    by_word = tp.reshape(codes, (group * bits // 32, 32 // bits, *scales.shape))
+    words = by_word[:, 0]
+    for place in range(1, 32 // bits):
+        words = words | (by_word[:, place] << place * bits)
+    return Quantized(tp.reshape(tp.permute(words, (1, 2, 0)), (count, -1)), scales, None, bits)
+
+
+def quantized_runs(
+    matrix: tp.Tensor, bits: int, importance: tp.Tensor | None = None, name: str = "the matrix"
+) -> Iterator[Quantized]:
+    """The codes of a matrix [out, in], a few rows at a time.
+
+    `importance` [in] weighs the squared error of each column: the mean square of its input.
+    """
+    count, width = matrix.shape
+    group = group_for(width)
+    if bits not in BITS or group is None:
+        raise ValueError(
+            f"cannot quantize {name} to {bits} bits: that needs 4 or 8 bits, and rows of a "
+            f"multiple of {GROUPS[-1]} weights, where it has {width}"
+        )
+    step = max(1, RUN_ELEMENTS // width)
+    for start in range(0, count, step):
+        run = matrix[start : start + step]
+        quantized = _quantize_run(run, importance, bits, group)
+        if not (tp.all(tp.isfinite(run)) and tp.all(tp.isfinite(quantized.scales))):
+            raise ValueError(
+                f"cannot quantize {name}: it holds {tp.max(tp.abs(run)).item():g}, "
+                f"which {bits}-bit codes with {SCALE_DTYPE} scales cannot reach"
+            )
+        yield quantized
+
+
+def quantize(matrix: tp.Tensor, bits: int, importance: tp.Tensor | None = None) -> Quantized:
+    runs = list(quantized_runs(matrix, bits, importance))
+    codes, scales = tp.concat([r.codes for r in runs]), tp.concat([r.scales for r in runs])
+    return Quantized(codes, scales, None, bits)
+
+
+def dequantize(weight: Weight) -> tp.Tensor:
+    """Any form of weight as one tensor. What was quantized comes in float32."""
+    if isinstance(weight, tp.Tensor):
+        return weight
+    if isinstance(weight, Quantized):
+        every_row = tp.arange(weight.codes.shape[0], device=weight.codes.device)
+        return tp.quantized_select(
+            every_row, weight.codes, weight.scales, weight.biases, bits=weight.bits
+        )
+    return tp.concat([tp.cast(dequantize(part), tp.float32) for part in parts_of(weight)])
