@@ -1,5 +1,56 @@
-"""`tensorproof convert`."""
+"""`tensorproof convert`: write a model again, quantized or in another dtype."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensorproof.cli.common import DeviceOption, UsageError, choose_device, err
+from tensorproof.cli.common import out as results
+from tensorproof.cli.model_options import ModelArgument
 
 
-def convert() -> None:
-    raise NotImplementedError
+def convert(
+    model: ModelArgument,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The new folder.")],
+    bits: Annotated[
+        int | None, typer.Option(metavar="4|8", help="Quantize the matrices to this many bits.")
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="T", help="The dtype of all else.", show_default="as stored"),
+    ] = None,
+    device: DeviceOption = "auto",
+) -> None:
+    """Write a model to a new folder, with 4- or 8-bit weights or in another dtype."""
+    from rich.progress import Progress
+
+    from tensorproof.models.conversion import write_folder
+    from tensorproof.models.loading import float_dtype, open_checkpoint
+    from tensorproof.models.quantizer import BITS
+    from tensorproof.models.saving import require_vacant
+
+    # Before a download, which can take minutes.
+    if bits is not None and bits not in BITS:
+        raise UsageError(f"--bits is 4 or 8, not {bits}; for 16 bits use --dtype")
+    out = out.expanduser()
+    try:
+        floats = float_dtype("--dtype", dtype)
+        require_vacant(out)
+    except (TypeError, ValueError, FileExistsError) as error:
+        raise UsageError(str(error)) from error
+    device = choose_device(device)
+
+    checkpoint = open_checkpoint(model)
+    with Progress(console=err, transient=True, disable=not err.is_terminal) as shown:
+        task = shown.add_task("Converting", total=None)
+        write_folder(
+            checkpoint,
+            out,
+            bits=bits,
+            dtype=floats,
+            device=device,
+            progress=lambda done, total: shown.update(task, completed=done, total=total),
+        )
+    size = sum(file.stat().st_size for file in out.iterdir())
+    results.print(f"Wrote {out}: {size / 1e6:,.1f} MB", soft_wrap=True)

@@ -41,18 +41,19 @@ class StoredTensor:
     shape: Shape
     dtype_code: str
 
-    def chunks(self) -> Iterator[tuple[int, NDArray[Any]]]:
-        """Runs of rows, each with the index of its first.
+    def rows(self, start: int, stop: int) -> NDArray[Any]:
+        # The file is mapped afresh for each run: mapped pages count as the process's memory, and
+        # would double it by the end of a load.
+        with _open(self.path) as file:
+            rows: NDArray[Any] = file.get_slice(self.name)[start:stop]
+        return rows
 
-        The file is mapped afresh for each run: mapped pages count as the process's memory, and
-        would double it by the end of a load.
-        """
+    def chunks(self) -> Iterator[tuple[int, NDArray[Any]]]:
+        """Runs of rows, each with the index of its first."""
         rows = self.shape[0]
         step = max(1, CHUNK_ELEMENTS // math.prod(self.shape[1:]))
         for start in range(0, rows, step):
-            with _open(self.path) as file:
-                chunk = file.get_slice(self.name)[start : min(start + step, rows)]
-            yield start, chunk
+            yield start, self.rows(start, min(start + step, rows))
 
     def has_same_data(self, other: "StoredTensor") -> bool:
         return (self.shape, self.dtype_code) == (other.shape, other.dtype_code) and all(

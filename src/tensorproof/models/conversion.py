@@ -1,0 +1,156 @@
+"""Writes any checkpoint as a folder, quantized or in another dtype, a tensor at a time."""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+from tensorproof import kernels as tp
+from tensorproof.models.checkpoint import Checkpoint, converted
+from tensorproof.models.families.family import Family, Piece
+from tensorproof.models.folder import FolderCheckpoint
+from tensorproof.models.gguf_file import GgufCheckpoint
+from tensorproof.models.importance import importance_of
+from tensorproof.models.quantized_folder import SECTION, packed_names, packed_shapes, section_for
+from tensorproof.models.quantizer import (
+    GROUPS,
+    SCALE_DTYPE,
+    dequantize,
+    group_for,
+    quantized_runs,
+)
+from tensorproof.models.saving import Entry, copy_companions, new_folder, write_safetensors
+from tensorproof.models.source import CONFIG_FILE
+from tensorproof.models.tensor_files import FLOAT_DTYPES, WEIGHTS_FILE
+
+Change = Callable[[str, tp.Tensor], tp.Tensor]
+Progress = Callable[[int, int], None]
+
+
+def bits_for(parameter: str, piece: Piece, tied_head: bool, bits: int | None) -> int | None:
+    """The bits of a parameter's codes, or None if it stays in floats."""
+    if bits is None or len(piece.shape) != 2 or group_for(piece.shape[1]) is None:
+        return None
+    if parameter == "positions.weight":  # of which a token reads one row
+        return None
+    # At 4 bits, the head alone can multiply the perplexity by twenty.
+    return 8 if parameter == ("tokens.weight" if tied_head else "head.weight") else bits
+
+
+class _Writer:
+    def __init__(
+        self, checkpoint: FolderCheckpoint | GgufCheckpoint, device: str, change: Change | None
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._device = device
+        self._change = change
+        self._parameter = lru_cache(maxsize=1)(self._read)
+        # The file holds every tensor's codes before any scales, which are a ninth of it at most.
+        self._scales: dict[str, tp.Tensor] = {}
+
+    def stored_dtype(self, piece: Piece) -> tp.DType:
+        if isinstance(self._checkpoint, GgufCheckpoint):
+            return self._checkpoint.float_dtype_of(piece)
+        stored = self._checkpoint.tensors.get(piece.name)
+        return FLOAT_DTYPES[stored.dtype_code] if stored else tp.float32
+
+    def _read(self, parameter: str) -> tp.Tensor:
+        dtypes = {self.stored_dtype(piece) for piece in self._checkpoint.pieces[parameter]}
+        dtype = dtypes.pop() if len(dtypes) == 1 else None
+        weight = dequantize(self._checkpoint.read(parameter, self._device, dtype))
+        return self._change(parameter, weight) if self._change else weight
+
+    def floats(self, parameter: str, piece: Piece, dtype: tp.DType) -> Iterator[tp.Tensor]:
+        rows = self._parameter(parameter)[piece.rows]
+        rows = rows.T if piece.transposed else rows
+        step = max(1, 2**20 * rows.shape[0] // rows.size)
+        for start in range(0, rows.shape[0], step):
+            yield converted(rows[start : start + step], dtype, piece.name)
+
+    def codes(self, parameter: str, piece: Piece, bits: int) -> Iterator[tp.Tensor]:
+        importance = importance_of(self._checkpoint, parameter, self._device)
+        scales = []
+        matrix = self._parameter(parameter)[piece.rows]
+        for run in quantized_runs(matrix, bits, importance, piece.name):
+            scales.append(run.scales)
+            yield run.codes
+        self._scales[piece.name] = tp.concat(scales)
+
+    def scales(self, piece: Piece) -> Iterator[tp.Tensor]:
+        yield self._scales.pop(piece.name)
+
+    def entries(self, bits: int | None, dtype: tp.DType | None) -> Iterator[Entry]:
+        family: Family = self._checkpoint.family
+        for parameter, pieces in self._checkpoint.pieces.items():
+            own_bits = bits_for(parameter, pieces[0], self._checkpoint.config.tied_head, bits)
+            for piece in pieces:
+                name = family.full_name(piece.name)
+                if own_bits is None:
+                    held = dtype or self.stored_dtype(piece)
+                    rows = partial(self.floats, parameter, piece, held)
+                    yield Entry(name, piece.stored_shape, held, rows)
+                    continue
+                codes, scales = packed_names(name)
+                shapes = packed_shapes(piece.shape, own_bits, group_for(piece.shape[1]) or 0)
+                rows = partial(self.codes, parameter, piece, own_bits)
+                yield Entry(codes, shapes[0], tp.uint32, rows)
+                yield Entry(scales, shapes[1], SCALE_DTYPE, partial(self.scales, piece))
+
+
+def _reporting(entries: list[Entry], progress: Progress) -> list[Entry]:
+    done = 0
+
+    def rows(entry: Entry) -> Iterator[tp.Tensor]:
+        nonlocal done
+        yield from entry.rows()
+        done += 1
+        progress(done, len(entries))
+
+    return [entry._replace(rows=partial(rows, entry)) for entry in entries]
+
+
+def _settings(
+    checkpoint: FolderCheckpoint | GgufCheckpoint, bits: int | None, dtype: tp.DType
+) -> dict[str, Any]:
+    values = {key: value for key, value in checkpoint.settings.values.items() if key != SECTION}
+    values["tie_word_embeddings"] = checkpoint.config.tied_head
+    for key in [key for key in ("dtype", "torch_dtype") if key in values] or ["dtype"]:
+        values[key] = dtype.name
+    return values if bits is None else values | {SECTION: section_for(bits)}
+
+
+def write_folder(
+    checkpoint: Checkpoint,
+    path: Path,
+    *,
+    bits: int | None = None,
+    dtype: tp.DType | None = None,
+    device: str,
+    change: Change | None = None,
+    progress: Progress | None = None,
+) -> None:
+    """Write the model to a new folder, with its tokenizer and chat template.
+
+    With `bits` the matrices are quantized. Whatever is not has `dtype`, or else its own, or float32
+    if it was quantized before. `change(name, floats)` may replace each parameter on its way.
+    """
+    if not isinstance(checkpoint, FolderCheckpoint | GgufCheckpoint):
+        raise ValueError(f"{checkpoint.name} is of no family that a Hugging Face folder can hold")
+    entries = list(_Writer(checkpoint, device, change).entries(bits, dtype))
+    if bits and not any(entry.dtype is tp.uint32 for entry in entries):
+        raise ValueError(
+            f"{checkpoint.name} cannot be quantized: no matrix of it has rows of a multiple of "
+            f"{GROUPS[-1]} weights"
+        )
+    floats = [e.dtype for e in entries if not e.name.endswith((".codes", ".scales"))]
+    settings = _settings(checkpoint, bits, floats[0])
+    with new_folder(path) as draft:
+        if isinstance(checkpoint, GgufCheckpoint):
+            checkpoint.write_companions(draft)
+        else:
+            copy_companions(checkpoint.source, draft)
+        (draft / CONFIG_FILE).write_text(json.dumps(settings, indent=2) + "\n")
+        write_safetensors(
+            draft / WEIGHTS_FILE, _reporting(entries, progress) if progress else entries
+        )
