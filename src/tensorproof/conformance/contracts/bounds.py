@@ -29,6 +29,7 @@ K = {
     "floor_divide": 4,
     "rsqrt": 4,
     "rope": 4,
+    "quantized_matmul": 4,
     "exp": 8,
     "log": 8,
     "log1p": 8,

@@ -6,12 +6,16 @@ from random import Random
 
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.model import Case, Cell
-from tensorproof.conformance.deep import computing, moving
+from tensorproof.conformance.deep import computing, moving, quantized
 from tensorproof.conformance.deep.choices import Choices, Made, TooLargeError, name_of, parse
 from tensorproof.conformance.deep.draft import Draft
 
 CHECK = "fuzz"
-GENERATORS: dict[str, Callable[[Draft], Case]] = {**moving.GENERATORS, **computing.GENERATORS}
+GENERATORS: dict[str, Callable[[Draft], Case]] = {
+    **moving.GENERATORS,
+    **computing.GENERATORS,
+    **quantized.GENERATORS,
+}
 
 
 def cells(op: str, check: str) -> Iterator[Cell]:

@@ -104,7 +104,7 @@ def _matmul_rule(
         bits=int(bits),
         group=group,
         activation_bits=None if activation_bits is None else 8,
-        accumulator=_widest(x.dtype, scales.dtype),
+        accumulator=_widest(x.dtype, scales.dtype, dtype),
     )
 
 
@@ -124,8 +124,8 @@ def quantized_matmul(
     With `activation_bits=8`, each group of `x` is first rounded to multiples of 1/127 of its
     largest magnitude, so that the products can be summed as integers.
     """
-    wide, bits = _widest(x.dtype, scales.dtype), int(bits)
-    dtype = rules.choose_dtype(out_dtype, x.dtype)
+    dtype, bits = rules.choose_dtype(out_dtype, x.dtype), int(bits)
+    wide = _widest(x.dtype, scales.dtype, dtype)
     width, group = _width_and_group(codes._spec, scales._spec, bits)
     x = cast(x, wide)
     if activation_bits is not None:
