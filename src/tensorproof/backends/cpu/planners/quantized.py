@@ -1,1 +1,87 @@
-"""Quantized weights."""
+"""Products with, and rows of, quantized matrices. The kernels compute in float32."""
+
+from typing import Any
+
+from tensorproof.backends.cpu.program import Program, planner
+from tensorproof.backends.planning import View
+from tensorproof.kernels import dtypes
+from tensorproof.kernels.dispatch import Decline, Kernel
+
+# Up to here, turning the codes into panels would cost more than reading them in place loses.
+_MOST_FEW_ROWS = 8
+_MOST_FEW_INT8_ROWS = 4
+_IN_FLOAT64 = Decline("the quantized kernels compute in float32")
+
+
+def _matrix(program: Program, depth: int) -> dict[str, Any]:
+    return {
+        "bits": program.call.attributes["bits"],
+        "group": program.call.attributes["group"],
+        "depth": depth,
+        "has_biases": "biases" in program.named,
+        "scale_dtype": program.named["scales"].spec.dtype,
+    }
+
+
+def _as_dtype(program: Program, view: View, dtype: dtypes.DType) -> View:
+    if view.spec.dtype is dtype:
+        return program.dense(view)
+    program.note(f"casts {view.spec} to {dtype}")
+    converted = program.buffer(view.spec.like(dtype=dtype))
+    program.elementwise("cast", [view], converted)
+    return converted
+
+
+def _as_plain_product(depth: int, columns: int) -> dict[str, Any]:
+    """What the packed matmul asks of its operands. It never reads b, which the codes replace."""
+    steps = {"a_down": depth, "a_across": 1, "b_down": 0, "b_across": 0}
+    operands = dict.fromkeys(("a_dtype", "b_dtype", "c_dtype"), dtypes.float32)
+    return {"batches": [], "c_down": columns, "c_across": 1, **steps, **operands}
+
+
+@planner("quantized_matmul", dtypes.FLOATS)
+def quantized_matmul(program: Program) -> Kernel | Decline:
+    call = program.call
+    if call.attributes["accumulator"] is dtypes.float64:
+        return _IN_FLOAT64
+    x = _as_dtype(program, program.inputs[0], dtypes.float32)
+    codes, *per_group = map(program.dense, program.inputs[1:])
+    out = program.buffer(call.output.like(dtype=dtypes.float32))
+    depth, columns = x.spec.shape[-1], codes.spec.shape[0]
+    rows, activation_bits = x.spec.size // depth, call.attributes["activation_bits"]
+    is_few = rows <= (_MOST_FEW_INT8_ROWS if activation_bits else _MOST_FEW_ROWS)
+    if is_few or activation_bits:
+        program.reserve(x.spec.nbytes)
+    program.step(
+        f"quantized_{'few_rows' if is_few else 'packed'}{'_int8' if activation_bits else ''}",
+        [x, codes, out, per_group[0], per_group[-1]],
+        rows=rows,
+        columns=columns,
+        activation_bits=activation_bits,
+        **_matrix(program, depth),
+        **_as_plain_product(depth, columns),
+    )
+    return program.finish(_as_dtype(program, out, call.output.dtype))
+
+
+@planner("quantized_select", dtypes.FLOATS)
+def quantized_select(program: Program) -> Kernel | Decline:
+    call = program.call
+    index, codes, *per_group = program.inputs
+    if call.attributes["accumulator"] is dtypes.float64:
+        return _IN_FLOAT64
+    if any(view.spec.shape[1] > 1 and view.spec.strides[1] != 1 for view in (codes, *per_group)):
+        return Decline("the rows are not dense, and the body copies only those that it selects")
+    index = program.indices(index, codes.spec.shape[0])
+    out = program.buffer(call.output.like(dtype=dtypes.float32))
+    scales, biases = per_group[0], per_group[-1]
+    program.step(
+        "quantized_select",
+        [index, codes, out, scales, biases],
+        count=index.spec.size,
+        codes_down=codes.spec.strides[0],
+        scales_down=scales.spec.strides[0],
+        biases_down=biases.spec.strides[0],
+        **_matrix(program, out.spec.shape[-1]),
+    )
+    return program.finish(_as_dtype(program, out, call.output.dtype))

@@ -79,7 +79,7 @@ struct Matmul : Kernel {
 
   struct Piece {
     char *a, *b, *c;
-    Index rows, columns;
+    Index rows, columns, first_column;
   };
 
   // Calls `compute(piece, area)` on each block of each output, with `area_size` elements to use.
@@ -95,7 +95,7 @@ struct Matmul : Kernel {
         compute(Piece{a.at(data[0] + batch[0] * a.size, row, 0),
                       b.at(data[1] + batch[1] * b.size, 0, column),
                       c.at(data[2] + batch[2] * c.size, row, column), smaller(height, rows - row),
-                      smaller(width, columns - column)},
+                      smaller(width, columns - column), column},
                 area);
       }
     });
@@ -118,6 +118,23 @@ struct Packed : Matmul<A> {
 
   explicit Packed(const Request& r) : Base(r) {}
 
+  template <class Feed>
+  static void pack_panels(const Feed& feed, A* block, const Piece& piece, Index first,
+                          Index count) {
+    const Operand<A>& b = feed.b;
+    char* const source = b.at(piece.b, first, 0);
+    const Index width = piece.columns;
+    const Index words = blocks_of(Feed::kTerms, count);
+    // Where rows of b are dense, a few whole ones are read at a time, and not a strip of each.
+    const Index together = b.across == 1 ? 8 : count;
+    for (Index k = 0; k < count; k += together) {
+      for (Index column = 0; column < width; column += kPanel) {
+        feed.pack_right(block + column * words + k / Feed::kTerms * kPanel, b.at(source, k, column),
+                        smaller(together, count - k), smaller(kPanel, width - column));
+      }
+    }
+  }
+
   struct Widening {
     static constexpr Index kTerms = 1;
     const Operand<A>&a, &b;
@@ -130,21 +147,11 @@ struct Packed : Matmul<A> {
     void pack_right(A* to, char* from, Index count, Index width) const {
       b.pack_into(to, kPanel, from, count, width);
     }
+    void pack_block(A* block, const Piece& piece, Index first, Index count) const {
+      pack_panels(*this, block, piece, first, count);
+    }
     static constexpr auto multiply = multiply_panel<A>;
   };
-
-  template <class Feed>
-  void pack_block(const Feed& feed, A* block, char* source, Index count, Index width) const {
-    const Index words = blocks_of(Feed::kTerms, count);
-    // Where rows of b are dense, a few whole ones are read at a time, and not a strip of each.
-    const Index together = b.across == 1 ? 8 : count;
-    for (Index k = 0; k < count; k += together) {
-      for (Index column = 0; column < width; column += kPanel) {
-        feed.pack_right(block + column * words + k / Feed::kTerms * kPanel, b.at(source, k, column),
-                        smaller(together, count - k), smaller(kPanel, width - column));
-      }
-    }
-  }
 
   template <class Feed>
   void compute(const Feed& feed, const Piece& piece, A* area, Index width,
@@ -157,7 +164,7 @@ struct Packed : Matmul<A> {
     const Index band_rows = a.across == 1 ? kTileRows : kBandRows;
     for (Index k = 0; k < depth; k += block_depth) {
       const Index count = smaller(block_depth, depth - k), words = blocks_of(Feed::kTerms, count);
-      pack_block(feed, block, b.at(piece.b, k, 0), count, piece.columns);
+      feed.pack_block(block, piece, k, count);
       for (Index row = 0; row < piece.rows; row += kTileRows) {
         if (feed.has_given_up()) return;
         const Index height = smaller<Index>(kTileRows, piece.rows - row);

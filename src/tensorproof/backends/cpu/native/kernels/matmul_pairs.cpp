@@ -72,6 +72,10 @@ struct Pairs {
     b.across == 1 ? weave_rows(to, source, count, width) : turn_columns(to, source, count, width);
   }
 
+  void pack_block(float* block, const Matmul<float>::Piece& piece, Index first, Index count) const {
+    Packed<float>::pack_panels(*this, block, piece, first, count);
+  }
+
   void weave_rows(float* to, Matrix<Brain> from, Index count, Index width) const {
     Watch watch(alarm);
     for (Index k = 0; k < count; k += 2, to += kPanel) {
