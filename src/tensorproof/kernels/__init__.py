@@ -5,7 +5,7 @@ from tensorproof.kernels.tensor import Tensor
 
 # isort: split
 from tensorproof.kernels import random
-from tensorproof.kernels.autograd import value_and_grad
+from tensorproof.kernels.autograd import stop_gradient, value_and_grad
 from tensorproof.kernels.capturing import capture
 from tensorproof.kernels.checking import checked
 from tensorproof.kernels.dtypes import (
@@ -217,6 +217,7 @@ __all__ = [
     "sort",
     "sqrt",
     "squeeze",
+    "stop_gradient",
     "subtract",
     "sum",
     "take_along_axis",

@@ -3,13 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.dispatch import KernelTable
 from tensorproof.kernels.dlpack import HOST_DEVICE
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.spec import Spec
+
+if TYPE_CHECKING:
+    from tensorproof.kernels.recording import Recording, Replay
 
 
 class Backend(ABC):
@@ -68,6 +71,10 @@ class Backend(ABC):
     def weight_dtype(self, stored: DType) -> DType:
         """The dtype in which this device wants a model's weight that is stored as `stored`."""
         return stored
+
+    def replayer(self, recording: "Recording") -> "Replay | None":
+        """A faster way to run a captured function's kernels than to call them one by one."""
+        return None
 
     def ceiling_probes(self) -> dict[str, Callable[[], float]]:
         """Loops that run at a limit of the hardware. Each returns the amount of work it did."""

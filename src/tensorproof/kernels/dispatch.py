@@ -46,6 +46,8 @@ class Kernel:
     temporary_bytes: int = 0
     runs_on: str = ""
     """Where, if that is not the device itself. `explain` also says so of a body that uses it."""
+    program: Any = None
+    """The back end's own account of what `run` does, for its `replayer`."""
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,9 @@ class OutOfRangeError(IndexError):
     message is the same whether a fused kernel or a composite's body found the index.
     """
 
+    step = 0
+    """Which kernel found it, where one call runs several."""
+
     def __init__(self, value: int, size: int, user: IndexUser | None = None) -> None:
         super().__init__(value, size)
         self.value = value

@@ -152,6 +152,7 @@ def export_dlpack(x: Tensor, copy: bool | None, request: dict[str, Any]) -> obje
     backend = backend_for(x.device)
     if backend.dlpack_device != dlpack.HOST_DEVICE:
         if request.get("dl_device") != dlpack.HOST_DEVICE:
+            x._require_readable("dlpack")
             spec = x._spec
             repeats = any(n > 1 and not s for n, s in zip(spec.shape, spec.strides, strict=True))
             source = layout.copy(x) if _must_copy(x, spec.strides, repeats, copy) else x

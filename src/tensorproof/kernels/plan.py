@@ -23,6 +23,18 @@ def index_user(call: Call) -> IndexUser:
     return _index_user.get() or (call.op, call.index_parameter or "index")
 
 
+def run_for(user: IndexUser, run: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """Run a body or a kernel, and blame `user` for any bad index in it."""
+    token = _index_user.set(user)
+    try:
+        return run(*arguments)
+    except OutOfRangeError as error:
+        error.user = error.user or user
+        raise
+    finally:
+        _index_user.reset(token)
+
+
 @dataclass(frozen=True, slots=True)
 class Plan:
     call: Call
@@ -40,11 +52,7 @@ class Plan:
         if self.kernel is None:
             if self.call.index_parameter is None:
                 return self.run(*arguments)
-            token = _index_user.set(index_user(self.call))
-            try:
-                return self.run(*arguments)
-            finally:
-                _index_user.reset(token)
+            return run_for(index_user(self.call), self.run, arguments)
         try:
             result = self.run(*arrays)
         except OutOfRangeError as error:

@@ -103,11 +103,19 @@ class Tensor:
         return self.numpy().tolist()
 
     def _host_view(self, user: str) -> HostArray:
+        self._require_readable(user)
+        return backend_for(self.device).to_numpy(self._array)
+
+    def _require_readable(self, user: str) -> None:
+        """For every way by which a value leaves the ops."""
         if self._lease is not None:
             self._lease.check(user)
         if self._array is None:
             raise RuntimeError(f"{user}: nothing runs inside tp.explain, so there is no value")
-        return backend_for(self.device).to_numpy(self._array)
+        # These two only look, and nothing that they see flows on.
+        if plan.interceptor.get() is not None and user not in ("repr", "checked"):
+            recorder.refuse_if_recorded(self, user)
+            autograd.refuse_if_traced(self, user, "a copy on the host or another device")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is not False:
@@ -292,5 +300,5 @@ def _is_array_like(value: object) -> bool:
 Operand: TypeAlias = Tensor | Scalar
 
 # Ops are written in terms of Tensor and its operators in terms of ops, so these come last.
-from tensorproof.kernels import interchange, subscript  # noqa: E402
+from tensorproof.kernels import autograd, interchange, plan, recorder, subscript  # noqa: E402
 from tensorproof.kernels.ops import elementwise, layout, linalg, reductions  # noqa: E402

@@ -6,8 +6,13 @@ from tensorproof import kernels as tp
 from tensorproof.models.config import Config
 from tensorproof.models.positions import Angles, angles_at
 
-# Capacities come in steps, so that prompts of similar lengths share their plans.
-CAPACITY_STEP = 64
+# Capacities come in steps, so that prompts of similar lengths share plans and recordings.
+CAPACITY_STEP = 256
+
+
+def capacity_for(config: Config, tokens: int, padding: Sequence[int]) -> int:
+    most = config.context + max(padding, default=0)
+    return min(most, -(-tokens // CAPACITY_STEP) * CAPACITY_STEP)
 
 
 class Cache:
@@ -28,8 +33,7 @@ class Cache:
         dtype: tp.DType,
         device: str,
     ) -> None:
-        most = config.context + max(padding, default=0)
-        self.capacity = min(most, -(-tokens // CAPACITY_STEP) * CAPACITY_STEP)
+        self.capacity = capacity_for(config, tokens, padding)
         shape = (batch, config.key_heads, self.capacity, config.head_width)
         empty = tp.broadcast_to(tp.zeros((), dtype, device), shape)
         self.keys = [tp.Variable(empty) for _ in range(config.layers)]

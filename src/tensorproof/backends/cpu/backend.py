@@ -8,11 +8,13 @@ from tensorproof.backends import host
 from tensorproof.backends.cpu import _native, probes
 from tensorproof.backends.cpu.planners import TABLE
 from tensorproof.backends.cpu.program import instruction_set_of
+from tensorproof.backends.cpu.replay import native_replay
 from tensorproof.backends.fences import Fences
 from tensorproof.backends.numpy import NumpyBackend
 from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.errors import DeviceError
+from tensorproof.kernels.recording import Recording, Replay
 
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
 
@@ -52,6 +54,9 @@ class CpuBackend(NumpyBackend):
         finally:
             _native.swap_allocator(previous)
         fences.check()
+
+    def replayer(self, recording: Recording) -> Replay | None:
+        return native_replay(recording, self.device)
 
     def ceiling_probes(self) -> dict[str, Callable[[], float]]:
         return probes.ceiling_probes(instruction_set_of(self.device))

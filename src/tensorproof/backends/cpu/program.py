@@ -1,7 +1,7 @@
 """Assembling one call's native program: its buffers, its steps, and the copies between layouts."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tensorproof.backends.cpu import _native
 from tensorproof.backends.planning import (
@@ -38,6 +38,15 @@ def rows_of(view: View) -> dict[str, Any]:
     }
 
 
+class Assembled(NamedTuple):
+    """A finished program, and what it takes to make it a part of a longer one."""
+
+    native: _native.Program
+    buffers: dict[int, Spec]
+    """By slot. The operands have the slots before these."""
+    results: list[int]
+
+
 class Program(Planning):
     def __init__(self, call: Call) -> None:
         super().__init__(call)
@@ -48,11 +57,14 @@ class Program(Planning):
             largest >= _UNLOCKED_FROM_ELEMENTS,
         )
         self._steps: list[str] = []
+        self._buffers: dict[int, Spec] = {}
         self._bytes = 0
 
     def buffer(self, spec: Spec) -> View:
         self._bytes += spec.nbytes
-        return View(self._native.add_buffer(spec.shape, spec.dtype.numpy), spec.like())
+        slot = self._native.add_buffer(spec.shape, spec.dtype.numpy)
+        self._buffers[slot] = spec
+        return View(slot, spec.like())
 
     def reserve(self, nbytes: int) -> None:
         """Count memory that a kernel takes for itself."""
@@ -123,12 +135,14 @@ class Program(Planning):
         return wide
 
     def finish(self, *results: View) -> Kernel:
-        self._native.set_results([view.slot for view in results])
+        slots = [view.slot for view in results]
+        self._native.set_results(slots)
         return Kernel(
             "native." + "+".join(dict.fromkeys(self._steps)),
             self._native.run,
             tuple(self._notes),
             max(0, self._bytes - sum(spec.nbytes for spec in self.call.outputs)),
+            program=Assembled(self._native, self._buffers, slots),
         )
 
 

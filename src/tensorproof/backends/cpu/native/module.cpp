@@ -35,6 +35,7 @@ struct OutOfRange {
   std::uint64_t bits;
   bool is_signed;
   Index size;
+  std::size_t step = 0;
 };
 
 class DictRequest final : public Request {
@@ -160,6 +161,19 @@ class Program {
     request.refuse();
   }
 
+  // Runs the steps of `other` too, with each of its slots at a place here. Returns their number.
+  std::size_t append(const Program& other,
+                     const std::vector<std::pair<std::size_t, Index>>& places) {
+    for (Step step : other.steps_) {
+      for (auto& [slot, offset] : step.operands) {
+        offset += places.at(slot).second;
+        slot = places[slot].first;
+      }
+      steps_.push_back(std::move(step));
+    }
+    return other.steps_.size();
+  }
+
   void set_results(std::vector<std::size_t> slots) { results_ = std::move(slots); }
 
   nb::object call(const nb::args& inputs) const {
@@ -204,7 +218,12 @@ class Program {
       char** next = data;
       for (const auto& [slot, offset] : step.operands) *next++ = slots[slot].data + offset;
       const std::uint64_t before = split_jobs();
-      step.kernel->run(data);
+      try {
+        step.kernel->run(data);
+      } catch (OutOfRange& bad) {
+        bad.step = &step - steps_.data();
+        throw;
+      }
       (split_jobs() == before ? step.usage->whole : step.usage->split)
           .fetch_add(1, std::memory_order_relaxed);
     }
@@ -225,7 +244,9 @@ void translate_out_of_range(const std::exception_ptr& thrown, void*) {
     const nb::object type =
         nb::module_::import_("tensorproof.kernels.errors").attr("OutOfRangeError");
     const nb::int_ value = bad.is_signed ? nb::int_(Index(bad.bits)) : nb::int_(bad.bits);
-    PyErr_SetObject(type.ptr(), type(value, bad.size).ptr());
+    const nb::object error = type(value, bad.size);
+    error.attr("step") = bad.step;
+    PyErr_SetObject(type.ptr(), error.ptr());
   }
 }
 
@@ -254,6 +275,7 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::string&, std::size_t, bool>())
       .def("add_buffer", &Program::add_buffer)
       .def("add_step", &Program::add_step)
+      .def("append", &Program::append)
       .def("set_results", &Program::set_results)
       .def("run", &Program::call);
   module.def("empty", &empty);

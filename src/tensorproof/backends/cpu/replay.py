@@ -1,0 +1,88 @@
+"""Joins a recording's native programs into one, which runs in a single call."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tensorproof.backends import placement
+from tensorproof.backends.cpu import _native
+from tensorproof.backends.cpu.program import Assembled, instruction_set_of
+from tensorproof.kernels.errors import OutOfRangeError
+from tensorproof.kernels.recording import Recording, Replay, Step, step_by_step
+
+_CACHE_LINE = 64
+
+
+def _program_of(step: Step) -> Assembled | None:
+    return step.plan.kernel.program if step.plan.kernel else None
+
+
+def _views_to_outputs(recording: Recording, roots: Sequence[int]) -> Replay:
+    """What is left for Python: the outputs as views of the arrays that hold them."""
+    needed, steps = set(recording.outputs), []
+    for step in reversed(recording.steps):
+        if step.plan.is_view and step.results[0] in needed:
+            needed.add(step.operands[0])
+            if _program_of(step):  # a write, which has been done
+                plan = replace(step.plan, run=lambda array: array)
+                step = Step(plan, step.operands[:1], (), step.results, None)
+            steps.append(step)
+    constants = {value: array for value, array in recording.constants.items() if value in needed}
+    rest = replace(recording, steps=steps[::-1], inputs=roots, constants=constants, written=())
+    return step_by_step(rest)
+
+
+def native_replay(recording: Recording, device: str) -> Replay | None:
+    """None if a step has no native kernel, as one on an empty tensor has not."""
+    working = []
+    for i, step in enumerate(recording.steps):
+        if program := _program_of(step):
+            working.append((i, step, program))
+        elif not step.plan.is_view or step.plan.call.op == "write":
+            return None
+
+    outside = [*recording.inputs, *recording.constants]
+    joined = _native.Program(instruction_set_of(device), len(outside), True)
+    places: dict[Any, tuple[int, int]] = {value: (slot, 0) for slot, value in enumerate(outside)}
+
+    inside: dict[Any, placement.Life] = dict(placement.lives(recording))
+    for i, step, program in working:
+        for slot, spec in program.buffers.items():
+            if slot not in program.results:
+                inside[i, slot] = placement.Life(i, i, spec.nbytes)
+        for value, spec in zip(step.results, step.plan.call.outputs, strict=True):
+            if not step.plan.is_view and value not in inside:
+                places[value] = (joined.add_buffer(spec.shape, spec.dtype.numpy), 0)
+    offsets, nbytes = placement.pack(inside.items(), _CACHE_LINE)
+    arena = joined.add_buffer([nbytes], np.dtype(np.uint8))
+    places |= {name: (arena, offset) for name, offset in offsets.items()}
+
+    shifts = placement.byte_offsets(recording)
+
+    def place_of(value: int) -> tuple[int, int]:
+        slot, offset = places[recording.roots[value]]
+        return slot, offset + shifts[value]
+
+    users = []
+    for i, step, program in working:
+        results = dict(zip(program.results, step.results, strict=True))
+        slots = [place_of(value) for value in step.operands]
+        slots += [place_of(results[s]) if s in results else places[i, s] for s in program.buffers]
+        users += [step.index_user] * joined.append(program.native, slots)
+
+    roots = list({recording.roots[value] for value in recording.outputs} - set(recording.constants))
+    # Twice the arena, so that the result is a tuple however few the outputs are.
+    joined.set_results([*(places[root][0] for root in roots), arena, arena])
+    finish, constants = _views_to_outputs(recording, roots), list(recording.constants.values())
+
+    def replay(inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        try:
+            arrays = joined.run(*inputs, *constants)
+        except OutOfRangeError as error:
+            error.user = users[error.step]
+            raise
+        return finish(arrays[:-2])[0], [inputs[place] for place, _ in recording.written]
+
+    return replay

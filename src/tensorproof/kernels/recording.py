@@ -1,0 +1,66 @@
+"""A function's kernels as a flat list, and the plain way to run that list again."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from tensorproof.kernels.errors import IndexUser
+from tensorproof.kernels.plan import Plan, run_for
+
+
+class Step(NamedTuple):
+    """One kernel's call. Values are numbered, and each is given by one step at most."""
+
+    plan: Plan
+    operands: tuple[int, ...]
+    offsets: tuple[int, ...]
+    results: tuple[int, ...]
+    index_user: IndexUser | None
+    """Whom a bad index is blamed on, if the kernel takes any."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    """The view steps share their first operand's memory. Of them, `write` alone changes it."""
+
+    steps: Sequence[Step]
+    inputs: Sequence[int]
+    """The arguments, and then the contents of each Variable that was used."""
+    constants: dict[int, Any]
+    """The arrays of all other tensors that came from outside."""
+    outputs: Sequence[int]
+    written: Sequence[tuple[int, int]]
+    """For each Variable that changes, its place in `inputs`, and its last contents."""
+    roots: Sequence[int]
+    """For each value, the one whose memory it shares: itself unless it is a view."""
+
+
+Replay: TypeAlias = Callable[[Sequence[Any]], tuple[Sequence[Any], Sequence[Any]]]
+"""From the arrays of a recording's `inputs`, to those of its `outputs` and of its `written`."""
+
+
+def step_by_step(recording: Recording) -> Replay:
+    """Each kernel is called from Python, but with no rule, dispatch or Tensor in between."""
+    outputs, written = recording.outputs, [value for _, value in recording.written]
+    steps = list(enumerate(recording.steps))
+    last_use = {value: i for i, step in steps for value in step.results + step.operands}
+    dying: list[list[int]] = [[] for _ in recording.steps]
+    for value in last_use.keys() - {*outputs, *written}:
+        dying[last_use[value]].append(value)
+
+    def replay(inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        values = recording.constants | dict(zip(recording.inputs, inputs, strict=True))
+        for (plan, operands, offsets, results, user), dead in zip(
+            recording.steps, dying, strict=True
+        ):
+            arrays = (*[values[operand] for operand in operands], *offsets)
+            made = plan.run(*arrays) if user is None else run_for(user, plan.run, arrays)
+            if len(results) == 1:
+                values[results[0]] = made
+            else:
+                values.update(zip(results, made, strict=True))
+            for value in dead:
+                del values[value]
+        return [values[value] for value in outputs], [values[value] for value in written]
+
+    return replay
