@@ -247,7 +247,9 @@ def test_threads_can_replay_one_function_at_once():
     def work(x, right):
         agreed.extend(same_bits(step(x), right) for _ in range(30))
 
-    threads = [threading.Thread(target=work, args=pair) for pair in zip(inputs, expected, strict=True)]
+    threads = [
+        threading.Thread(target=work, args=pair) for pair in zip(inputs, expected, strict=True)
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -259,7 +261,9 @@ def test_threads_can_replay_one_function_at_once():
 def test_planned_buffers_overlap_only_when_their_lives_do_not(seed):
     chooser = random.Random(seed)
     firsts = [chooser.randrange(60) for _ in range(80)]
-    lives = [placement.Life(at, at + chooser.randrange(4), chooser.randint(1, 999)) for at in firsts]
+    lives = [
+        placement.Life(at, at + chooser.randrange(4), chooser.randint(1, 999)) for at in firsts
+    ]
     offsets, total = placement.pack(enumerate(lives), 64)
     for i, a in enumerate(lives):
         assert offsets[i] % 64 == 0

@@ -1,6 +1,7 @@
 """GPT-NeoX, Llama and Qwen, against transformers on random weights."""
 
 import json
+import weakref
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from models.checkpoints import (
 from models.families import OWN, make_family
 
 from tensorproof import kernels as tp
-from tensorproof.models import decoder, load
+from tensorproof.models import cache, decoder, load
 from tensorproof.models.decoder import Decoder
 from tensorproof.models.saving import Entry, stored_tensors, write_safetensors
 
@@ -141,6 +142,7 @@ def test_saved_parameters_open_in_transformers(made, tiny, tmp_path, kind):
 @pytest.mark.parametrize("kind", ["gpt_neox", "qwen3", "gpt2"])
 def test_a_decoder_grows_rewinds_and_reads_in_parts(made, tiny, device, monkeypatch, kind):
     monkeypatch.setattr(decoder, "PREFILL_TOKENS", 25)
+    monkeypatch.setattr(cache, "CAPACITY_STEP", 64)
     gpt = load(made.get(kind, tiny), device)._gpt
     ids = tp.asarray(IDS, device=device)
     wanted = gpt(ids).numpy()
@@ -149,6 +151,24 @@ def test_a_decoder_grows_rewinds_and_reads_in_parts(made, tiny, device, monkeypa
         reader.rewind(start)
         logits = reader.feed(ids[:, start:end]).numpy()
         np.testing.assert_allclose(logits, wanted[:, end - 1], rtol=0, atol=TOLERANCE)
+
+
+def test_a_cache_is_taken_over_only_when_its_decoder_is_gone(made, device):
+    gpt = load(made["llama"], device)._gpt
+    ids = tp.asarray(IDS, device=device)
+    first, beside = Decoder(gpt, 30), Decoder(gpt, 30)
+    wanted, room = first.feed(ids[:1, :20]).numpy(), first._room
+    assert beside._room is not room
+    first.feed(ids[1:, :9])
+    room.cache.values[0].assign(room.cache.values[0].value * float("nan"))
+    del first
+    second = Decoder(gpt, 30)
+    assert second._room is room
+    np.testing.assert_allclose(second.feed(ids[:1, :20]).numpy(), wanted, rtol=0, atol=1e-5)
+
+    model = weakref.ref(gpt)
+    del gpt, second, beside
+    assert model() is None
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

@@ -199,7 +199,7 @@ def test_only_float_dtypes_are_taken(tiny, option):
 
 
 def test_int8_compute_needs_quantized_weights(tiny):
-    with pytest.raises(ValueError, match="needs quantized weights.*convert --bits 8"):
+    with pytest.raises(ValueError, match=r"needs quantized weights.*convert --bits 8"):
         load(tiny, compute="int8")
 
 
