@@ -1,7 +1,12 @@
 """Chat templates in the manners of the published ones, and tokenizers for them."""
 
-from models.checkpoints import byte_tokenizer
+import json
+
+from models.checkpoints import byte_tokenizer, make_checkpoint
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from tensorproof.models.decoder import Decoder
 
 BOS, START, END = "<|endoftext|>", "<|start|>", "<|end|>"
 SPECIAL_TOKENS = {"bos_token": BOS, "eos_token": END}
@@ -63,3 +68,34 @@ def character_tokenizer(characters: str, kind: str = "bpe") -> Tokenizer:
     tokenizer.decoder = decoders.Fuse()
     tokenizer.add_special_tokens([BOS, START, END])
     return tokenizer
+
+
+def make_chat_checkpoint(folder, template="headers", tokenizer=None, context=160):
+    """The config names no end token, so only the template can tell where an answer ends."""
+    tokenizer = tokenizer or chat_tokenizer()
+    sizes = {"vocab_size": tokenizer.get_vocab_size() + 3, "n_positions": context}
+    bos = tokenizer.token_to_id(BOS)
+    make_checkpoint(folder, tie_word_embeddings=False, bos_token_id=bos, **sizes)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"chat_template": TEMPLATES[template], **SPECIAL_TOKENS}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def ids_of_transformers(template, tokenizer, messages, answer=True):
+    [text], _ = render_jinja_template(
+        [messages], None, None, TEMPLATES[template], add_generation_prompt=answer, **SPECIAL_TOKENS
+    )
+    return tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def record_feeds(monkeypatch):
+    """A list that gains (the tokens in the cache, the ids) for each pass through a model."""
+    feeds, feed = [], Decoder.feed
+
+    def recording(decoder, ids):
+        feeds.append((decoder.length, ids.tolist()[0]))
+        return feed(decoder, ids)
+
+    monkeypatch.setattr(Decoder, "feed", recording)
+    return feeds

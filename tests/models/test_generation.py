@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from tensorproof.kernels.op import OPS
 from tensorproof.models import load
-from tensorproof.models.text import REPLACEMENT, Detokenizer
+from tensorproof.models.text import REPLACEMENT, Detokenizer, StopStrings
 
 BYTES = byte_tokenizer()
 
@@ -132,6 +132,9 @@ def test_damaged_weights_raise_and_write_nothing(folder):
         ({"top_k": 0}, ValueError, "top_k must be 1 or more"),
         ({"top_p": 0}, ValueError, "top_p must be above 0"),
         ({"top_p": 1.5}, ValueError, "top_p must be above 0 and at most 1"),
+        ({"stop": ["a", ""]}, ValueError, "stop string cannot be empty"),
+        ({"stop": 3}, TypeError, "stop string must be a str"),
+        ({"max_new_tokens": 3}, TypeError, "no option 'max_new_tokens'; the options are max_tok"),
         ({"seed": -1}, ValueError, "seed must be from 0"),
     ],
     ids=ascii,
@@ -139,6 +142,68 @@ def test_damaged_weights_raise_and_write_nothing(folder):
 def test_bad_arguments_raise_before_anything_is_read_from_the_stream(tiny, options, error, message):
     with pytest.raises(error, match=message):
         load(tiny).stream(**({"prompt": "a"} | options))
+
+
+def test_a_batch_gives_what_its_prompts_give_alone(tmp_path, device):
+    folder = make_checkpoint(tmp_path, tie_word_embeddings=False)
+    model = load(folder, device)
+    prompts = ["A longer prompt", "", "x" * (CONTEXT - 4), "é", "y" * CONTEXT]
+    options = {"max_tokens": 10, "temperature": 0}
+    options["stop"] = model.generate(prompts[0], **options)[-4:-1]
+    alone = [model.generate(prompt, **options) for prompt in prompts]
+    assert len(set(map(len, alone))) > 2
+    assert model.generate(prompts, **options) == alone
+    assert model.generate(tuple(prompts), batch_size=2, **options) == alone
+
+
+def test_each_prompt_of_a_batch_has_draws_of_its_own(tiny):
+    model = load(tiny)
+    texts = model.generate(["a"] * 4, seed=0, max_tokens=10, batch_size=2)
+    assert len(set(texts)) == 4
+    assert texts == model.generate(["a"] * 4, seed=0, max_tokens=10, batch_size=2)
+    assert model.generate([]) == []
+    with pytest.raises(ValueError, match="prompt 1 has 81 tokens"):
+        model.generate(["a", "a" * 81])
+
+
+def test_the_text_ends_before_a_stop_string(tiny):
+    model = load(tiny)
+    whole, free = finished(model, seed=0, max_tokens=40)
+    stop = whole[12:15]
+    text, run = finished(model, seed=0, stop=["never", stop])
+    assert (text, run.text, run.stop_reason) == (whole[: whole.index(stop)], text, "stop")
+    assert len(run.tokens) < len(free.tokens)
+    # What was held back as a possible beginning comes out at the end.
+    assert model.generate("Once", seed=0, max_tokens=40, stop=whole[-2:] + "never") == whole
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1, max_size=4)))
+def test_stop_strings_do_not_depend_on_the_pieces(pieces, stops):
+    text, watcher = "".join(pieces), StopStrings(stops)
+    passed = "".join(watcher.push(piece) for piece in pieces if not watcher.found)
+    for end in range(len(text) + 1):
+        if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
+            text = text[: end - max(lengths)]
+            break
+    assert passed + watcher.finish() == text
+
+
+def test_tokens_come_one_by_one_with_their_text(tiny):
+    model = load(tiny)
+    text, whole = finished(model, seed=0, max_tokens=30)
+    run = model.stream("Once", seed=0, max_tokens=30)
+    first = next(run.by_token())
+    assert (run.tokens, run.stop_reason) == (whole.tokens[:1], None)
+    ids, pieces = zip(first, *run.by_token(), strict=True)
+    assert (list(ids), "".join(pieces), run.stop_reason) == (whole.tokens, text, "max_tokens")
+
+
+def test_a_closed_stream_writes_no_more(tiny):
+    run = load(tiny).stream("Once", seed=0)
+    first = next(run)
+    run.close()
+    assert (list(run), run.text, run.stop_reason) == ([], first, "cancelled")
 
 
 def pieces_of(tokenizer, prompt, tokens):

@@ -1,8 +1,14 @@
 import json
 
 import pytest
-from models.chats import END, SPECIAL_TOKENS, TEMPLATES, character_tokenizer, chat_tokenizer
-from transformers.utils.chat_template_utils import render_jinja_template
+from models.chats import (
+    END,
+    SPECIAL_TOKENS,
+    TEMPLATES,
+    character_tokenizer,
+    chat_tokenizer,
+    ids_of_transformers,
+)
 
 from tensorproof.models import sandbox
 from tensorproof.models.checkpoint import ChatTemplate
@@ -30,15 +36,9 @@ def answers_in(name, messages):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_ids_are_those_of_the_text_of_transformers(name):
-    def theirs(messages, answer):
-        [text], _ = render_jinja_template(
-            [messages], None, None, TEMPLATES[name], add_generation_prompt=answer, **SPECIAL_TOKENS
-        )
-        return TOKENIZER.encode(text, add_special_tokens=False).ids
-
     template = template_of(TEMPLATES[name])
-    assert template.prompt(MESSAGES[:-1]) == theirs(MESSAGES[:-1], True)
-    assert template.labelled(MESSAGES)[0] == theirs(MESSAGES, False)
+    assert template.prompt(MESSAGES[:-1]) == ids_of_transformers(name, TOKENIZER, MESSAGES[:-1])
+    assert template.labelled(MESSAGES)[0] == ids_of_transformers(name, TOKENIZER, MESSAGES, False)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,136 @@
-"""`tensorproof chat`."""
+"""`tensorproof chat`: talk with a model in its own chat template."""
+
+import io
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tensorproof.cli import model_options as shared
+from tensorproof.cli import writing
+from tensorproof.cli.common import DeviceOption, JsonOption, err, write_json
+
+if TYPE_CHECKING:
+    from tensorproof.models import Chat
+
+HELP = (
+    "/clear starts again, and /exit or Ctrl-D leaves. Ctrl-C stops an answer. "
+    "A line that ends in \\ goes on."
+)
+_COMMAND = re.compile(r"/[a-z?]+")
+_CUT_SHORT = {
+    "max_tokens": "The answer was cut short by --max-tokens.",
+    "context": "The answer was cut short: it fills the model's context.",
+}
 
 
-def chat() -> None:
-    raise NotImplementedError
+def _typed_line(prompt: str) -> str:
+    if not sys.stdin.isatty():
+        return input()
+    if sys.stdout.isatty():
+        return input(prompt)
+    err.print(prompt, end="")  # The answers go to a file, and the prompts must not.
+    return input()
+
+
+def _messages() -> Iterator[str]:
+    """What the user types, as far as the end of the input."""
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  (importing it gives `input` editing and a history)
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+    while True:
+        lines: list[str] = []
+        try:
+            while (line := _typed_line("... " if lines else ">>> ")).endswith("\\"):
+                lines.append(line[:-1])
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+            err.print("\nCtrl-D leaves.")
+        except EOFError:
+            if sys.stdin.isatty():
+                err.print()
+            yield "\n".join(lines)
+            return
+        else:
+            yield "\n".join([*lines, line])
+
+
+def _answer(conversation: "Chat", message: str) -> dict[str, Any]:
+    dropped = conversation.dropped
+    answer = conversation.stream(message)
+    try:
+        writing.print_generation(answer)
+    except KeyboardInterrupt:
+        if not sys.stdin.isatty():
+            raise
+        answer.close()
+    if conversation.dropped > dropped:
+        err.print(f"To fit the context, the oldest {conversation.dropped} messages are left out.")
+    if answer.stop_reason in _CUT_SHORT:
+        err.print(_CUT_SHORT[answer.stop_reason])
+    return {"message": message, "text": answer.text} | writing.figures_of(answer)
+
+
+def _converse(conversation: "Chat", turns: list[dict[str, Any]]) -> None:
+    for message in filter(str.strip, _messages()):
+        command = message.strip().lower()
+        if command in ("/exit", "/quit", "/bye"):
+            return
+        if command == "/clear":
+            conversation.clear()
+            err.print("The conversation is cleared.")
+        elif _COMMAND.fullmatch(command):
+            unknown = "" if command in ("/help", "/?") else f"There is no command {command}. "
+            err.print(unknown + HELP, soft_wrap=True)
+        else:
+            try:
+                turns.append(_answer(conversation, message))
+            except ValueError as error:
+                # A person can try other words. A script must know that an answer is missing.
+                if not sys.stdin.isatty():
+                    raise
+                err.print(f"tensorproof: {error}", soft_wrap=True)
+
+
+def chat(
+    context: typer.Context,
+    model: shared.ModelArgument,
+    system: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="The system prompt.", show_default="the template's"),
+    ] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")] = 1024,
+    temperature: writing.TemperatureOption = 1.0,
+    top_k: writing.TopKOption = None,
+    top_p: writing.TopPOption = 1.0,
+    seed: writing.SeedOption = None,
+    stop: writing.StopOption = None,
+    json_schema: writing.SchemaOption = None,
+    free_whitespace: writing.WhitespaceOption = False,
+    regex: writing.RegexOption = None,
+    grammar: writing.GrammarOption = None,
+    dtype: shared.DtypeOption = None,
+    compute: shared.ComputeOption = None,
+    adapter: shared.AdapterOption = None,
+    device: DeviceOption = "auto",
+    json: JsonOption = None,
+) -> None:
+    """Talk with a model. Each line of standard input is a message, or /clear, /help or /exit."""
+    options = writing.options_in(context)
+    loaded = shared.load_model(model, device, dtype, compute, adapter)
+    conversation = loaded.chat(system, **options)
+    if sys.stdin.isatty():
+        err.print(f"Chatting with {model} on {loaded.device}. {HELP}", soft_wrap=True)
+
+    turns: list[dict[str, Any]] = []
+    try:
+        _converse(conversation, turns)
+    finally:
+        if json is not None:
+            write_json(json, {"format": 1, "model": model, "device": loaded.device, "turns": turns})

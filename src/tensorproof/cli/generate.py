@@ -1,101 +1,95 @@
 """`tensorproof generate`: continue a prompt with a GPT checkpoint."""
 
 import sys
+import time
+from json import dumps
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tensorproof.cli.common import (
-    DeviceOption,
-    JsonOption,
-    UsageError,
-    choose_device,
-    err,
-    write_json,
-)
+from tensorproof.cli import model_options as shared
+from tensorproof.cli import writing
+from tensorproof.cli.common import DeviceOption, JsonOption, UsageError, err, write_json
 
 if TYPE_CHECKING:
-    from tensorproof.models import Generation
+    from tensorproof.models import Model
+    from tensorproof.models.options import Options
 
 
-def _write(text: str) -> None:
-    """Always UTF-8: a model may write any character, whatever the locale can spell."""
-    sys.stdout.buffer.write(text.encode())
-    sys.stdout.buffer.flush()
+def _continue_one(model: "Model", prompt: str, options: "Options") -> dict[str, Any]:
+    generation = model.stream(prompt, **options)
+    # A reader wants the whole sentence, and a pipe only the result.
+    if sys.stdout.isatty():
+        shared.write_text(prompt)
+    writing.print_generation(generation)
 
-
-def _figures(generation: "Generation") -> dict[str, Any]:
-    # The first token comes out of the prefill.
-    decoded = len(generation.tokens) - 1
-    return {
-        "prompt_tokens": len(generation.prompt_tokens),
-        "new_tokens": len(generation.tokens),
-        "stop_reason": generation.stop_reason,
-        "prefill_seconds": generation.prefill_seconds,
-        "decode_seconds": generation.decode_seconds,
-        "decode_tokens_per_second": decoded / generation.decode_seconds if decoded > 0 else None,
-    }
-
-
-def _rate_line(figures: dict[str, Any], device: str) -> str:
+    figures = writing.figures_of(generation)
+    if generation.stop_reason == "context":
+        err.print(f"Stopped: the model's context of {model.context} tokens is full.")
     read = f"{figures['prompt_tokens']} read in {figures['prefill_seconds']:.2f} s"
     written = f"{figures['new_tokens']} written"
     if rate := figures["decode_tokens_per_second"]:
         written += f" at {rate:.1f} a second"
-    return f"Tokens on {device}: {read}, {written}"
+    err.print(f"Tokens on {model.device}: {read}, {written}", soft_wrap=True)
+    return {"text": generation.text} | figures
+
+
+def _continue_each(model: "Model", prompts: list[str], options: "Options") -> dict[str, Any]:
+    start = time.perf_counter()
+    texts = model.generate(prompts, **options)
+    seconds = time.perf_counter() - start
+    for prompt, text in zip(prompts, texts, strict=True):
+        shared.write_text(dumps({"prompt": prompt, "text": text}, ensure_ascii=False) + "\n")
+    err.print(f"Prompts on {model.device}: {len(prompts)} continued in {seconds:.2f} s")
+    return {"texts": texts, "seconds": seconds}
 
 
 def generate(
-    model: Annotated[
-        str, typer.Argument(help="A checkpoint's folder, or its name on the Hugging Face Hub.")
-    ],
-    prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
-    max_tokens: Annotated[int, typer.Option(min=0, help="The most new tokens.")] = 128,
-    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 1.0,
-    top_k: Annotated[int | None, typer.Option(help="Draw among this many tokens.")] = None,
-    top_p: Annotated[
-        float, typer.Option(help="Draw among the fewest tokens that hold this probability.")
-    ] = 1.0,
-    seed: Annotated[int | None, typer.Option(help="Makes the draws repeat.")] = None,
-    dtype: Annotated[
-        str | None, typer.Option(help="The weights' dtype.", show_default="as stored")
+    context: typer.Context,
+    model: shared.ModelArgument,
+    prompt: shared.PromptOption = None,
+    prompt_file: shared.PromptFileOption = None,
+    batch: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Continue each line of a file, and print JSON lines."),
     ] = None,
-    compute: Annotated[
-        str | None,
-        typer.Option(help="The dtype that enters the linear layers.", show_default="float32"),
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=0, help="The most new tokens.", show_default="128, or 1024 under a constraint"
+        ),
     ] = None,
+    temperature: writing.TemperatureOption = 1.0,
+    top_k: writing.TopKOption = None,
+    top_p: writing.TopPOption = 1.0,
+    seed: writing.SeedOption = None,
+    stop: writing.StopOption = None,
+    json_schema: writing.SchemaOption = None,
+    free_whitespace: writing.WhitespaceOption = False,
+    regex: writing.RegexOption = None,
+    grammar: writing.GrammarOption = None,
+    dtype: shared.DtypeOption = None,
+    compute: shared.ComputeOption = None,
+    adapter: shared.AdapterOption = None,
     device: DeviceOption = "auto",
     json: JsonOption = None,
 ) -> None:
     """Continue a prompt, and print the new text as it is written."""
-    from tensorproof.models import load
-    from tensorproof.models.loading import compute_dtype, float_dtype
-    from tensorproof.models.sampling import check_settings
+    options = writing.options_in(context)
+    text = shared.read_prompt(prompt, prompt_file)
+    prompts = []
+    if batch is not None:
+        if prompt is not None or prompt_file is not None:
+            raise UsageError("--batch holds the prompts, so leave out --prompt and --prompt-file")
+        prompts = [line for line in shared.read_input(batch).split("\n") if line.strip()]
+        if not prompts:
+            raise ValueError(f"{batch} holds no prompt")
 
-    # Before a download or a load, which can take minutes.
-    try:
-        check_settings(temperature, top_k, top_p, seed)
-        dtypes = float_dtype("dtype", dtype), compute_dtype(compute)
-    except (TypeError, ValueError) as error:
-        raise UsageError(str(error)) from error
-
-    loaded = load(model, choose_device(device), *dtypes)
-    generation = loaded.stream(
-        prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
-    )
-    # A reader wants the whole sentence, and a pipe only the result.
-    if sys.stdout.isatty():
-        _write(prompt)
-    pieces = []
-    for piece in generation:
-        _write(piece)
-        pieces.append(piece)
-    _write("\n")
-
-    figures = _figures(generation)
-    if generation.stop_reason == "context":
-        err.print(f"Stopped: the model's context of {loaded.context} tokens is full.")
-    err.print(_rate_line(figures, loaded.device), soft_wrap=True)
+    loaded = shared.load_model(model, device, dtype, compute, adapter)
+    if prompts:
+        results = _continue_each(loaded, prompts, options)
+    else:
+        results = _continue_one(loaded, text, options)
     if json is not None:
-        report = {"format": 1, "model": model, "device": loaded.device, "text": "".join(pieces)}
-        write_json(json, report | figures)
+        write_json(json, {"format": 1, "model": model, "device": loaded.device} | results)

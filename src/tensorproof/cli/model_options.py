@@ -35,13 +35,6 @@ PromptFileOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Read the prompt from a file, or from standard input: -."),
 ]
-MaxTokensOption = Annotated[int, typer.Option(min=0, help="The most new tokens.")]
-TemperatureOption = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
-TopKOption = Annotated[int | None, typer.Option(help="Draw among this many tokens.")]
-TopPOption = Annotated[
-    float, typer.Option(help="Draw among the fewest tokens that hold this probability.")
-]
-SeedOption = Annotated[int | None, typer.Option(help="Makes the draws repeat.")]
 
 
 @contextmanager

@@ -1,16 +1,23 @@
 """The decoding loop, and its text as a stream."""
 
 import time
-from collections.abc import Collection, Generator, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from typing import Literal
 
 from tensorproof import kernels as tp
+from tensorproof.models.constraints import Constraint
 from tensorproof.models.decoder import Decoder
 from tensorproof.models.gpt import GPT
 from tensorproof.models.sampling import Sampler
-from tensorproof.models.text import Detokenizer
+from tensorproof.models.text import Detokenizer, StopStrings
 
-StopReason = Literal["eos", "max_tokens", "context"]
+StopReason = Literal["eos", "stop", "complete", "max_tokens", "context", "cancelled"]
+# Takes each row's next ids, all of one length, and gives the logits that follow them.
+Reader = Callable[[list[list[int]]], tp.Tensor]
+
+# The cache starts with room for at most this many new tokens, whatever `max_tokens` allows.
+FIRST_ROOM = 1024
 
 
 def continue_tokens(
@@ -20,8 +27,100 @@ def continue_tokens(
     decoder = Decoder(gpt, len(prompt) + count)
     ids = tp.asarray([list(prompt)], tp.int64, gpt.device)
     for _ in range(count):
-        ids = sampler(decoder.feed(ids))[:, None]
-        yield int(ids.item())
+        ids, [token] = sampler(decoder.feed(ids))
+        yield token
+
+
+class Row:
+    """One text being written. It takes tokens, spells them, and knows when to stop."""
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        *,
+        max_tokens: int,
+        room: int,
+        eos: Collection[int],
+        stops: Sequence[str],
+        speller: Detokenizer | Constraint,
+    ) -> None:
+        self.prompt = list(prompt)
+        self.unread = list(prompt)  # what the model has yet to be given
+        self.tokens: list[int] = []
+        self.pieces: list[str] = []  # the text that each token released
+        self.stop_reason: StopReason | None = None
+        self.most = min(max_tokens, room)
+        self.constraint = speller if isinstance(speller, Constraint) else None
+        self.mask = b""
+        self._limit: StopReason = "max_tokens" if max_tokens <= room else "context"
+        self._eos = eos
+        self._stops = StopStrings(stops)
+        self._speller = speller
+
+    def take(self, token: int) -> None:
+        self.tokens.append(token)
+        self.unread.append(token)
+        ends = token in self._eos
+        self.pieces.append("" if ends else self._stops.push(self._speller.push(token)))
+        if ends:
+            self._end("eos")
+        elif self._stops.found:
+            self.stop_reason = "stop"
+
+    def settle(self) -> None:
+        """Go as far as is possible without the model: through forced tokens, and to an end."""
+        constraint = self.constraint
+        if constraint and not self.stop_reason:
+            for token in constraint.forced()[: self.most - len(self.tokens)]:
+                self.take(token)
+        if self.stop_reason:
+            return
+        if constraint:
+            self.mask = constraint.mask()
+            if constraint.must_end or constraint.is_empty(self.mask):
+                return self._end("complete")
+        if len(self.tokens) == self.most:
+            if constraint and not constraint.may_end:
+                limit = "the context is full" if self._limit == "context" else "raise max_tokens"
+                raise ValueError(
+                    f"the text does not meet {constraint.what} after {self.most} tokens; {limit}"
+                )
+            self._end(self._limit)
+
+    def _end(self, reason: StopReason) -> None:
+        rest = self._stops.push(self._speller.finish()) + self._stops.finish()
+        if rest:
+            self.pieces[-1] += rest
+        self.stop_reason = "stop" if self._stops.found else reason
+
+
+def new_reader(gpt: GPT, rows: Sequence[Row]) -> Reader:
+    """Pads the rows on the left, so that their prompts end together."""
+    longest = max(len(row.prompt) for row in rows)
+    padding = [longest - len(row.prompt) for row in rows]
+    for row, count in zip(rows, padding, strict=True):
+        row.unread[:0] = [0] * count
+    room = min(max(row.most for row in rows), FIRST_ROOM)
+    decoder = Decoder(gpt, longest + room, len(rows), padding)
+    return lambda ids: decoder.feed(tp.asarray(ids, tp.int64, gpt.device))
+
+
+def write(rows: Sequence[Row], read: Reader, sampler: Sampler) -> Generator[None, None, None]:
+    """Write the rows to their ends, pausing before each pass through the model."""
+    for row in rows:
+        row.settle()
+    while going := [row for row in rows if not row.stop_reason]:
+        yield
+        # Forced tokens go in together. In a batch, as many do as every row has ready.
+        count = min(len(row.unread) for row in going)
+        logits = read([[0] * count if row.stop_reason else row.unread[:count] for row in rows])
+        masks = [(going[0] if row.stop_reason else row).mask for row in rows]
+        _, tokens = sampler(logits, masks if rows[0].constraint else ())
+        for row, token in zip(rows, tokens, strict=True):
+            del row.unread[:count]
+            if not row.stop_reason and not row.unread:
+                row.take(token)
+                row.settle()
 
 
 class Generation:
@@ -29,57 +128,73 @@ class Generation:
 
     Attributes:
         prompt_tokens: The ids that the model read first.
-        tokens: The ids drawn so far, the end-of-text token included.
-        stop_reason: "eos", "max_tokens" or "context", or None until the last token is drawn.
+        tokens: The ids written so far, the end-of-text token included.
+        stop_reason: None until the end. Then "eos", "stop" for a stop string, "complete" where a
+            grammar allows no more, "max_tokens", "context", or "cancelled" by `close` or an error.
         prefill_seconds: The time taken to read the prompt and draw the first token.
         decode_seconds: The time taken to draw the others.
     """
 
-    def __init__(
-        self,
-        gpt: GPT,
-        prompt: Sequence[int],
-        *,
-        max_tokens: int,
-        sampler: Sampler,
-        detokenizer: Detokenizer,
-        eos: Collection[int],
-    ) -> None:
-        room = gpt.config.context - len(prompt)
-        self.prompt_tokens = list(prompt)
+    def __init__(self, row: Row, read: Reader, sampler: Sampler) -> None:
+        self.prompt_tokens = row.prompt
         self.tokens: list[int] = []
         self.stop_reason: StopReason | None = None
         self.prefill_seconds = 0.0
         self.decode_seconds = 0.0
-        self._source = continue_tokens(gpt, prompt, min(max_tokens, room), sampler)
-        self._limit: StopReason = "max_tokens" if max_tokens <= room else "context"
-        self._detokenizer = detokenizer
-        self._eos = eos
+        self._row = row
+        self._steps = write([row], read, sampler)
+        self._passes = self._tokens_by_prefill = 0
+        self._ready: deque[tuple[int, str]] = deque()
+        self._failed = False
+
+    @property
+    def text(self) -> str:
+        """The text written so far."""
+        return "".join(self._row.pieces[: len(self.tokens)])
 
     def __iter__(self) -> "Generation":
         return self
 
     def __next__(self) -> str:
-        while self.stop_reason is None:
-            token = self._draw()
-            if token is None or token in self._eos:
-                self.stop_reason = self._limit if token is None else "eos"
-                self._source.close()  # frees the cache
-                text = self._detokenizer.finish()
-            else:
-                text = self._detokenizer.push(token)
-            if text:
-                return text
+        for _, piece in self.by_token():
+            if piece:
+                return piece
         raise StopIteration
 
-    def _draw(self) -> int | None:
-        start = time.perf_counter()
-        token = next(self._source, None)
-        if token is None:
-            return None
-        if self.tokens:
-            self.decode_seconds += time.perf_counter() - start
-        else:
-            self.prefill_seconds = time.perf_counter() - start
-        self.tokens.append(token)
-        return token
+    def by_token(self) -> Iterator[tuple[int, str]]:
+        """Each new token's id, with the text that it completes, which may be empty."""
+        while self._ready or self._advance():
+            token, piece = self._ready.popleft()
+            self.tokens.append(token)
+            if not self._ready:
+                self.stop_reason = self._row.stop_reason
+            yield token, piece
+
+    def close(self) -> None:
+        """Write no more, and let go of the cache."""
+        self._steps.close()
+        self._ready.clear()
+        self.stop_reason = self.stop_reason or "cancelled"
+
+    def _advance(self) -> bool:
+        row, known = self._row, len(self.tokens)
+        while not self.stop_reason and len(row.tokens) == known:
+            start = time.perf_counter()
+            try:
+                next(self._steps, None)
+            except BaseException as error:
+                self._failed = isinstance(error, Exception)
+                self.close()
+                raise
+            # The first step ends before the model has run, and the second has read the prompt.
+            if self._passes < 2:
+                self.prefill_seconds += time.perf_counter() - start
+                self._tokens_by_prefill = len(row.tokens)
+            else:
+                self.decode_seconds += time.perf_counter() - start
+            self._passes += 1
+            if len(row.tokens) == known:
+                self.stop_reason = row.stop_reason
+        if not self.stop_reason:
+            self._ready.extend(zip(row.tokens[known:], row.pieces[known:], strict=True))
+        return bool(self._ready)

@@ -1,21 +1,34 @@
 """The public face of a loaded checkpoint."""
 
 import math
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from tensorproof import kernels as tp
+from tensorproof.models.chat import Chat
 from tensorproof.models.checkpoint import Checkpoint
 from tensorproof.models.config import parameter_shapes
-from tensorproof.models.generation import Generation
+from tensorproof.models.constraints import Constraint
+from tensorproof.models.generation import Generation, Row, new_reader, write
 from tensorproof.models.gpt import GPT
-from tensorproof.models.sampling import Sampler, check_integer
-from tensorproof.models.text import TOKENIZER_FILE, Detokenizer, encode
+from tensorproof.models.options import Options, Request
+from tensorproof.models.perplexity import Score, score
+from tensorproof.models.sampling import check_integer
+from tensorproof.models.text import (
+    TOKENIZER_FILE,
+    Detokenizer,
+    check_ids,
+    check_size,
+    check_text,
+    encode,
+    encoding_of,
+)
+from tensorproof.models.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-DEFAULT_MAX_TOKENS = 128
+DEFAULT_BATCH_SIZE = 16
 
 
 class Model:
@@ -25,6 +38,7 @@ class Model:
         self._checkpoint = checkpoint
         self._gpt = gpt
         self._tokenizer = tokenizer
+        self._vocabularies: dict[frozenset[int], Vocabulary] = {}  # by their end tokens
 
     def __repr__(self) -> str:
         count = sum(map(math.prod, parameter_shapes(self._gpt.config).values()))
@@ -71,59 +85,140 @@ class Model:
         self._check_fits("the input", tensor.shape[1])
         return self._gpt(tensor)
 
+    @overload
+    def generate(self, prompt: str, **options: Unpack[Options]) -> str: ...
+
+    @overload
     def generate(
         self,
-        prompt: str,
+        prompt: list[str] | tuple[str, ...],
         *,
-        max_tokens: int = DEFAULT_MAX_TOKENS,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-    ) -> str:
-        """The text that follows `prompt`, without the prompt.
+        batch_size: int = ...,
+        **options: Unpack[Options],
+    ) -> list[str]: ...
 
-        It ends at the end-of-text token, after `max_tokens` or where the context is full.
-        `temperature=0` is greedy. `top_k` keeps the likeliest tokens, and `top_p` then the fewest
-        of those that hold that share of their probability. A `seed` makes the draws repeat.
-        """
-        pieces = self.stream(
-            prompt,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            seed=seed,
-        )
-        return "".join(pieces)
-
-    def stream(
+    def generate(
         self,
-        prompt: str,
+        prompt: str | list[str] | tuple[str, ...],
         *,
-        max_tokens: int = DEFAULT_MAX_TOKENS,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-    ) -> Generation:
-        """As `generate`, but an iterator over the text as it is written."""
-        check_integer("max_tokens", max_tokens, 0)
-        sampler = Sampler(self.device, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        **options: Unpack[Options],
+    ) -> str | list[str]:
+        """The text that follows `prompt`, without the prompt. A list of prompts gives a list.
+
+        It ends at the end-of-text token, or where the context is full, or as these say:
+
+        Args:
+            max_tokens: The most new tokens: 128, or 1,024 under a schema, regex or grammar.
+            temperature: Divides the logits. 0 is greedy.
+            top_k: Then keeps this many of the likeliest tokens.
+            top_p: Then keeps the fewest of those that hold this share of their probability.
+            seed: Makes the draws repeat.
+            stop: A string, or several. The text ends before the first to appear.
+            json_schema: A dict. The text is JSON that meets it, or else ValueError is raised.
+            free_whitespace: Lets the model lay that JSON out, in place of ", " and ": ".
+            regex: A regular expression that the whole text matches.
+            grammar: A grammar in Lark or GBNF that the text follows.
+            batch_size: The most prompts that go through the model together.
+        """
+        check_integer("batch_size", batch_size, 1)
+        if not isinstance(prompt, list | tuple):
+            return "".join(self.stream(prompt, **options))
+        request = Request.of(options)
+        sampler = request.sampler(self.device)
+        prompts = [self._prompt_ids(text, f"prompt {i}") for i, text in enumerate(prompt)]
+        # Prompts of like length need the least padding.
+        order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
+        texts = [""] * len(prompts)
+        for start in range(0, len(order), batch_size):
+            places = order[start : start + batch_size]
+            rows = [self._row(prompts[i], request, self.context - len(prompts[i])) for i in places]
+            for _ in write(rows, new_reader(self._gpt, rows), sampler):
+                pass
+            for place, row in zip(places, rows, strict=True):
+                texts[place] = "".join(row.pieces)
+        return texts
+
+    def stream(self, prompt: str, **options: Unpack[Options]) -> Generation:
+        """As `generate` for one prompt, but an iterator over the text as it is written."""
+        request = Request.of(options)
+        ids = self._prompt_ids(prompt, "the prompt")
+        row = self._row(ids, request, self.context - len(ids))
+        return Generation(row, new_reader(self._gpt, [row]), request.sampler(self.device))
+
+    def chat(
+        self,
+        system: str | None = None,
+        *,
+        messages: Sequence[Mapping[str, Any]] = (),
+        **options: Unpack[Options],
+    ) -> Chat:
+        """A conversation that goes on from `messages`. The options are those of `generate`."""
+        if system is not None:
+            check_text(system, "the system prompt")
+            messages = [{"role": "system", "content": system}, *messages]
+        return Chat(self, messages, options)
+
+    def perplexity(
+        self,
+        text: str,
+        *,
+        window: int | None = None,
+        stride: int | None = None,
+        lines: bool = False,
+    ) -> float:
+        """The exponential of the mean loss over every token of `text` but the first.
+
+        The model reads `window` tokens at a time (its context, up to 2,048), and moves on by
+        `stride` (the window). With `lines`, each line is a document between BOS and EOS.
+        """
+        return self._score(text, window, stride, lines).perplexity
+
+    def _score(
+        self, text: str, window: int | None, stride: int | None, lines: bool, **watch: Any
+    ) -> Score:
+        tokenizer = self._required_tokenizer()
+        check_text(text, "the text")
+        check_size(len(text), "the text")
+        if lines:
+            bos, eos = self._opening(), self._checkpoint.eos[:1]
+            texts = filter(str.strip, text.splitlines())
+            documents = [[*bos, *encoding_of(tokenizer, t, False).ids, *eos] for t in texts]
+        else:
+            documents = [encode(tokenizer, text)]
+            bos = [token for token in documents[0][:1] if [token] == self.encode("")[:1]]
+        for ids in documents:
+            check_ids(ids, self._gpt.config.vocab_size)
+        return score(self._gpt, documents, window, stride, bos=bos, **watch)
+
+    def _prompt_ids(self, prompt: str, what: str) -> list[int]:
+        check_text(prompt, what)
+        check_size(len(prompt), what)
         ids = self.encode(prompt) or self._opening()
-        self._check_fits("the prompt", len(ids))
-        if max(ids) >= self._gpt.config.vocab_size:
-            raise ValueError(
-                f"the tokenizer gave the id {max(ids)}, but the model has only "
-                f"{self._gpt.config.vocab_size} tokens"
-            )
-        return Generation(
-            self._gpt,
+        self._check_fits(what, len(ids))
+        check_ids(ids, self._gpt.config.vocab_size)
+        return ids
+
+    def _row(self, ids: list[int], request: Request, room: int, end: int | None = None) -> Row:
+        """A text to write after `ids`, which the token `end` ends as well as the model's own."""
+        tokenizer = self._required_tokenizer()
+        eos = {*self._checkpoint.eos, *(() if end is None else (end,))}
+        if request.stops:
+            # A special token has no text in which to find it.
+            added = tokenizer.get_added_tokens_decoder().items()
+            eos |= {i for i, token in added if token.special and token.content in request.stops}
+        speller: Detokenizer | Constraint = Detokenizer(tokenizer, ids)
+        if request.grammar:
+            if (key := frozenset(eos)) not in self._vocabularies:
+                self._vocabularies[key] = Vocabulary(tokenizer, self._gpt.config.vocab_size, eos)
+            speller = Constraint(request.grammar, self._vocabularies[key])
+        return Row(
             ids,
-            max_tokens=int(max_tokens),
-            sampler=sampler,
-            detokenizer=Detokenizer(self._required_tokenizer(), ids),
-            eos=self._checkpoint.eos,
+            max_tokens=request.max_tokens,
+            room=room,
+            eos=eos,
+            stops=request.stops,
+            speller=speller,
         )
 
     def _opening(self) -> list[int]:

@@ -1,16 +1,28 @@
-"""Chooses the next token from logits, on their device."""
+"""Chooses the next token from logits, on their device, in one captured call."""
 
 import math
 import numbers
 import secrets
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
 
 from tensorproof import kernels as tp
 
-# Top-p looks among this many tokens first, and among more only if they lack the mass.
-FIRST_CANDIDATES = 256
-CANDIDATE_GROWTH = 8
+# Top-p looks among this many tokens, and sorts the vocabulary only if they lack the mass.
+CANDIDATES = 1024
+# A long row is drawn from in two steps: a block of this many tokens, then a token in the block.
+BLOCK = 256
 # Settings are held within float32's range. Beyond these, they would draw the same tokens.
 SMALLEST, LARGEST = 1e-30, 1e30
+# What a row gives in place of a token, so that one read tells the host everything.
+NOT_FINITE, TOO_FEW_CANDIDATES = -1, -2
+
+# Row `b` adds -inf to those of eight logits whose bit is clear in the byte `b`.
+_PENALTIES = np.array(
+    [[0 if byte >> bit & 1 else -math.inf for bit in range(8)] for byte in range(256)], np.float32
+)
 
 
 def check_integer(name: str, value: object, low: int, high: float = math.inf) -> None:
@@ -35,8 +47,15 @@ def check_settings(temperature: float, top_k: int | None, top_p: float, seed: in
         check_integer("seed", seed, 0, 2**64 - 1)
 
 
+def not_finite(consequence: str) -> ValueError:
+    return ValueError(
+        f"the logits hold NaN or infinity, so {consequence}; "
+        "`tensorproof trace MODEL --prompt TEXT` names the layer where they begin"
+    )
+
+
 class Sampler:
-    """Applies temperature, then top-k, then top-p, and draws. Temperature 0 takes the best."""
+    """Applies a mask, temperature, top-k and top-p, and draws. Temperature 0 takes the best."""
 
     def __init__(
         self,
@@ -48,60 +67,110 @@ class Sampler:
         seed: int | None = None,
     ) -> None:
         check_settings(temperature, top_k, top_p, seed)
-        self._greedy = temperature == 0
-        self._temperature = float(min(max(temperature, SMALLEST), LARGEST))
-        self._top_k = None if top_k is None else int(top_k)
-        self._top_p = max(float(top_p), SMALLEST)
         self._key = tp.random.key(secrets.randbits(64) if seed is None else int(seed), device)
-
-    def __call__(self, logits: tp.Tensor) -> tp.Tensor:
-        """One int64 id for each row of logits [..., vocabulary]."""
-        choice = self._choose(logits)
-        # Read last, so that a lazy device computes the logits and the choice in one evaluation.
-        if not tp.all(tp.isfinite(logits)).item():
-            raise ValueError(
-                "the logits hold NaN or infinity, so no token was drawn; "
-                "the weights are damaged, or overflow their dtype"
+        self._choose = tp.capture(
+            partial(
+                _choose,
+                tp.asarray(_PENALTIES, device=device),
+                float(min(max(temperature, SMALLEST), LARGEST)) if temperature else 0.0,
+                None if top_k is None else int(top_k),
+                max(float(top_p), SMALLEST),
             )
-        return choice
+        )
 
-    def _choose(self, logits: tp.Tensor) -> tp.Tensor:
-        if self._greedy:
-            return tp.argmax(logits, axis=-1)
+    def __call__(
+        self, logits: tp.Tensor, masks: Sequence[bytes] = ()
+    ) -> tuple[tp.Tensor, list[int]]:
+        """A token for each row of logits [batch, vocabulary], as ids [batch, 1] and as a list.
 
-        shortlists = []  # Each holds positions in the one before it, the first in the vocabulary.
-        if self._top_k is not None and self._top_k < logits.shape[-1]:
-            logits, kept = tp.topk(logits, self._top_k)
-            shortlists.append(kept)
-        if self._temperature != 1:
-            # With the largest at zero, no temperature can overflow it.
-            logits = (logits - tp.max(logits, axis=-1, keepdims=True)) / self._temperature
-        if self._top_p < 1:
-            logits, kept = nucleus(logits, self._top_p)
-            shortlists.append(kept)
-
-        keys = tp.random.split(self._key)
-        self._key = keys[0]
-        choice = tp.expand_dims(tp.random.categorical(keys[1], logits), -1)
-        if shortlists:
-            choice = tp.maximum(choice, 0)  # Logits that are about to be refused draw -1.
-        for kept in reversed(shortlists):
-            choice = tp.take_along_axis(kept, choice)
-        return tp.squeeze(choice, -1)
+        A row's mask has a bit for each token, the lowest first, and one at least must be set.
+        """
+        allowed = None
+        if masks:
+            packed = np.frombuffer(b"".join(masks), np.uint8).reshape(len(masks), -1)
+            allowed = tp.asarray(packed, device=logits.device)
+        for candidates in (CANDIDATES, logits.shape[-1]):
+            ids, key = self._choose(logits, allowed, self._key, candidates)
+            tokens = [token for [token] in ids.tolist()]
+            if NOT_FINITE in tokens:
+                raise not_finite("no token was drawn")
+            if TOO_FEW_CANDIDATES not in tokens:
+                break
+        self._key = key
+        return ids, tokens
 
 
-def nucleus(logits: tp.Tensor, mass: float) -> tuple[tp.Tensor, tp.Tensor]:
-    """The log-probabilities and positions of the likeliest tokens, best first.
+def _choose(
+    penalties: tp.Tensor,
+    temperature: float,
+    top_k: int | None,
+    top_p: float,
+    logits: tp.Tensor,
+    allowed: tp.Tensor | None,
+    key: tp.Tensor,
+    candidates: int,
+) -> tuple[tp.Tensor, tp.Tensor]:
+    """Ids [batch, 1], and the next key."""
+    batch, size = logits.shape
+    peak = tp.max(logits, axis=-1, keepdims=True)
+    finite = tp.isfinite(peak) & tp.isfinite(tp.min(logits, axis=-1, keepdims=True))
+    if allowed is not None:
+        penalty = tp.reshape(tp.index_select(penalties, allowed), (batch, -1))[:, :size]
+        logits = logits + tp.cast(penalty, logits.dtype)
+    if temperature == 0:
+        return tp.where(finite, tp.argmax(logits, axis=-1, keepdims=True), NOT_FINITE), key
 
-    Those past the fewest that hold `mass` have the log-probability -inf.
+    shortlists = []  # Each holds positions in the one before it, the first in the vocabulary.
+    if top_k is not None and top_k < size:
+        logits, kept = tp.topk(logits, top_k)
+        shortlists.append(kept)
+    if temperature != 1:
+        if allowed is not None:
+            peak = tp.max(logits, axis=-1, keepdims=True)
+        # With the largest at zero, no temperature can overflow it.
+        logits = (logits - peak) / temperature
+    enough = None
+    if top_p < 1:
+        logits, kept, enough = _nucleus(logits, top_p, candidates)
+        shortlists.append(kept)
+
+    keys = tp.random.bits(key, (3, 2))
+    choice = _draw(logits, keys[1], keys[2])
+    for kept in reversed(shortlists):
+        choice = tp.take_along_axis(kept, choice)
+    if enough is not None:
+        choice = tp.where(enough, choice, TOO_FEW_CANDIDATES)
+    return tp.where(finite, choice, NOT_FINITE), keys[0]
+
+
+def _nucleus(
+    logits: tp.Tensor, mass: float, candidates: int
+) -> tuple[tp.Tensor, tp.Tensor, tp.Tensor | None]:
+    """The likeliest logits, with -inf past the fewest that hold `mass`, and their positions.
+
+    If those are not all the logits, the third result says for each row whether they hold `mass`.
     """
-    log_probabilities = tp.log_softmax(logits)
     size = logits.shape[-1]
-    count = min(FIRST_CANDIDATES, size)
-    while True:
-        best, positions = tp.topk(log_probabilities, count)
-        probabilities = tp.exp(best)
-        held = tp.cumsum(probabilities)
-        if count == size or tp.all(held[..., -1] >= mass).item():
-            return tp.where(held - probabilities < mass, best, -math.inf), positions
-        count = min(count * CANDIDATE_GROWTH, size)
+    best, positions = tp.topk(logits, min(candidates, size))
+    # Around the peak, since a logarithm of the sum near 819 would be rounded to 6e-5.
+    peak = best[:, :1]
+    best = best - peak
+    probabilities = tp.exp(best - tp.logsumexp(logits - peak, axis=-1, keepdims=True))
+    held = tp.cumsum(probabilities)
+    enough = held[:, -1:] >= mass if candidates < size else None
+    return tp.where(held - probabilities < mass, best, -math.inf), positions, enough
+
+
+def _draw(logits: tp.Tensor, key: tp.Tensor, block_key: tp.Tensor) -> tp.Tensor:
+    """Positions [batch, 1]. Blocks need a hundredth of the noise, which is most of the cost."""
+    batch, size = logits.shape
+    if size <= CANDIDATES:
+        # Logits that are about to be refused draw -1, which no index may be.
+        return tp.maximum(tp.random.categorical(key, logits), 0)[:, None]
+    if missing := -size % BLOCK:
+        padding = tp.full((batch, missing), -math.inf, logits.dtype, logits.device)
+        logits = tp.concat([logits, padding], axis=1)
+    blocks = tp.reshape(logits, (batch, -1, BLOCK))
+    block = tp.maximum(tp.random.categorical(block_key, tp.logsumexp(blocks, axis=-1)), 0)[:, None]
+    rows = tp.take_along_axis(blocks, tp.broadcast_to(block[..., None], (batch, 1, BLOCK)), axis=1)
+    return block * BLOCK + tp.maximum(tp.random.categorical(key, rows), 0)

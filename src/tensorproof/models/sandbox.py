@@ -9,7 +9,8 @@ from jinja2 import Template, TemplateError, ext, nodes, pass_context, sandbox
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 
-MOST_CHARACTERS = 2**24
+from tensorproof.models.text import MOST_CHARACTERS
+
 MOST_STEPS = 10**6
 # The variable that is written on each side of a {% generation %} block.
 BLOCK_EDGE = "generation_block_edge"
@@ -68,7 +69,8 @@ class Sandbox(sandbox.ImmutableSandboxedEnvironment):
         for loop in list(tree.find_all(nodes.For)):
             step = nodes.Filter(nodes.Const(0), "metered", [], [], None, None)
             loop.body.insert(0, nodes.ExprStmt(step).set_lineno(loop.lineno))
-        self._template: Template = self.from_string(tree.set_environment(self))
+        tree.set_environment(self)
+        self._template: Template = self.from_string(tree)
 
     def _metered(self, value: Any) -> Any:
         self._steps += 1

@@ -133,3 +133,14 @@ class Template:
             return Frame(opening, after, None)
         start, shortness, token_id = min(places)
         return Frame(opening, after[: start - shortness], token_id)
+
+    @cached_property
+    def stops(self) -> tuple[str, ...]:
+        """Where no token ends an answer: the text that goes on to the user's next words."""
+        if self.frame.end_token is not None:
+            return ()
+        try:
+            parts = self.render([_QUESTION, _ANSWER, {**_QUESTION, "content": MARK}]).split(MARK)
+        except ValueError:
+            return ()
+        return tuple(filter(None, (part.rstrip() or part for part in parts[1:-1])))

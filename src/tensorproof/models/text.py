@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 TOKENIZER_FILE = "tokenizer.json"
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 CHARACTERS_SHOWN = 5
+# For a text that is encoded whole, which takes some hundred bytes a character.
+MOST_CHARACTERS = 2**24
 
 
 def read_tokenizer(source: Source) -> "Tokenizer | None":
@@ -66,6 +68,18 @@ def encode(tokenizer: "Tokenizer", text: str, what: str = "the prompt") -> list[
     return ids
 
 
+def check_size(characters: int, what: str) -> None:
+    if characters > MOST_CHARACTERS:
+        raise ValueError(f"{what} has {characters:,} characters; the limit is {MOST_CHARACTERS:,}")
+
+
+def check_ids(ids: Sequence[int], vocabulary: int) -> None:
+    if max(ids, default=0) >= vocabulary:
+        raise ValueError(
+            f"the tokenizer gave the id {max(ids)}, but the model has only {vocabulary} tokens"
+        )
+
+
 def encoding_of(tokenizer: "Tokenizer", text: str, add_special_tokens: bool = True) -> "Encoding":
     """Raises for a character that the tokenizer has no token for."""
     from tokenizers.models import BPE
@@ -87,9 +101,13 @@ def _refuse_unknown_characters(tokenizer: "Tokenizer", text: str) -> None:
         for token in tokenizer.get_added_tokens_decoder().values():
             text = text.replace(token.content, "")
         if found := sorted(unknown.intersection(text), key=text.index):
-            names = ", ".join(f"{c!r} (U+{ord(c):04X})" for c in found[:CHARACTERS_SHOWN])
-            more = ", ..." if len(found) > CHARACTERS_SHOWN else ""
-            raise ValueError(f"the model's tokenizer has no token for {names}{more}")
+            raise ValueError(no_token_for(found))
+
+
+def no_token_for(characters: Sequence[str]) -> str:
+    names = ", ".join(f"{c!r} (U+{ord(c):04X})" for c in characters[:CHARACTERS_SHOWN])
+    more = ", ..." if len(characters) > CHARACTERS_SHOWN else ""
+    return f"the model's tokenizer has no token for {names}{more}"
 
 
 def _spells(tokenizer: "Tokenizer", character: str) -> bool:
@@ -132,4 +150,30 @@ class Detokenizer:
         """The text still held, less a last character that was cut short."""
         text = self._held_text().removesuffix(REPLACEMENT)
         self._held = []
+        return text
+
+
+class StopStrings:
+    """Passes text on as far as the first stop string, and holds back what may begin one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.found = False
+        self._stops = stops
+        self._held = ""
+
+    def push(self, piece: str) -> str:
+        text, self._held = self._held + piece, ""
+        # The one that ends first, so that the result does not depend on where the pieces break.
+        places = [(text.find(s) + len(s), text.find(s)) for s in self._stops if s in text]
+        if places:
+            self.found = True
+            return text[: min(places)[1]]
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                self._held = text[start:]
+                return text[:start]
+        return text
+
+    def finish(self) -> str:
+        text, self._held = self._held, ""
         return text
