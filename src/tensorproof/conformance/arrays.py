@@ -1,6 +1,7 @@
 """A case's operands as another library's arrays, in the same layout, and its results back."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any, ClassVar
@@ -15,6 +16,7 @@ from tensorproof.conformance.contracts.layouts import (
     Squeeze,
     Step,
 )
+from tensorproof.conformance.contracts.model import Arguments
 from tensorproof.conformance.subject import Subject
 from tensorproof.kernels.errors import DeviceError
 
@@ -26,6 +28,7 @@ class Arrays(ABC):
     module_name: ClassVar[str]
     requirement: ClassVar[str]
     type_name: ClassVar[str] = "ndarray"
+    has_gradients: ClassVar[bool] = False
 
     def __init__(self, device: str | None = None) -> None:
         try:
@@ -70,6 +73,12 @@ class Arrays(ABC):
 
     def is_dense(self, tensor: Any) -> bool:
         return bool(tensor.flags.c_contiguous)
+
+    def differentiate(
+        self, fn: Callable[..., Any], tensors: Sequence[Any], cotangent: Any
+    ) -> tuple[Any, ...]:
+        """`fn(*tensors)`, then the gradients of its sum with `cotangent` for weights."""
+        raise NotImplementedError(f"{self.name} has no gradients")
 
     def active(self) -> AbstractContextManager[Any]:
         """Makes the device the one on which the library's calls run."""
@@ -120,6 +129,7 @@ class _NumPy(Arrays):
 class _Torch(Arrays):
     name = module_name = requirement = "torch"
     type_name = "Tensor"
+    has_gradients = True
 
     def _choose(self, device: str | None) -> str:
         torch = self.module
@@ -164,6 +174,15 @@ class _Torch(Arrays):
     def is_dense(self, tensor: Any) -> bool:
         return bool(tensor.is_contiguous())
 
+    def differentiate(
+        self, fn: Callable[..., Any], tensors: Sequence[Any], cotangent: Any
+    ) -> tuple[Any, ...]:
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        with self.module.enable_grad():
+            result = fn(*leaves)
+        self._require(result)
+        return result, *self.module.autograd.grad(result, leaves, cotangent, materialize_grads=True)
+
     def active(self) -> AbstractContextManager[Any]:
         on_cuda = self.device.startswith("cuda")
         return self.module.cuda.device(self.device) if on_cuda else nullcontext()
@@ -181,6 +200,7 @@ class _Torch(Arrays):
 class _Mlx(Arrays):
     name, module_name, requirement = "mlx", "mlx.core", "tensorproof[mlx]"
     type_name = "array"
+    has_gradients = True
 
     def _choose(self, device: str | None) -> str:
         mx = self.module
@@ -212,6 +232,12 @@ class _Mlx(Arrays):
 
     def is_dense(self, tensor: Any) -> bool:
         return self.read(tensor).flags.c_contiguous
+
+    def differentiate(
+        self, fn: Callable[..., Any], tensors: Sequence[Any], cotangent: Any
+    ) -> tuple[Any, ...]:
+        (result,), gradients = self.module.vjp(fn, list(tensors), [cotangent])
+        return result, *gradients
 
     def active(self) -> AbstractContextManager[Any]:
         mx = self.module
@@ -277,6 +303,19 @@ class ArraysSubject(Subject):
 
     def view(self, tensor: Any, step: Step) -> Any:
         return self.arrays.view(tensor, step)
+
+    def differentiate(
+        self, op: str, arguments: Arguments, varied: Sequence[int], cotangent: Any
+    ) -> tuple[Any, ...]:
+        kind = self.arrays.array_type
+
+        def first_result(*tensors: Any) -> Any:
+            others = dict(zip(varied, tensors, strict=True))
+            results = self.call(op, arguments.substitute(kind, others))
+            return results[0] if isinstance(results, tuple) else results
+
+        operands = arguments.find(kind)
+        return self.arrays.differentiate(first_result, [operands[n] for n in varied], cotangent)
 
     def read(self, tensor: Any) -> Array:
         return self.arrays.read(tensor)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.model import CHECKS, Case, Cell
+from tensorproof.conformance.contracts.model import CHECKS, GRADIENT, Case, Cell
 from tensorproof.conformance.deep import calls, exhaustive, huge
 from tensorproof.kernels.dtypes import as_dtype
 
@@ -46,7 +46,7 @@ def select(
         and (not wanted_checks or job.cell.check in wanted_checks)
     ]
     if not jobs:
-        defined = (_what_there_is(op, deep) for op in sorted(wanted_ops))
+        defined = (_what_there_is(op, wanted_checks, deep) for op in sorted(wanted_ops))
         raise ValueError("; ".join(("no cell matches all the filters", *list(defined)[:1])))
     return jobs
 
@@ -71,7 +71,14 @@ def _cells(op: str, deep: Iterable[str]) -> Iterator[Cell]:
         yield from _DEEP[check].cells(op, check)
 
 
-def _what_there_is(op: str, deep: Sequence[str]) -> str:
+def _what_there_is(op: str, checks: Collection[str], deep: Sequence[str]) -> str:
+    if GRADIENT in checks and len(checks) == 1:
+        has_one = CONTRACTS[op].gradient is not None
+        return (
+            f"{op} has a gradient check only in floats"
+            if has_one
+            else f"{op} has no gradient check"
+        )
     if not deep:
         return f"{op} takes {', '.join(CONTRACTS[op].dtypes)}"
     dtypes = dict.fromkeys(cell.dtype for cell in _cells(op, deep) if cell.check in deep)

@@ -10,7 +10,7 @@ from tensorproof.conformance.authors.binding import Binding
 from tensorproof.conformance.authors.outcome import CheckResult, Findings, Worst
 from tensorproof.conformance.authors.subject import Declined, FunctionSubject, name_of_function
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.model import PLAIN, Case, Cell
+from tensorproof.conformance.contracts.model import GRADIENT, PLAIN, Case, Cell
 from tensorproof.conformance.judge import Trial, record
 from tensorproof.conformance.report import Report
 from tensorproof.conformance.results import CellResult, Failure
@@ -39,10 +39,10 @@ def check(
     for the rest. It may return NotImplemented to leave a case out. If it raises, the cell fails.
 
     `dtypes` defaults to all that the op takes, and `checks` to values, contiguity, overflow and
-    special. `cases` picks ids from a printed result. `arrays` is "numpy", "torch", "cupy" or "mlx",
-    on `device`. `mixed` adds second operands of another float dtype, like float32 weights for
-    float16 data; by default they come only when `dtypes` is not given. `flushes_subnormals` allows
-    `fn` to read and write subnormals as zero.
+    special; "gradient" differentiates `fn` with torch or MLX. `cases` picks ids from a printed
+    result. `arrays` is "numpy", "torch", "cupy" or "mlx", on `device`. `mixed` adds second operands
+    of another float dtype, like float32 weights for float16 data; by default they come only when
+    `dtypes` is not given. `flushes_subnormals` allows `fn` to read and write subnormals as zero.
     """
     if not isinstance(op, str):
         raise TypeError(f"check: op is a name, like 'softmax', not a {type(op).__name__}")
@@ -50,6 +50,8 @@ def check(
         raise TypeError(f"check: fn must be callable, and a {type(fn).__name__} is not")
     jobs = _jobs(op, dtypes, checks, cases, dtypes is None if mixed is None else mixed)
     binding, library = Binding(op, fn), arrays_of(arrays, device)
+    if not library.has_gradients and any(job.cell.check == GRADIENT for job in jobs):
+        raise ValueError(f'check: {library.name} has no gradients; pass arrays="torch" or "mlx"')
     findings, started = Findings(op, held_to=binding.not_taken), time.perf_counter()
     for job in jobs:
         subject = FunctionSubject(fn, binding, library, job.cell.dtype, flushes_subnormals)

@@ -6,7 +6,7 @@ from random import Random
 
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.model import Case, Cell
-from tensorproof.conformance.deep import computing, moving, quantized
+from tensorproof.conformance.deep import backward, computing, moving, quantized
 from tensorproof.conformance.deep.choices import Choices, Made, TooLargeError, name_of, parse
 from tensorproof.conformance.deep.draft import Draft
 
@@ -15,6 +15,7 @@ GENERATORS: dict[str, Callable[[Draft], Case]] = {
     **moving.GENERATORS,
     **computing.GENERATORS,
     **quantized.GENERATORS,
+    **backward.GENERATORS,
 }
 
 

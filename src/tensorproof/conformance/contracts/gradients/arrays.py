@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from tensorproof.conformance.contracts.bounds import Growth, K, unit
-from tensorproof.conformance.contracts.data import Fill, integers, noise, normal, planted, stored
+from tensorproof.conformance.contracts.data import (
+    Fill,
+    any_bits,
+    integers,
+    noise,
+    normal,
+    planted,
+    stored,
+)
 from tensorproof.conformance.contracts.dtypes import Array, Shape, name_of, wide
 from tensorproof.conformance.contracts.model import Cases, Cell, Gradient, Input, case, given
 
@@ -152,6 +160,24 @@ def _products(cell: Cell) -> Cases:
         yield case("many-rows", Input(cell.dtype, (5, _MANY // 5, 3)), weight).holding(0)
 
 
+def _quantized_products(cell: Cell) -> Cases:
+    """Only x has a gradient. Rounded activations have no slope that a difference could show."""
+    options = {"out_dtype": cell.to_dtype} if cell.to_dtype else {}
+    per_group = Input(cell.with_dtype or cell.dtype, (19, 2), normal(0.05))
+    for bits, rows, parameters in ((4, (2, 1), [per_group] * 2), (8, (), [per_group])):
+        x, codes = Input(cell.dtype, (*rows, 32)), Input("uint32", (19, bits), any_bits)
+        yield case(f"{bits}-bit", x, codes, *parameters, bits=bits, **options).holding(2, 3)
+
+
+def _of_quantized(
+    g: Array, x: Array, codes: Array, scales: Array, *biases: Array, **of: Any
+) -> Any:
+    """A weight is the sum of two terms, which may cancel."""
+    terms = np.abs(wide(scales)) * 2 ** of["bits"] + sum(np.abs(wide(bias)) for bias in biases)
+    size = (np.abs(wide(g)) @ terms).repeat(x.shape[-1] // scales.shape[1], -1)
+    return [(x, lambda c: 2 * unit(name_of(x)) * size)]
+
+
 _LAYOUT = ("reshape", "permute", "broadcast_to", "squeeze", "expand_dims", "contiguous")
 _MOVES = {
     **dict.fromkeys(_LAYOUT, _layout),
@@ -171,4 +197,7 @@ GRADIENTS = {
     "var": Gradient(_reductions(normal(1, 2)), K["var"], cancellation=_of_var),
     "logsumexp": Gradient(_reductions(normal(2)), cancellation=_of_logsumexp),
     "matmul": Gradient(_products, 1, is_linear=True),
+    "quantized_matmul": Gradient(
+        _quantized_products, 1, is_linear=True, cancellation=_of_quantized
+    ),
 }

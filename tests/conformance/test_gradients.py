@@ -1,0 +1,235 @@
+"""The `gradient` check can fail, is fair to others' gradients, and leaves out no op."""
+
+import numpy as np
+import pytest
+from conformance.subjects import judge
+
+import tensorproof as tp
+from tensorproof.conformance import check
+from tensorproof.conformance.contracts import CONTRACTS
+from tensorproof.conformance.contracts.bounds import GROWTH
+from tensorproof.conformance.contracts.dtypes import FLOATS
+from tensorproof.conformance.contracts.model import Input
+from tensorproof.conformance.device import DeviceSubject
+from tensorproof.conformance.judge import Trial
+from tensorproof.conformance.selection import select
+from tensorproof.kernels.gradients.rule import RULES
+from tensorproof.kernels.ops import backward
+from tensorproof.kernels.ops.backward_attention import attention_backward
+from tensorproof.kernels.ops.backward_table import BACKWARD_OPS
+
+DIFFERENTIABLE = [op for op, contract in CONTRACTS.items() if contract.gradient]
+
+
+def plainest(op, dtype):
+    cells = [job.cell for job in select([op], [dtype], ["gradient"])]
+    same = [c for c in cells if c.with_dtype in (None, dtype) and c.to_dtype in (None, dtype)]
+    return min(same, key=lambda cell: cell.index_dtype not in (None, "int64"))
+
+
+def test_every_op_from_floats_to_floats_has_the_check():
+    def takes_and_gives_floats(contract):
+        cells = (c for c in contract.cells() if c.dtype == "float32" and c.check == "values")
+        cell = next((c for c in cells if c.to_dtype in (None, "float32")), None)
+        if cell is None:
+            return False
+        trial = Trial(cell, next(iter(contract.cases(cell))))
+        takes = any(x.dtype == "float32" for x in trial.case.inputs.find(Input))
+        return takes and trial.expected[0].dtype in FLOATS
+
+    found = {op for op, contract in CONTRACTS.items() if takes_and_gives_floats(contract)}
+
+    assert found - {"bitcast", "adamw", "quantized_select", *BACKWARD_OPS} == set(DIFFERENTIABLE)
+
+
+class Skewed(DeviceSubject):
+    """Right in every result but one."""
+
+    def __init__(self, number, change):
+        super().__init__("numpy")
+        self._number, self._change = number, change
+
+    def differentiate(self, *call):
+        results = list(super().differentiate(*call))
+        results[self._number] = self._change(results[self._number])
+        return tuple(results)
+
+
+def is_caught(cell_id, subject):
+    result = judge(cell_id, subject)
+    reasons = [failure.reason for failure in result.failures]
+    return result.status == "wrong" and all(" of the gradient for input " in r for r in reasons)
+
+
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
+def test_a_gradient_that_is_slightly_off_is_caught(op):
+    """In the first operand and in the last, and at each end of the range of precisions."""
+    is_flat = op in ("round", "floor_divide")
+    for dtype, number, error in [("float32", 1, 2**-15), ("bfloat16", -1, 2**-6)]:
+        subject = Skewed(number, lambda g, error=error: g + (error if is_flat else g * error))
+
+        assert is_caught(plainest(op, dtype).id, subject), dtype
+
+
+@pytest.mark.parametrize("op", ["exp", "gelu", "matmul", "softmax", "layer_norm", "attention"])
+def test_a_float64_gradient_that_went_through_float32_is_caught(op):
+    subject = Skewed(1, lambda g: tp.cast(tp.cast(g, "float32"), "float64"))
+
+    assert is_caught(plainest(op, "float64").id, subject)
+
+
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
+def test_no_kink_or_pole_has_made_a_bound_loose(op):
+    cell = plainest(op, "float64")
+    for case in CONTRACTS[op].cases(cell):
+        for expected in Trial(cell, case).expected[1:]:
+            error = expected.error(GROWTH["random"])
+
+            assert np.all(error <= 1e-6 * np.maximum(np.abs(expected.value), 1)), case.name
+
+
+def repeats_overwrite(step, x, index, axis):
+    def of_x(g):
+        sums = backward.index_select_backward(g, index, x.shape[axis], axis)
+        counts = backward.index_select_backward(g * 0 + 1, index, x.shape[axis], axis)
+        return sums / tp.maximum(counts, 1)
+
+    return {"x": of_x}
+
+
+def rounds_its_running_total(step, x, shape):
+    def of_x(g):
+        rows = tp.reshape(g, (-1, x.size)) if x.ndim == 1 else [g]
+        return sum(rows[1:], rows[0])
+
+    return {"x": of_x}
+
+
+def forgets_that_it_was_causal(step, q, k, v, causal, *others):
+    return {("q", "k", "v"): lambda g: attention_backward(g, q, k, v, False, *others)}
+
+
+def forgets_the_mean(step, x, weight, bias, eps):
+    def pullback(g):
+        _, *parameters = backward.layer_norm_backward(g, x, weight, eps)
+        return backward.rms_norm_backward(g, x, weight, eps)[0], *parameters
+
+    return {("x", "weight", "bias"): pullback}
+
+
+def counts_ignored_rows(step, logits, targets, ignore_index, reduction):
+    def of_logits(g):
+        total = backward.cross_entropy_backward(g, logits, targets, ignore_index, reduction="sum")
+        return total / logits.shape[0]
+
+    return {"logits": of_logits}
+
+
+WRONG_RULES = {
+    "index_select/float32/by-uint8/gradient": repeats_overwrite,
+    "broadcast_to/bfloat16/gradient": rounds_its_running_total,
+    "attention/float16/gradient": forgets_that_it_was_causal,
+    "layer_norm/bfloat16/with-float32/gradient": forgets_the_mean,
+    "cross_entropy/float16/by-int32/gradient": counts_ignored_rows,
+    "matmul/float32/with-float16/to-float32/gradient": lambda step, a, b, out_dtype: {
+        "a": lambda g: g @ b,
+        "b": lambda g: a.mT @ g,
+    },
+    "gelu/float16/gradient": lambda step, x, approximate: {
+        "x": lambda g: backward.gelu_backward(g, x, False)
+    },
+    "softmax/float32/gradient": lambda step, x, axis: {
+        "x": lambda g: g * tp.softmax(x, axis) * (1 - tp.softmax(x, axis))
+    },
+    "prod/float32/gradient/zeros": lambda step, x, axis, keepdims: {
+        "x": lambda g: (g * tp.prod(x, axis))[:, None] / x
+    },
+    "max/float32/gradient/tie": lambda step, x, axis, keepdims: {
+        "x": lambda g: tp.where(x == tp.max(x), g, 0)
+    },
+    "permute/float32/gradient": lambda step, x, axes: {"x": lambda g: tp.permute(g, axes)},
+    "cumsum/float32/gradient": lambda step, x, axis: {"x": lambda g: tp.cumsum(g, axis)},
+    "silu/float32/gradient": lambda step, x: {"x": lambda g: None},
+}
+
+
+@pytest.mark.parametrize("cell_id", WRONG_RULES)
+def test_a_planted_wrong_rule_is_caught(cell_id, monkeypatch):
+    subject = DeviceSubject("cpu")
+    assert judge(cell_id, subject).status == "pass"
+
+    monkeypatch.setitem(RULES, cell_id.partition("/")[0], WRONG_RULES[cell_id])
+
+    assert is_caught(cell_id, subject)
+
+
+def test_a_cell_names_the_kernels_of_the_backward_pass():
+    assert "norm_backward" in judge("rms_norm/float32/gradient", DeviceSubject("cpu")).kernel
+
+
+@pytest.mark.filterwarnings("ignore:var")
+def test_the_gradients_of_pytorch_pass():
+    torch = pytest.importorskip("torch")
+    functional = torch.nn.functional
+    unary = "exp log log1p sqrt rsqrt sin cos tanh erf sigmoid abs relu"
+    kernels = {
+        **{op: getattr(torch, op) for op in f"{unary} multiply divide maximum".split()},
+        "pow": lambda x1, x2: NotImplemented if x2.ndim == 0 else x1**x2,
+        "matmul": lambda a, b: a @ b,
+        "silu": lambda x: functional.silu(x),
+        "gelu": lambda x, approximate: functional.gelu(
+            x, approximate="tanh" if approximate else "none"
+        ),
+        "softmax": lambda x, dim: x.softmax(dim) if x.isfinite().all() else NotImplemented,
+        "log_softmax": lambda x, dim: x.log_softmax(dim),
+        "cumsum": lambda x, dim: x.cumsum(dim),
+        "logsumexp": lambda x, dim, keepdim: x.logsumexp(0 if dim is None else dim, keepdim),
+        "var": lambda x, dim, keepdim, correction: x.var(
+            dim, correction=correction, keepdim=keepdim
+        ),
+        "rms_norm": lambda x, eps, weight=None: functional.rms_norm(x, x.shape[-1:], weight, eps),
+        "layer_norm": lambda x, eps, weight=None, bias=None: functional.layer_norm(
+            x, x.shape[-1:], weight, bias, eps
+        ),
+        "attention": lambda q, k, v, scale, mask=None: functional.scaled_dot_product_attention(
+            q, k, v, mask, scale=scale, enable_gqa=True
+        ),
+    }
+
+    for op, kernel in kernels.items():
+        check(op, kernel, "float32", "gradient", arrays="torch").raise_if_failed()
+
+
+def test_check_judges_an_authors_backward_in_pytorch():
+    torch = pytest.importorskip("torch")
+
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, kept_as):
+            context.save_for_backward(x.exp().to(kept_as))
+            return x.exp()
+
+        @staticmethod
+        def backward(context, g):
+            return g * context.saved_tensors[0], None
+
+    def checked(kept_as):
+        return check("exp", lambda x: Exp.apply(x, kept_as), "float32", "gradient", arrays="torch")
+
+    assert checked(torch.float32)
+    assert "of the gradient for input number 0 are wrong" in str(checked(torch.float16))
+
+
+def test_check_judges_an_authors_backward_in_mlx():
+    mx = pytest.importorskip("mlx.core")
+
+    def checked(kernel):
+        return check("multiply", kernel, "float32", "gradient", arrays="mlx", device="cpu")
+
+    checked(lambda a, b: a * b).raise_if_failed()
+    assert "input number 1 are wrong" in str(checked(lambda a, b: a * mx.stop_gradient(b)))
+
+
+def test_check_refuses_gradients_of_arrays_that_have_none():
+    with pytest.raises(ValueError, match="numpy has no gradients"):
+        check("exp", np.exp, checks="gradient")
