@@ -1,6 +1,7 @@
 """Running code in an interpreter of its own."""
 
 import contextlib
+import io
 import os
 import pty
 import re
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 from functools import partial
+from unittest import mock
 
 
 def run_python(*arguments, python=sys.executable, env=None, cwd=None, timeout=300):
@@ -20,6 +22,24 @@ def run_python(*arguments, python=sys.executable, env=None, cwd=None, timeout=30
         env=os.environ | (env or {}),
         cwd=cwd,
     )
+
+
+def run_here(*arguments, cwd="."):
+    """The command in this process, for what it decides at once. A new one takes over a second."""
+    from tensorproof.cli.main import main
+
+    command, status = ["tensorproof", *map(str, arguments)], None
+    with (
+        mock.patch.object(sys, "argv", command),
+        contextlib.chdir(cwd),
+        contextlib.redirect_stdout(io.StringIO()) as stdout,
+        contextlib.redirect_stderr(io.StringIO()) as stderr,
+    ):
+        try:
+            main()
+        except SystemExit as ending:
+            status = ending.code or 0
+    return subprocess.CompletedProcess(command, status, stdout.getvalue(), stderr.getvalue())
 
 
 def output_of(script, **options):

@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from processes import interrupted_once_it_shows, run_python
+from processes import interrupted_once_it_shows, run_here, run_python
 
 STALLS = ("-m", "tensorproof", "audit", "numpy", "--case", "cumsum/float16/values/ones")
 
@@ -24,7 +24,7 @@ def test_a_script_that_was_edited_is_kept(tmp_path):
 
 @pytest.mark.parametrize("other", ["--html", "--scripts"])
 def test_two_outputs_of_one_name_are_refused_before_the_run(other, tmp_path):
-    finished = run_python(*STALLS, "--json", tmp_path / "out", other, tmp_path / "out")
+    finished = run_here(*STALLS[2:], "--json", tmp_path / "out", other, tmp_path / "out")
 
     assert finished.returncode == 2
     assert "both name" in finished.stderr

@@ -5,10 +5,9 @@ torch is pinned. If a later NumPy or MLX mends one of these, take it out here an
 
 import json
 import re
-from functools import cache
 
 import pytest
-from processes import run_python
+from processes import run_here, run_python
 
 from tensorproof.conformance.arrays import arrays_of
 from tensorproof.conformance.audit.run import audit
@@ -54,11 +53,6 @@ def audited(library, ids=()):
     return audit(arrays_of(library, "cpu"), select(ids=ids), Depth(workers=1)).to_json()
 
 
-@cache
-def sample(library):
-    return audited(library, [*KNOWN[library], MATMUL])
-
-
 def confirm_each_script(report, folder):
     for finding in report["findings"]:
         if finding["status"] == "differs" or finding["script"] is None:
@@ -81,8 +75,8 @@ def confirm_each_script(report, folder):
 
 
 @libraries
-def test_known_findings_are_found_with_their_status(library):
-    report = sample(library)
+def test_known_findings_are_found_with_their_status_and_their_scripts_show_them(library, tmp_path):
+    report = audited(library, [*KNOWN[library], MATMUL])
 
     statuses = {cell["id"]: cell["status"] for cell in report["cells"]}
     found = {
@@ -92,11 +86,7 @@ def test_known_findings_are_found_with_their_status(library):
     }
     assert KNOWN[library].items() - found == set()
     assert statuses == {MATMUL: "pass"} | {c: f.split()[0] for c, f in KNOWN[library].items()}
-
-
-@libraries
-def test_their_scripts_show_them(library, tmp_path):
-    confirm_each_script(sample(library), tmp_path)
+    confirm_each_script(report, tmp_path)
 
 
 @pytest.mark.slow
@@ -142,12 +132,13 @@ def test_the_command_writes_a_script_for_each_finding_and_exits_with_1(tmp_path)
     [
         ("jax", 2, "choose from torch, mlx, numpy, cupy"),
         ("numpy --op matmull", 2, "did you mean matmul"),
+        ("numpy --check gradient", 2, "leaves out the gradient check"),
         ("numpy --device cuda", 2, "no device 'cuda'"),
         ("torch --device cuda:99", 1, "cannot use cuda:99"),
     ],
 )
 def test_bad_input_gets_one_line(arguments, status, cause):
-    finished = run_python("-m", "tensorproof", "audit", *arguments.split())
+    finished = run_here("audit", *arguments.split())
 
     assert finished.returncode == status
     assert cause in finished.stderr

@@ -1,11 +1,11 @@
 """The matrix must reach every native kernel, whole and split between threads."""
 
 from collections import defaultdict
-
-import pytest
+from itertools import takewhile
 
 from tensorproof.backends.cpu import _native
 from tensorproof.conformance.contracts import CONTRACTS
+from tensorproof.conformance.contracts.dtypes import FLOATS
 from tensorproof.conformance.device import DeviceSubject
 from tensorproof.conformance.judge import Trial
 from tensorproof.conformance.selection import select
@@ -26,10 +26,8 @@ HAVE_A_BUILD_FOR_EACH_FLOAT = (
 )
 
 
-@pytest.fixture(scope="module")
-def reached():
-    """Each kernel's runs, whole and split, and its dtypes, under the cases that judge values."""
-    subject, seen_in = DeviceSubject("cpu"), defaultdict(set)
+def test_the_matrix_reaches_every_path():
+    subject, seen_in, before = DeviceSubject("cpu"), defaultdict(set), _native.kernel_usage()
 
     def record(plan, arguments, proceed):
         if plan.kernel is not None:
@@ -37,28 +35,21 @@ def reached():
                 seen_in[name].add(plan.call.dtype)
         return proceed()
 
-    before = _native.kernel_usage()
+    def unreached():
+        for name, runs in _native.kernel_usage().items():
+            if name not in NEVER_PLANNED:
+                ways = zip(("whole", "split"), runs, before[name], strict=True)
+                yield from (f"{name} {way}" for way, now, then in ways if now == then)
+                if name.startswith(HAVE_A_BUILD_FOR_EACH_FLOAT):
+                    yield from (f"{name} in {d}" for d in dtypes.FLOATS if d not in seen_in[name])
+
+    cells = [job.cell for job in select(checks=["values", "contiguity"])]
+    cells = [cell for cell in cells if cell.index_dtype in (None, "int32", "int64")]
+    # The cells that reach most come first, so that the many others need not run.
+    cells.sort(key=lambda c: (c.dtype not in FLOATS, bool(c.with_dtype or c.to_dtype)))
     with intercept(record):
-        for job in select(checks=["values", "contiguity"]):
-            if job.cell.index_dtype in (None, "int32", "int64"):
-                for case in CONTRACTS[job.cell.op].cases(job.cell):
-                    subject.call(job.cell.op, Trial(job.cell, case).place(subject)[0])
-    return {
-        name: (whole - before[name][0], split - before[name][1], seen_in[name])
-        for name, (whole, split) in _native.kernel_usage().items()
-        if name not in NEVER_PLANNED
-    }
+        for cell in takewhile(lambda _: any(unreached()), cells):
+            for case in CONTRACTS[cell.op].cases(cell):
+                subject.call(cell.op, Trial(cell, case).place(subject)[0])
 
-
-def test_the_matrix_reaches_every_path(reached):
-    unreached = [f"{name} whole" for name, (whole, _, _) in reached.items() if not whole]
-    unreached += [f"{n} split" for n, (_, split, _) in reached.items() if not split]
-    unreached += [
-        f"{name} in {dtype}"
-        for name, (_, _, seen) in reached.items()
-        if name.startswith(HAVE_A_BUILD_FOR_EACH_FLOAT)
-        for dtype in dtypes.FLOATS
-        if dtype not in seen
-    ]
-
-    assert unreached == []
+    assert list(unreached()) == []

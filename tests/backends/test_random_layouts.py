@@ -167,7 +167,7 @@ def computed(device, op, *arguments):
 
 @pytest.mark.parametrize(
     "seeds",
-    [range(150), pytest.param(range(150, 2000), marks=pytest.mark.slow)],
+    [range(60), pytest.param(range(60, 2000), marks=pytest.mark.slow)],
     ids=["few", "many"],
 )
 @pytest.mark.parametrize(

@@ -71,7 +71,9 @@ def test_the_example_is_short_and_uses_public_names_only():
 @pytest.mark.parametrize(
     "filters",
     [
-        pytest.param(("--dtype", "bf16,i64,bool"), id="three dtypes"),
+        pytest.param(
+            ("--dtype", "bf16,i64,bool", "--check", "special,errors,gradient"), id="a sample"
+        ),
         pytest.param((), id="whole", marks=pytest.mark.slow),
     ],
 )

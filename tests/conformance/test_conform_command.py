@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from processes import interrupted_once_it_shows
+from processes import interrupted_once_it_shows, run_here
 
 from tensorproof.conformance import Report, terminal
 from tensorproof.conformance.results import STATUSES, CellResult, Failure
@@ -98,10 +98,11 @@ def test_a_failure_shows_its_facts_and_a_command_that_repeats_it(flawed_device):
         (["--case", "exp/float32/valeus/67"], "exp/float32/values"),
         (["--case", "exp/float32/values/larg"], "did you mean large"),
         (["--op", "exp", "--dtype", "int8"], "exp takes float16"),
+        (["--op", "argmax", "--check", "gradient"], "argmax has no gradient check"),
     ],
 )
 def test_a_wrong_name_is_a_usage_error_of_one_line(arguments, hint):
-    done = conform(*arguments)
+    done = run_here("conform", *arguments)
 
     assert (done.returncode, done.stdout) == (2, "")
     assert hint in done.stderr
@@ -116,7 +117,7 @@ def test_an_absent_device_fails_and_its_report_says_not_run(tmp_path):
 
     assert done.returncode == 1
     assert why_unusable("cuda") in done.stderr
-    assert json.loads(path.read_text())["summary"]["not-run"] == 20
+    assert json.loads(path.read_text())["summary"]["not-run"] == 24
 
 
 def test_a_terminal_shows_progress_and_ctrl_c_ends_the_run_quietly():

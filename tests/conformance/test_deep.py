@@ -7,7 +7,7 @@ from random import Random
 import pytest
 from conformance.rare_faults import RarelyWrong
 from conformance.subjects import judge
-from processes import run_python
+from processes import run_here, run_python
 
 import tensorproof as tp
 from tensorproof.conformance.contracts import CONTRACTS
@@ -20,6 +20,7 @@ from tensorproof.conformance.judge import judge_cases
 from tensorproof.conformance.pool import CASE_SECONDS, Pool
 from tensorproof.conformance.selection import cases_of, find_case, select
 from tensorproof.conformance.worker import Setup
+from tensorproof.kernels.devices import working_devices
 
 FOREVER = 3600
 
@@ -74,13 +75,20 @@ def test_one_wrong_input_in_65536_gets_past_the_fixed_cases_but_not_the_exhausti
     assert failure.reason.startswith("1 of 65,536 elements are wrong")
 
 
-def test_every_exhaustive_cell_passes(device):
-    subject, jobs = DeviceSubject(device), select(deep=["exhaustive"])
+def test_every_exhaustive_cell_passes_on_every_device():
+    subjects, jobs = [DeviceSubject(d) for d in working_devices()], select(deep=["exhaustive"])
 
-    results = [judge_cases(job.cell, cases_of(job), [subject])[0] for job in jobs]
+    failures = [
+        (subject.device, result.failures[0])
+        for job in jobs
+        for subject, result in zip(
+            subjects, judge_cases(job.cell, cases_of(job), subjects), strict=True
+        )
+        if result.status != "pass"
+    ]
 
     assert sum(job.cell.op == "cast" and job.cell.dtype == "bfloat16" for job in jobs) == 13
-    assert [result.failures[0] for result in results if result.status != "pass"] == []
+    assert failures == []
 
 
 @pytest.fixture
@@ -149,7 +157,7 @@ def test_the_command_fuzzes_and_records_its_seed(tmp_path):
     ],
 )
 def test_bad_options_get_one_line(arguments, cause):
-    finished = conform(*arguments.split())
+    finished = run_here("conform", *arguments.split())
 
     assert finished.returncode == 2
     assert cause in finished.stderr

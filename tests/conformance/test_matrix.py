@@ -1,6 +1,7 @@
 """The matrix itself, on every device that works here, and what it is required to hold."""
 
 import re
+import zlib
 from collections import defaultdict
 from itertools import product
 
@@ -20,22 +21,41 @@ from tensorproof.kernels.ops.backward_table import BACKWARD_OPS
 from tensorproof.kernels.plan import intercept
 
 NOT_OPS = {
-    *("DType", "DeviceError", "Tensor", "Variable", "asarray", "explain", "random", *ALL),
-    *("capture", "checked", "stop_gradient", "value_and_grad"),
+    *("DType", "DeviceError", "NumericError", "Tensor", "Variable", *ALL),
+    *("asarray", "capture", "checked", "explain", "random", "stop_gradient", "value_and_grad"),
 }
 
 
-@pytest.mark.parametrize("op", CONTRACTS)
-def test_every_cell_passes_on_every_device(op, threads):
-    threads(2)
-    subjects = [DeviceSubject(device) for device in working_devices()]
+def is_quick(cell, device):
+    """Whether `make test` judges the cell on this device. `make check-slow` judges the others.
 
-    failures = [
-        f"--device {subject.device} --case {result.failures[0].case}\n  {result.failures[0]}"
-        for cell in CONTRACTS[op].cells()
-        for subject, result in zip(subjects, judge_cell(cell, subjects), strict=True)
-        if result.status != "pass"
-    ]
+    `cpu` meets every cell. Elsewhere, a further dtype of an index, an operand or a result gets one
+    of the checks that compute, and so every pair of dtypes still runs on every device.
+    """
+    if device == "cpu" or cell.is_plain or cell.op == "cast":
+        return True
+    if cell.check == GRADIENT:
+        return ":" not in device
+    turn = zlib.crc32(f"{device} {cell._replace(check='').id}".encode())
+    return cell.check == FORWARD_CHECKS[turn % 4] or (cell.check == "errors" and ":" not in device)
+
+
+@pytest.mark.parametrize("op", CONTRACTS)
+@pytest.mark.parametrize(
+    "quick",
+    [pytest.param(True, id="quick"), pytest.param(False, id="rest", marks=pytest.mark.slow)],
+)
+def test_every_cell_passes_on_every_device(op, quick, threads):
+    threads(2)
+    everyone, failures = [DeviceSubject(device) for device in working_devices()], []
+
+    for cell in CONTRACTS[op].cells():
+        if subjects := [s for s in everyone if is_quick(cell, s.device) == quick]:
+            failures += [
+                f"--device {subject.device} --case {failure.case}\n  {failure}"
+                for subject, result in zip(subjects, judge_cell(cell, subjects), strict=True)
+                for failure in result.failures[:1]
+            ]
 
     assert not failures, "\n".join(failures[:10])
 
@@ -56,16 +76,17 @@ def test_the_matrix_reaches_every_registered_kernel():
             unreached[call.op, call.dtype.name].discard(builders[len(plan.declined)])
         return proceed()
 
-    subjects = [DeviceSubject(name) for name in tables]
+    subjects, begun = [DeviceSubject(name) for name in tables], set()
     with intercept(record):
         for job in select(checks=["values", "contiguity"]):
             cell = job.cell
             for n, case in enumerate(CONTRACTS[cell.op].cases(cell)):
                 # Every op runs a little, for the primitives that only a composite's body calls.
-                if unreached[cell.op, cell.dtype] or (n < 3 and cell.check == "values"):
+                if unreached[cell.op, cell.dtype] or (n < 3 and (cell.op, cell.dtype) not in begun):
                     trial = Trial(cell, case)
                     for subject in subjects:
                         subject.call(cell.op, trial.place(subject)[0])
+            begun.add((cell.op, cell.dtype))
 
     assert [cell for cell, builders in unreached.items() if builders] == []
 

@@ -112,7 +112,7 @@ def test_a_script_needs_no_main_guard(from_a_file, tmp_path):
 
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True)
 
-    assert done.stdout == "started\nnumpy: 5 of 5 cells pass\n"
+    assert done.stdout == "started\nnumpy: 6 of 6 cells pass\n"
     assert done.stderr == ""
 
 

@@ -37,8 +37,13 @@ def is_within_contract(op, kernel, arrays, attributes):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_the_sound_kernel_is_accepted(op):
-    result = check(op, MODULES[op].SOUND)
+@pytest.mark.parametrize(
+    "dtypes",
+    [["float16", "float32"], pytest.param(None, marks=pytest.mark.slow)],
+    ids=["two", "all"],
+)
+def test_the_sound_kernel_is_accepted(op, dtypes):
+    result = check(op, MODULES[op].SOUND, dtypes)
 
     result.raise_if_failed()
     assert result.to_json()["left_out"] == {}

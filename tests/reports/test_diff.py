@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from processes import run_python
+from processes import run_here
 from reports import samples
 
 from tensorproof.conformance import diff, saved
@@ -27,7 +27,7 @@ def save(path, *cells):
 
 
 def command(*arguments, cwd):
-    return run_python("-m", "tensorproof", "diff", *arguments, cwd=cwd)
+    return run_here("diff", *arguments, cwd=cwd)
 
 
 @pytest.mark.parametrize(

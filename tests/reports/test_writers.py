@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from processes import run_python
+from processes import run_here, run_python
 from reports import samples
 
 from tensorproof.cli.common import out
@@ -95,12 +95,12 @@ def test_one_run_writes_all_three_forms(tmp_path):
     ids = [cell["id"] for cell in json.loads((tmp_path / "r.json").read_text())["cells"]]
     tests = ElementTree.parse(tmp_path / "r.xml").iter("testcase")
     assert [test.get("name") for test in tests] == ids
-    assert "<title>numpy: 5 of 5 cells pass</title>" in (tmp_path / "r.html").read_text()
+    assert "<title>numpy: 6 of 6 cells pass</title>" in (tmp_path / "r.html").read_text()
 
 
 @pytest.mark.parametrize("option", ["--html", "--junit"])
 def test_a_bad_path_is_refused_by_its_options_name(option, tmp_path):
-    finished = run_python(*QUICK, option, "no\x1bne/report", cwd=tmp_path)
+    finished = run_here(*QUICK[2:], option, "no\x1bne/report", cwd=tmp_path)
 
     assert (finished.returncode, finished.stdout) == (2, "")
     assert finished.stderr == f"tensorproof: {option}: the folder no\\x1bne does not exist\n"
