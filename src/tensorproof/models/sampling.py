@@ -3,6 +3,7 @@
 import math
 import numbers
 import secrets
+import sys
 from collections.abc import Sequence
 from functools import partial
 
@@ -68,15 +69,16 @@ class Sampler:
     ) -> None:
         check_settings(temperature, top_k, top_p, seed)
         self._key = tp.random.key(secrets.randbits(64) if seed is None else int(seed), device)
-        self._choose = tp.capture(
-            partial(
-                _choose,
-                tp.asarray(_PENALTIES, device=device),
-                float(min(max(temperature, SMALLEST), LARGEST)) if temperature else 0.0,
-                None if top_k is None else int(top_k),
-                max(float(top_p), SMALLEST),
-            )
+        settings = (
+            tp.asarray(_PENALTIES, device=device),
+            float(min(max(temperature, SMALLEST), LARGEST)) if temperature else 0.0,
+            None if top_k is None else int(top_k),
+            max(float(top_p), SMALLEST),
         )
+        self._attempts = [
+            tp.capture(partial(_choose, *settings, candidates))
+            for candidates in (CANDIDATES, sys.maxsize)
+        ]
 
     def __call__(
         self, logits: tp.Tensor, masks: Sequence[bytes] = ()
@@ -85,12 +87,12 @@ class Sampler:
 
         A row's mask has a bit for each token, the lowest first, and one at least must be set.
         """
-        allowed = None
+        allowed = []
         if masks:
             packed = np.frombuffer(b"".join(masks), np.uint8).reshape(len(masks), -1)
-            allowed = tp.asarray(packed, device=logits.device)
-        for candidates in (CANDIDATES, logits.shape[-1]):
-            ids, key = self._choose(logits, allowed, self._key, candidates)
+            allowed = [tp.asarray(packed, device=logits.device)]
+        for attempt in self._attempts:
+            ids, key = attempt(logits, self._key, *allowed)
             tokens = [token for [token] in ids.tolist()]
             if NOT_FINITE in tokens:
                 raise not_finite("no token was drawn")
@@ -105,10 +107,10 @@ def _choose(
     temperature: float,
     top_k: int | None,
     top_p: float,
-    logits: tp.Tensor,
-    allowed: tp.Tensor | None,
-    key: tp.Tensor,
     candidates: int,
+    logits: tp.Tensor,
+    key: tp.Tensor,
+    allowed: tp.Tensor | None = None,
 ) -> tuple[tp.Tensor, tp.Tensor]:
     """Ids [batch, 1], and the next key."""
     batch, size = logits.shape
