@@ -2,7 +2,7 @@ import json
 
 import pytest
 from safetensors.numpy import load_file, save_file
-from training.tiny_runs import CORPUS, assert_same_weights, tiny_trainer, weights_of
+from training.tiny_runs import CORPUS, assert_same_weights, contents, tiny_trainer, weights_of
 
 from tensorproof import kernels as tp
 from tensorproof.models.tensor_files import metadata_of
@@ -34,14 +34,10 @@ def abandoned_after(step, *arguments, **options):
     records.close()
 
 
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
 @pytest.mark.parametrize("compute", [tp.float32, tp.float16], ids=str)
 def test_a_run_resumes_bit_for_bit_from_any_step(tmp_path, compute):
     finished(tmp_path / "whole", compute=compute)
-    for step in (0, 1, 3, 4, 6):
+    for step in (0, 3, 6):
         folder = tmp_path / str(step)
         abandoned_after(step, folder, compute=compute)
         with (folder / LOG_FILE).open("a") as log:

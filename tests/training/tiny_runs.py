@@ -1,5 +1,8 @@
 """A model and a corpus that train in milliseconds."""
 
+import json
+from shlex import split
+
 import numpy as np
 
 from tensorproof import kernels as tp
@@ -11,6 +14,15 @@ from tensorproof.models.training.step import Trainer
 
 CONFIG = Config(vocab_size=11, context=8, width=16, layers=2, heads=2, mlp_width=32)
 CORPUS = Corpus.of_text((np.arange(600) ** 2 % 11).astype(np.uint8), CONFIG.context, 0.1)
+TINY = split("--layers 1 --width 16 --heads 2 --context 32 --batch 4 --steps 4 --warmup 0")
+TEXT = "".join(f"{n} squared is {n * n} , café\n" for n in range(40))
+CHATS = [
+    [
+        {"role": "user", "content": f"{n} + {n}?"},
+        {"role": "assistant", "content": f"It is {2 * n}."},
+    ]
+    for n in range(10)
+]
 
 
 def tiny_trainer(device="cpu", compute=tp.float32, **options):
@@ -32,3 +44,11 @@ def assert_same_weights(ours, theirs, atol=0):
     assert ours.keys() == theirs.keys()
     for name in ours:
         np.testing.assert_allclose(ours[name], theirs[name], rtol=0, atol=atol, err_msg=name)
+
+
+def contents(folder, but=()):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name not in but}
+
+
+def log_of(folder):
+    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]

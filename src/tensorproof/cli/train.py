@@ -1,5 +1,174 @@
-"""`tensorproof train`."""
+"""`tensorproof train`: a new GPT from a text or from conversations."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tensorproof.cli.common import DeviceOption, JsonOption, UsageError, err
+from tensorproof.cli.model_options import usage_errors
+from tensorproof.cli.training_run import (
+    ResumeOption,
+    choose_recipe,
+    choose_settings,
+    device_of_rank,
+    follow,
+    launched_ranks,
+)
+
+if TYPE_CHECKING:
+    from tensorproof.models.gpt import GPT
+    from tensorproof.models.training.data import Corpus
+    from tensorproof.models.training.loop import Run
+    from tensorproof.models.training.ranks import Ranks
+
+CHAT_SUFFIXES = (".jsonl", ".ndjson")
+CHAT_CONTEXT = 256
 
 
-def train() -> None:
-    raise NotImplementedError
+def _option(help: str, default: object, metavar: str = "N") -> Any:
+    """Its value is None unless it is given, so that a resumed run can keep its own."""
+    return typer.Option(metavar=metavar, help=f"{help} [default: {default}]")
+
+
+def _default_settings(file: Path, family: str | None, form: str | None) -> dict[str, Any]:
+    is_microgpt = family == "microgpt"
+    if form is None:
+        is_chat = file.suffix.lower() in CHAT_SUFFIXES
+        form = "chat" if is_chat else "lines" if is_microgpt else "text"
+    layers, width, context = (1, 16, 16) if is_microgpt else (4, 128, 64)
+    return {
+        "format": form,
+        "held_out": 0.1,
+        "family": "gpt2",
+        "layers": layers,
+        "heads": 4,
+        "width": width,
+        "context": CHAT_CONTEXT if form == "chat" else context,
+        "key_heads": None,
+        "mlp_width": None,
+    }
+
+
+def _introduction(family: str, gpt: "GPT", corpus: "Corpus", ranks: int) -> Iterator[str]:
+    from tensorproof.models.config import parameter_shapes
+
+    count = sum(map(math.prod, parameter_shapes(gpt.config).values()))
+    place = gpt.device + (f", in {ranks} ranks" if ranks > 1 else "")
+    yield f"Model: {family}, {count:,} parameters, on {place}."
+    training, held_out = (int(part.lengths.sum()) for part in (corpus.training, corpus.held_out))
+    kinds = gpt.config.vocab_size
+    yield f"Tokens: {training:,} to train on and {held_out:,} held out, of {kinds:,} kinds."
+    if corpus.cut:
+        yield f"Lines split to fit --context {gpt.config.context}: {corpus.cut:,}."
+    if family == "qwen2":
+        yield (
+            "In transformers, open the tokenizer with PreTrainedTokenizerFast: AutoTokenizer "
+            "splits the text of any qwen2 model as Qwen's own tokenizer does."
+        )
+
+
+def _prepare(file: Path, out: Path, options: dict[str, Any], ranks: "Ranks") -> "Run":
+    from tensorproof.models.loading import float_dtype
+    from tensorproof.models.training.design import MICROGPT, MICROGPT_RECIPE, Design
+    from tensorproof.models.training.loop import Run
+    from tensorproof.models.training.reading import require_enough
+    from tensorproof.models.training.recipe import Recipe, require_within
+    from tensorproof.models.training.step import Trainer
+    from tensorproof.models.training.store import Store
+    from tensorproof.models.training.vocabulary import FORMATS, read_corpus
+
+    try:
+        store = Store(out.expanduser(), options["resume"])
+    except FileExistsError as error:
+        raise UsageError(str(error)) from error
+    defaults = _default_settings(file, options["family"], options["format"])
+    settings = choose_settings(defaults, options, store)
+    # These two may change: a tokenizer can move, and a run can need more precision.
+    tokenizer = options["tokenizer"] or settings.get("tokenizer")
+    if tokenizer and Path(tokenizer).exists():
+        tokenizer = str(Path(tokenizer).resolve())
+    form, held_out = settings["format"], settings["held_out"]
+    with usage_errors():
+        compute = float_dtype("--compute", options["compute"] or settings.get("compute", "float32"))
+        assert compute is not None
+        design = Design(**{k: settings[k] for k in defaults if k not in ("format", "held_out")})
+        require_within("the share held out", held_out, 0.0, 0.9)
+    settings |= {"tokenizer": tokenizer, "compute": compute.name}
+    is_microgpt = design.family == MICROGPT
+    if form not in FORMATS:
+        raise UsageError(f"--format is one of {', '.join(FORMATS)}, not {form!r}")
+    if is_microgpt and form == "text":
+        raise UsageError("microgpt learns from documents, so its --format is lines or chat")
+    recipe = choose_recipe(
+        MICROGPT_RECIPE if is_microgpt else Recipe(), options, store, ranks.count
+    )
+    device = device_of_rank(options["device"], ranks)
+
+    corpus, vocabulary = read_corpus(file, form, design.context, held_out, tokenizer, is_microgpt)
+    require_enough(corpus, recipe, file)
+    gpt = design.new_gpt(vocabulary, device, recipe.seed, compute)
+    if ranks.is_first:
+        for line in _introduction(design.family, gpt, corpus, ranks.count):
+            err.print(line, soft_wrap=True)
+    trainer = Trainer(gpt, recipe, ranks=ranks)
+    return Run(trainer, corpus, store, settings, partial(design.write, vocabulary))
+
+
+def train(
+    context_of_call: typer.Context,
+    file: Annotated[Path, typer.Argument(help="UTF-8 text, or JSONL with a conversation a line.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The new model's folder.")],
+    resume: ResumeOption = False,
+    format: Annotated[
+        str | None,
+        _option("text, lines (a document on each) or chat.", "chat for .jsonl, else text", "F"),
+    ] = None,
+    tokenizer: Annotated[
+        str | None,
+        _option("A tokenizer.json, or a model that has one.", "the file's characters", "NAME"),
+    ] = None,
+    held_out: Annotated[float | None, _option("The share to test on.", 0.1, "X")] = None,
+    family: Annotated[
+        str | None,
+        _option(
+            "gpt2, gpt_neox, llama, qwen2, qwen3, or microgpt, which has its own defaults.",
+            "gpt2",
+            "F",
+        ),
+    ] = None,
+    layers: Annotated[int | None, _option("Blocks.", 4)] = None,
+    heads: Annotated[int | None, _option("Attention heads.", 4)] = None,
+    key_heads: Annotated[int | None, _option("Heads of keys and values.", "--heads")] = None,
+    width: Annotated[int | None, _option("Features of a token.", 128)] = None,
+    mlp_width: Annotated[
+        int | None, _option("Features in the MLP.", "4 x width, or 8/3 x if gated")
+    ] = None,
+    context: Annotated[int | None, _option("Tokens in a row.", "64, or 256 for chat")] = None,
+    steps: Annotated[int | None, _option("Steps of AdamW.", 2000)] = None,
+    batch: Annotated[int | None, _option("Rows in a batch.", 12)] = None,
+    accumulate: Annotated[int | None, _option("Batches in a step, on each rank.", 1)] = None,
+    rate: Annotated[float | None, _option("The highest learning rate.", 0.001, "X")] = None,
+    warmup: Annotated[int | None, _option("Steps in which the rate rises.", 100)] = None,
+    decay: Annotated[float | None, _option("Weight decay on matrices.", 0.1, "X")] = None,
+    clip: Annotated[float | None, _option("The largest gradient norm; 0 for any.", 1, "X")] = None,
+    compute: Annotated[
+        str | None, _option("The dtype of the linear layers' operands.", "float32", "T")
+    ] = None,
+    seed: Annotated[int | None, _option("Chooses the first weights and the batches.", 0)] = None,
+    evaluate_every: Annotated[int | None, _option("Steps between held-out losses.", 250)] = None,
+    save_every: Annotated[int | None, _option("Steps between checkpoints.", 250)] = None,
+    device: DeviceOption = "auto",
+    json: JsonOption = None,
+) -> None:
+    """Train a new GPT on a file. The defaults are nanoGPT's recipe for a CPU."""
+    options = dict(context_of_call.params)
+    for name in ("family", "format"):
+        options[name] = options[name] and options[name].lower()
+    with launched_ranks() as ranks:
+        with ranks.together():
+            run = _prepare(file, out, options, ranks)
+        follow(run, json)

@@ -11,16 +11,52 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tensorproof.cli.common import UsageError, err, out, write_json
+from tensorproof.backends import get_threads, set_threads
+from tensorproof.cli.common import UsageError, choose_device, err, out, write_json
+from tensorproof.kernels.devices import why_unusable
 
 if TYPE_CHECKING:
     from tensorproof.models.training.loop import Run
+    from tensorproof.models.training.ranks import Ranks
     from tensorproof.models.training.recipe import Recipe
     from tensorproof.models.training.store import Record, Store
 
 ResumeOption = Annotated[
     bool, typer.Option("--resume", help="Continue the run in --out, with its own options.")
 ]
+
+
+@contextmanager
+def launched_ranks() -> Iterator["Ranks"]:
+    """This process alone, or all that mpiexec started. Of those, one reports a failure."""
+    from tensorproof.models.training.mpi import FailedElsewhereError, MpiRanks, launched_count
+    from tensorproof.models.training.ranks import Ranks
+
+    if launched_count() == 1:
+        yield Ranks()
+        return
+    ranks = MpiRanks()
+    set_threads(max(1, get_threads() // ranks.sharing_cores))
+    try:
+        yield ranks
+    except FailedElsewhereError:
+        ranks.finish()
+    except Exception as error:
+        if ranks.has_failed_together or isinstance(error, typer.Exit):
+            ranks.finish()
+        raise
+    else:
+        ranks.finish()
+
+
+def device_of_rank(name: str, ranks: "Ranks") -> str:
+    """The ranks on one machine take its GPUs in turn, unless one is named by its number."""
+    device = choose_device(name)
+    if device != "cuda" or ":" in name:
+        return device
+    place = ranks.index_on_machine
+    gpus = next((n for n in range(1, place + 1) if why_unusable(f"cuda:{n}")), place + 1)
+    return choose_device(f"cuda:{place % gpus}")
 
 
 def choose_recipe(

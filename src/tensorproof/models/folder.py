@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tensorproof import kernels as tp
 from tensorproof.models.checkpoint import (
@@ -116,23 +116,34 @@ class FolderCheckpoint(Checkpoint):
         return read_tokenizer(self.source)
 
     def chat_template(self) -> ChatTemplate | None:
-        paths = map(self.source.find, (SPECIAL_TOKENS_FILE, TOKENIZER_SETTINGS_FILE))
-        settings = {k: v for path in paths if path for k, v in read_json_object(path).items() if v}
-        text = settings.get("chat_template")
-        if path := self.source.find(TEMPLATE_FILE):
-            text = path.read_text(encoding="utf-8-sig")
-        elif isinstance(text, list):  # of named templates, for tools and the like
-            named = (entry for entry in text if isinstance(entry, dict))
-            text = next((e.get("template") for e in named if e.get("name") == "default"), text)
-        if text is None:
-            return None
-        if not isinstance(text, str):
-            raise ValueError(
-                f"{self.name}: chat_template must be text, or a list with one named default"
-            )
-        tokens = {
-            name: value.get("content") if isinstance(value, dict) else value
-            for name, value in settings.items()
-            if name.endswith("_token")
-        }
-        return ChatTemplate(text, {n: t for n, t in tokens.items() if isinstance(t, str)})
+        return read_chat_template(self.source)
+
+
+def _tokenizer_settings(source: Source) -> dict[str, Any]:
+    paths = map(source.find, (SPECIAL_TOKENS_FILE, TOKENIZER_SETTINGS_FILE))
+    return {k: v for path in paths if path for k, v in read_json_object(path).items() if v}
+
+
+def read_special_tokens(source: Source) -> dict[str, str]:
+    tokens = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in _tokenizer_settings(source).items()
+        if name.endswith("_token")
+    }
+    return {name: token for name, token in tokens.items() if isinstance(token, str)}
+
+
+def read_chat_template(source: Source) -> ChatTemplate | None:
+    text = _tokenizer_settings(source).get("chat_template")
+    if path := source.find(TEMPLATE_FILE):
+        text = path.read_text(encoding="utf-8-sig")
+    elif isinstance(text, list):  # of named templates, for tools and the like
+        named = (entry for entry in text if isinstance(entry, dict))
+        text = next((e.get("template") for e in named if e.get("name") == "default"), text)
+    if text is None:
+        return None
+    if not isinstance(text, str):
+        raise ValueError(
+            f"{source.name}: chat_template must be text, or a list with one named default"
+        )
+    return ChatTemplate(text, read_special_tokens(source))

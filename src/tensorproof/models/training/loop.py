@@ -1,15 +1,17 @@
 """The steps of a run, with its evaluations and checkpoints between them."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tensorproof.models.training.data import Corpus
 from tensorproof.models.training.ranks import Tensors
 from tensorproof.models.training.step import DivergedError, Trainer
-from tensorproof.models.training.store import Record, Store
+from tensorproof.models.training.store import Record, Saved, Store
 
 # The most held-out batches that are scored on the way, and at the end.
 SAMPLED_BATCHES = 20
@@ -34,8 +36,12 @@ class Run:
         """Train, and give each line of the log. Step 0 has only the held-out loss."""
         trainer, recipe, ranks = self.trainer, self.trainer.recipe, self.trainer.ranks
         self._data = self.corpus.fingerprint()
+        start = (self._data, recipe, self.store.saved and self.store.saved.step)
+        are_alike = ranks.agree(hashlib.sha256(repr(start).encode()).digest())
         with ExitStack() as stack:
             with ranks.together():
+                if not are_alike:
+                    raise ValueError("every rank must see the same file, options and checkpoint")
                 self._check()
                 if ranks.is_first:
                     stack.enter_context(self.store.claimed())
@@ -101,9 +107,13 @@ class Run:
         return {"held_out_loss": self.trainer.evaluate(batches), "held_out_tokens": tokens}
 
     def _save(self) -> None:
-        self.trainer.require_finite()
-        self._write(self.store.save, self.trainer, self._data, self.settings)
-        self._write(self.store.publish, lambda into: self.export(self.trainer.parameters(), into))
+        trainer = self.trainer
+        scale = trainer.loss_scale if trainer.is_scaled else None
+        saved = Saved(trainer.steps_taken, scale, trainer.recipe, self._data, dict(self.settings))
+        self._write(trainer.require_finite)
+        self._write(self.store.save, trainer, saved)
+        self.store.saved = saved
+        self._write(self.store.publish, partial(self.export, trainer.parameters()))
 
     def _write(self, action: Callable[..., None], *arguments: Any) -> None:
         with self.trainer.ranks.together():

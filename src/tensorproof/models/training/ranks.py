@@ -15,6 +15,7 @@ class Ranks:
 
     index = 0
     count = 1
+    index_on_machine = 0
 
     @property
     def is_first(self) -> bool:
@@ -29,6 +30,10 @@ class Ranks:
 
     def add_tensors(self, tensors: Tensors) -> Tensors:
         return tensors
+
+    def agree(self, digest: bytes) -> bool:
+        """Whether every rank has this digest."""
+        return True
 
     @contextmanager
     def together(self) -> Iterator[None]:

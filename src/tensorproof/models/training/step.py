@@ -133,14 +133,15 @@ class Trainer:
 
     def _diverged(self, what: str, again: Callable[[], object]) -> NoReturn:
         """Repeat the work op by op, to find the first whose result is not finite."""
-        self.require_finite()
         with self.ranks.together():
+            self.require_finite()
             try:
                 with tp.checked():
                     again()
             except tp.NumericError as error:
                 raise DivergedError(f"{what} is not finite. It began in {error}") from error
-        raise DivergedError(f"{what} is not finite")
+        with self.ranks.together():  # so that only one says it
+            raise DivergedError(f"{what} is not finite")
 
     def _on_device(self, batch: Batch) -> tuple[tp.Tensor, tp.Tensor]:
         ids, targets = (tp.asarray(part, device=self.device) for part in batch)

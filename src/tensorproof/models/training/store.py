@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -126,16 +126,13 @@ class Store:
         finally:
             shutil.rmtree(drafts, ignore_errors=True)
 
-    def save(self, trainer: Trainer, data: str, settings: Mapping[str, Any]) -> None:
-        scale = trainer.loss_scale if trainer.is_scaled else None
-        saved = Saved(trainer.steps_taken, scale, trainer.recipe, data, dict(settings))
+    def save(self, trainer: Trainer, saved: Saved) -> None:
         metadata = {_METADATA_KEY: json.dumps({"format": FORMAT} | asdict(saved))}
         entries = [Entry.of(name, variable.value) for name, variable in trainer.state().items()]
         if (self.path / LOG_FILE).exists():
             with self._writing():
                 _sync(self.path / LOG_FILE)
         self.publish(lambda drafts: write_safetensors(drafts / CHECKPOINT_FILE, entries, metadata))
-        self.saved = saved
 
     def restore(self, trainer: Trainer) -> None:
         assert self.saved is not None

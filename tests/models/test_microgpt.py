@@ -1,0 +1,126 @@
+import json
+import math
+import random
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+from training.microgpt_runs import GOLDEN_LOSSES, golden_losses, random_matrices, write_folder
+
+from tensorproof.models import load
+from tensorproof.models.microgpt import write_microgpt
+from tensorproof.models.template import Template
+
+CHARS = list(" !<abc\N{SNOWMAN}")
+META = {"vocab_size": 8, "n_embd": 8, "n_head": 2, "n_layer": 2, "block_size": 24, "chars": CHARS}
+CHAT = META | {"vocab_size": 11, "special_tokens": ["user", "assistant", "end_turn"]}
+
+
+def reference_logits(meta, weights, ids):
+    def norm(x):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5)
+
+    w = {name: np.array(rows) for name, rows in weights.items()}
+    x = norm(w["wte"][ids] + w["wpe"][: len(ids)])
+    for layer in (f"layer{i}" for i in range(meta["n_layer"])):
+        q, k, v = (
+            np.stack(np.split(norm(x) @ w[f"{layer}.attn_w{part}"].T, meta["n_head"], -1))
+            for part in "qkv"
+        )
+        odds = np.tril(np.exp(q @ k.mT / math.sqrt(q.shape[-1])))
+        x = x + np.hstack(odds / odds.sum(-1, keepdims=True) @ v) @ w[f"{layer}.attn_wo"].T
+        x = x + np.maximum(norm(x) @ w[f"{layer}.mlp_fc1"].T, 0) @ w[f"{layer}.mlp_fc2"].T
+    return x @ w["lm_head"].T
+
+
+@pytest.fixture
+def weights():
+    return random_matrices(META, random.Random(0), spread=0.4)
+
+
+def test_float64_weights_load_on_every_device(tmp_path, weights, device):
+    ids = [7, 3, 6, 0, 4]
+    logits = load(write_folder(tmp_path, META, weights), device)([ids]).numpy()
+    np.testing.assert_allclose(logits[0], reference_logits(META, weights, ids), atol=1e-4)
+
+
+def test_a_float64_run_keeps_every_bit(tmp_path, weights):
+    logits = load(write_folder(tmp_path, META, weights), dtype="float64")([[7, 1]]).numpy()
+    np.testing.assert_allclose(logits[0], reference_logits(META, weights, [7, 1]), atol=1e-13)
+
+
+def test_both_files_are_written_as_they_are_read(tmp_path, weights):
+    model = load(write_folder(tmp_path / "read", META, weights))
+    write_microgpt(tmp_path, META, model._gpt.parameters, as_json=True)
+    assert json.loads((tmp_path / "meta.json").read_text()) == META
+    assert json.loads((tmp_path / "weights.json").read_text()) == weights
+    assert {
+        n: m.tolist() for n, m in load_file(tmp_path / "weights.safetensors").items()
+    } == weights
+    (tmp_path / "weights.json").unlink()
+    assert load(tmp_path)([[7, 2]]).tolist() == model([[7, 2]]).tolist()
+
+
+def test_a_prompt_follows_bos_and_a_document_ends_at_it(tmp_path, weights):
+    model = load(write_folder(tmp_path, META, weights))
+    assert model.encode("ab \N{SNOWMAN}") == [7, 3, 4, 0, 6]
+    ids = [7]
+    while len(ids) < 24 and (token := reference_logits(META, weights, ids)[-1].argmax()) != 7:
+        ids.append(token)
+    assert model.generate("", temperature=0) == "".join(CHARS[token] for token in ids[1:])
+    with pytest.raises(ValueError, match="no token for 'z'"):
+        model.generate("az")
+
+
+def test_a_conversation_has_bos_first(tmp_path):
+    model = load(write_folder(tmp_path, CHAT, random_matrices(CHAT, random.Random(0))))
+    template = Template.of(model._checkpoint, model._tokenizer)
+    asked, answered = {"role": "user", "content": "a!"}, {"role": "assistant", "content": "b"}
+    user, assistant, end_turn, bos = range(7, 11)
+    assert template.prompt([asked]) == [bos, user, 3, 1, end_turn, assistant]
+    ids, _ = template.labelled([asked, answered])
+    assert ids == [bos, user, 3, 1, end_turn, assistant, 4, end_turn, bos]
+    with pytest.raises(ValueError, match="knows no system messages"):
+        template.prompt([{"role": "system", "content": "a"}, asked])
+
+
+@pytest.mark.parametrize(
+    ("meta", "changes", "message"),
+    [
+        ({"vocab_size": 9}, {}, "vocab_size must be 8"),
+        ({"vocab_size": None}, {}, "vocab_size must be an integer"),
+        ({"chars": ["a", "a"]}, {}, "distinct single characters"),
+        ({"chars": None}, {}, "distinct single characters"),
+        ({"special_tokens": ["tool"]}, {}, "special_tokens must be"),
+        ({"n_head": 3}, {}, "n_head must be a divisor"),
+        ({"n_layer": 3}, {}, r"6 missing \(layer2.attn_wq"),
+        ({"n_layer": 1}, {}, r"6 unexpected \(layer1.attn_wq"),
+        ({}, {"wpe": [[0.5] * 8]}, r"wpe is \[1, 8\] and not \[24, 8\]"),
+        ({}, {"wpe": [[0.5], []]}, "wpe must be rows of finite numbers"),
+        ({}, {"wpe": [[None] * 8] * 24}, "wpe must be rows of finite numbers"),
+    ],
+)
+def test_files_that_do_not_fit_are_refused(tmp_path, weights, meta, changes, message):
+    with pytest.raises(ValueError, match=message):
+        load(write_folder(tmp_path, META | meta, weights | changes))
+
+
+def test_weights_must_be_there_and_be_floats(tmp_path, weights):
+    (write_folder(tmp_path, META, weights) / "weights.json").unlink()
+    with pytest.raises(FileNotFoundError, match=r"no weights\.safetensors or weights\.json"):
+        load(tmp_path)
+    whole = {name: np.array(rows, np.int8) for name, rows in weights.items()}
+    save_file(whole, tmp_path / "weights.safetensors")
+    with pytest.raises(ValueError, match="is I8"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_golden_run(tmp_path, dtype):
+    losses = golden_losses(tmp_path, "cpu", dtype, 1000)
+    assert [*losses[:3], losses[-1]] == pytest.approx(GOLDEN_LOSSES, abs=1e-3)
+
+
+def test_the_golden_run_begins_alike_on_every_device(tmp_path, device):
+    losses = golden_losses(tmp_path, device, None, 3)
+    assert losses == pytest.approx(GOLDEN_LOSSES[:3], abs=1e-3)

@@ -1,0 +1,78 @@
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+from training.tiny_runs import TEXT
+
+from tensorproof.models.training import reading
+from tensorproof.models.training.data import IGNORED, Corpus
+from tensorproof.models.training.recipe import Recipe
+from tensorproof.models.training.vocabulary import read_corpus
+
+
+def pairs_in(batches):
+    return Counter(
+        (int(token), int(target))
+        for batch in batches
+        for token, target in zip(batch.ids.flat, batch.targets.flat, strict=True)
+        if target != IGNORED
+    )
+
+
+@given(st.lists(st.lists(st.booleans(), max_size=40), max_size=12), st.integers(1, 20))
+def test_each_marked_target_is_in_exactly_one_row(marks, context):
+    documents = [(range(100 * n, 100 * n + len(own)), own) for n, own in enumerate(marks)]
+    corpus = Corpus.of_documents(documents, 2000, context, 0.2)
+    training, held_out = (pairs_in(part.spread(1000, 3)) for part in corpus[:2])
+    marked = [(t - 1, t) for ids, own in documents for t, m in zip(ids, own, strict=True) if m]
+    assert training + held_out == Counter(pair for pair in marked if pair[1] % 100)
+    assert not {t // 100 for t, _ in training} & {t // 100 for t, _ in held_out}
+
+
+def test_an_epoch_has_each_document_once_and_in_an_order_of_its_own():
+    rows = Corpus.of_documents((([n, n], None) for n in range(20)), 20, 4, 0).training
+    batches = [rows.for_step(Recipe(batch=8), step)[0] for step in range(5)]
+    first, second = np.concatenate([batch.ids[:, 0] for batch in batches]).reshape(2, 20).tolist()
+    assert sorted(first) == sorted(second) == list(range(20))
+    assert first != second
+
+
+def test_windows_start_anywhere_but_never_reach_the_held_out_text():
+    corpus = Corpus.of_text(np.arange(40, dtype=np.uint8), 8, 0.25)
+    (batch,) = corpus.training.for_step(Recipe(batch=400), 0)
+    assert set(batch.ids[:, 0]) == set(range(22))
+    assert (batch.targets == batch.ids + 1).all()
+    assert pairs_in(corpus.held_out.spread(9, 4)) == Counter((n, n + 1) for n in range(30, 39))
+
+
+@pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
+def test_a_text_encoded_in_parts_has_the_ids_of_the_whole(monkeypatch, kind):
+    text = TEXT.replace("3", "\N{LLAMA}\n\n  ")
+    tokenizer = Tokenizer(models.BPE())
+    if kind == "bytes":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    else:
+        tokenizer.normalizer = normalizers.Prepend(" ")
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.train_from_iterator([text], trainers.BpeTrainer(vocab_size=45, show_progress=False))
+    monkeypatch.setattr(reading, "MARGIN", 20)
+    for part in (7, 64, len(text)):
+        monkeypatch.setattr(reading, "PART", part)
+        assert reading.text_ids(text, tokenizer).tolist() == tokenizer.encode(text).ids
+
+
+@pytest.mark.parametrize(("form", "most"), [("text", 1.5), ("lines", 2)])
+def test_a_corpus_of_characters_is_held_in_about_a_byte_for_each(text, form, most):
+    text.write_text(TEXT * 200, encoding="utf-8")
+    tracemalloc.start()
+    try:
+        corpus, _ = read_corpus(text, form, 64, 0.1, None, is_microgpt=False)
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert corpus.training.ids.dtype == np.uint8
+    assert held < most * len(TEXT) * 200
