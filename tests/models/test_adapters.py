@@ -7,10 +7,13 @@ import shutil
 import numpy as np
 import pytest
 from models.checkpoints import VOCABULARY, edit_json, mean_kl, reference_logits, reference_model
+from models.gguf_files import tiny_llama, write
 from models.lora import adapted_reference, make_adapter, make_base, run_command
 from safetensors.numpy import load_file, save_file
 
 from tensorproof.models import load, merging
+from tensorproof.models.conversion import write_folder
+from tensorproof.models.loading import open_checkpoint
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=(2, 30))
 PATTERNS = {
@@ -55,7 +58,7 @@ def edit_factors(adapter, change):
     ids=str,
 )
 def test_an_adapter_gives_pefts_logits_applied_and_merged(
-    tmp_path, capfd, monkeypatch, kind, base_options, options
+    tmp_path, capfd, kind, base_options, options
 ):
     base = make_base(tmp_path / "base", kind, **base_options)
     adapter = make_adapter(base, tmp_path / "adapter", **options)
@@ -63,13 +66,27 @@ def test_an_adapter_gives_pefts_logits_applied_and_merged(
     assert mean_kl(wanted, load(base)(IDS).numpy()) > 1e-4
     assert mean_kl(wanted, load(base, adapter=adapter)(IDS).numpy()) < 1e-10
 
-    monkeypatch.setattr(merging, "CHUNK_ELEMENTS", 400)
     merged = tmp_path / "merged"
     arguments = "merge", base, adapter, "--out", merged, "--dtype", "float32"
     assert run_command(capfd, *arguments) == (0, [], [])
     assert mean_kl(wanted, reference_logits(reference_model(merged), IDS)) < 1e-10
     assert mean_kl(wanted, load(merged)(IDS).numpy()) < 1e-10
     assert json.loads((merged / "config.json").read_text())["dtype"] == "float32"
+
+
+@pytest.mark.parametrize("form", ["folder", "gguf"])
+def test_a_quantized_base_takes_the_adapter_of_its_weights_in_floats(base, tmp_path, capfd, form):
+    if form == "gguf":
+        packed = write(tmp_path / "base.gguf", *tiny_llama("Q4_0", attn_v="Q8_0", ffn_up="F32"))
+    else:
+        write_folder(open_checkpoint(base), packed := tmp_path / "packed", bits=4, device="cpu")
+    write_folder(open_checkpoint(packed), floats := tmp_path / "floats", device="cpu")
+    adapter = make_adapter(floats, tmp_path / "adapter")
+    wanted = reference_logits(adapted_reference(floats, adapter), IDS)
+    assert mean_kl(wanted, load(packed)(IDS).numpy()) > 1e-7
+    assert mean_kl(wanted, load(packed, adapter=adapter)(IDS).numpy()) < 1e-10
+    assert run_command(capfd, "merge", packed, adapter, "--out", tmp_path / "m") == (0, [], [])
+    assert mean_kl(wanted, reference_logits(reference_model(tmp_path / "m"), IDS)) < 1e-10
 
 
 def test_every_device_decodes_with_it_and_merges_it(base, shared_adapter, device, tmp_path):
@@ -106,7 +123,7 @@ def test_a_merge_rounds_once_and_says_what_that_erased(tmp_path, capfd):
 
 def test_a_failed_merge_leaves_nothing_and_overwrites_nothing(base, adapter, tmp_path, capfd):
     status, _, [line] = run_command(capfd, "merge", base, adapter, "--out", adapter)
-    assert (status, "already holds something" in line) == (1, True)
+    assert (status, "already holds something" in line) == (2, True)
     edit_factors(adapter, lambda tensors: {name: 1e4 * x for name, x in tensors.items()})
     arguments = "merge", base, adapter, "--out", tmp_path / "merged", "--dtype"
     status, _, [line] = run_command(capfd, *arguments, "float16")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorproof.cli.common import DeviceOption, choose_device, err
+from tensorproof.cli.common import DeviceOption, UsageError, choose_device, err
 from tensorproof.cli.model_options import DtypeOption, ModelArgument, usage_errors
 
 if TYPE_CHECKING:
@@ -33,9 +33,14 @@ def merge(
     """Add a LoRA adapter to its base's weights. Silent, unless rounding erases much of it."""
     from tensorproof.models import merging
     from tensorproof.models.loading import float_dtype
+    from tensorproof.models.saving import require_vacant
 
     with usage_errors():
-        chosen = float_dtype("dtype", dtype)
-    survival = merging.merge(model, adapter, out.expanduser(), chosen, choose_device(device))
+        chosen = float_dtype("--dtype", dtype)
+    try:
+        require_vacant(out := out.expanduser())
+    except FileExistsError as error:
+        raise UsageError(str(error)) from error
+    survival = merging.merge(model, adapter, out, chosen, choose_device(device))
     if survival.is_poor:
         err.print(_warning(survival), soft_wrap=True)

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from tensorproof import kernels as tp
 from tensorproof.models.checkpoint import Checkpoint, converted
+from tensorproof.models.config import Config
 from tensorproof.models.families.family import Family, Piece
 from tensorproof.models.folder import FolderCheckpoint
 from tensorproof.models.gguf_file import GgufCheckpoint
@@ -55,10 +57,15 @@ class _Writer:
         stored = self._checkpoint.tensors.get(piece.name)
         return FLOAT_DTYPES[stored.dtype_code] if stored else tp.float32
 
+    def _source(self, parameter: str) -> str:
+        """A head that is being untied begins as the embedding."""
+        return parameter if parameter in self._checkpoint.pieces else "tokens.weight"
+
     def _read(self, parameter: str) -> tp.Tensor:
-        dtypes = {self.stored_dtype(piece) for piece in self._checkpoint.pieces[parameter]}
+        source = self._source(parameter)
+        dtypes = {self.stored_dtype(piece) for piece in self._checkpoint.pieces[source]}
         dtype = dtypes.pop() if len(dtypes) == 1 else None
-        weight = dequantize(self._checkpoint.read(parameter, self._device, dtype))
+        weight = dequantize(self._checkpoint.read(source, self._device, dtype))
         return self._change(parameter, weight) if self._change else weight
 
     def floats(self, parameter: str, piece: Piece, dtype: tp.DType) -> Iterator[tp.Tensor]:
@@ -80,14 +87,15 @@ class _Writer:
     def scales(self, piece: Piece) -> Iterator[tp.Tensor]:
         yield self._scales.pop(piece.name)
 
-    def entries(self, bits: int | None, dtype: tp.DType | None) -> Iterator[Entry]:
+    def entries(self, config: Config, bits: int | None, dtype: tp.DType | None) -> Iterator[Entry]:
         family: Family = self._checkpoint.family
-        for parameter, pieces in self._checkpoint.pieces.items():
-            own_bits = bits_for(parameter, pieces[0], self._checkpoint.config.tied_head, bits)
-            for piece in pieces:
+        for parameter, pieces in family.pieces(config).items():
+            own_bits = bits_for(parameter, pieces[0], config.tied_head, bits)
+            sources = self._checkpoint.pieces[self._source(parameter)]
+            for piece, source in zip(pieces, sources, strict=True):
                 name = family.full_name(piece.name)
                 if own_bits is None:
-                    held = dtype or self.stored_dtype(piece)
+                    held = dtype or self.stored_dtype(source)
                     rows = partial(self.floats, parameter, piece, held)
                     yield Entry(name, piece.stored_shape, held, rows)
                     continue
@@ -114,7 +122,6 @@ def _settings(
     checkpoint: FolderCheckpoint | GgufCheckpoint, bits: int | None, dtype: tp.DType
 ) -> dict[str, Any]:
     values = {key: value for key, value in checkpoint.settings.values.items() if key != SECTION}
-    values["tie_word_embeddings"] = checkpoint.config.tied_head
     for key in [key for key in ("dtype", "torch_dtype") if key in values] or ["dtype"]:
         values[key] = dtype.name
     return values if bits is None else values | {SECTION: section_for(bits)}
@@ -128,23 +135,26 @@ def write_folder(
     dtype: tp.DType | None = None,
     device: str,
     change: Change | None = None,
+    untie: bool = False,
     progress: Progress | None = None,
 ) -> None:
     """Write the model to a new folder, with its tokenizer and chat template.
 
     With `bits` the matrices are quantized. Whatever is not has `dtype`, or else its own, or float32
     if it was quantized before. `change(name, floats)` may replace each parameter on its way.
+    With `untie`, a tied head becomes a parameter of its own.
     """
     if not isinstance(checkpoint, FolderCheckpoint | GgufCheckpoint):
         raise ValueError(f"{checkpoint.name} is of no family that a Hugging Face folder can hold")
-    entries = list(_Writer(checkpoint, device, change).entries(bits, dtype))
+    config = replace(checkpoint.config, tied_head=False) if untie else checkpoint.config
+    entries = list(_Writer(checkpoint, device, change).entries(config, bits, dtype))
     if bits and not any(entry.dtype is tp.uint32 for entry in entries):
         raise ValueError(
             f"{checkpoint.name} cannot be quantized: no matrix of it has rows of a multiple of "
             f"{GROUPS[-1]} weights"
         )
     floats = [e.dtype for e in entries if not e.name.endswith((".codes", ".scales"))]
-    settings = _settings(checkpoint, bits, floats[0])
+    settings = _settings(checkpoint, bits, floats[0]) | {"tie_word_embeddings": config.tied_head}
     with new_folder(path) as draft:
         if isinstance(checkpoint, GgufCheckpoint):
             checkpoint.write_companions(draft)
