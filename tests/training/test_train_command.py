@@ -139,6 +139,7 @@ def test_either_form_of_conversation_trains_the_same_model(train, chats, tmp_pat
         ("a.txt", b"", (), "too short for one batch: it has 0 tokens"),
         ("a.txt", b"x" * 143, (), "it has 128 tokens to train on, and needs 129"),
         ("a.txt", b"a\nb\n", ("--format", "lines"), "it has 1 rows to train on, and needs 4"),
+        ("a.json", json.dumps(CHATS, indent=1).encode(), (), "each line must hold one whole"),
         ("a.jsonl", b"\n", (), "too short for one batch"),
         ("a.jsonl", json.dumps(CHATS[0]).encode() + b"\n\n[{", (), "line 3: not valid JSON"),
         ("a.jsonl", b'[{"role": "system", "content": ""}]', ("--family", "microgpt"), "line 1"),
@@ -176,7 +177,7 @@ def test_out_is_never_overwritten_and_a_resumed_run_keeps_its_options(
     train, command, text, tmp_path
 ):
     out = tmp_path / "out"
-    train(text, "--compute", "bf16", "--seed", 3)
+    assert "begins anew" in train(text, "--compute", "bf16", "--seed", 3, "--resume").err
     before = contents(out)
     assert "continue it with --resume" in train(text, status=2).err
     assert (

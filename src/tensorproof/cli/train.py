@@ -11,12 +11,15 @@ import typer
 from tensorproof.cli.common import DeviceOption, JsonOption, UsageError, err
 from tensorproof.cli.model_options import usage_errors
 from tensorproof.cli.training_run import (
+    CHAT_SUFFIXES,
     ResumeOption,
     choose_recipe,
     choose_settings,
     device_of_rank,
     follow,
     launched_ranks,
+    open_store,
+    run_option,
 )
 
 if TYPE_CHECKING:
@@ -25,13 +28,7 @@ if TYPE_CHECKING:
     from tensorproof.models.training.loop import Run
     from tensorproof.models.training.ranks import Ranks
 
-CHAT_SUFFIXES = (".jsonl", ".ndjson")
 CHAT_CONTEXT = 256
-
-
-def _option(help: str, default: object, metavar: str = "N") -> Any:
-    """Its value is None unless it is given, so that a resumed run can keep its own."""
-    return typer.Option(metavar=metavar, help=f"{help} [default: {default}]")
 
 
 def _default_settings(file: Path, family: str | None, form: str | None) -> dict[str, Any]:
@@ -53,15 +50,17 @@ def _default_settings(file: Path, family: str | None, form: str | None) -> dict[
     }
 
 
-def _introduction(family: str, gpt: "GPT", corpus: "Corpus", ranks: int) -> Iterator[str]:
+def _introduction(
+    family: str, form: str, gpt: "GPT", corpus: "Corpus", ranks: int
+) -> Iterator[str]:
     from tensorproof.models.config import parameter_shapes
 
     count = sum(map(math.prod, parameter_shapes(gpt.config).values()))
     place = gpt.device + (f", in {ranks} ranks" if ranks > 1 else "")
     yield f"Model: {family}, {count:,} parameters, on {place}."
     training, held_out = (int(part.lengths.sum()) for part in (corpus.training, corpus.held_out))
-    kinds = gpt.config.vocab_size
-    yield f"Tokens: {training:,} to train on and {held_out:,} held out, of {kinds:,} kinds."
+    tokens = f"{training:,} tokens to train on and {held_out:,} held out"
+    yield f"Read as {form}: {tokens}, of {gpt.config.vocab_size:,} kinds."
     if corpus.cut:
         yield f"Lines split to fit --context {gpt.config.context}: {corpus.cut:,}."
     if family == "qwen2":
@@ -78,13 +77,9 @@ def _prepare(file: Path, out: Path, options: dict[str, Any], ranks: "Ranks") -> 
     from tensorproof.models.training.reading import require_enough
     from tensorproof.models.training.recipe import Recipe, require_within
     from tensorproof.models.training.step import Trainer
-    from tensorproof.models.training.store import Store
     from tensorproof.models.training.vocabulary import FORMATS, read_corpus
 
-    try:
-        store = Store(out.expanduser(), options["resume"])
-    except FileExistsError as error:
-        raise UsageError(str(error)) from error
+    store = open_store(out, options["resume"])
     defaults = _default_settings(file, options["family"], options["format"])
     settings = choose_settings(defaults, options, store)
     # These two may change: a tokenizer can move, and a run can need more precision.
@@ -112,7 +107,7 @@ def _prepare(file: Path, out: Path, options: dict[str, Any], ranks: "Ranks") -> 
     require_enough(corpus, recipe, file)
     gpt = design.new_gpt(vocabulary, device, recipe.seed, compute)
     if ranks.is_first:
-        for line in _introduction(design.family, gpt, corpus, ranks.count):
+        for line in _introduction(design.family, form, gpt, corpus, ranks.count):
             err.print(line, soft_wrap=True)
     trainer = Trainer(gpt, recipe, ranks=ranks)
     return Run(trainer, corpus, store, settings, partial(design.write, vocabulary))
@@ -125,42 +120,42 @@ def train(
     resume: ResumeOption = False,
     format: Annotated[
         str | None,
-        _option("text, lines (a document on each) or chat.", "chat for .jsonl, else text", "F"),
+        run_option("text, lines (a document on each) or chat.", "chat for .jsonl, else text", "F"),
     ] = None,
     tokenizer: Annotated[
         str | None,
-        _option("A tokenizer.json, or a model that has one.", "the file's characters", "NAME"),
+        run_option("A tokenizer.json, or a model that has one.", "the file's characters", "NAME"),
     ] = None,
-    held_out: Annotated[float | None, _option("The share to test on.", 0.1, "X")] = None,
+    held_out: Annotated[float | None, run_option("The share to test on.", 0.1, "X")] = None,
     family: Annotated[
         str | None,
-        _option(
+        run_option(
             "gpt2, gpt_neox, llama, qwen2, qwen3, or microgpt, which has its own defaults.",
             "gpt2",
             "F",
         ),
     ] = None,
-    layers: Annotated[int | None, _option("Blocks.", 4)] = None,
-    heads: Annotated[int | None, _option("Attention heads.", 4)] = None,
-    key_heads: Annotated[int | None, _option("Heads of keys and values.", "--heads")] = None,
-    width: Annotated[int | None, _option("Features of a token.", 128)] = None,
+    layers: Annotated[int | None, run_option("Blocks.", 4)] = None,
+    heads: Annotated[int | None, run_option("Attention heads.", 4)] = None,
+    key_heads: Annotated[int | None, run_option("Heads of keys and values.", "--heads")] = None,
+    width: Annotated[int | None, run_option("Features of a token.", 128)] = None,
     mlp_width: Annotated[
-        int | None, _option("Features in the MLP.", "4 x width, or 8/3 x if gated")
+        int | None, run_option("Features in the MLP.", "4 x width, or 8/3 x if gated")
     ] = None,
-    context: Annotated[int | None, _option("Tokens in a row.", "64, or 256 for chat")] = None,
-    steps: Annotated[int | None, _option("Steps of AdamW.", 2000)] = None,
-    batch: Annotated[int | None, _option("Rows in a batch.", 12)] = None,
-    accumulate: Annotated[int | None, _option("Batches in a step, on each rank.", 1)] = None,
-    rate: Annotated[float | None, _option("The highest learning rate.", 0.001, "X")] = None,
-    warmup: Annotated[int | None, _option("Steps in which the rate rises.", 100)] = None,
-    decay: Annotated[float | None, _option("Weight decay on matrices.", 0.1, "X")] = None,
-    clip: Annotated[float | None, _option("The largest gradient norm; 0 for any.", 1, "X")] = None,
+    context: Annotated[int | None, run_option("Tokens in a row.", "64, or 256 for chat")] = None,
+    steps: Annotated[int | None, run_option("Steps of AdamW.", 2000)] = None,
+    batch: Annotated[int | None, run_option("Rows in a batch.", 12)] = None,
+    accumulate: Annotated[int | None, run_option("Batches in a step, on each rank.", 1)] = None,
+    rate: Annotated[float | None, run_option("The highest learning rate.", 0.001, "X")] = None,
+    warmup: Annotated[int | None, run_option("Steps in which the rate rises.", 100)] = None,
+    decay: Annotated[float | None, run_option("Weight decay on matrices.", 0.1, "X")] = None,
+    clip: Annotated[float | None, run_option("The largest gradient norm, or 0.", 1, "X")] = None,
     compute: Annotated[
-        str | None, _option("The dtype of the linear layers' operands.", "float32", "T")
+        str | None, run_option("The dtype of the linear layers' operands.", "float32", "T")
     ] = None,
-    seed: Annotated[int | None, _option("Chooses the first weights and the batches.", 0)] = None,
-    evaluate_every: Annotated[int | None, _option("Steps between held-out losses.", 250)] = None,
-    save_every: Annotated[int | None, _option("Steps between checkpoints.", 250)] = None,
+    seed: Annotated[int | None, run_option("Chooses the first weights and the batches.", 0)] = None,
+    evaluate_every: Annotated[int | None, run_option("Steps between held-out losses.", 250)] = None,
+    save_every: Annotated[int | None, run_option("Steps between checkpoints.", 250)] = None,
     device: DeviceOption = "auto",
     json: JsonOption = None,
 ) -> None:

@@ -24,6 +24,21 @@ if TYPE_CHECKING:
 ResumeOption = Annotated[
     bool, typer.Option("--resume", help="Continue the run in --out, with its own options.")
 ]
+CHAT_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+
+def run_option(help: str, default: object, metavar: str = "N") -> Any:
+    """Its value is None unless it is given, so that a resumed run can keep its own."""
+    return typer.Option(metavar=metavar, help=f"{help} [default: {default}]")
+
+
+def open_store(out: Path, resume: bool) -> "Store":
+    from tensorproof.models.training.store import Store
+
+    try:
+        return Store(out.expanduser(), resume)
+    except FileExistsError as error:
+        raise UsageError(str(error)) from error
 
 
 @contextmanager
@@ -159,6 +174,8 @@ def follow(run: "Run", json: Path | None = None) -> None:
     trainer, store, speaks = run.trainer, run.store, run.trainer.ranks.is_first
     if speaks and store.saved:
         err.print(f"Resuming after step {store.saved.step} of {trainer.recipe.steps}.")
+    elif speaks and store.resume:
+        err.print(f"{store.path} has no checkpoint yet, so the run begins anew.", soft_wrap=True)
     began = time.perf_counter()
     with _stopping_gently(run) as heard:
         _show(run)
