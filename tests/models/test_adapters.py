@@ -118,6 +118,7 @@ def test_a_merge_rounds_once_and_says_what_that_erased(tmp_path, capfd):
     assert f"bfloat16 kept {along / whole:.0%} of" in warning
 
     large = make_adapter(base, tmp_path / "large", stored="bfloat16")
+    edit_json(large / "adapter_config.json", torch_dtype="float16")
     assert run_command(capfd, "merge", base, large, "--out", tmp_path / "b") == (0, [], [])
 
 

@@ -54,11 +54,12 @@ def test_both_files_are_written_as_they_are_read(tmp_path, weights):
     write_microgpt(tmp_path, META, model._gpt.parameters, as_json=True)
     assert json.loads((tmp_path / "meta.json").read_text()) == META
     assert json.loads((tmp_path / "weights.json").read_text()) == weights
-    assert {
-        n: m.tolist() for n, m in load_file(tmp_path / "weights.safetensors").items()
-    } == weights
+    stored = load_file(tmp_path / "weights.safetensors")
+    assert {name: matrix.tobytes() for name, matrix in stored.items()} == {
+        name: np.array(rows, np.float32).tobytes() for name, rows in weights.items()
+    }
     (tmp_path / "weights.json").unlink()
-    assert load(tmp_path)([[7, 2]]).tolist() == model([[7, 2]]).tolist()
+    np.testing.assert_allclose(load(tmp_path)([[7, 2]]).numpy(), model([[7, 2]]).numpy(), atol=1e-5)
 
 
 def test_a_prompt_follows_bos_and_a_document_ends_at_it(tmp_path, weights):
@@ -118,6 +119,7 @@ def test_weights_must_be_there_and_be_floats(tmp_path, weights):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_golden_run(tmp_path, dtype):
     losses = golden_losses(tmp_path, "cpu", dtype, 1000)
+    print("Losses:", *(f"{loss:.5f}" for loss in [*losses[:3], losses[-1]]))
     assert [*losses[:3], losses[-1]] == pytest.approx(GOLDEN_LOSSES, abs=1e-3)
 
 

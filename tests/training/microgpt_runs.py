@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import string
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,8 @@ from tensorproof.models.training.design import MICROGPT_RECIPE
 from tensorproof.models.training.step import Trainer
 
 GOLDEN_LOSSES = [3.3660, 3.4243, 3.1778, 2.6497]  # of steps 1, 2, 3 and 1000
+# Enough of names.txt for three steps, which therefore need no file.
+NAME_COUNT, FIRST_NAMES = 32033, ["yuheng", "diondre", "xavien"]
 
 
 def public_data(name):
@@ -47,11 +50,14 @@ def write_folder(folder, meta, weights):
 
 def golden_losses(folder, device, dtype, steps):
     """From float64 weights in JSON, with uint32 ids and targets."""
-    names = public_data("names.txt").read_text().split()
-    generator = random.Random(42)
-    generator.shuffle(names)
+    generator, order = random.Random(42), list(range(NAME_COUNT))
+    generator.shuffle(order)
+    names = FIRST_NAMES
+    if steps > len(names):
+        in_file = public_data("names.txt").read_text().split()
+        names = [in_file[place] for place in order]
     sizes = {"vocab_size": 27, "n_embd": 16, "n_head": 4, "n_layer": 1, "block_size": 16}
-    meta = sizes | {"chars": sorted(set("".join(names)))}
+    meta = sizes | {"chars": list(string.ascii_lowercase)}
     model = load(write_folder(folder, meta, random_matrices(meta, generator)), device, dtype)
     trainer = Trainer(model._gpt, MICROGPT_RECIPE)
     rows = (np.array([[*model.encode(name), 26]], np.uint32) for name in names[:steps])

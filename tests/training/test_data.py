@@ -1,3 +1,4 @@
+import cProfile
 import tracemalloc
 from collections import Counter
 
@@ -11,7 +12,7 @@ from training.tiny_runs import TEXT
 from tensorproof.models.training import reading
 from tensorproof.models.training.data import IGNORED, Corpus
 from tensorproof.models.training.recipe import Recipe
-from tensorproof.models.training.vocabulary import read_corpus
+from tensorproof.models.training.vocabulary import FORMATS, read_corpus
 
 
 def pairs_in(batches):
@@ -76,3 +77,23 @@ def test_a_corpus_of_characters_is_held_in_about_a_byte_for_each(text, form, mos
         tracemalloc.stop()
     assert corpus.training.ids.dtype == np.uint8
     assert held < most * len(TEXT) * 200
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_ten_times_the_corpus_takes_at_most_ten_times_the_calls_and_memory(text, chats, form):
+    file = chats if form == "chat" else text
+    content = file.read_bytes()
+
+    def cost(copies):
+        file.write_bytes(content * copies)
+        tracemalloc.start()
+        try:
+            with cProfile.Profile() as profile:
+                read_corpus(file, form, 64, 0.1, None, is_microgpt=False)
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+        return np.array([sum(entry.callcount for entry in profile.getstats()), peak])
+
+    cost(1)  # which pays for the imports
+    assert (cost(50) <= 10 * cost(5)).all()

@@ -53,6 +53,15 @@ def test_a_run_goes_on_on_another_device(tmp_path, device):
     assert_same_weights(weights_of(moved.trainer), weights_of(whole.trainer), atol=1e-4)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_run_goes_on_in_another_precision(tmp_path, order):
+    first, then = (tp.float32, tp.float64)[::order]
+    abandoned_after(4, tmp_path / "moved", compute=first)
+    moved = finished(tmp_path / "moved", resume=True, compute=then)
+    whole = finished(tmp_path / "whole", compute=then)
+    assert_same_weights(weights_of(moved.trainer), weights_of(whole.trainer), atol=1e-4)
+
+
 def test_a_run_that_is_asked_to_stop_saves_its_step(tmp_path):
     run = new_run(tmp_path, save_every=100)
     for record in run.records():
@@ -61,11 +70,13 @@ def test_a_run_that_is_asked_to_stop_saves_its_step(tmp_path):
     assert_same_weights(load_file(tmp_path / "result"), weights_of(run.trainer))
 
 
-def test_a_run_that_diverges_keeps_its_last_good_checkpoint(tmp_path):
+@pytest.mark.parametrize("evaluate_every", [3, 100])
+@pytest.mark.parametrize("save_every", [1, 2])
+def test_a_run_that_diverges_keeps_its_last_good_checkpoint(tmp_path, save_every, evaluate_every):
     abandoned_after(2, tmp_path)
     before = load_file(tmp_path / CHECKPOINT_FILE)
     with pytest.raises(DivergedError, match=r"began in \w+ in block 0 .*\n.*checkpoint of step 2"):
-        finished(tmp_path, resume=True, rate=1e30)
+        finished(tmp_path, True, rate=1e30, save_every=save_every, evaluate_every=evaluate_every)
     assert_same_weights(load_file(tmp_path / CHECKPOINT_FILE), before)
     assert finished(tmp_path, resume=True).trainer.steps_taken == 6
 

@@ -21,12 +21,14 @@ _WITHOUT_EFFECT = {
     # These describe the training.
     "auto_mapping",
     "base_model_name_or_path",
+    "dtype",
     "eva_config",
     "inference_mode",
     "lora_dropout",
     "peft_version",
     "revision",
     "runtime_config",
+    "torch_dtype",
     # These have values even when their features are off.
     "megatron_core",
     "qalora_group_size",

@@ -188,7 +188,7 @@ def write_microgpt(
     *,
     as_json: bool = False,
 ) -> None:
-    """With `as_json` the weights are also written for microgpt's versions before 0.4."""
+    """With `as_json` the weights are also written unrounded, for its versions before 0.4."""
     config = read_config(Settings(folder / META_FILE, meta))
     matrices = {
         piece.name: parameters[parameter][piece.rows]
@@ -196,7 +196,9 @@ def write_microgpt(
         for piece in pieces
     }
     (folder / META_FILE).write_text(json.dumps(meta, indent=2) + "\n")
-    write_safetensors(folder / SAFETENSORS_WEIGHTS, [Entry.of(*pair) for pair in matrices.items()])
+    # microgpt reads no float64 from this file.
+    entries = [Entry.of(name, tp.cast(matrix, tp.float32)) for name, matrix in matrices.items()]
+    write_safetensors(folder / SAFETENSORS_WEIGHTS, entries)
     if as_json:
         rows = {name: matrix.tolist() for name, matrix in matrices.items()}
         (folder / JSON_WEIGHTS).write_text(json.dumps(rows, separators=(",", ":")))

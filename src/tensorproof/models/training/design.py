@@ -128,9 +128,8 @@ class Design:
         settings, config = self.settings(vocabulary), self.config(vocabulary)
         sample = parameters["tokens.weight"]
         if self.family == MICROGPT:
-            narrow = {name: tp.cast(weight, tp.float32) for name, weight in parameters.items()}
-            as_json = sum(weight.size for weight in narrow.values()) <= MOST_IN_JSON
-            microgpt.write_microgpt(folder, settings, narrow, as_json=as_json)
+            as_json = sum(weight.size for weight in parameters.values()) <= MOST_IN_JSON
+            microgpt.write_microgpt(folder, settings, parameters, as_json=as_json)
             if vocabulary.characters is None:
                 (folder / TOKENIZER_FILE).write_bytes(vocabulary.tokenizer.to_str().encode())
             return

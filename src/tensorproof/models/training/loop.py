@@ -59,11 +59,15 @@ class Run:
                     self._write(self.store.log, record)
                     stops = ranks.add_numbers(self.stop_asked) > 0
                     if stops or is_last or trainer.steps_taken % recipe.save_every == 0:
+                        if "held_out_loss" not in record:
+                            self._require_finite_loss()
                         self._save()
                     yield record
                     if stops:
                         return
             except DivergedError as error:
+                if trainer.steps_taken == 0:  # which no rate has had a part in
+                    raise
                 raise DivergedError(self._with_way_on(error, "a lower --rate and ")) from error
             except OSError as error:
                 raise OSError(self._with_way_on(error, "")) from error
@@ -82,7 +86,8 @@ class Run:
             raise ValueError(f"the run in {self.store.path} has taken {saved.step} steps already")
         if recipe.accumulate < ranks.count:
             raise ValueError(
-                f"a step has {recipe.accumulate} batches, too few for {ranks.count} ranks"
+                f"a step has {recipe.accumulate} batches, too few for {ranks.count} ranks; give "
+                "--accumulate 1, and a smaller --batch to keep the rows of a step"
             )
 
     def _begin(self) -> Iterator[Record]:
@@ -105,6 +110,12 @@ class Run:
             return {}
         tokens = sum(batch.tokens for batch in batches)
         return {"held_out_loss": self.trainer.evaluate(batches), "held_out_tokens": tokens}
+
+    def _require_finite_loss(self) -> None:
+        """Weights can be finite and yet ruined, and must not then replace the last checkpoint."""
+        trainer = self.trainer
+        batches = self.corpus.training.for_step(trainer.recipe, trainer.steps_taken)
+        trainer.evaluate(batches[: trainer.ranks.count])
 
     def _save(self) -> None:
         trainer = self.trainer

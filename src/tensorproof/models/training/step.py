@@ -11,7 +11,7 @@ from tensorproof.models.gpt import GPT
 from tensorproof.models.training.data import IGNORED, Batch
 from tensorproof.models.training.ranks import Ranks, Tensors
 from tensorproof.models.training.recipe import Recipe
-from tensorproof.models.weights import Weight
+from tensorproof.models.weights import Weight, tensors_of
 
 FIRST_LOSS_SCALE = 2.0**16
 LARGEST_LOSS_SCALE = 2.0**24
@@ -121,7 +121,7 @@ class Trainer:
         total = self.ranks.add_numbers(sum(sums))
         if not math.isfinite(total):
             self._diverged(
-                f"the held-out loss after step {self.steps_taken}",
+                f"the loss after step {self.steps_taken}",
                 lambda: [self._loss(*self._on_device(batch)) for batch in own],
             )
         return total / max(1, sum(batch.tokens for batch in batches))
@@ -135,6 +135,9 @@ class Trainer:
         """Repeat the work op by op, to find the first whose result is not finite."""
         with self.ranks.together():
             self.require_finite()
+            for name, frozen in self._frozen.items():
+                if not all(tp.all(tp.isfinite(x)) for x in tensors_of(frozen) if x.dtype.is_float):
+                    raise DivergedError(f"{what} is not finite: {name} holds NaN or inf")
             try:
                 with tp.checked():
                     again()

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorproof import kernels as tp
-from tensorproof.models.checkpoint import refuse_faults
+from tensorproof.models.checkpoint import converted, refuse_faults
 from tensorproof.models.saving import Entry, write_safetensors
 from tensorproof.models.tensor_files import FLOAT_DTYPES, metadata_of, tensors_in
 from tensorproof.models.training.recipe import Recipe, require_within
@@ -59,13 +59,13 @@ class Store:
 
     def __init__(self, path: Path, resume: bool) -> None:
         self.path = path
-        self._resume = resume
+        self.resume = resume
         self.saved = self._inspect()
 
     def _inspect(self) -> Saved | None:
         checkpoint = self.path / CHECKPOINT_FILE
         if checkpoint.is_file():
-            if self._resume:
+            if self.resume:
                 return _read_saved(checkpoint)
             raise FileExistsError(
                 f"{self.path} already holds a run; continue it with --resume, "
@@ -73,7 +73,7 @@ class Store:
             )
         # A run that was killed before its first checkpoint leaves nothing but drafts.
         if self.path.exists() and (not self.path.is_dir() or set(os.listdir(self.path)) - {DRAFTS}):
-            lack = ", and no checkpoint to resume" if self._resume else ""
+            lack = ", and no checkpoint to resume" if self.resume else ""
             raise FileExistsError(
                 f"{self.path} already holds something{lack}; choose another place, or remove it"
             )
@@ -141,18 +141,18 @@ class Store:
         faults = {
             "missing": [name for name in state if name not in stored],
             "unexpected": [name for name in stored if name not in state],
-            "of another shape or dtype": [
+            "of another shape or no floats": [
                 name
                 for name, variable in state.items()
                 if (tensor := stored.get(name))
-                and (tensor.shape, FLOAT_DTYPES.get(tensor.dtype_code))
-                != (variable.shape, variable.dtype)
+                and (tensor.shape != variable.shape or tensor.dtype_code not in FLOAT_DTYPES)
             ],
         }
         refuse_faults(f"the tensors of {path} do not fit the model", faults)
         for name, variable in state.items():
             for start, chunk in stored[name].chunks():
-                variable.write(tp.asarray(chunk, device=variable.device), start)
+                rows = tp.asarray(chunk, device=variable.device)
+                variable.write(converted(rows, variable.dtype, name), start)
         trainer.steps_taken = self.saved.step
         if trainer.is_scaled and self.saved.loss_scale:
             trainer.loss_scale = self.saved.loss_scale
