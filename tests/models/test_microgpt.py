@@ -94,6 +94,7 @@ def test_a_conversation_has_bos_first(tmp_path):
         ({"chars": None}, {}, "distinct single characters"),
         ({"special_tokens": ["tool"]}, {}, "special_tokens must be"),
         ({"n_head": 3}, {}, "n_head must be a divisor"),
+        ({"n_head": None}, {}, "n_head must be an integer"),
         ({"n_layer": 3}, {}, r"6 missing \(layer2.attn_wq"),
         ({"n_layer": 1}, {}, r"6 unexpected \(layer1.attn_wq"),
         ({}, {"wpe": [[0.5] * 8]}, r"wpe is \[1, 8\] and not \[24, 8\]"),

@@ -190,6 +190,15 @@ def test_out_is_never_overwritten_and_a_resumed_run_keeps_its_options(
     assert [record["step"] for record in log_of(out)] == list(range(7))
 
 
+def test_a_run_that_diverges_can_go_on_as_its_message_says(train, text):
+    """Here the ruined weights of step 1 have a finite loss, and only their gradient shows it."""
+    options = "--width", 128, "--warmup", 100, "--save-every", 1
+    message = train(text, *options, "--rate", 1e30, status=1).err
+    assert "gradient of step 2 is not finite. It began in layer_norm_backward" in message
+    assert "checkpoint of step 0; go on from there with a lower --rate and --resume" in message
+    train(text, *options, "--rate", 0.001, "--resume")
+
+
 def test_a_full_disk_costs_nothing_that_was_saved(train, text, tmp_path, monkeypatch):
     train(text, "--save-every", 2, out="whole")
     sync = os.fsync

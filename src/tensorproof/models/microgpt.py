@@ -40,6 +40,8 @@ def read_config(meta: Settings) -> Config:
         raise meta.invalid("vocab_size", "an integer")
     # Its first versions had one size, and did not write it down.
     width = meta.size("n_embd", 16)
+    if "n_embd" in meta.values and meta.values.get("n_head") is None:  # which no shape would show
+        raise meta.invalid("n_head", "an integer")
     return Config(
         vocab_size=meta.size("vocab_size", 0),
         context=meta.size("block_size", 16),

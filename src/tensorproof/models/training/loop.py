@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tensorproof.models.training.data import Corpus
+from tensorproof.models.training.data import Batch, Corpus
 from tensorproof.models.training.ranks import Tensors
 from tensorproof.models.training.step import DivergedError, Trainer
 from tensorproof.models.training.store import Record, Saved, Store
@@ -49,28 +49,38 @@ class Run:
                     self.store.restore(trainer)
             try:
                 yield from self._begin()
-                while trainer.steps_taken < recipe.steps:
-                    batches = self.corpus.training.for_step(recipe, trainer.steps_taken)
-                    record = {"step": trainer.steps_taken + 1, **trainer.step(batches)._asdict()}
-                    record["tokens"] = sum(batch.tokens for batch in batches)
-                    is_last = trainer.steps_taken == recipe.steps
-                    if is_last or trainer.steps_taken % recipe.evaluate_every == 0:
-                        record |= self._held_out(FINAL_BATCHES if is_last else SAMPLED_BATCHES)
-                    self._write(self.store.log, record)
-                    stops = ranks.add_numbers(self.stop_asked) > 0
-                    if stops or is_last or trainer.steps_taken % recipe.save_every == 0:
-                        if "held_out_loss" not in record:
-                            self._require_finite_loss()
-                        self._save()
-                    yield record
-                    if stops:
-                        return
+                yield from self._steps()
             except DivergedError as error:
                 if trainer.steps_taken == 0:  # which no rate has had a part in
                     raise
                 raise DivergedError(self._with_way_on(error, "a lower --rate and ")) from error
             except OSError as error:
                 raise OSError(self._with_way_on(error, "")) from error
+
+    def _steps(self) -> Iterator[Record]:
+        trainer, recipe = self.trainer, self.trainer.recipe
+        ahead = None
+        while trainer.steps_taken < recipe.steps:
+            batches = self._next_batches()
+            outcome, ahead = trainer.descend(ahead or trainer.slope(batches)), None
+            record = {"step": trainer.steps_taken, **outcome._asdict()}
+            record["tokens"] = sum(batch.tokens for batch in batches)
+            is_last = trainer.steps_taken == recipe.steps
+            if is_last or trainer.steps_taken % recipe.evaluate_every == 0:
+                record |= self._held_out(FINAL_BATCHES if is_last else SAMPLED_BATCHES)
+            self._write(self.store.log, record)
+            stops = trainer.ranks.add_numbers(self.stop_asked) > 0
+            if stops or is_last or trainer.steps_taken % recipe.save_every == 0:
+                # Weights can be finite and yet ruined. Only those from which a step can be taken
+                # replace the checkpoint.
+                ahead = trainer.slope(self._next_batches())
+                self._save()
+            yield record
+            if stops:
+                return
+
+    def _next_batches(self) -> list[Batch]:
+        return self.corpus.training.for_step(self.trainer.recipe, self.trainer.steps_taken)
 
     def _with_way_on(self, error: Exception, remedy: str) -> str:
         if self.store.saved is None:
@@ -110,12 +120,6 @@ class Run:
             return {}
         tokens = sum(batch.tokens for batch in batches)
         return {"held_out_loss": self.trainer.evaluate(batches), "held_out_tokens": tokens}
-
-    def _require_finite_loss(self) -> None:
-        """Weights can be finite and yet ruined, and must not then replace the last checkpoint."""
-        trainer = self.trainer
-        batches = self.corpus.training.for_step(trainer.recipe, trainer.steps_taken)
-        trainer.evaluate(batches[: trainer.ranks.count])
 
     def _save(self) -> None:
         trainer = self.trainer

@@ -29,6 +29,14 @@ class Outcome(NamedTuple):
     rate: float
 
 
+class Slope(NamedTuple):
+    """A finite loss and gradient at the present weights."""
+
+    loss: float
+    norm: float
+    gradient: Tensors  # times the loss scale
+
+
 class Trainer:
     """Trains copies of the tensors in `trainable`, or of all the GPT's parameters.
 
@@ -83,6 +91,10 @@ class Trainer:
 
     def step(self, batches: Sequence[Batch]) -> Outcome:
         """Learn from the mean loss of all the batches' targets. Every rank gives the same ones."""
+        return self.descend(self.slope(batches))
+
+    def slope(self, batches: Sequence[Batch]) -> Slope:
+        """The first half of a step, which changes no weight."""
         tokens = max(1, sum(batch.tokens for batch in batches))
         own = [self._on_device(batch) for batch in self.ranks.share(batches)]
         while True:
@@ -96,7 +108,7 @@ class Trainer:
             loss = self.ranks.add_numbers(float(sums[0].item())) / tokens
             norm = float(norm_tensor.item()) / self.loss_scale
             if math.isfinite(loss) and math.isfinite(norm):
-                break
+                return Slope(loss, norm, gradient)
             if not (self.is_scaled and math.isfinite(loss) and self.loss_scale > 1):
                 what = "gradient" if math.isfinite(loss) else "loss"
                 self._diverged(
@@ -105,6 +117,8 @@ class Trainer:
                 )
             self.loss_scale /= 2  # The step is tried again, so that no batch goes unlearnt.
 
+    def descend(self, slope: Slope) -> Outcome:
+        loss, norm, gradient = slope
         rate, clip = self.recipe.rate_after(self.steps_taken), self.recipe.clip
         shrink = min(1, clip / (norm + 1e-6)) if clip else 1
         numbers = (rate, self.steps_taken + 1, shrink / self.loss_scale)
@@ -121,7 +135,7 @@ class Trainer:
         total = self.ranks.add_numbers(sum(sums))
         if not math.isfinite(total):
             self._diverged(
-                f"the loss after step {self.steps_taken}",
+                f"the held-out loss after step {self.steps_taken}",
                 lambda: [self._loss(*self._on_device(batch)) for batch in own],
             )
         return total / max(1, sum(batch.tokens for batch in batches))
