@@ -40,7 +40,10 @@ def _messages() -> Iterator[str]:
     """What the user types, as far as the end of the input."""
     if sys.stdin.isatty():
         with suppress(ImportError):
-            import readline  # noqa: F401  (importing it gives `input` editing and a history)
+            import readline  # Importing it gives `input` editing and a history.
+
+            # Otherwise each line of a pasted text would be sent as a message.
+            readline.parse_and_bind("set enable-bracketed-paste on")
     elif isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     while True:

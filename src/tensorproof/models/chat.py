@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from tensorproof import kernels as tp
 from tensorproof.models.conversations import checked_messages
 from tensorproof.models.decoder import Decoder
-from tensorproof.models.generation import Generation, first_capacity
+from tensorproof.models.generation import FIRST_ROOM, Generation
 from tensorproof.models.gpt import GPT
 from tensorproof.models.options import Options, Request
 from tensorproof.models.template import Message, Template
@@ -33,7 +33,7 @@ class _Memory:
     def read(self, ids: list[int]) -> tp.Tensor:
         """The logits after the whole text `ids`."""
         if self._decoder is None:
-            self._decoder = Decoder(self._gpt, first_capacity(len(ids)))
+            self._decoder = Decoder(self._gpt, len(ids) + FIRST_ROOM)
         # The last token is read in any case, for its logits.
         same = min(self._decoder.length, len(ids) - 1)
         if self._ids[:same] != ids[:same]:

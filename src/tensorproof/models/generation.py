@@ -16,13 +16,8 @@ StopReason = Literal["eos", "stop", "complete", "max_tokens", "context", "cancel
 # Takes each row's next ids, all of one length, and gives the logits that follow them.
 Reader = Callable[[list[list[int]]], tp.Tensor]
 
-# A cache starts with room for about this many new tokens, whatever `max_tokens` allows.
+# A cache starts with room for this many new tokens at most, and grows when they are written.
 FIRST_ROOM = 256
-
-
-def first_capacity(prompt: int, new: int = FIRST_ROOM) -> int:
-    """In coarse steps, since a text takes over the last one's recordings if their caches match."""
-    return -(-(prompt + min(new, FIRST_ROOM)) // FIRST_ROOM) * FIRST_ROOM
 
 
 def continue_tokens(
@@ -105,8 +100,8 @@ def new_reader(gpt: GPT, rows: Sequence[Row]) -> Reader:
     padding = [longest - len(row.prompt) for row in rows]
     for row, count in zip(rows, padding, strict=True):
         row.unread[:0] = [0] * count
-    capacity = first_capacity(longest, max(row.most for row in rows))
-    decoder = Decoder(gpt, capacity, len(rows), padding)
+    room = min(max(row.most for row in rows), FIRST_ROOM)
+    decoder = Decoder(gpt, longest + room, len(rows), padding)
     return lambda ids: decoder.feed(tp.asarray(ids, tp.int64, gpt.device))
 
 
