@@ -12,6 +12,7 @@ from tensorproof import kernels as tp
 from tensorproof.cli.main import main
 from tensorproof.models import load, tensor_files
 from tensorproof.models.conversion import write_folder
+from tensorproof.models.importance import measure_importance
 from tensorproof.models.loading import open_checkpoint
 from tensorproof.models.quantizer import dequantize
 from tensorproof.models.weights import Quantized
@@ -63,6 +64,21 @@ def test_each_family_keeps_its_weights_to_the_bits_asked(tiny, tmp_path, kind, b
         assert np.linalg.norm(found - original) <= allowed, name
     assert bits_of(after)["blocks.1.mlp_out.weight"] == bits
     assert mean_kl(before(IDS).numpy(), after(IDS).numpy()) < 30 * error**2
+
+
+def test_the_columns_with_large_inputs_are_found_and_spared(tmp_path):
+    source, name = make_family(tmp_path / "source", "llama"), "blocks.0.mlp_out.weight"
+
+    def excite(tensors):
+        tensors["model.layers.0.mlp.up_proj.weight"][5] *= 100
+        return tensors
+
+    edit_tensors(source, excite)
+    assert measure_importance(open_checkpoint(source), "cpu")[name].numpy().argmax() == 5
+    four = converted(source, tmp_path / "out", bits=4)
+    before, after = (dequantize(load(f)._gpt.parameters[name]).numpy() for f in (source, four))
+    errors = np.mean((after - before) ** 2, axis=0)
+    assert errors[5] < errors.mean() / 4
 
 
 def test_the_head_keeps_8_bits(four_bits, tmp_path):

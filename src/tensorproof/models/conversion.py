@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from tensorproof.models.config import Config
 from tensorproof.models.families.family import Family, Piece
 from tensorproof.models.folder import FolderCheckpoint
 from tensorproof.models.gguf_file import GgufCheckpoint
-from tensorproof.models.importance import importance_of
+from tensorproof.models.importance import measure_importance
 from tensorproof.models.quantized_folder import SECTION, packed_names, packed_shapes, section_for
 from tensorproof.models.quantizer import (
     GROUPS,
@@ -51,6 +51,10 @@ class _Writer:
         # The file holds every tensor's codes before any scales, which are a ninth of it at most.
         self._scales: dict[str, tp.Tensor] = {}
 
+    @cached_property
+    def _importance(self) -> dict[str, tp.Tensor]:
+        return measure_importance(self._checkpoint, self._device)
+
     def stored_dtype(self, piece: Piece) -> tp.DType:
         if isinstance(self._checkpoint, GgufCheckpoint):
             return self._checkpoint.float_dtype_of(piece)
@@ -76,7 +80,8 @@ class _Writer:
             yield converted(rows[start : start + step], dtype, piece.name)
 
     def codes(self, parameter: str, piece: Piece, bits: int) -> Iterator[tp.Tensor]:
-        importance = importance_of(self._checkpoint, parameter, self._device)
+        # At 8 bits the error is too small to repay a pass through the model.
+        importance = self._importance.get(parameter) if bits == 4 else None
         scales = []
         matrix = self._parameter(parameter)[piece.rows]
         for run in quantized_runs(matrix, bits, importance, piece.name):
