@@ -62,9 +62,8 @@ def tiny_llama(kind="F32", width=32, **own_kinds):
     return metadata, tensors
 
 
-def llama_weights(path):
+def llama_weights(reader):
     """Our matrices of a Llama file, by the `gguf` package's reader and its dequantization."""
-    reader = gguf.GGUFReader(path)
     stored = {tensor.name: tensor for tensor in reader.tensors}
 
     def floats(name, heads_key=None):

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import transformers
 from models.chats import (
     BOS,
     END,
@@ -133,3 +134,24 @@ def test_an_answer_that_is_left_keeps_what_was_read(talker):
 def test_a_model_without_a_template_says_so(tiny):
     with pytest.raises(ValueError, match="has no chat template"):
         load(tiny).chat()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"bos_token": None},
+        {"tokenizer_class": "LlamaTokenizerFast"},
+        {"tokenizer_class": "Qwen2Tokenizer"},
+        {"tokenizer_class": "GPTNeoXTokenizer"},
+        {"tokenizer_class": "PreTrainedTokenizerFast"},
+    ],
+    ids=str,
+)
+def test_special_tokens_that_the_files_leave_out_are_those_of_transformers(folder, settings):
+    settings = settings | {"chat_template": "{{ bos_token }}a{{ eos_token }}"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    text = theirs.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+    model = load(folder)
+    assert model.chat().stream("a").prompt_tokens == model.encode(text)

@@ -103,6 +103,8 @@ def nested(depth):
         ({"json_schema": {"enum": {1}}}, "not JSON"),
         ({"json_schema": nested(200)}, "recursion"),
         ({"json_schema": {"const": "a" * 2**20}}, "longer than 1,048,576"),
+        ({"json_schema": {"name": "a", "schema": {"type": "null"}}}, "nothing: 'name' is no keyw"),
+        ({"json_schema": {"title": "a", "Type": "null"}}, "nothing: 'Type' is no keyword"),
         ({"json_schema": "{}"}, "must be a dict, not str"),
         ({"regex": "("}, "the regex cannot be used.*unclosed group$"),
         ({"regex": "[a&&b]"}, "the regex cannot be met"),

@@ -227,3 +227,12 @@ def test_a_word_keeps_the_space_that_it_would_lose_at_the_start_of_a_text():
     tokenizer = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1}))
     tokenizer.decoder = decoders.Metaspace()
     assert pieces_of(tokenizer, [0], [1, 0]) == [" two", " one", ""]
+
+
+@pytest.mark.parametrize("prompt", ["", "é", "猫猫", "é猫", "🦙é"])
+def test_a_tokenizer_that_falls_back_on_bytes_gives_whole_characters(prompt):
+    names = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(names, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    pieces = pieces_of(tokenizer, list(prompt.encode()), "犬é🦙".encode()[:-1])
+    assert [piece for piece in pieces if piece] == ["犬", "é"]

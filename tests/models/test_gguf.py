@@ -22,7 +22,7 @@ def path(tmp_path):
 
 def assert_weights_are_the_packages(path, device="cpu"):
     parameters = load(path, device)._gpt.parameters
-    for name, expected in llama_weights(path):
+    for name, expected in llama_weights(gguf.GGUFReader(path)):
         found = tp.cast(dequantize(parameters[name]), tp.float32).numpy()
         np.testing.assert_array_equal(found, expected, name)
     return parameters
@@ -156,3 +156,8 @@ def test_a_damaged_header_gives_a_model_or_a_message_that_names_the_file(path):
             messages.append(str(error))
     assert len(messages) > 200
     assert all(str(path) in message for message in messages)
+
+
+def test_a_file_is_known_without_its_extension(path):
+    expected = load(write(path, *tiny_llama()))(IDS).numpy()
+    np.testing.assert_array_equal(load(path.rename(path.with_name("blob")))(IDS).numpy(), expected)

@@ -104,6 +104,8 @@ def test_without_a_tokenizer_only_text_is_refused(tiny, folder):
         ({"pruned_heads": {"0": [1]}}, "pruned_heads is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config is not supported"),
         ({"auto_map": {"AutoModel": "own.Model"}}, "auto_map is not supported"),
+        ({"alibi": True, "logit_scale": 2}, "not supported, and so not run: alibi, logit_scale;"),
+        ({"is_causal": False}, "is_causal must be true"),
         ({"n_head": 5}, "n_head must be a divisor of the width 24, but is 5"),
         ({"n_head": 0}, "n_head must be an integer from 1"),
         ({"n_embd": "24"}, 'n_embd must be an integer .* but is "24"'),
@@ -164,6 +166,15 @@ def test_pickled_weights_are_refused_with_the_way_to_convert_them(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(FileNotFoundError, match=r"Pickled weights.*save_pretrained"):
         load(folder)
+    with pytest.raises(ValueError, match=r"Pickled weights.*save_pretrained"):
+        load(folder / "pytorch_model.bin")
+
+
+def test_keys_that_leave_the_logits_alone_are_let_pass(tiny, folder):
+    notes = {"_name_or_path": "a/b", "unsloth_version": "1", "transformers.js_config": {"a": 1}}
+    unused = {"n_ctx": 8, "summary_type": "mean", "pad_token_id": 3, "top_k": 50, "novelty": None}
+    edit_json(folder / "config.json", **notes, **unused, is_causal=True, alibi=False)
+    np.testing.assert_array_equal(load(folder)([[1, 2]]).numpy(), load(tiny)([[1, 2]]).numpy())
 
 
 def test_a_missing_shard_is_named(tmp_path):

@@ -5,6 +5,8 @@ import json
 import os
 import pty
 import select
+import socket
+import subprocess
 import sys
 
 import pytest
@@ -108,6 +110,16 @@ def test_generate_reads_files_as_windows_saves_them(run, talker, tmp_path):
         {"prompt": "Café", "text": texts[0]},
         {"prompt": "noir", "text": texts[1]},
     ]
+
+
+def test_standard_input_may_be_a_socket(talker):
+    ours, theirs = socket.socketpair()
+    with ours:
+        ours.sendall(from_windows("Café\n"))
+    command = [sys.executable, "-m", "tensorproof", "generate", talker, "--prompt-file=-", *FLAGS]
+    with theirs:
+        printed = subprocess.check_output([*command, "--device=cpu"], stdin=theirs)
+    assert printed.decode() == load(talker).generate("Café", **WORDS) + "\n"
 
 
 def test_perplexity_prints_and_reports_the_score(run, talker, tmp_path):

@@ -24,7 +24,9 @@ DtypeOption = Annotated[
 ComputeOption = Annotated[
     str | None,
     typer.Option(
-        metavar="T", help="The dtype that enters the linear layers.", show_default="float32"
+        metavar="T",
+        help="The dtype that enters the linear layers: a float, or int8 for quantized weights.",
+        show_default="float32",
     ),
 ]
 AdapterOption = Annotated[
@@ -60,7 +62,8 @@ def read_input(path: Path) -> str:
     """The text of a file that a command was given. "-" is standard input."""
     from tensorproof.models.text import read_text
 
-    return read_text(Path("/dev/stdin") if str(path) == "-" else path)
+    # Not /dev/stdin, which cannot be opened if a parent process has made it a socket.
+    return read_text("standard input", 0) if str(path) == "-" else read_text(path)
 
 
 def read_prompt(prompt: str | None, prompt_file: Path | None) -> str:

@@ -14,7 +14,7 @@ from tensorproof.models.weights import Quantized, Weight, parts_of
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-NAMES_SHOWN = 3
+NAMES_SHOWN = 10
 
 
 class ChatTemplate(NamedTuple):

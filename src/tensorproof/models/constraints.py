@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -17,6 +18,13 @@ FIXED_SEPARATORS: Any = {
 }
 # Bounded, because a model that is kept from what it wants to write may pad for ever.
 FREE_WHITESPACE: Any = {"whitespace_pattern": r"[ \t]{1,2}|\n[ \t]{0,20}"}
+
+# One of these at least is in any schema that says something of its values.
+_CONSTRAINING = re.compile(
+    r"\$(dynamic|recursive)?[rR]ef|type|enum|const|(all|any|one)Of|not|if|required|pattern|format"
+    r"|multipleOf|propertyNames|dependen\w+|\w*([pP]roperties|[iI]tems|[cC]ontains|imum|Length)"
+)
+_DESCRIBING = re.compile(r"\$.*|x-.*|title|description|default|examples|definitions")
 
 
 class Grammar(NamedTuple):
@@ -34,6 +42,13 @@ def _one_line(message: str) -> str:
 def _schema_text(schema: object) -> str:
     if not isinstance(schema, Mapping):
         raise TypeError(f"json_schema must be a dict, not {type(schema).__name__}")
+    # A validator ignores unknown keywords, so an example or a wrapped schema would allow any JSON.
+    unknown = [key for key in map(str, schema) if not _DESCRIBING.fullmatch(key)]
+    if unknown and not any(map(_CONSTRAINING.fullmatch, unknown)):
+        raise ValueError(
+            f"the schema constrains nothing: {unknown[0][:50]!r} is no keyword of JSON Schema, "
+            'which begins as in {"type": "object", "properties": ...}'
+        )
     try:
         return json.dumps(dict(schema), allow_nan=False, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:

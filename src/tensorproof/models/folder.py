@@ -15,11 +15,11 @@ from tensorproof.models.checkpoint import (
 )
 from tensorproof.models.config import Shape, parameter_shapes
 from tensorproof.models.families import FAMILIES
-from tensorproof.models.families.family import Family
+from tensorproof.models.families.family import WITHOUT_EFFECT, Family
 from tensorproof.models.settings import Settings
 from tensorproof.models.source import Source, read_json_object
 from tensorproof.models.tensor_files import FLOAT_DTYPES, StoredTensor, list_tensors
-from tensorproof.models.text import read_tokenizer
+from tensorproof.models.text import read_text, read_tokenizer
 from tensorproof.models.weights import Weight
 
 if TYPE_CHECKING:
@@ -29,6 +29,14 @@ GENERATION_FILE = "generation_config.json"
 TOKENIZER_SETTINGS_FILE = "tokenizer_config.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 TEMPLATE_FILE = "chat_template.jinja"
+# What a class of tokenizer has for the special tokens that its files do not mention.
+_END_OF_TEXT = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+_USUAL_TOKENS = {
+    "gpt2": _END_OF_TEXT,
+    "gptneox": _END_OF_TEXT,
+    "llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "qwen": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+}
 
 
 class FolderCheckpoint(Checkpoint):
@@ -40,7 +48,10 @@ class FolderCheckpoint(Checkpoint):
         self.name = source.name
         self.family = settings.choice("model_type", FAMILIES)
         settings.refuse("auto_map")
+        if not settings.flag("is_causal", True):
+            raise settings.invalid("is_causal", "true")
         self.config = self.family.read_config(settings)
+        settings.refuse_unheeded(*WITHOUT_EFFECT, *self.family.without_effect)
 
         self.bos = settings.token_ids("bos_token_id", self.family.default_bos)
         self.eos = settings.token_ids("eos_token_id", self.family.default_eos)
@@ -116,12 +127,29 @@ class FolderCheckpoint(Checkpoint):
         return read_tokenizer(self.source)
 
     def chat_template(self) -> ChatTemplate | None:
-        return read_chat_template(self.source)
+        template = read_chat_template(self.source)
+        if template is None:
+            return None
+        given = _tokenizer_settings(self.source)
+        kind = str(given.get("tokenizer_class") or self.settings.values["model_type"])
+        usual = {
+            name: token
+            for prefix, tokens in _USUAL_TOKENS.items()
+            if kind.lower().replace("_", "").startswith(prefix)
+            for name, token in tokens.items()
+            if name not in given
+        }
+        tokenizer = self.tokenizer() if usual else None
+        known = {
+            n: t for n, t in usual.items() if tokenizer and tokenizer.token_to_id(t) is not None
+        }
+        return template._replace(special_tokens={**known, **template.special_tokens})
 
 
 def _tokenizer_settings(source: Source) -> dict[str, Any]:
     paths = map(source.find, (SPECIAL_TOKENS_FILE, TOKENIZER_SETTINGS_FILE))
-    return {k: v for path in paths if path for k, v in read_json_object(path).items() if v}
+    items = [item for path in paths if path for item in read_json_object(path).items()]
+    return dict.fromkeys(dict(items)) | {key: value for key, value in items if value}
 
 
 def read_special_tokens(source: Source) -> dict[str, str]:
@@ -136,7 +164,7 @@ def read_special_tokens(source: Source) -> dict[str, str]:
 def read_chat_template(source: Source) -> ChatTemplate | None:
     text = _tokenizer_settings(source).get("chat_template")
     if path := source.find(TEMPLATE_FILE):
-        text = path.read_text(encoding="utf-8-sig")
+        text = read_text(path)
     elif isinstance(text, list):  # of named templates, for tools and the like
         named = (entry for entry in text if isinstance(entry, dict))
         text = next((e.get("template") for e in named if e.get("name") == "default"), text)

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from tensorproof.models.config import Shape
 from tensorproof.models.gguf_types import TYPES, TensorType, type_name
+from tensorproof.models.source import GGUF_MAGIC
 
-MAGIC = b"GGUF"
 VERSIONS = (2, 3)
 MOST_HEADER_BYTES = 128 * 2**20
 MOST_ENTRIES = 2**17  # of metadata, and of tensors
@@ -60,7 +60,7 @@ class GgufTensor:
 class _Cursor:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self.path = path
-        self.at = len(MAGIC)
+        self.at = len(GGUF_MAGIC)
         self.within = "the header"
         self._data = data
         self._end = min(len(data), MOST_HEADER_BYTES)
@@ -176,7 +176,7 @@ def _parse(cursor: _Cursor) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
 def read_header(path: Path) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
     """The metadata, and the tensors, each of which has bytes of its own within the file."""
     with path.open("rb") as file:
-        if file.read(len(MAGIC)) != MAGIC:
+        if file.read(len(GGUF_MAGIC)) != GGUF_MAGIC:
             raise ValueError(f"{path} is not a GGUF file: it does not begin with GGUF")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             size = len(data)

@@ -1,6 +1,5 @@
 """From a name to a model, whatever the format of its files."""
 
-import os
 from typing import Any
 
 from tensorproof import kernels as tp
@@ -10,7 +9,7 @@ from tensorproof.models.checkpoint import Checkpoint
 from tensorproof.models.folder import FolderCheckpoint
 from tensorproof.models.model import Model
 from tensorproof.models.settings import Settings
-from tensorproof.models.source import CONFIG_FILE, Name, find_gguf, open_source
+from tensorproof.models.source import CONFIG_FILE, Name, find_gguf, is_gguf, open_source
 
 MICROGPT_FILE = "meta.json"
 
@@ -30,7 +29,7 @@ def compute_dtype(value: Any) -> tp.DType | None:
 
 
 def open_checkpoint(name_or_folder: Name) -> Checkpoint:
-    if os.fspath(name_or_folder).lower().endswith(".gguf") and not os.path.isdir(name_or_folder):
+    if is_gguf(name_or_folder):
         from tensorproof.models.gguf_file import GgufCheckpoint
 
         return GgufCheckpoint(find_gguf(name_or_folder))
@@ -38,7 +37,10 @@ def open_checkpoint(name_or_folder: Name) -> Checkpoint:
     config_path = source.find(CONFIG_FILE)
     if config_path is None:
         if not source.find(MICROGPT_FILE):
-            raise FileNotFoundError(f"{source.name} has no {CONFIG_FILE}, so it is no checkpoint")
+            raise FileNotFoundError(
+                f"{source.name} has no {CONFIG_FILE}, so it is no checkpoint; "
+                f"a GGUF file in it is named {source.name}/FILE.gguf"
+            )
         from tensorproof.models.microgpt import MicrogptCheckpoint
 
         return MicrogptCheckpoint(source)

@@ -1,6 +1,7 @@
 """Checked access to the values of a config.json."""
 
 import json
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,23 +21,30 @@ class Settings:
         self.path = path
         self.values = read_json_object(path) if values is None else values
         self._within = within
+        self._heeded: set[str] = set()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._heeded.add(key)
+        return self.values.get(key, default)
 
     def section(self, key: str) -> "Settings":
         """The object under `key`, which is empty if that is missing or null."""
-        values = self.values.get(key) or {}
+        values = self.get(key) or {}
         if not isinstance(values, dict):
             raise self.invalid(key, "an object")
         return Settings(self.path, values, f"{self._within}{key}.")
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
-        return Settings(self.path, {**defaults, **self.values}, self._within)
+        filled = Settings(self.path, {**defaults, **self.values}, self._within)
+        filled._heeded = self._heeded
+        return filled
 
     def invalid(self, key: str, needed: str) -> ValueError:
         found = json.dumps(self.values[key]) if key in self.values else "missing"
         return ValueError(f"{self.path}: {self._within}{key} must be {needed}, but is {found}")
 
     def size(self, key: str, default: int, *, at_most: int = 2**31) -> int:
-        value = self.values.get(key)
+        value = self.get(key)
         if value is None:
             return default
         if type(value) is not int or not 0 < value <= at_most:
@@ -50,33 +58,33 @@ class Settings:
         return value
 
     def positive(self, key: str, default: float | None = None) -> float:
-        value: Any = self.values.get(key)
+        value: Any = self.get(key)
         value = default if value is None else value
         if type(value) not in (int, float) or not 1e-30 <= value <= 1e30:
             raise self.invalid(key, "a positive number")
         return float(value)
 
     def number(self, key: str, default: float) -> float:
-        value = self.values.get(key, default)
+        value = self.get(key, default)
         if type(value) not in (int, float) or not 0 <= value <= sys.float_info.max:
             raise self.invalid(key, "a finite number, zero or more")
         return float(value)
 
     def flag(self, key: str, default: bool) -> bool:
-        value = self.values.get(key, default)
+        value = self.get(key, default)
         if not isinstance(value, bool):
             raise self.invalid(key, "true or false")
         return value
 
     def choice(self, key: str, options: Mapping[str, T], default: str | None = None) -> T:
-        value = self.values.get(key, default)
+        value = self.get(key, default)
         if not isinstance(value, str) or value not in options:
             raise self.invalid(key, f"one that is supported ({', '.join(options)})")
         return options[value]
 
     def token_ids(self, key: str, default: tuple[int, ...]) -> tuple[int, ...]:
         """One id, a list of them, or null for none."""
-        value = self.values.get(key, list(default))
+        value = self.get(key, list(default))
         ids = [] if value is None else value if isinstance(value, list) else [value]
         if any(type(token) is not int for token in ids):
             raise self.invalid(key, "a token id or a list of them")
@@ -85,5 +93,19 @@ class Settings:
     def refuse(self, *keys: str) -> None:
         """Raise if one of these options is on: ignoring it would run another model."""
         for key in keys:
-            if self.values.get(key):
+            if self.get(key):
                 raise ValueError(f"{self.path}: {self._within}{key} is not supported")
+
+    def refuse_unheeded(self, *without_effect: str) -> None:
+        """Raise for the options that are on, that no reader asked for and no pattern matches."""
+        idle = re.compile("|".join(without_effect))
+        unknown = [
+            self._within + key
+            for key, value in self.values.items()
+            if value and key not in self._heeded and not idle.fullmatch(key)
+        ]
+        if unknown:
+            raise ValueError(
+                f"{self.path}: not supported, and so not run: {', '.join(unknown)}; "
+                "remove any that does not change what the model computes"
+            )

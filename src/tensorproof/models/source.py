@@ -7,6 +7,11 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 CONFIG_FILE = "config.json"
+GGUF_MAGIC = b"GGUF"
+NO_PICKLES = (
+    "Pickled weights (pytorch_model.bin) can run code and are never read. If you trust them, "
+    "convert them with transformers: AutoModelForCausalLM.from_pretrained(OLD).save_pretrained(NEW)"
+)
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 Name: TypeAlias = str | os.PathLike[str]
@@ -65,11 +70,24 @@ def open_source(name_or_folder: Name) -> Source:
         raise ValueError("the model's name is empty; give a folder or a Hugging Face Hub name")
     if path.is_dir():
         return Folder(path)
+    if path.suffix in (".bin", ".pt", ".pth", ".ckpt") and path.exists():
+        raise ValueError(f"{path} is not a GGUF file. {NO_PICKLES}")
     if path.exists():
         raise NotADirectoryError(f"{path} is a file; give the folder that holds {CONFIG_FILE}")
     if isinstance(name_or_folder, str) and HUB_NAME.fullmatch(name_or_folder):
         return HubRepository(name_or_folder)
     raise FileNotFoundError(f"the model folder {path} does not exist")
+
+
+def is_gguf(name: Name) -> bool:
+    """By its name or else by its first bytes, since some programs store one under its hash."""
+    path = Path(name).expanduser()
+    if path.suffix.lower() == ".gguf":
+        return not path.is_dir()
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(GGUF_MAGIC)) == GGUF_MAGIC
 
 
 def find_gguf(name: Name) -> Path:
@@ -79,9 +97,9 @@ def find_gguf(name: Name) -> Path:
         return path
     repository, filename = "/".join(path.parts[:2]), "/".join(path.parts[2:])
     on_hub = isinstance(name, str) and filename and HUB_NAME.fullmatch(repository)
-    if on_hub and not Path(path.parts[0]).exists():
-        if found := HubRepository(repository).find(filename):
-            return found
+    on_hub = on_hub and not Path(path.parts[0]).exists()
+    if on_hub and (found := HubRepository(repository).find(filename)):
+        return found
     raise FileNotFoundError(f"the file {path} does not exist")
 
 

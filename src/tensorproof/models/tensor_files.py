@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tensorproof import kernels as tp
 from tensorproof.kernels import dtypes
 from tensorproof.models.config import Shape
-from tensorproof.models.source import Source, read_json_object
+from tensorproof.models.source import NO_PICKLES, Source, read_json_object
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -67,10 +67,7 @@ def _weight_files(source: Source) -> list[Path]:
         return [single]
     index = source.find(INDEX_FILE)
     if index is None:
-        raise FileNotFoundError(
-            f"{source.name} has no {WEIGHTS_FILE}. Pickled weights (pytorch_model.bin) can run "
-            "code and are never read: convert them with transformers' save_pretrained"
-        )
+        raise FileNotFoundError(f"{source.name} has no {WEIGHTS_FILE}. {NO_PICKLES}")
     weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(
         isinstance(shard, str) and Path(shard).name == shard for shard in weight_map.values()

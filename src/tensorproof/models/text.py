@@ -42,10 +42,15 @@ def read_tokenizer(source: Source) -> "Tokenizer | None":
     return tokenizer
 
 
-def read_text(path: Path) -> str:
-    """A user's text file, without its byte order mark and with "\\n" for each line ending."""
+def read_text(path: Path | str, descriptor: int | None = None) -> str:
+    """A user's text file, without its byte order mark and with "\\n" for each line ending.
+
+    If it is already open as `descriptor`, `path` only names it.
+    """
     try:
-        return path.read_text(encoding="utf-8-sig")
+        source = path if descriptor is None else descriptor
+        with open(source, encoding="utf-8-sig", closefd=descriptor is None) as file:
+            return file.read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path} is not UTF-8 text (see line {line}); save it as UTF-8") from error
@@ -129,8 +134,11 @@ class Detokenizer:
     def __init__(self, tokenizer: "Tokenizer", prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         # Some tokenizers spell a token differently at the start of a text, so each is decoded
-        # after the ones before it. Four tokens hold at least one whole character.
-        self._before = list(prompt[-4:])
+        # after the ones before it. They must begin with a whole character, of four tokens at most:
+        # one stray byte makes a decoder that falls back on bytes replace its neighbours too.
+        tails = [list(prompt[-count:]) for count in range(4, 8)]
+        whole = (tail for tail in tails if not tokenizer.decode(tail).startswith(REPLACEMENT))
+        self._before = next(whole, tails[0])
         self._held: list[int] = []
 
     def _held_text(self) -> str:
@@ -148,7 +156,9 @@ class Detokenizer:
 
     def finish(self) -> str:
         """The text still held, less a last character that was cut short."""
-        text = self._held_text().removesuffix(REPLACEMENT)
+        text = self._held_text()
+        by_byte = getattr(self._tokenizer.model, "byte_fallback", False)  # as many as the bytes
+        text = text.rstrip(REPLACEMENT) if by_byte else text.removesuffix(REPLACEMENT)
         self._held = []
         return text
 

@@ -19,6 +19,24 @@ ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
 }
+# Patterns for the keys of any config.json that leave the logits as they are.
+WITHOUT_EFFECT = (
+    # Where the model came from, and how a library should hold it.
+    r"_.*|.*version|.*name(_or_path)?|architectures|base_model|license|(torch_)?dtype",
+    r"unsloth.*|transformers\.js_config|is_\w+_config|.*tokenizer.*|.*_token(_ids?)?",
+    r"use_cache|cache_implementation|return_dict\w*|output_\w*(attentions|states|past|scores)",
+    r"attn_implementation|use_flash_att\w+|torchscript|use_bfloat16|chunk_size_feed_forward",
+    r"is_decoder|pretraining_tp",
+    # Training, and the heads of other tasks.
+    r".*dropout.*|.*_pdrop|initializer_range|gradient_checkpointing",
+    r"id2label|label2id|num_labels|problem_type|finetuning_task|task_specific_params",
+    # Defaults for generation, and other names for a length.
+    r"do_sample|temperature|top_[kp]|typical_p|\w+_penalty|num_beam\w+|num_return_sequences",
+    r"early_stopping|no_repeat_ngram_size|(model_)?(max|min)_(length|new_tokens)",
+    r"(max_)?seq(uence)?_len(gth)?",
+    # The tensors show these, and are checked.
+    r"(attention_|qkv_|mlp_|use_)?bias",
+)
 
 
 class Piece(NamedTuple):
@@ -43,6 +61,7 @@ class Family:
     unused_tensors: re.Pattern[str]
     default_bos: tuple[int, ...]
     default_eos: tuple[int, ...]
+    without_effect: tuple[str, ...] = ()  # as WITHOUT_EFFECT, for its own keys
     transposed: Collection[str] = ()
     aliases: Mapping[str, str] = field(default_factory=dict)
 

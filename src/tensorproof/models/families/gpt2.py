@@ -10,11 +10,11 @@ END_OF_TEXT = 50256
 
 
 def read_config(settings: Settings) -> Config:
-    # `reorder_and_upcast_attn` asks for float32 scores, which every run here has.
     settings.refuse("add_cross_attention", "pruned_heads")
 
     def key(own: str, common: str) -> str:
         """transformers also takes the name that most of its models use, and prefers it."""
+        settings.get(own)
         return common if common in settings.values else own
 
     width = settings.size(key("n_embd", "hidden_size"), 768)
@@ -53,4 +53,6 @@ FAMILY = Family(
     unused_tensors=re.compile(r"h\.\d+\.attn\.(masked_)?bias|multiple_choice_head\..*"),
     default_bos=(END_OF_TEXT,),
     default_eos=(END_OF_TEXT,),
+    # The first asks for float32 scores, which every run here has.
+    without_effect=("reorder_and_upcast_attn", "n_ctx", "summary_.*", "predict_special_tokens"),
 )

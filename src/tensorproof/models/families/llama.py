@@ -33,7 +33,7 @@ def read_config(kind: str, settings: Settings) -> Config:
         head = {"head_dim": 128} if kind == "qwen3" else {}
         settings = settings.with_defaults(QWEN_DEFAULTS | head)
     settings.refuse("use_sliding_window", "rope_interleaved")
-    layer_types = settings.values.get("layer_types") or []
+    layer_types = settings.get("layer_types") or []
     if not isinstance(layer_types, list) or any(t != "full_attention" for t in layer_types):
         raise settings.invalid("layer_types", "full_attention throughout")
 
@@ -87,5 +87,12 @@ LLAMA = Family(
     default_bos=(1,),
     default_eos=(2,),
 )
-QWEN2 = replace(LLAMA, read_config=partial(read_config, "qwen2"), default_bos=(), default_eos=())
+QWEN2 = replace(
+    LLAMA,
+    read_config=partial(read_config, "qwen2"),
+    default_bos=(),
+    default_eos=(),
+    # These wait on use_sliding_window, which is refused.
+    without_effect=("sliding_window", "max_window_layers"),
+)
 QWEN3 = replace(QWEN2, read_config=partial(read_config, "qwen3"))

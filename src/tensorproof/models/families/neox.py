@@ -56,4 +56,6 @@ FAMILY = Family(
     unused_tensors=re.compile(r"layers\.\d+\.attention\.(masked_)?bias|.*rotary_emb\.inv_freq"),
     default_bos=(0,),
     default_eos=(2,),
+    # transformers 4 saves these as copies of rotary_emb_base and rotary_pct.
+    without_effect=("rope_theta", "partial_rotary_factor"),
 )

@@ -34,9 +34,8 @@ def read_rotary(
     share_key: str = "partial_rotary_factor",
     share: float = 1.0,
 ) -> Rotary:
-    rope = settings.section(
-        "rope_scaling" if settings.values.get("rope_scaling") else "rope_parameters"
-    )
+    older, newer = settings.section("rope_scaling"), settings.section("rope_parameters")
+    rope = older if older.values else newer
     scaling = rope.choice(
         "rope_type" if "rope_type" in rope.values else "type", SCALINGS, "default"
     )
@@ -48,7 +47,8 @@ def read_rotary(
             f"{settings.path}: rotary positions turn pairs of a head's {head_width} features, "
             f"which {share_key} {share:g} does not give"
         )
-    plain = Rotary.geometric(features, base)
-    if scaling is None:
-        return plain
-    return Rotary(tuple(scaling(rope, frequency, context) for frequency in plain.frequencies))
+    rotary = Rotary.geometric(features, base)
+    if scaling is not None:
+        rotary = Rotary(tuple(scaling(rope, each, context) for each in rotary.frequencies))
+    rope.refuse_unheeded("type", "original_max_position_embeddings")
+    return rotary
