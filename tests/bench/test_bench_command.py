@@ -1,13 +1,17 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
+import numpy as np
 import pytest
 from models.checkpoints import make_checkpoint
+from models.families import make_family
 
-from tensorproof.bench import decoding
+import tensorproof as tp
+from tensorproof.bench import decoding, timing, training
 from tensorproof.bench.libraries import Ours, Torch
-from tensorproof.kernels.devices import resolve_device
+from tensorproof.bench.processes import ContenderError, ContenderProcess
 
 # None in sys.modules makes a package look absent.
 WITHOUT_TORCH = (
@@ -54,6 +58,9 @@ def test_without_torch_our_side_is_timed_alone(tmp_path):
         (["--op", "cast", "--dtype", "float32"], "no benchmark row has cast in float32"),
         (["--model", "/absent", "--op", "max"], "do not go with --model"),
         (["--model", "/absent", "--dtype", "f16,f32"], "one --dtype"),
+        (["--model", "/absent", "--bits", "3"], "--bits is 4 or 8"),
+        (["--bits", "4"], "go with --model"),
+        (["--train", "--op", "max"], "do not go with --train"),
         (["--plot", "ratios.txt"], "must end in one of .png"),
     ],
 )
@@ -71,14 +78,59 @@ def test_a_model_is_timed_beside_transformers(tmp_path):
 
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["kl_from_peer"] < 1e-9
+    ours, theirs, *_ = report["sides"]
+    assert 1e7 < ours["peak_memory"] < theirs["peak_memory"]
     assert [row["phase"] for row in report["rows"] if row["ratio"] > 0] == ["prefill", "decode"]
     block, final_norm, head = 12 * 24 * 24 + 13 * 24, 2 * 24, 257 * 24
     cache = 2 * 2 * (report["prompt_tokens"] + 10) * 24
     assert report["decode_bytes_per_token"] == 4 * (2 * block + final_norm + head + cache)
 
 
-def test_a_model_that_disagrees_with_transformers_is_not_timed(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding.GPT, "attention_scale", lambda self, layer: -5.0)
-    ours = Ours(resolve_device("auto"))
-    with pytest.raises(ValueError, match="not timed"):
-        decoding.run_decoding(str(make_checkpoint(tmp_path)), None, ours, Torch())
+class Canned:
+    """A contender whose logits favour one token."""
+
+    def __init__(self, name, favourite):
+        self.name, self._logits = name, 9.0 * np.eye(4)[[favourite]]
+
+    def logits(self, parts, folder):
+        return self._logits
+
+
+def test_a_model_that_disagrees_with_transformers_is_not_timed(tmp_path):
+    sides = [Canned("ours", 1), Canned("transformers", 2)]
+    with pytest.raises(ValueError, match="not timed: the logits of ours differ"):
+        decoding._compare(sides, [{}, {}], [1, 2], tmp_path, is_quantized=True)
+
+
+def test_a_contender_that_cannot_start_says_why(tmp_path):
+    settings = {"threads": 1, "device": "cpu", "dtype": None, "compute": None}
+    side = ContenderProcess("ours", "tensorproof", model=str(tmp_path), **settings)
+    with pytest.raises(ContenderError, match=r"ours failed: .* has no config\.json"):
+        side.start([1])
+    side.stop()
+
+
+def test_a_training_step_is_timed_only_beside_one_that_learns_the_same(monkeypatch):
+    monkeypatch.setattr(training, "SIZES", {"a toy": (training._plain(11, 8, 16, 2), 3)})
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    run = partial(training.run_training, Ours("cpu"), Torch(1), tp.float32, is_large=False)
+    report = run(compiled=False)
+    ours, theirs = report["losses"].values()
+    assert ours == pytest.approx(theirs, abs=1e-5)
+    [row] = report["rows"]
+    assert row["ratio"] == pytest.approx(row["peer"]["median"] / row["ours"]["median"])
+    assert row["flops"] == 6 * 3 * 8 * (11 * 16 + 2 * 12 * 16 * 16 + 2 * 8 * 16)
+
+    monkeypatch.setattr(training.Trainer, "_update", lambda *_: None)
+    with pytest.raises(ValueError, match="not timed: PyTorch has the losses"):
+        run(compiled=False)
+
+
+@pytest.mark.slow
+def test_a_quantized_model_is_timed_beside_llama_cpp_and_torch_compile(tmp_path):
+    pytest.importorskip("llama_cpp")
+    model = make_family(tmp_path / "model", "llama", hidden_size=64)
+    result = bench("--model", model, "--bits", "8", "--compile", "--json", tmp_path / "r.json")
+    assert result.returncode == 0, result.stderr
+    sides = json.loads((tmp_path / "r.json").read_text())["sides"]
+    assert [s["name"] for s in sides] == ["ours", "transformers", "torch.compile", "llama.cpp Q8_0"]

@@ -4,7 +4,6 @@ import os
 import platform
 import subprocess
 import sys
-import time
 from functools import cache
 from pathlib import Path
 
@@ -39,7 +38,8 @@ def others_busy_seconds() -> float:
     ticks = _field("/proc/stat", "cpu ")
     if ticks is None:
         return 0.0
-    return sum(map(int, ticks.split()[:3])) / os.sysconf("SC_CLK_TCK") - time.process_time()
+    own = os.times()  # with the children that have ended
+    return sum(map(int, ticks.split()[:3])) / os.sysconf("SC_CLK_TCK") - sum(own[:4])
 
 
 def available_memory() -> int:

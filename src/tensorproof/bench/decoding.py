@@ -1,85 +1,68 @@
-"""Prefill and greedy decoding of a checkpoint, beside transformers."""
+"""Prefill and greedy decoding of a checkpoint, beside transformers and llama.cpp."""
 
-import importlib
-import inspect
-import time
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
 from tensorproof import kernels as tp
-from tensorproof.bench.libraries import Ours, Torch
+from tensorproof.bench.contenders import Decoder, timed
+from tensorproof.bench.libraries import Ours, is_installed
+from tensorproof.bench.processes import ContenderError, ContenderProcess
 from tensorproof.bench.runner import FORMAT, first_ceilings, last_ceilings
 from tensorproof.bench.summary import Report
-from tensorproof.bench.timing import ROUNDS, Timing, wait_until_idle
+from tensorproof.bench.timing import ROUNDS, Timing
 from tensorproof.bench.workloads import Array, log_softmax
+from tensorproof.models.checkpoint import Checkpoint
+from tensorproof.models.conversion import write_folder
+from tensorproof.models.folder import FolderCheckpoint
 from tensorproof.models.generation import continue_tokens
 from tensorproof.models.gpt import GPT
 from tensorproof.models.loading import open_checkpoint
 from tensorproof.models.sampling import Sampler
-from tensorproof.models.weights import bytes_of, tensors_of
+from tensorproof.models.source import find_gguf
+from tensorproof.models.weights import Quantized, bytes_of, parts_of
 
 PROMPT_TOKENS = 256
 DECODE_TOKENS = 64
-# Wide enough for weights rounded to bfloat16 on our side only. A broken model is far beyond it.
-LARGEST_KL = 0.1
+LONG_CONTEXT = 2048
+LONG_ROUNDS = 3
+COLD_PROMPT_TOKENS = 16
+# Wide enough for weights rounded to bfloat16, or to 4 bits. A broken model is far beyond them.
+LARGEST_KL, LARGEST_QUANTIZED_KL = 0.1, 1.0
 
-# Takes a prompt and a count, and yields that many greedy tokens.
-Decoder = Callable[[Sequence[int], int], Iterator[int]]
+_LLAMA_TYPES = {
+    "float64": ["F32"],
+    "float32": ["F32"],
+    "float16": ["F16"],
+    "bfloat16": ["F16", "BF16"],  # Either can be the faster.
+    "8-bit": ["Q8_0"],
+    "4-bit": ["Q4_0"],
+}
+
+# Takes a prompt and a number of steps, and gives the seconds of the prefill and of a step.
+Run = Callable[[Sequence[int], int], tuple[float, float]]
 
 
-class Transformers:
-    """The checkpoint in float32, in a bare loop: `generate` would add its own overhead."""
-
-    def __init__(self, name: str, peer: Torch) -> None:
-        transformers = importlib.import_module("transformers")
-        transformers.logging.disable_progress_bar()
-        self.torch = peer.torch
-        self._device = peer.device
-        self.description = peer.describe() | {
-            "name": "transformers",
-            "version": transformers.__version__,
-            "torch": str(self.torch.__version__),
-        }
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=self.torch.float32, use_safetensors=True
-        ).to(self._device)
-        # transformers renamed this argument and result during version 5.
-        arguments = inspect.signature(self.model.forward).parameters
-        self._cache_name = "cache" if "cache" in arguments else "past_key_values"
-
-    def _step(self, ids: Any, cache: Any) -> Any:
-        with self.torch.inference_mode():
-            return self.model(ids, use_cache=True, logits_to_keep=1, **{self._cache_name: cache})
-
-    def last_logits(self, prompt: Sequence[int]) -> Array:
-        ids = self.torch.tensor([prompt], device=self._device)
-        logits: Array = self._step(ids, None).logits.cpu().numpy()
-        return logits
-
-    def tokens(self, prompt: Sequence[int], count: int) -> Iterator[int]:
-        ids, cache = self.torch.tensor([prompt], device=self._device), None
-        for _ in range(count):
-            output = self._step(ids, cache)
-            ids, cache = output.logits.argmax(-1), getattr(output, self._cache_name)
-            yield ids.item()
+@dataclass(frozen=True)
+class ModelJob:
+    name: str
+    threads: int
+    dtype: tp.DType | None = None
+    compute: tp.DType | None = None
+    bits: int | None = None
+    with_transformers: bool = False
+    compiled: bool = False
 
 
 def mean_kl(wanted_logits: Array, logits: Array) -> float:
     """The KL divergence of the second logits' distributions from the first's, over positions."""
     wanted, got = (log_softmax(x.astype(np.float64)) for x in (wanted_logits, logits))
     return float((np.exp(wanted) * (wanted - got)).sum(axis=-1).mean())
-
-
-def divergence(gpt: GPT, peer: Transformers, prompt: Sequence[int]) -> float:
-    """KL of our next-token distribution from the peer's, after a prefill and one cached step."""
-    ids = tp.asarray([list(prompt)], device=gpt.device)
-    cache = gpt.new_cache(len(prompt))
-    gpt(ids[:, :-1], cache, last_only=True)
-    return mean_kl(peer.last_logits(prompt), gpt(ids[:, -1:], cache).numpy())
 
 
 def bytes_per_step(gpt: GPT, live_tokens: int) -> int:
@@ -91,24 +74,12 @@ def bytes_per_step(gpt: GPT, live_tokens: int) -> int:
     )
 
 
-def _run(decoder: Decoder, prompt: Sequence[int], steps: int) -> tuple[float, float]:
-    """Seconds for the prefill with its token, and for each step after it."""
-    start = time.perf_counter()
-    tokens = decoder(prompt, 1 + steps)
-    next(tokens)
-    prefilled = time.perf_counter()
-    for _ in tokens:
-        pass
-    return prefilled - start, (time.perf_counter() - prefilled) / steps
-
-
-def time_decoders(decoders: Sequence[Decoder], prompt: Sequence[int], steps: int) -> list[Report]:
-    runs: list[list[tuple[float, float]]] = [[] for _ in decoders]
-    for _ in range(ROUNDS):
-        for decoder, seconds in zip(decoders, runs, strict=True):
-            wait_until_idle()
-            _run(decoder, prompt, steps=1)
-            seconds.append(_run(decoder, prompt, steps))
+def _in_turns(runs: Sequence[Run], prompt: Sequence[int], steps: int, rounds: int) -> list[Report]:
+    for run in runs:  # Twice, since a step is recorded in one call and made ready in the next.
+        run(prompt, steps)
+        if rounds == ROUNDS:
+            run(prompt, steps)
+    by_round = [[run(prompt, steps) for run in runs] for _ in range(rounds)]
 
     def record(seconds: Sequence[float], tokens: int) -> Report:
         timing = Timing.of(seconds)
@@ -119,56 +90,170 @@ def time_decoders(decoders: Sequence[Decoder], prompt: Sequence[int], steps: int
             "prefill": record([prefill for prefill, _ in seconds], len(prompt)),
             "decode": record([step for _, step in seconds], 1),
         }
-        for seconds in runs
+        for seconds in zip(*by_round, strict=True)
     ]
 
 
-def run_decoding(name: str, dtype: tp.DType | None, ours: Ours, torch: Torch | None) -> Report:
-    gpt = open_checkpoint(name).load(ours.device, dtype, compute=None)
-    context = gpt.config.context
-    steps = min(DECODE_TOKENS, context // 4)
-    if steps == 0:
-        raise ValueError(f"a context of {context} tokens is too short to time")
-    length = min(PROMPT_TOKENS, context - steps - 1)
-    prompt = np.random.default_rng(0).integers(gpt.config.vocab_size, size=length).tolist()
+def time_decoders(decoders: Sequence[Decoder], prompt: Sequence[int], steps: int) -> list[Report]:
+    """For decoders in this process."""
+    return _in_turns([partial(timed, decoder) for decoder in decoders], prompt, steps, ROUNDS)
 
-    greedy = Sampler(ours.device, temperature=0)
-    decoders: list[Decoder] = [partial(continue_tokens, gpt, sampler=greedy)]
-    peer = Transformers(name, torch) if torch else None
-    kl = None
-    if peer:
-        kl = divergence(gpt, peer, prompt)
-        if not kl <= LARGEST_KL:
-            raise ValueError(f"not timed: our logits differ from transformers' by a KL of {kl:.3g}")
-        decoders.append(peer.tokens)
 
-    before = first_ceilings(ours, torch, None)
-    ours_record, *peer_records = time_decoders(decoders, prompt, steps)
-    ceilings = last_ceilings(ours, before)
+def _weights_of(gpt: GPT) -> str:
+    part = parts_of(gpt.parameters["blocks.0.mlp_in.weight"])[0]
+    return f"{part.bits}-bit" if isinstance(part, Quantized) else part.dtype.name
+
+
+def _peers(
+    job: ModelJob, source: Checkpoint, weights: str, ours: Ours, folder: Path, notes: list[str]
+) -> Iterator[ContenderProcess]:
+    is_plain = type(source) is FolderCheckpoint
+    if job.with_transformers and is_plain:
+        settings = {"model": job.name, "threads": job.threads, "device": ours.torch_device}
+        yield ContenderProcess("transformers", "transformers", **settings, compiled=False)
+        if job.compiled:
+            yield ContenderProcess("torch.compile", "transformers", **settings, compiled=True)
+    if ours.is_gpu:
+        return
+    if not is_installed("llama_cpp"):
+        notes.append("Timed without llama.cpp. For the comparison: pip install llama-cpp-python")
+        return
+    from tensorproof.bench.llama_files import llama_file
+
+    context = min(source.config.context, LONG_CONTEXT)
+    llama = partial(ContenderProcess, kind="llama.cpp", threads=job.threads, context=context)
+    if job.name.lower().endswith(".gguf"):
+        yield llama("llama.cpp", model=str(find_gguf(job.name)))
+        return
+    try:
+        for kind in _LLAMA_TYPES[weights]:
+            yield llama(f"llama.cpp {kind}", model=str(llama_file(job.name, folder, kind)))
+    except (OSError, ValueError) as error:
+        notes.append(f"Timed without llama.cpp: {error}")
+
+
+def _rows(
+    sides: Sequence[ContenderProcess], prompt: Sequence[int], steps: int, *, is_long: bool
+) -> list[Report]:
+    rounds = LONG_ROUNDS if is_long else ROUNDS
+    ours, *others = _in_turns([side.time for side in sides], prompt, steps, rounds)
+    rows = []
+    for phase, own in ours.items():
+        peers = {
+            side.name: other[phase] | {"ratio": other[phase]["median"] / own["median"]}
+            for side, other in zip(sides[1:], others, strict=True)
+        }
+        first = peers.get("transformers")
+        rows.append(
+            {
+                "phase": f"long {phase}" if is_long else phase,
+                "prompt_tokens": len(prompt),
+                "ours": own,
+                "peers": peers,
+                "peer": first,
+                "ratio": first["ratio"] if first else None,
+            }
+        )
+    return rows
+
+
+def run_decoding(job: ModelJob, ours: Ours) -> Report:
+    with ExitStack() as held:
+        folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="tensorproof-")))
+        source, path = open_checkpoint(job.name), job.name
+        context = min(source.config.context, LONG_CONTEXT)
+        steps = min(DECODE_TOKENS, context // 4)
+        if steps == 0:
+            raise ValueError(f"a context of {context} tokens is too short to time")
+        length, longest = min(PROMPT_TOKENS, context - steps - 1), context - steps - 1
+
+        # The model's own writing, so that the sides' KL is that of text and not of noise.
+        gpt = source.load(ours.device, job.dtype, None if job.bits else job.compute)
+        prompt = list(continue_tokens(gpt, [0], length, Sampler(ours.device, seed=0)))
+        if job.bits:
+            path = str(folder / "quantized")
+            write_folder(source, Path(path), bits=job.bits, dtype=job.dtype, device=ours.device)
+            gpt = open_checkpoint(path).load(ours.device, job.dtype, job.compute)
+        weights = _weights_of(gpt)
+        step_bytes = [bytes_per_step(gpt, tokens + steps // 2) for tokens in (length, longest)]
+        compute = gpt.compute.name
+        del gpt
+
+        notes: list[str] = []
+        dtypes = {"dtype": job.dtype and job.dtype.name, "compute": compute}
+        own = ContenderProcess(
+            "ours", "tensorproof", model=path, threads=job.threads, device=ours.device, **dtypes
+        )
+        sides, facts = [], []
+        for side in [own, *_peers(job, source, weights, ours, folder, notes)]:
+            held.callback(side.stop)
+            try:  # The first start may find its library's files on the disk and not in memory.
+                seconds = [side.start(prompt[:COLD_PROMPT_TOKENS]) for _ in range(2)]
+            except ContenderError as error:
+                if side is own:
+                    raise
+                notes.append(f"Left out, since {error}")
+                continue
+            sides.append(side)
+            facts.append({"name": side.name, "first_token": min(seconds)} | side.ask("describe"))
+            side.time(prompt, steps)
+            facts[-1]["peak_memory"] = side.ask("memory")
+
+        reference = _compare(sides, facts, prompt, folder, is_quantized=weights.endswith("-bit"))
+        before = first_ceilings(ours, None, None)
+        rows = _rows(sides, prompt, steps, is_long=False)
+        if longest >= 2 * length:
+            rows += _rows(sides, np.resize(prompt, longest).tolist(), steps, is_long=True)
+        ceilings = last_ceilings(ours, before)
+
     memory_rate = ceilings.get("read_bytes") or ceilings.get("copy_bytes")
-    step_bytes = bytes_per_step(gpt, live_tokens=length + steps // 2)
-    read_rate = step_bytes * ours_record["decode"]["tokens_per_second"]
+    for row, nbytes in zip(rows[1::2], step_bytes, strict=False):
+        row["bytes"] = nbytes
+        row["ceiling_share"] = memory_rate and nbytes / row["ours"]["median"] / memory_rate
     return {
         "format": FORMAT,
         "kind": "model",
-        "model": name,
-        "dtype": tensors_of(gpt.parameters["tokens.weight"])[0].dtype.name,
+        "model": job.name,
+        "dtype": weights,
+        "compute": compute,
         "device": ours.device,
         "environment": ours.describe(),
-        "peer": peer.description if peer else None,
+        "peer": None if reference == 0 else facts[reference] | {"threads": job.threads},
+        "sides": facts,
+        "notes": notes,
         "ceilings": ceilings,
         "prompt_tokens": length,
         "decode_tokens": steps,
-        "kl_from_peer": kl,
-        "decode_bytes_per_token": step_bytes,
-        "decode_bandwidth_share": read_rate / memory_rate if memory_rate else None,
-        "rows": [
-            {
-                "phase": phase,
-                "ours": timing,
-                "peer": peer_records[0][phase] if peer else None,
-                "ratio": peer_records[0][phase]["median"] / timing["median"] if peer else None,
-            }
-            for phase, timing in ours_record.items()
-        ],
+        "kl_from_peer": facts[0]["kl"],
+        "decode_bytes_per_token": step_bytes[0],
+        "decode_bandwidth_share": rows[1]["ceiling_share"],
+        "rows": rows,
     }
+
+
+def _compare(
+    sides: Sequence[ContenderProcess],
+    facts: Sequence[Report],
+    text: Sequence[int],
+    folder: Path,
+    *,
+    is_quantized: bool,
+) -> int:
+    """Note each side's KL from the reference, which is transformers or else ours. Returns its place.
+
+    Half of the text is read at once and the rest token by token, so both paths are checked.
+    """
+    half = len(text) // 2
+    parts = [text[:half], *([token] for token in text[half:])]
+    reference = int(len(sides) > 1 and sides[1].name == "transformers")
+    wanted = sides[reference].logits(parts, folder)
+    for place, (side, known) in enumerate(zip(sides, facts, strict=True)):
+        known["kl"] = kl = (
+            None if place == reference else mean_kl(wanted, side.logits(parts, folder))
+        )
+        if kl is not None and not kl <= (LARGEST_QUANTIZED_KL if is_quantized else LARGEST_KL):
+            raise ValueError(
+                f"not timed: the logits of {side.name} differ from those of "
+                f"{sides[reference].name} by a KL of {kl:.3g}"
+            )
+    return reference

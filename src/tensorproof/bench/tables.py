@@ -26,22 +26,22 @@ def duration(seconds: float) -> str:
     return f"{seconds / 1e-9:.0f} ns"
 
 
-def _spread(timing: Report) -> str:
+def spread_text(timing: Report) -> str:
     """Half the interquartile range: about how far a sample lies from the median."""
     return "" if timing["spread"] is None else f" ~{timing['spread'] / 2:.0%}"
 
 
-def _timing(timing: Report | None) -> str:
-    return duration(timing["median"]) + _spread(timing).ljust(5) if timing else ""
+def timing_text(timing: Report | None) -> str:
+    return duration(timing["median"]) + spread_text(timing).ljust(5) if timing else ""
 
 
-def _ratio(ratio: float | None) -> Text:
+def ratio_text(ratio: float | None) -> Text:
     if ratio is None:
         return Text()
     return Text(f"{ratio:.2f}x", style="green" if ratio >= 1 else "bold red")
 
 
-def _table(title: str, left: Sequence[str], right: Sequence[str]) -> Table:
+def new_table(title: str, left: Sequence[str], right: Sequence[str]) -> Table:
     table = Table(
         title=title,
         title_justify="left",
@@ -61,7 +61,7 @@ def _facts(facts: Mapping[str, object]) -> str:
     return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in facts.items())
 
 
-def _heading(report: Report) -> Iterator[RenderableType]:
+def heading(report: Report) -> Iterator[RenderableType]:
     yield Text(f"Device {report['device']}: {_facts(report['environment'])}")
     for peer in filter(None, map(report.get, PEER_NAMES)):
         yield Text(f"Peer {peer['name']}: {_facts({k: peer[k] for k in peer if k != 'name'})}")
@@ -78,15 +78,15 @@ def _name(record: Report) -> str:
 def _rows_table(title: str, records: Sequence[Report], *, with_bare: bool) -> Table:
     peers = [("torch", "peer", "ratio"), *[("mlx", "bare", "bare_ratio")] * with_bare]
     headers = [header for name, _, _ in peers for header in (name, "ratio")]
-    table = _table(title, ["op and shape"], ["ours", *headers, "of ceiling"])
+    table = new_table(title, ["op and shape"], ["ours", *headers, "of ceiling"])
     for record in records:
         cells: list[RenderableType] = [
-            Text("wrong", style="bold red") if record["error"] else _timing(record["ours"])
+            Text("wrong", style="bold red") if record["error"] else timing_text(record["ours"])
         ]
         for _, key, ratio in peers:
             cells += (
-                "wrong" if record[f"{key}_error"] else _timing(record[key]),
-                _ratio(record[ratio]),
+                "wrong" if record[f"{key}_error"] else timing_text(record[key]),
+                ratio_text(record[ratio]),
             )
         share = record["ceiling_share"]
         of_ceiling = "" if share is None else f"{share:.0%} {record['ceiling']:<7}"
@@ -95,7 +95,7 @@ def _rows_table(title: str, records: Sequence[Report], *, with_bare: bool) -> Ta
 
 
 def _summary_table(peer: str, summary: Sequence[Report]) -> Table:
-    table = _table(
+    table = new_table(
         f"Speed as a multiple of {peer}'s",
         ["shapes", "dtypes"],
         ["rows", "geometric mean", "lowest", "lost"],
@@ -105,8 +105,8 @@ def _summary_table(peer: str, summary: Sequence[Report]) -> Table:
             group["shapes"],
             group["group"],
             str(group["rows"]),
-            _ratio(group["geometric_mean"]),
-            _ratio(group["lowest"]),
+            ratio_text(group["geometric_mean"]),
+            ratio_text(group["lowest"]),
             str(len(group["lost"])),
         )
     return table
@@ -119,7 +119,7 @@ def _lost_lines(
     losses: dict[str, list[Text]] = {}
     for record in records:
         if record["id"] in lost_ids:
-            loss = Text.assemble(f"{record['dtype']} ", _ratio(record[ratio]))
+            loss = Text.assemble(f"{record['dtype']} ", ratio_text(record[ratio]))
             losses.setdefault(_name(record), []).append(loss)
     for name, parts in losses.items():
         yield Text.assemble(f"{opening} {name}: ", Text(", ").join(parts))
@@ -142,7 +142,7 @@ def goal_line(goal: Report) -> str:
 
 
 def render_ops(report: Report) -> Iterator[RenderableType]:
-    yield from _heading(report)
+    yield from heading(report)
     records = report["rows"]
     sections: dict[str, list[Report]] = {}
     for record in records:
@@ -171,23 +171,3 @@ def render_ops(report: Report) -> Iterator[RenderableType]:
         yield Text(f"Stopped early: {len(not_reached)} of {len(records)} rows were not reached.")
     for goal in report.get("goals", ()):
         yield Text(goal_line(goal), style="bold red" if goal["met"] is False else "")
-
-
-def render_decoding(report: Report) -> Iterator[RenderableType]:
-    def rate(timing: Report | None) -> str:
-        return f"{timing['tokens_per_second']:.1f}" + _spread(timing).ljust(5) if timing else ""
-
-    yield from _heading(report)
-    table = _table("Tokens a second", ["phase"], ["ours", "transformers", "ratio"])
-    for record in report["rows"]:
-        tokens = report["prompt_tokens" if record["phase"] == "prefill" else "decode_tokens"]
-        table.add_row(
-            f"{record['phase']} of {tokens} tokens",
-            rate(record["ours"]),
-            rate(record["peer"]),
-            _ratio(record["ratio"]),
-        )
-    yield from (Text(f"Model {report['model']}: {report['dtype']} weights"), "", table)
-    if (share := report["decode_bandwidth_share"]) is not None:
-        megabytes = report["decode_bytes_per_token"] / 1e6
-        yield Text(f"Decoding reads {megabytes:.0f} MB a token, at {share:.0%} of memory's rate.")

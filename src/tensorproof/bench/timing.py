@@ -92,8 +92,13 @@ def _warm(side: Side) -> float:
     return latest
 
 
-def time_sides(sides: Sequence[Side], sample_seconds: float = SAMPLE_SECONDS) -> list[Timing]:
+def time_sides(
+    sides: Sequence[Side],
+    sample_seconds: float = SAMPLE_SECONDS,
+    round_seconds: float | None = None,
+) -> list[Timing]:
     """Time each side over several rounds, alternating so that drift touches all alike."""
+    round_seconds = round_seconds or ROUND_SECONDS
     samples: list[list[float]] = [[] for _ in sides]
     spent = [0.0] * len(sides)
     for _ in range(ROUNDS):
@@ -102,9 +107,9 @@ def time_sides(sides: Sequence[Side], sample_seconds: float = SAMPLE_SECONDS) ->
                 continue
             wait_until_idle()
             # Waking threads is no measurable part of a call that outlasts a whole round.
-            is_long = bool(samples[index]) and min(samples[index]) > ROUND_SECONDS
+            is_long = bool(samples[index]) and min(samples[index]) > round_seconds
             count = 1 if is_long else max(1, round(sample_seconds / _warm(side)))
-            round_end = spent[index] + ROUND_SECONDS
+            round_end = spent[index] + round_seconds
             while spent[index] < round_end:
                 seconds = side.run(count)
                 samples[index].append(seconds / count)

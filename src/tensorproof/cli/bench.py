@@ -1,4 +1,4 @@
-"""`tensorproof bench`: time the ops beside PyTorch, or a model beside transformers."""
+"""`tensorproof bench`: time the ops, a model or a training step beside their peers."""
 
 import math
 import time
@@ -21,10 +21,12 @@ from tensorproof.cli.common import (
     write_file,
     write_json,
 )
+from tensorproof.cli.model_options import ComputeOption, usage_errors
 
 if TYPE_CHECKING:
     from tensorproof.bench.libraries import Ours, Torch
     from tensorproof.bench.summary import Report
+    from tensorproof.kernels.dtypes import DType
 
 _NOTICEABLE_CORES = 0.2
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -103,20 +105,52 @@ def _draw(report: "Report", path: Path) -> None:
         err.print("Drew no plot: no row was timed beside a peer.")
 
 
-def _bench_model(device: str, threads: int | None, model: str, dtypes: list[str]) -> "Report":
-    from tensorproof.bench.decoding import run_decoding
+def _one_dtype(dtypes: list[str], beside: str) -> "DType | None":
     from tensorproof.models.loading import float_dtype
 
     if len(dtypes) > 1:
-        raise UsageError("--model takes one --dtype")
-    try:
-        dtype = float_dtype("--dtype", dtypes[0] if dtypes else None)
-    except TypeError as error:
-        raise UsageError(str(error)) from error
+        raise UsageError(f"{beside} takes one --dtype")
+    with usage_errors():
+        return float_dtype("--dtype", dtypes[0] if dtypes else None)
+
+
+def _bench_model(
+    device: str,
+    threads: int | None,
+    model: str,
+    dtypes: list[str],
+    compute: str | None,
+    bits: int | None,
+    compiled: bool,
+) -> "Report":
+    from tensorproof.bench.decoding import ModelJob, run_decoding
+    from tensorproof.models.loading import compute_dtype
+
+    dtype = _one_dtype(dtypes, "--model")
+    if bits not in (None, 4, 8):
+        raise UsageError(f"--bits is 4 or 8, not {bits}; for 16 bits use --dtype")
+    with usage_errors():
+        entering = compute_dtype(compute)
     ours = _ours(device, threads)
-    peer = _torch_beside(ours, threads, "torch", "transformers")
+    has_peer = _torch_beside(ours, threads, "torch", "transformers") is not None
     err.print(f"Timing {model}")
-    return run_decoding(model, dtype, ours, peer)
+    job = ModelJob(model, threads or host.usable_cores(), dtype, entering, bits, has_peer, compiled)
+    return run_decoding(job, ours)
+
+
+def _bench_training(
+    device: str, threads: int | None, dtypes: list[str], shapes: Shapes | None, compiled: bool
+) -> "Report":
+    from tensorproof.bench.training import run_training
+    from tensorproof.kernels.dtypes import float32, float64
+
+    compute = _one_dtype(dtypes, "--train") or float32
+    if compute is float64 or shapes in (Shapes.OTHER, Shapes.ALL):
+        raise UsageError("--train takes float32 or a 16-bit --dtype, and standard or gpu --shapes")
+    ours = _ours(device, threads)
+    is_large = ours.is_gpu if shapes is None else shapes is Shapes.GPU
+    peer = _torch_beside(ours, threads, "torch")
+    return run_training(ours, peer, compute, is_large=is_large, compiled=compiled)
 
 
 def bench(
@@ -142,6 +176,17 @@ def bench(
         str | None,
         typer.Option(help="Time this checkpoint's prefill and decoding, and not the ops."),
     ] = None,
+    bits: Annotated[
+        int | None, typer.Option(metavar="4|8", help="With --model: quantize it first.")
+    ] = None,
+    compute: ComputeOption = None,
+    train: Annotated[
+        bool, typer.Option("--train", help="Time a training step, and not the ops.")
+    ] = False,
+    compiled: Annotated[
+        bool,
+        typer.Option("--compile", help="With --model or --train: time torch.compile too."),
+    ] = False,
     max_seconds: Annotated[
         int | None, typer.Option(min=1, metavar="S", help="Start no row after this long.")
     ] = None,
@@ -150,13 +195,23 @@ def bench(
         Path | None, file_option("--plot", "Also draw the ratios, as .png, .svg or .pdf.")
     ] = None,
 ) -> None:
-    """Time the ops beside PyTorch, or a model beside transformers."""
-    from tensorproof.bench.tables import render_decoding, render_ops
+    """Time the ops or a training step beside PyTorch, or a model beside its peers."""
+    from tensorproof.bench.model_tables import render_decoding, render_training
+    from tensorproof.bench.tables import render_ops
 
     if plot is not None and plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise UsageError(f"--plot: the name {plot} must end in one of {', '.join(_PLOT_SUFFIXES)}")
     started, others_before = time.perf_counter(), host.others_busy_seconds()
-    if model is None:
+    if model is None and (bits or compute):
+        raise UsageError("--bits and --compute go with --model")
+    if train:
+        if model is not None or op or max_seconds:
+            raise UsageError("--model, --op and --max-seconds do not go with --train")
+        report = _bench_training(device, threads, split_names(dtype), shapes, compiled)
+        parts = render_training(report)
+    elif model is None:
+        if compiled:
+            raise UsageError("--compile goes with --model or --train")
         deadline = started + (max_seconds or math.inf)
         report = _bench_ops(device, threads, shapes, split_names(op), split_names(dtype), deadline)
         parts = render_ops(report)
@@ -165,7 +220,7 @@ def bench(
             "--op, --shapes and --max-seconds are for op rows, and do not go with --model"
         )
     else:
-        report = _bench_model(device, threads, model, split_names(dtype))
+        report = _bench_model(device, threads, model, split_names(dtype), compute, bits, compiled)
         parts = render_decoding(report)
     for part in parts:
         out.print(part)

@@ -1,0 +1,182 @@
+"""Each library's way to run a language model, and the process in which it does so.
+
+This file is run as a script and imports nothing of tensorproof at the top, so that a contender's
+start-up time and memory are its own.
+"""
+
+import ctypes
+import importlib
+import inspect
+import json
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+# Takes a prompt and a count, and yields that many greedy tokens.
+Decoder = Callable[[Sequence[int], int], Iterator[int]]
+
+
+class Contender(Protocol):
+    description: dict[str, Any]
+
+    def tokens(self, prompt: Sequence[int], count: int) -> Iterator[int]: ...
+
+    def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Any]:
+        """The next token's logits after each part of one text, which goes through the cache."""
+
+
+class Tensorproof:
+    def __init__(
+        self, model: str, threads: int, device: str, dtype: str | None, compute: str | None
+    ) -> None:
+        from tensorproof.backends import set_threads
+        from tensorproof.models import load
+
+        set_threads(threads)
+        self._gpt = load(model, device, dtype, compute)._gpt
+        self.description: dict[str, Any] = {}
+
+    def tokens(self, prompt: Sequence[int], count: int) -> Iterator[int]:
+        from tensorproof.models.generation import continue_tokens
+        from tensorproof.models.sampling import Sampler
+
+        return continue_tokens(self._gpt, prompt, count, Sampler(self._gpt.device, temperature=0))
+
+    def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Any]:
+        from tensorproof import kernels as tp
+        from tensorproof.models import decoder
+
+        reader = decoder.Decoder(self._gpt, sum(map(len, parts)))
+        for part in parts:
+            yield reader.feed(tp.asarray([list(part)], device=self._gpt.device)).numpy()[0]
+
+
+class Transformers:
+    """The checkpoint in float32, in a bare loop: `generate` would add its own overhead."""
+
+    def __init__(self, model: str, threads: int, device: str, compiled: bool) -> None:
+        self._torch = torch = importlib.import_module("torch")
+        transformers = importlib.import_module("transformers")
+        transformers.logging.disable_progress_bar()
+        torch.set_num_threads(threads)
+        torch.set_float32_matmul_precision("highest")
+        self._device = device
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.float32, use_safetensors=True
+        ).to(device)
+        # transformers renamed this argument and result during version 5.
+        arguments = inspect.signature(self._model.forward).parameters
+        self._cache_name = "cache" if "cache" in arguments else "past_key_values"
+        if compiled:
+            self._model = torch.compile(self._model, dynamic=True)
+        self.description = {"version": transformers.__version__, "torch": str(torch.__version__)}
+
+    def _step(self, ids: Any, cache: Any) -> tuple[Any, Any]:
+        with self._torch.inference_mode():
+            output = self._model(ids, use_cache=True, logits_to_keep=1, **{self._cache_name: cache})
+        return output.logits, getattr(output, self._cache_name)
+
+    def tokens(self, prompt: Sequence[int], count: int) -> Iterator[int]:
+        ids, cache = self._torch.tensor([prompt], device=self._device), None
+        for _ in range(count):
+            logits, cache = self._step(ids, cache)
+            token = logits.argmax().item()
+            ids = self._torch.tensor([[token]], device=self._device)
+            yield token
+
+    def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Any]:
+        cache = None
+        for part in parts:
+            logits, cache = self._step(self._torch.tensor([part], device=self._device), cache)
+            yield logits[0, 0].cpu().numpy()
+
+
+class LlamaCpp:
+    """Its C interface with its defaults, as llama-bench calls it."""
+
+    def __init__(self, model: str, threads: int, context: int) -> None:
+        self._llama: Any = importlib.import_module("llama_cpp")
+        llama = self._llama
+        llama.llama_backend_init()
+        loading = llama.llama_model_default_params()
+        loading.n_gpu_layers = 0
+        loaded = llama.llama_model_load_from_file(os.fsencode(model), loading)
+        options = llama.llama_context_default_params()
+        options.n_ctx = options.n_batch = context
+        options.n_threads = options.n_threads_batch = threads
+        self._context = loaded and llama.llama_init_from_model(loaded, options)
+        if not self._context:
+            raise ValueError("it cannot load this model")
+        self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(loaded))
+        features = llama.llama_print_system_info().decode().partition(":")[2].split("|")
+        built_for = [feature.split()[0] for feature in features if "= 1" in feature]
+        self.description = {"version": llama.__version__, "built_for": " ".join(built_for)}
+
+    def _forget(self) -> None:
+        self._llama.llama_memory_clear(self._llama.llama_get_memory(self._context), False)
+
+    def _step(self, ids: Sequence[int]) -> Any:
+        llama, held = self._llama, (ctypes.c_int32 * len(ids))(*ids)
+        if status := llama.llama_decode(self._context, llama.llama_batch_get_one(held, len(ids))):
+            raise ValueError(f"llama_decode returned {status}")
+        logits = llama.llama_get_logits_ith(self._context, -1)
+        return np.ctypeslib.as_array(logits, (self._vocabulary,))
+
+    def tokens(self, prompt: Sequence[int], count: int) -> Iterator[int]:
+        self._forget()
+        for _ in range(count):
+            prompt = [int(self._step(prompt).argmax())]
+            yield prompt[0]
+
+    def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Any]:
+        self._forget()
+        return (self._step(part).copy() for part in parts)
+
+
+def timed(decoder: Decoder, prompt: Sequence[int], steps: int) -> tuple[float, float]:
+    """Seconds for the prefill with its token, and for each step after it."""
+    start = time.perf_counter()
+    tokens = decoder(prompt, 1 + steps)
+    next(tokens)
+    prefilled = time.perf_counter()
+    for _ in tokens:
+        pass
+    return prefilled - start, (time.perf_counter() - prefilled) / max(1, steps)
+
+
+def peak_memory() -> int:
+    """In bytes. Linux's `getrusage` would count the parent's peak as this process's."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+def serve(kind: str, settings: dict[str, Any]) -> None:
+    """Answer each line of standard input, a request and its arguments in JSON, with a line."""
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # for whatever the library prints
+    kinds: dict[str, Callable[..., Contender]] = {
+        "tensorproof": Tensorproof,
+        "transformers": Transformers,
+        "llama.cpp": LlamaCpp,
+    }
+    contender = kinds[kind](**settings)
+    requests: dict[str, Callable[..., object]] = {
+        "describe": lambda: contender.description,
+        "time": lambda prompt, steps: timed(contender.tokens, prompt, steps),
+        "logits": lambda parts, path: np.save(path, np.stack(list(contender.logits(parts)))),
+        "memory": peak_memory,
+    }
+    for line in sys.stdin:
+        request, *arguments = json.loads(line)
+        print(json.dumps(requests[request](*arguments)), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1], json.loads(sys.argv[2]))

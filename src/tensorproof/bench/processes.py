@@ -1,0 +1,72 @@
+"""A contender in a process of its own, seen from the benchmark."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorproof.bench import contenders
+from tensorproof.bench.workloads import Array
+
+# An idle thread pool spins for up to this long, on the cores that the next side needs.
+_SETTLING_SECONDS = 0.2
+
+
+class ContenderError(ValueError):
+    """A contender's process ended. The message holds its last words."""
+
+
+class ContenderProcess:
+    def __init__(self, name: str, kind: str, **settings: Any) -> None:
+        self.name = name
+        # -P, or this folder's modules would hide the libraries' own of the same names.
+        self._command = [sys.executable, "-P", contenders.__file__, kind, json.dumps(settings)]
+        self._process: subprocess.Popen[str] | None = None
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def start(self, prompt: Sequence[int]) -> float:
+        """Start it anew. Returns the seconds until it has the token that follows `prompt`."""
+        self.stop()
+        began = time.perf_counter()
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(
+            self._command, stdin=pipe, stdout=pipe, stderr=self._log, text=True
+        )
+        self.ask("time", prompt, 0)
+        return time.perf_counter() - began
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.communicate()
+            self._process = None
+
+    def ask(self, *request: Any) -> Any:
+        assert self._process
+        assert self._process.stdin
+        assert self._process.stdout
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        if answer := self._process.stdout.readline():
+            return json.loads(answer)
+        status = self._process.wait()
+        self._log.seek(0)
+        said = self._log.read().decode(errors="replace").strip().splitlines()
+        cause = said[-1] if said and status > 0 else f"it ended with the status {status}"
+        raise ContenderError(f"{self.name} failed: {cause}")
+
+    def time(self, prompt: Sequence[int], steps: int) -> tuple[float, float]:
+        time.sleep(_SETTLING_SECONDS)
+        self.ask("time", prompt[:2], 0)  # wakes its threads
+        prefill, step = self.ask("time", prompt, steps)
+        return prefill, step
+
+    def logits(self, parts: Sequence[Sequence[int]], folder: Path) -> Array:
+        self.ask("logits", parts, str(folder / "logits.npy"))
+        logits: Array = np.load(folder / "logits.npy")
+        return logits
