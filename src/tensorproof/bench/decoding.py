@@ -239,7 +239,7 @@ def _compare(
     *,
     is_quantized: bool,
 ) -> int:
-    """Note each side's KL from the reference, which is transformers or else ours. Returns its place.
+    """Note each side's KL from the reference, transformers or else ours, and return its place.
 
     Half of the text is read at once and the rest token by token, so both paths are checked.
     """
