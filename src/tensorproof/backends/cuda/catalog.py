@@ -16,10 +16,12 @@ from tensorproof.backends.cuda.units import Unit
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dtypes import ALL, FLOATS, INTEGERS, NUMERIC, UNSIGNED, DType
 
+# The heights of the few-row kernels' tiles.
 FEW_ROWS = (1, 2, 4, 8)
-"""The heights of the few-row kernels' tiles."""
+FEW_QUANTIZED_ROWS = (1, 4, 8)
 
 _ITEMS = (item_of(dtypes.uint32), item_of(dtypes.uint64))
+_WIDE = (dtypes.float32, dtypes.float64)
 _REDUCERS = "reduce_rows reduce_columns reduce_parts"
 
 
@@ -61,19 +63,29 @@ _BY_SOURCE: dict[str, Iterable[Instance]] = {
     ),
     "softmax": chain(
         _all("softmax_rows softmax_parts", FLOATS, (False, True)),
-        _all("sum_exponentials row_losses total_loss", FLOATS),
+        _all("sum_exponentials row_losses total_loss loss_backward", FLOATS),
+        _all("count_targets", _WIDE),
     ),
     "norm": _all("norm", FLOATS, FLOATS),
+    "norm_backward": _all("norm_backward norm_parameter_gradients", FLOATS),
+    "adamw": (("adamw", t, moments) for t in FLOATS for moments in (t, dtypes.accumulator(t))),
     "rope": _all("rope", FLOATS, FLOATS),
     "attention_tiles": _all("attention_tiles", FLOATS, (1, 2)),
     "attention_decode": _all("attention_decode attention_join", FLOATS),
+    "attention_backward": _all(
+        "attention_summaries attention_query_gradient attention_key_gradients", _WIDE
+    ),
     "matmul_few_rows": _all("matmul_dot matmul_outer", FLOATS, FEW_ROWS),
-    "matmul_tiles": _all("matmul_tiles", (dtypes.uint64, dtypes.float32, dtypes.float64)),
+    "matmul_tiles": _all("matmul_tiles", (dtypes.uint64, *_WIDE)),
+    "quantized_few_rows": _all("quantized_dot", (4, 8), FEW_QUANTIZED_ROWS),
+    "quantized_rows": _all("quantized_select quantized_expand round_to_levels", _WIDE),
 }
 
 # A program uses few dtypes, and should not wait for the others to compile. These sources are cut
 # by the dtype that stands at this place in an instance.
-_CUT_AT = {"elementwise": 3, "reduce": 2, "norm": 1, "attention_tiles": 1, "matmul_few_rows": 1}
+_CUT_AT = {"elementwise": 3, "reduce": 2} | dict.fromkeys(
+    ["norm", "attention_tiles", "attention_backward", "matmul_few_rows"], 1
+)
 
 
 def _units() -> Iterator[Unit]:

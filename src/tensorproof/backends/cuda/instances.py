@@ -15,7 +15,8 @@ _PREDICATES = "equal not_equal less less_equal greater greater_equal isnan isfin
 _SERVED = {
     ALL: f"maximum minimum clip where {_PREDICATES}",
     NUMERIC: "add subtract multiply floor_divide remainder pow negative abs round relu",
-    FLOATS: "divide exp log log1p sqrt rsqrt sin cos tanh erf sigmoid silu gelu gelu_tanh",
+    FLOATS: "divide exp log log1p sqrt rsqrt sin cos tanh erf sigmoid silu gelu gelu_tanh "
+    "silu_backward gelu_backward gelu_tanh_backward",
     BOOL: "logical_and logical_or logical_xor logical_not",
     BOOL + INTEGERS: "bitwise_and bitwise_or bitwise_xor bitwise_invert",
     INTEGERS: "bitwise_left_shift bitwise_right_shift",

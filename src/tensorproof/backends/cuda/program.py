@@ -1,6 +1,7 @@
 """Assembling one call's launches, so that running them takes no decision."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from tensorproof.backends.cuda.arguments import Value, ceil_div, divisor, encoded, pack_walk, walk
@@ -129,6 +130,19 @@ class Program(Planning):
         self.copy(view, target)
         return target
 
+    @contextmanager
+    def writing_as(self, dtype: DType, *outputs: View) -> Iterator[list[View]]:
+        """Dense targets in `dtype`. What the steps inside write there is rounded into `outputs`."""
+        targets = [
+            view if view.spec.dtype is dtype else self.buffer(view.spec.like(dtype=dtype))
+            for view in outputs
+        ]
+        yield targets
+        for target, output in zip(targets, outputs, strict=True):
+            if target is not output:
+                self.note(f"copies {target.spec} as {output.spec.dtype}")
+                self.copy(target, output)
+
     def finish(self, *results: View) -> Kernel:
         """A result is a whole buffer, or an operand that was written in place."""
         allocate, steps, buffer_bytes = self.gpu.allocate, self._steps, self._buffer_bytes
@@ -168,12 +182,12 @@ PLANNERS: list[tuple[str | Iterable[str], Iterable[DType], Planner]] = []
 def planner(ops: str | Iterable[str], served: Iterable[DType]) -> Callable[[Planner], Planner]:
     """Register a function that fills in the program for these ops.
 
-    It meets an empty output only if the op has indices, which must be checked even then.
+    Its outputs are all empty only if the op has indices, which must be checked even then.
     """
 
     def register(plan: Planner) -> Planner:
         def unless_empty(program: Program) -> Kernel | Decline:
-            if program.call.output.size or program.call.index_parameter:
+            if any(spec.size for spec in program.call.outputs) or program.call.index_parameter:
                 return plan(program)
             return program.finish(*map(program.buffer, program.call.outputs))
 

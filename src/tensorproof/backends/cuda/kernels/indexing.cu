@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // One thread owns each output pack and adds its run of values in the indices' own order, so there
 // are no atomics. The walk is over the output, x, the values without their indexed axis, and
-// `starts`.
+// `starts`. Without an x, the sums start from zero.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     add_runs(T* out, const T* x, const T* values, const int64* starts, const int64* order,
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kThreads)
   Offsets<4> at;
   const Live live = walk.place<V>(at);
   if (!live) return;
-  Pack<T> result = load<V>(x + at.of[1], live, walk.steps[1]);
+  Pack<T> result = load<V>(x + at.of[1], x ? live : 0, walk.steps[1]);
   const int64 first = starts[at.of[3]], end = starts[at.of[3] + 1];
   if (first < end) {
     Total totals[V];

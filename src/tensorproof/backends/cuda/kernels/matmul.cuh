@@ -51,4 +51,48 @@ struct ProductTile {
   }
 };
 
+// Four neighbours along the depth from one row of a, with zeros outside it.
+template <class F, class Tile>
+TP_DEVICE Pack<F, 4> read_a(const void* a, const Product& product, const Tile& tile, int row,
+                            int64 k) {
+  const int64 i = tile.first_row + row, at = tile.a + i * product.a.down + k * product.a.across;
+  const Live live = i < product.rows ? live_places<4>(k, tile.end) : 0;
+  return with_float(product.a.kind, [&](auto type) {
+    const auto read = load<4>(static_cast<const decltype(type)*>(a) + at, live, product.a.across);
+    return make_pack<F, 4>([&](int j) { return convert<F>(read[j]); });
+  });
+}
+
+constexpr int kDotThreads = 128;
+
+// Brings the tile's rows of a, from `first` on, into shared memory. Each lane has `Runs` runs of
+// `Quads` quads, and the lanes' quads lie side by side, so that a warp meets no bank conflict.
+template <class F, int Rows, int Runs, int Quads, class Tile>
+TP_DEVICE void stage_rows(Pack<F, 4> (&staged)[Rows][Runs][Quads][kWarp], const void* a,
+                          const Product& product, const Tile& tile, int64 first) {
+  constexpr int kPerRow = Runs * Quads * kWarp;
+  __syncthreads();
+#pragma unroll 1
+  for (int n = threadIdx.x; n < Rows * kPerRow; n += kDotThreads) {
+    const int row = n / kPerRow, quad = n % kPerRow, run = quad / Quads;
+    staged[row][run / kWarp][quad % Quads][run % kWarp] =
+        read_a<F>(a, product, tile, row, first + 4 * quad);
+  }
+  __syncthreads();
+}
+
+// Joins the lanes' sums for a warp's `C` columns, and writes them.
+template <class F, int Rows, int C, class Tile>
+TP_DEVICE void write_dots(void* out, const Product& product, const Tile& tile,
+                          const F (&sums)[Rows][C]) {
+  const int lane = threadIdx.x % kWarp, column = threadIdx.x / kWarp * C;
+  F own = 0;
+#pragma unroll
+  for (int n = 0; n < Rows * C; ++n) {
+    const F sum = merge_lanes(sums[n / C][n % C], 1, kWarp, Plus{});
+    if (n == lane) own = sum;
+  }
+  if (lane < Rows * C) tile.write(out, product, lane / C, column + lane % C, own);
+}
+
 }  // namespace tp

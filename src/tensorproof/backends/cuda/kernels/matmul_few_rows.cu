@@ -4,19 +4,6 @@
 
 namespace tp {
 
-// Four neighbours along the depth from one row of a, with zeros outside it.
-template <class F, class Tile>
-TP_DEVICE Pack<F, 4> read_a(const void* a, const Product& product, const Tile& tile, int row,
-                            int64 k) {
-  const int64 i = tile.first_row + row, at = tile.a + i * product.a.down + k * product.a.across;
-  const Live live = i < product.rows ? live_places<4>(k, tile.end) : 0;
-  return with_float(product.a.kind, [&](auto type) {
-    const auto read = load<4>(static_cast<const decltype(type)*>(a) + at, live, product.a.across);
-    return make_pack<F, 4>([&](int j) { return convert<F>(read[j]); });
-  });
-}
-
-constexpr int kDotThreads = 128;
 template <class B, int Rows>
 constexpr int kColumnsPerWarp = Rows < 4 || sizeof(B) == 8 ? 2 : 4;
 
@@ -27,7 +14,6 @@ __global__ void __launch_bounds__(kDotThreads, kFewBlocks)
   using F = Wide<B>;
   constexpr int V = kPack<B>, C = kColumnsPerWarp<B, Rows>, kQuads = V / 4;
   constexpr int kPacksInFlight = sizeof(B) == 8 ? 2 : 4, kChunk = kPacksInFlight * kWarp * V;
-  // The lanes' quads lie side by side, so that a warp reads them without a bank conflict.
   __shared__ Pack<F, 4> staged[Rows][kPacksInFlight][kQuads][kWarp];
   const ProductTile<Rows, C * kDotThreads / kWarp> tile(product);
   const int lane = threadIdx.x % kWarp, column = threadIdx.x / kWarp * C;
@@ -46,14 +32,7 @@ __global__ void __launch_bounds__(kDotThreads, kFewBlocks)
             load<V>(b + c * product.b.across + k, exists ? live_places<V>(k, tile.end) : 0);
       }
     }
-    __syncthreads();
-#pragma unroll 1
-    for (int n = threadIdx.x; n < Rows * kChunk / 4; n += kDotThreads) {
-      const int row = n / (kChunk / 4), quad = n % (kChunk / 4), pack = quad / kQuads;
-      staged[row][pack / kWarp][quad % kQuads][pack % kWarp] =
-          read_a<F>(a, product, tile, row, first + 4 * quad);
-    }
-    __syncthreads();
+    stage_rows(staged, a, product, tile, first);
 #pragma unroll
     for (int n = 0; n < kPacksInFlight * kQuads * Rows; ++n) {
       const int row = n % Rows, quad = n / Rows % kQuads, p = n / Rows / kQuads;
@@ -65,14 +44,7 @@ __global__ void __launch_bounds__(kDotThreads, kFewBlocks)
       }
     }
   }
-
-  F own = 0;
-#pragma unroll
-  for (int n = 0; n < Rows * C; ++n) {
-    const F sum = merge_lanes(sums[n / C][n % C], 1, kWarp, Plus{});
-    if (n == lane) own = sum;
-  }
-  if (lane < Rows * C) tile.write(out, product, lane / C, column + lane % C, own);
+  write_dots(out, product, tile, sums);
 }
 
 constexpr int kPacksAcross = 8;

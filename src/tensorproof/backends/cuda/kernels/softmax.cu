@@ -55,16 +55,23 @@ __global__ void __launch_bounds__(kLargestTeam)
 }
 
 // A row has no more parts than a team has members.
-template <class T, bool AsLog>
-__global__ void __launch_bounds__(kLargestTeam)
-    softmax_parts(T* out, const Exponentials<Wide<T>>* partials, const T* x, Rows rows) {
-  // From the end, which is what the kernel before this one left in the cache.
-  RowTile<T> tile(x, rows, int64(gridDim.x - 1 - blockIdx.x) * blockDim.x + threadIdx.x);
+template <class T>
+TP_DEVICE Exponentials<Wide<T>> pooled(const Exponentials<Wide<T>>* partials,
+                                       const RowTile<T>& tile, const Rows& rows) {
   auto all = Exponentials<Wide<T>>::none();
   if (tile.exists && tile.member < rows.parts.value) {
     all = partials[tile.row * rows.parts.value + tile.member];
   }
   all.pool(tile.team);
+  return all;
+}
+
+template <class T, bool AsLog>
+__global__ void __launch_bounds__(kLargestTeam)
+    softmax_parts(T* out, const Exponentials<Wide<T>>* partials, const T* x, Rows rows) {
+  // From the end, which is what the kernel before this one left in the cache.
+  RowTile<T> tile(x, rows, int64(gridDim.x - 1 - blockIdx.x) * blockDim.x + threadIdx.x);
+  const auto all = pooled(partials, tile, rows);
   for (int n = 0; n < tile.tiles; ++n) {
     tile.read(n);
     write_shares(out, tile, all, AsLog,
@@ -112,6 +119,47 @@ __global__ void __launch_bounds__(kLargestTeam)
   total = merge_team(total, blockDim.x, Plus{});
   counted = merge_team(counted, blockDim.x, Plus{});
   if (threadIdx.x == 0) *out = convert<T>(as_mean && counted > 0 ? total / counted : total);
+}
+
+// One block.
+template <class F>
+__global__ void __launch_bounds__(kLargestTeam)
+    count_targets(F* out, const void* chosen, Targets targets, Walk<2> walk) {
+  int64 counted = 0;
+  for (int64 row = threadIdx.x; row < targets.count; row += blockDim.x) {
+    counted += targets.counts(read_integer(chosen, targets.kind, walk.at(row).of[1]));
+  }
+  counted = merge_team(counted, blockDim.x, Plus{});
+  if (threadIdx.x == 0) *out = F(counted);
+}
+
+// The walk is over the gradient and the targets. A row with an ignored or a bad target gets zeros.
+template <class T>
+__global__ void __launch_bounds__(kLargestTeam)
+    loss_backward(T* out, const Exponentials<Wide<T>>* partials, const T* x, const T* gradient,
+                  const void* chosen, const Wide<T>* counted, Blame blame, Targets targets,
+                  Walk<2> walk, Rows rows) {
+  using F = Wide<T>;
+  RowTile<T> tile(x, rows);
+  const auto all = pooled(partials, tile, rows);
+  if (!tile.exists) return;
+  const Offsets<2> at = walk.at(tile.row);
+  const uint64 target = read_integer(chosen, targets.kind, at.of[1]);
+  const bool counts =
+      targets.counts(target) && blame.accepts(target, rows.length, is_signed(targets.kind));
+  const F share = widen(gradient[at.of[0]]) / (counted ? *counted : F(1));
+  const F scale = 1 / all.divisor();
+  for (int n = 0; n < tile.tiles; ++n) {
+    tile.read(n);
+#pragma unroll
+    for (int p = 0; p < kPacksPerTile; ++p) {
+      tile.write(out, p, [&](int j) {
+        const F is_target = uint64(tile.column(p) + j) == target;
+        const F excess = math::fma(all.weight(widen(tile.packs[p][j])), scale, -is_target);
+        return convert<T>(counts ? excess * share : F(0));
+      });
+    }
+  }
 }
 
 }  // namespace tp

@@ -10,7 +10,9 @@ from tensorproof.backends.cuda.planners import (  # noqa: F401
     layout,
     matmul,
     network,
+    optimizer,
     order,
+    quantized,
     reductions,
 )
 from tensorproof.backends.cuda.program import PLANNERS, Planner, Program

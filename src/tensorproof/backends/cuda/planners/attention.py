@@ -1,5 +1,8 @@
 """Attention, by tiles of queries or, for few queries, by parts of the keys."""
 
+import math
+from collections.abc import Sequence
+
 from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor
 from tensorproof.backends.cuda.launch_shapes import FILLING_BLOCKS, WARP, pack_of, power_of_two
 from tensorproof.backends.cuda.program import Program, planner
@@ -19,9 +22,9 @@ _MOST_ROUNDS_UNSPLIT = 8
 _MOST_PARTS = 64
 
 
-def _described(program: Program) -> Struct:
+def _described(program: Program, operands: Sequence[View]) -> Struct:
     """The `Attention` of attention.cuh."""
-    q, k, v = (view.spec for view in program.inputs[:3])
+    q, k, v = (view.spec for view in operands)
     mask, lengths = program.named.get("mask"), program.named.get("key_length")
     (batch, heads, queries, width), (_, key_heads, keys, value_width) = q.shape, v.shape
     return (
@@ -32,6 +35,10 @@ def _described(program: Program) -> Struct:
         mask.spec.dtype if mask else 0,
         (lengths.spec.dtype, lengths.spec.strides[0]) if lengths else (0, 0),
     )
+
+
+def _tiles_for(lines: int, dtype: dtypes.DType) -> int:
+    return ceil_div(lines, 32 if dtype is dtypes.float64 else 64)
 
 
 @planner("attention", dtypes.FLOATS)
@@ -53,13 +60,13 @@ def attention(program: Program) -> Kernel | Decline:
 def _tiles(program: Program, out: View, inputs: list[View | None]) -> None:
     dtype, (batch, heads, queries, value_width) = out.spec.dtype, out.spec.shape
     bands = 1 if value_width <= _BAND else 2
-    query_tiles = ceil_div(queries, 32 if dtype is dtypes.float64 else 64)
+    query_tiles = _tiles_for(queries, dtype)
     value_tiles = ceil_div(value_width, bands * _BAND)
     program.launch(
         ("attention_tiles", dtype, bands),
         batch * heads * query_tiles * value_tiles,
         [out, *inputs],
-        *(_described(program), divisor(query_tiles), divisor(value_tiles)),
+        *(_described(program, program.inputs[:3]), divisor(query_tiles), divisor(value_tiles)),
         threads=_THREADS,
         checks_indices=True,
     )
@@ -78,10 +85,42 @@ def _decode(program: Program, out: View, inputs: list[View | None], team: int) -
         ("attention_decode", dtype),
         rows * parts,
         [out, partials, sums, *inputs],
-        *(_described(program), team, divisor(queries), divisor(parts)),
+        *(_described(program, program.inputs[:3]), team, divisor(queries), divisor(parts)),
         threads=_THREADS,
         checks_indices=True,
     )
     if parts > 1:
         joining, sizes = ("attention_join", dtype), (rows, parts, divisor(value_width))
         program.launch_threads(joining, out.spec.size, [out, partials, sums], *sizes)
+
+
+@planner("attention_backward", dtypes.FLOATS)
+def attention_backward(program: Program) -> Kernel | Decline:
+    """16-bit operands are widened first, which costs little beside the products."""
+    call, wide = program.call, dtypes.accumulator(program.call.dtype)
+    if not all(spec.size for spec in call.operands):
+        return Decline("an operand is empty")
+    gradient, q, k, v = (program.converted(view, wide) for view in program.inputs[:4])
+    (batch, heads, queries, width), (_, key_heads, keys, value_width) = q.spec.shape, v.spec.shape
+    summaries = program.scratch(wide, batch, heads, queries, 3)
+    inputs = [summaries, gradient, q, k, v, *map(program.named.get, ("mask", "key_length"))]
+    described = _described(program, (q, k, v)), gradient.spec.strides
+
+    def launch(kernel: str, targets: list[View], repeats: int, *grid: int) -> None:
+        program.launch(
+            (kernel, wide),
+            repeats * math.prod(grid),
+            [*targets, *inputs],
+            *(*described, *map(divisor, grid)),
+            threads=_THREADS,
+            checks_indices=True,
+        )
+
+    outputs = [program.buffer(spec) for spec in call.outputs]
+    query_tiles, key_tiles = _tiles_for(queries, wide), _tiles_for(keys, wide)
+    bands, key_bands = ceil_div(width, _BAND), ceil_div(max(width, value_width), _BAND)
+    with program.writing_as(wide, *outputs) as targets:
+        launch("attention_summaries", [], batch * heads, query_tiles)
+        launch("attention_query_gradient", targets[:1], batch * heads, query_tiles, bands)
+        launch("attention_key_gradients", targets[1:], batch, key_tiles, key_bands, key_heads)
+    return program.finish(*outputs)

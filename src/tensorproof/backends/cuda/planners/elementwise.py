@@ -26,7 +26,7 @@ def elementwise(program: Program) -> Kernel:
     if op == "clip":
         op = _CLIP_WITH_ONE_LIMIT.get(call.names, op)
     elif call.attributes.get("approximate"):
-        op = "gelu_tanh"
+        op = op.replace("gelu", "gelu_tanh")
     inputs = [program.untransposed(view) for view in program.inputs]
     out = program.buffer(call.output)
     ordered = reversed(inputs) if op in MIRRORED else inputs

@@ -7,7 +7,7 @@ from tensorproof.backends.cuda.planners.order import sort_rows
 from tensorproof.backends.cuda.program import Program, planner
 from tensorproof.backends.planning import View, loops_over
 from tensorproof.kernels import dtypes
-from tensorproof.kernels.dispatch import Kernel
+from tensorproof.kernels.dispatch import Decline, Kernel
 from tensorproof.kernels.rules import replace_axis
 
 
@@ -57,32 +57,47 @@ def gather(program: Program) -> Kernel:
 
 @planner("index_add", dtypes.NUMERIC)
 def index_add(program: Program) -> Kernel:
-    """A stable sort of the indices gives each entry of the axis its run of values."""
-    call, (x, index, values) = program.call, program.inputs
-    axis, out = call.attributes["axis"], program.buffer(call.output)
-    size, count = x.spec.shape[axis], index.spec.size
-    targets = checked_indices(program, index, size)
-    if out.spec.size == 0 or count == 0:
+    x, index, values = program.inputs
+    out = program.buffer(program.call.output)
+    if out.spec.size and index.spec.size:
+        _add_runs(program, out, x, index, values)
+    else:
+        checked_indices(program, index, x.spec.shape[program.call.attributes["axis"]])
         program.copy(x, out)
-        return program.finish(out)
+    return program.finish(out)
 
+
+@planner("index_select_backward", dtypes.FLOATS)
+def index_select_backward(program: Program) -> Kernel | Decline:
+    gradient, index = program.inputs
+    if not (program.call.output.size and index.spec.size):
+        return Decline("there is nothing to add")
+    out = program.buffer(program.call.output)
+    _add_runs(program, out, None, index, gradient)
+    return program.finish(out)
+
+
+def _add_runs(program: Program, out: View, x: View | None, index: View, values: View) -> None:
+    """A stable sort of the indices gives each entry of the axis its run of values."""
+    axis, shape, dtype = program.call.attributes["axis"], out.spec.shape, out.spec.dtype
+    size, count = shape[axis], index.spec.size
+    targets = checked_indices(program, index, size)
     order, in_order = program.scratch(dtypes.int64, count), program.buffer(targets.spec)
     sort_rows(program, targets, positions=order, values=in_order)
     starts = program.scratch(dtypes.int64, size + 1)
     finding = "find_runs", dtypes.uint64
     program.launch_threads(finding, size + 1, [starts, in_order], count, size + 1)
 
-    flat = replace_axis(x.spec.shape, axis, count)
+    flat = replace_axis(shape, axis, count)
     if (terms := values.spec.reshaped(flat)) is None:
         values, terms = program.dense(values), values.spec.like(flat)
-    along_axis = replace_axis((0,) * x.spec.ndim, axis, 1)
-    strides = [out.spec.strides, x.spec.strides, replace_axis(terms.strides, axis, 0), along_axis]
-    threads, packs = pack_walk(x.spec.shape, strides, pack_of(call.dtype), along_rows=True)
+    along_axis = replace_axis((0,) * len(shape), axis, 1)
+    strides = [out.spec.strides, (x or out).spec.strides, replace_axis(terms.strides, axis, 0)]
+    threads, packs = pack_walk(shape, [*strides, along_axis], pack_of(dtype), along_rows=True)
     program.launch_threads(
-        ("add_runs", ignoring_sign(call.dtype)),
+        ("add_runs", ignoring_sign(dtype)),
         threads,
         [out, x, values, starts, order],
         terms.strides[axis],
         packs,
     )
-    return program.finish(out)

@@ -29,9 +29,11 @@ def multiply_in_cublas(program: Program, out: View) -> None:
     if stored is not b.spec.dtype or dtypes.accumulator(stored) is not accumulator:
         stored = accumulator
     a, b = program.converted(a, stored), program.converted(b, stored)
-    is_direct = out.spec.dtype in (stored, accumulator)
-    target = out if is_direct else program.buffer(out.spec.like(dtype=accumulator))
+    with program.writing_as(stored if out.spec.dtype is stored else accumulator, out) as (target,):
+        _multiply(program, a, b, target)
 
+
+def _multiply(program: Program, a: View, b: View, target: View) -> None:
     product = describe_product(a, b, target)
     if not _storage(product.a, product.rows, product.depth):
         a = program.dense(a)
@@ -39,7 +41,7 @@ def multiply_in_cublas(program: Program, out: View) -> None:
         b = program.dense(b)
     product = describe_product(a, b, target)
     if len(product.batches) > 1 or any(min(steps) < 0 for _, steps in product.batches):
-        batch = out.spec.shape[: max(a.spec.ndim, b.spec.ndim) - 2]
+        batch = target.spec.shape[: max(a.spec.ndim, b.spec.ndim) - 2]
         a, b = (program.dense(_with_every_batch(view, batch)) for view in (a, b))
         product = describe_product(a, b, target)
 
@@ -61,10 +63,7 @@ def multiply_in_cublas(program: Program, out: View) -> None:
         stride_b=stride_b,
         stride_c=stride_c,
         batches=batches,
-        dtype=stored.name,
+        dtype=a.spec.dtype.name,
         out_dtype=target.spec.dtype.name,
     )
     program.library_call("cublas", run, [a, b, target])
-    if not is_direct:
-        program.note(f"copies {target.spec} as {out.spec.dtype}")
-        program.copy(target, out)

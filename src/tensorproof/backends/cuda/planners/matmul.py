@@ -26,13 +26,15 @@ _SMALLEST_BATCHED_MATRIX = 1024
 _SHORTEST_DOT = 32
 
 
-class _Tiling(NamedTuple):
+class Tiling(NamedTuple):
     instance: Instance
     threads: int
     rows: int
     columns: int
     shortest_part: int
     """The depth that is worth a block of its own. It is a multiple of the kernel's chunk."""
+    more_pointers: tuple[View | None, ...] = ()
+    more_values: Struct = ()
 
 
 def _has_few_rows(product: Product) -> bool:
@@ -45,16 +47,16 @@ def _has_few_rows(product: Product) -> bool:
     return product.rows <= (_MOST_16_BIT_ROWS if b.itemsize == 2 else FEW_ROWS[-1])
 
 
-def _few_rows_tiling(product: Product, accumulator: DType) -> _Tiling | None:
+def _few_rows_tiling(product: Product, accumulator: DType) -> Tiling | None:
     b, stored = product.b, product.b.view.spec.dtype
     if not (stored.is_float and dtypes.accumulator(stored) is accumulator):
         return None
     rows = min(FEW_ROWS[-1], power_of_two(product.rows))
     if b.down == 1 and (b.across != 1 or product.depth >= _SHORTEST_DOT):
         columns = 8 if rows < 4 or stored is dtypes.float64 else 16
-        return _Tiling(("matmul_dot", stored, rows), 128, rows, columns, 4096)
+        return Tiling(("matmul_dot", stored, rows), 128, rows, columns, 4096)
     if b.across == 1:
-        return _Tiling(("matmul_outer", stored, rows), THREADS, rows, 8 * pack_of(stored), 256)
+        return Tiling(("matmul_outer", stored, rows), THREADS, rows, 8 * pack_of(stored), 256)
     return None
 
 
@@ -69,16 +71,16 @@ def matmul(program: Program) -> Kernel:
     tiling = _few_rows_tiling(upright, accumulator) if is_few else None
     sizes = product.rows, product.columns, product.depth, out.spec.size // product.rows
     if tiling:
-        _multiply(program, upright, tiling, out)
+        multiply_by_tiles(program, upright, tiling, out)
     elif accumulator.is_float and not is_few and 0 < min(sizes) <= max(sizes) <= cublas.MAX_SIZE:
         multiply_in_cublas(program, out)
     else:
-        tiling = _Tiling(("matmul_tiles", ignoring_sign(accumulator)), THREADS, 64, 64, 256)
-        _multiply(program, product, tiling, out)
+        tiling = Tiling(("matmul_tiles", ignoring_sign(accumulator)), THREADS, 64, 64, 256)
+        multiply_by_tiles(program, product, tiling, out)
     return program.finish(out)
 
 
-def _multiply(program: Program, product: Product, tiling: _Tiling, out: View) -> None:
+def multiply_by_tiles(program: Program, product: Product, tiling: Tiling, out: View) -> None:
     """With too few tiles to fill the chip, the depth is cut into parts that a sum joins."""
     row_tiles = ceil_div(product.rows, tiling.rows)
     column_tiles = ceil_div(product.columns, tiling.columns)
@@ -96,7 +98,8 @@ def _multiply(program: Program, product: Product, tiling: _Tiling, out: View) ->
         *((view.spec.dtype, matrix.down, matrix.across) for view, matrix in matrices),
         *(divisor(row_tiles), divisor(column_tiles), divisor(parts), walk(product.batches, 3)),
     )
-    pointers = [target, *views[:2]]
-    program.launch(tiling.instance, tiles * parts, pointers, described, threads=tiling.threads)
+    pointers = [target, *views[:2], *tiling.more_pointers]
+    values = described, *tiling.more_values
+    program.launch(tiling.instance, tiles * parts, pointers, *values, threads=tiling.threads)
     if parts > 1:
         fold(program, "sum", arrange(program, target, (0,)), out)

@@ -1,7 +1,15 @@
-"""Softmax, the norms, the loss and rope."""
+"""Softmax, the norms and the loss with their gradients, and rope."""
 
-from tensorproof.backends.cuda.arguments import pack_walk, walk
-from tensorproof.backends.cuda.launch_shapes import LARGEST_TEAM, THREADS, Rows, pack_of, rows_of
+from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor, pack_walk, walk
+from tensorproof.backends.cuda.launch_shapes import (
+    FILLING_THREADS,
+    LARGEST_TEAM,
+    THREADS,
+    Rows,
+    pack_of,
+    rows_of,
+)
+from tensorproof.backends.cuda.planners.folding import arrange, fold
 from tensorproof.backends.cuda.program import Program, planner
 from tensorproof.backends.planning import View, loops_over
 from tensorproof.kernels import dtypes
@@ -9,6 +17,8 @@ from tensorproof.kernels.dispatch import Decline, Kernel
 
 # One team gathers the sums of a row's parts, a part for each member.
 _MOST_PARTS = THREADS
+# With fewer, writing and joining the parts would cost a good share of reading their rows.
+_FEWEST_ROWS_IN_A_PART = 16
 
 
 def _sum_exponentials(program: Program, x: View, rows: Rows) -> View:
@@ -31,6 +41,12 @@ def softmax(program: Program) -> Kernel:
     return program.finish(out)
 
 
+def _targets(program: Program, chosen: View) -> Struct:
+    """The `Targets` of softmax.cu."""
+    ignored = program.call.attributes["ignore_index"]
+    return chosen.spec.dtype, chosen.spec.size, ignored is not None, ignored or 0
+
+
 @planner("cross_entropy", dtypes.FLOATS)
 def cross_entropy(program: Program) -> Kernel | Decline:
     call, (logits, chosen) = program.call, program.inputs
@@ -39,8 +55,7 @@ def cross_entropy(program: Program) -> Kernel | Decline:
         return Decline("there are no targets")
     logits, out = program.dense_rows(logits), program.buffer(call.output)
     rows = rows_of(logits.spec, _MOST_PARTS)
-    ignored = call.attributes["ignore_index"]
-    targets = chosen.spec.dtype, count, ignored is not None, ignored or 0
+    targets = _targets(program, chosen)
     places = walk(loops_over(chosen.spec.shape, logits.spec, chosen.spec), 2)
     losses = out if reduction == "none" else program.scratch(dtypes.accumulator(call.dtype), count)
     program.launch_threads(
@@ -53,6 +68,30 @@ def cross_entropy(program: Program) -> Kernel | Decline:
     if losses is not out:
         instance, values = ("total_loss", call.dtype), (reduction == "mean", targets, places)
         program.launch(instance, 1, [out, losses, chosen], *values, threads=LARGEST_TEAM)
+    return program.finish(out)
+
+
+@planner("cross_entropy_backward", dtypes.FLOATS)
+def cross_entropy_backward(program: Program) -> Kernel | Decline:
+    call, (gradient, logits, chosen) = program.call, program.inputs
+    if call.output.size == 0:
+        return Decline("there are no logits")
+    logits, out = program.dense_rows(logits), program.buffer(call.output)
+    rows, shape = rows_of(logits.spec, _MOST_PARTS), chosen.spec.shape
+    places = walk(loops_over(shape, gradient.spec.broadcast_to(shape), chosen.spec), 2)
+    targets, counted = _targets(program, chosen), None
+    if call.attributes["reduction"] == "mean":
+        counted = program.scratch(dtypes.accumulator(call.dtype))
+        counting = "count_targets", counted.spec.dtype
+        program.launch(counting, 1, [counted, chosen], targets, places, threads=LARGEST_TEAM)
+    program.launch(
+        ("loss_backward", call.dtype),
+        rows.blocks,
+        [out, _sum_exponentials(program, logits, rows), logits, gradient, chosen, counted],
+        *(targets, places, rows.struct),
+        threads=rows.threads,
+        checks_indices=True,
+    )
     return program.finish(out)
 
 
@@ -73,6 +112,41 @@ def norm(program: Program) -> Kernel:
         threads=rows.threads,
     )
     return program.finish(out)
+
+
+@planner(["layer_norm_backward", "rms_norm_backward"], dtypes.FLOATS)
+def norm_backward(program: Program) -> Kernel | Decline:
+    call, wide = program.call, dtypes.accumulator(program.call.dtype)
+    if call.output.size == 0:
+        return Decline("there are no rows")
+    gradient, x = map(program.dense, program.inputs[:2])
+    weight = program.named.get("weight")
+    weight = weight and program.dense(program.converted(weight, wide))
+    of_x, *of_parameters = map(program.buffer, call.outputs)
+    rows, centres = rows_of(x.spec, most_parts=1), call.op == "layer_norm_backward"
+    moments = program.scratch(wide, rows.count, 2)
+    program.launch(
+        ("norm_backward", call.dtype),
+        rows.blocks,
+        [of_x, moments, gradient, x, weight],
+        *(centres, float(call.attributes["eps"]), rows.struct),
+        threads=rows.threads,
+    )
+
+    packs = ceil_div(rows.length, pack_of(call.dtype))
+    part_rows = max(ceil_div(rows.count * packs, FILLING_THREADS), _FEWEST_ROWS_IN_A_PART)
+    parts = ceil_div(rows.count, part_rows)
+    sums = [program.scratch(wide, parts, rows.length) if parts > 1 else v for v in of_parameters]
+    program.launch_threads(
+        ("norm_parameter_gradients", call.dtype),
+        parts * packs,
+        [sums[0], sums[1] if centres else None, moments, gradient, x],
+        *(rows.count, rows.length, part_rows, divisor(packs)),
+    )
+    if parts > 1:
+        for partial_sums, out in zip(sums, of_parameters, strict=True):
+            fold(program, "sum", arrange(program, partial_sums, (0,)), out)
+    return program.finish(of_x, *of_parameters)
 
 
 @planner("rope", dtypes.FLOATS)

@@ -1,0 +1,70 @@
+// A step of AdamW, in one pass over the parameter, its gradient and its moments.
+#include "bad_index.cuh"
+#include "functions.cuh"
+#include "walks.cuh"
+
+namespace tp {
+
+struct Decay {
+  double beta, log_beta;
+
+  // 1 - beta^step, which as a difference would cancel in the first steps.
+  template <class F>
+  TP_DEVICE F correction(double step) const {
+    return -math::expm1(F(step * log_beta));
+  }
+};
+
+struct AdamW {
+  int64 size;
+  Decay first, second;
+  double eps, decay;
+  Kind rate_kind, step_kind, scale_kind;
+};
+
+TP_DEVICE double read_number(const void* at, Kind kind) {
+  if (kind >= kFloat16) return read_float<double>(at, kind, 0);
+  const uint64 whole = read_integer(at, kind, 0);
+  return is_signed(kind) ? double(int64(whole)) : double(whole);
+}
+
+// All arrays are dense, and M is the moments' type.
+template <class T, class M>
+__global__ void __launch_bounds__(kThreads)
+    adamw(T* new_parameter, M* new_first, M* new_second, const T* parameter, const T* gradient,
+          const M* first, const M* second, const void* rates, const void* steps, const void* scales,
+          AdamW call) {
+  using F = Wide<T>;
+  constexpr int V = kPack<T>;
+  const int64 at = thread_number() * V;
+  const Live live = live_places<V>(at, call.size);
+  if (!live) return;
+  const auto values = load<V>(parameter + at, live), slopes = load<V>(gradient + at, live);
+  const auto means = load<V>(first + at, live), squares = load<V>(second + at, live);
+
+  const double rate = read_float<double>(rates, call.rate_kind, 0);
+  const double step = read_number(steps, call.step_kind);
+  const F scale = scales ? read_float<F>(scales, call.scale_kind, 0) : F(1);
+  const F stride = F(rate) / call.first.correction<F>(step), kept = F(1 - rate * call.decay);
+  const F unbias = 1 / math::sqrt(call.second.correction<F>(step));
+  const F old1 = F(call.first.beta), new1 = F(1 - call.first.beta);
+  const F old2 = F(call.second.beta), new2 = F(1 - call.second.beta);
+
+  Pack<T> moved{};
+  Pack<M, V> new_means{}, new_squares{};
+#pragma unroll
+  for (int j = 0; j < V; ++j) {
+    const F slope = widen(slopes[j]) * scale;
+    const F mean = math::fma(slope, new1, widen(means[j]) * old1);
+    const F square = math::fma(slope * new2, slope, widen(squares[j]) * old2);
+    const F move = mean / math::fma(math::sqrt(square), unbias, F(call.eps)) * stride;
+    moved.fill(j, convert<T>(math::fma(widen(values[j]), kept, -move)));
+    new_means.fill(j, convert<M>(mean));
+    new_squares.fill(j, convert<M>(square));
+  }
+  store(new_parameter + at, moved, live);
+  store(new_first + at, new_means, live);
+  store(new_second + at, new_squares, live);
+}
+
+}  // namespace tp
