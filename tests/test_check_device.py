@@ -7,22 +7,20 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
+import device as script
 import pytest
+from hardware import gpt, replay, sanitizer, steps, subset, training
+from hardware.session import Command, Finished, Outcome, Session, read_report
 from processes import run_python
 
 from tensorproof import kernels as tp
 from tensorproof.bench.summary import cuda_goals
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.models.gpt import GPT
+from tensorproof.models import weights
+from tensorproof.models.config import Config
+from tensorproof.models.quantizer import dequantize
 
 CHECKS = Path(__file__).parents[1] / "checks"
-sys.path.append(str(CHECKS))
-
-import device as script  # noqa: E402
-from hardware import gpt, sanitizer, steps, subset  # noqa: E402
-from hardware.session import Command, Finished, Outcome, Session  # noqa: E402
-
 BANNER = "========= COMPUTE-SANITIZER\n"
 NO_ERRORS = f"{BANNER}========= ERROR SUMMARY: 0 errors\n"
 CELLS = {"cells": 3, "cells_chosen": 9, "ops": 2, "failed_cells": []}
@@ -40,6 +38,7 @@ fi
 """
 # The script may count on none of these.
 ABSENT = ("torch", "transformers", "safetensors", "tokenizers", "huggingface_hub", "matplotlib")
+SMALL = Config(vocab_size=500, context=128, width=64, layers=2, heads=2, mlp_width=256)
 
 
 def session(folder, device="cpu", **options):
@@ -179,10 +178,11 @@ def test_cells_that_were_not_reached_fail_the_matrix(tmp_path, monkeypatch):
     assert (outcome.status, outcome.lines[1]) == ("failed", "1 not-run, in max")
 
 
+@pytest.mark.parametrize("step", ["gpt", "quantized"])
 @pytest.mark.parametrize(("kl", "wanted"), [(1e-6, "passed"), (2e-6, "failed"), (None, "failed")])
-def test_the_gpt_is_held_to_its_bound(kl, wanted, tmp_path, monkeypatch):
+def test_the_gpt_is_held_to_its_bound(step, kl, wanted, tmp_path, monkeypatch):
     report = {"reference": "cpu", "mean_kl": kl}
-    assert judged("gpt", report, tmp_path, monkeypatch).status == wanted
+    assert judged(step, report, tmp_path, monkeypatch).status == wanted
 
 
 @pytest.mark.parametrize(
@@ -199,29 +199,59 @@ def test_a_missed_goal_or_an_untimed_row_fails_the_bench(
     assert judged("bench", report, tmp_path, monkeypatch).status == wanted
 
 
-def test_the_gpt_agrees_and_would_show_products_in_tf32(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("ratio", "wanted"), [(1, "passed"), (0.99, "failed"), (None, "not run")])
+def test_training_is_held_to_eager_pytorchs_speed(ratio, wanted, tmp_path, monkeypatch):
+    report = {"rows": [{"phase": "a step", "ours": {"median": 0.1}, "ratio": ratio}]}
+    assert judged("training-speed", report, tmp_path, monkeypatch).status == wanted
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_the_gpt_agrees_and_would_show_products_in_tf32(quantized, tmp_path, monkeypatch):
     def mean_kl():
-        config = replace(gpt.GPT2, vocab_size=500, width=64, layers=2, heads=2, mlp_width=256)
-        gpt.compare("numpy", tmp_path / "gpt.json", config)
+        gpt.compare("numpy", tmp_path / "gpt.json", SMALL, quantized)
         return json.loads((tmp_path / "gpt.json").read_text())
 
-    def in_tf32(self, x, layer):
+    def in_tf32(x, weight, compute):
         def rounded(x):  # float16 has TF32's ten bits
-            return tp.asarray(x.numpy().astype(np.float16), tp.float32, x.device)
+            return tp.cast(tp.cast(x, tp.float16), tp.float32)
 
-        if self.device == "numpy":
-            x, layer = (
-                rounded(x),
-                layer._replace(transposed_weight=rounded(layer.transposed_weight)),
-            )
-        return linear(self, x, layer)
+        if x.device == "numpy":
+            x, weight = rounded(x), rounded(dequantize(weight))
+        return project(x, weight, compute)
 
     sound = mean_kl()
     assert sound["mean_kl"] < gpt.LARGEST_KL / 1000
     assert (sound["reference"], sound["speed"]["decode"]["tokens_per_second"] > 0) == ("cpu", True)
 
-    linear = GPT.linear
-    monkeypatch.setattr(GPT, "linear", in_tf32)
+    project = weights.project
+    monkeypatch.setattr(weights, "project", in_tf32)
     flawed = mean_kl()
     assert flawed["mean_kl"] > gpt.LARGEST_KL
     assert "speed" not in flawed
+
+
+def test_training_agrees_and_would_show_a_wrong_update(tmp_path, monkeypatch):
+    def status():
+        training.compare("numpy", tmp_path / "report", SMALL, time=16)
+        return judged("training", read_report(tmp_path / "report"), tmp_path, monkeypatch).status
+
+    def stuck_at_step_one(parameter, gradient, first, second, rate, step, **options):
+        step = step * 0 + 1 if parameter.device == "numpy" else step
+        return adamw(parameter, gradient, first, second, rate, step, **options)
+
+    assert status() == "passed"
+    adamw = tp.adamw
+    monkeypatch.setattr(tp, "adamw", stuck_at_step_one)
+    assert status() == "failed"
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [{"same_bits": False}, {"own_replay": False}, {"refuses_bad_index": False}, {"mean_kl": None}],
+)
+def test_a_replay_passes_only_with_no_fault(fault, tmp_path, monkeypatch):
+    replay.compare("cpu", tmp_path / "report", SMALL, prompt=9, steps=3)
+    report = read_report(tmp_path / "report")
+
+    assert judged("replay", report, tmp_path, monkeypatch).status == "passed"
+    assert judged("replay", report | fault, tmp_path, monkeypatch).status == "failed"

@@ -1,13 +1,15 @@
 """The steps, in their order, and how each one's result is judged."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from hardware.gpt import LARGEST_KL, reference_device
 from hardware.sanitizer import sanitize
 from hardware.session import Outcome, Session, filters, read_report, working_seconds
+from hardware.training import LARGEST_DIFFERENCE
 from tensorproof.backends.cuda.diagnosis import parse_ordinal, require_usable
 from tensorproof.bench.rows import DTYPES, OPS, select_rows
+from tensorproof.bench.summary import Report
 from tensorproof.bench.tables import goal_line
 from tensorproof.kernels.dtypes import as_dtype
 
@@ -66,22 +68,59 @@ def matrix(session: Session, seconds: float) -> Outcome:
     return Outcome("failed" if troubled or finished.status != 0 else "passed", lines, summary)
 
 
-def gpt(session: Session, seconds: float) -> Outcome:
-    if reference_device(session.device) is None:
-        return Outcome("not run", ["without the native kernels, numpy has only itself to match"])
-    path = session.folder / "gpt.json"
-    finished = session.run(seconds, "hardware.gpt", session.device, path)
-    if (report := read_report(path)) is None:
-        return finished.failure()
-    kl = report["mean_kl"]
-    figure = "not finite" if kl is None else f"{kl:.2g}"
-    lines = [f"mean KL from {report['reference']}: {figure} (at most {LARGEST_KL:g})"]
+_Verdict: TypeAlias = tuple[bool, list[str]]
+
+
+def _within(what: str, figure: float | None, most: float) -> _Verdict:
+    shown = "not finite" if figure is None else f"{figure:.2g}"
+    return figure is not None and figure <= most, [f"{what}: {shown} (at most {most:g})"]
+
+
+def _of_logits(report: Report, session: Session) -> _Verdict:
+    is_sound, lines = _within(f"mean KL from {report['reference']}", report["mean_kl"], LARGEST_KL)
     for phase, timing in report.get("speed", {}).items():
         lines.append(f"{phase}: {timing['tokens_per_second']:,.1f} tokens a second")
-    if finished.status != 0:
-        lines += finished.failure().lines
-    is_sound = finished.status == 0 and kl is not None and kl <= LARGEST_KL
-    return Outcome("passed" if is_sound else "failed", lines, report)
+    return is_sound, lines
+
+
+def _of_training(report: Report, session: Session) -> _Verdict:
+    what = f"relative difference of the losses and gradient norms from {report['reference']}"
+    return _within(what, report["difference"], LARGEST_DIFFERENCE)
+
+
+def _of_replay(report: Report, session: Session) -> _Verdict:
+    is_near, lines = _within("mean KL from the run op by op", report["mean_kl"], LARGEST_KL)
+    faults = {
+        # A graph runs the very same kernels, where mx.compile fuses some.
+        "the bits differ from those of the run op by op": session.family == "cuda"
+        and not report["same_bits"],
+        "the device's own replay was not used": session.family in ("cuda", "metal")
+        and not report["own_replay"],
+        "a bad index raised no error": not report["refuses_bad_index"],
+    }
+    found = [fault for fault, is_there in faults.items() if is_there]
+    lines += [*found, f"a replayed decoding step is {report['speed_up']:.1f}x as fast"]
+    return is_near and not found, lines
+
+
+def model_step(
+    name: str, share: int, judge: Callable[[Report, Session], _Verdict], module: str, *options: str
+) -> Step:
+    def run(session: Session, seconds: float) -> Outcome:
+        if judge is not _of_replay and reference_device(session.device) is None:
+            return Outcome(
+                "not run", ["without the native kernels, numpy has only itself to match"]
+            )
+        path = session.folder / f"{name}.json"
+        finished = session.run(seconds, f"hardware.{module}", session.device, path, *options)
+        if (report := read_report(path)) is None:
+            return finished.failure()
+        is_sound, lines = judge(report, session)
+        if finished.status != 0:
+            lines += finished.failure().lines
+        return Outcome("passed" if is_sound and finished.status == 0 else "failed", lines, report)
+
+    return Step(run, share, (f"{name}.json",))
 
 
 def bench(session: Session, seconds: float) -> Outcome:
@@ -116,12 +155,36 @@ def bench(session: Session, seconds: float) -> Outcome:
     return Outcome("passed" if is_sound and not is_slow else "failed", lines, figures)
 
 
+def training_speed(session: Session, seconds: float) -> Outcome:
+    """On CUDA, a step of GPT-2's size may be no slower than eager PyTorch's."""
+    asked = [as_dtype(dtype).name for dtype in session.dtypes]
+    dtype = next((dtype for dtype in asked if dtype in DTYPES), "float32")
+    path = session.folder / "training-speed.json"
+    options = ["--device", session.device, "--dtype", dtype, "--json", path]
+    finished = session.run(seconds, "tensorproof", "bench", "--train", *options)
+    if (report := read_report(path)) is None:
+        return finished.failure()
+    [row] = report["rows"]
+    line = f"{row['phase']}, in {dtype}: {row['ours']['median'] * 1e3:,.1f} ms"
+    if row["ratio"] is None:
+        return Outcome(
+            "not run", [line, "there is no PyTorch for this device to compare with"], row
+        )
+    is_slow = session.family == "cuda" and row["ratio"] < 1
+    lines = [line, f"{row['ratio']:.2f}x as fast as eager PyTorch"]
+    return Outcome("failed" if is_slow or finished.status != 0 else "passed", lines, row)
+
+
 # The sanitizer is last, because it can make use of whatever time is left.
 STEPS = {
     "doctor": Step(doctor, 40, ("doctor.json",)),
     "compile": Step(precompile, 70),
-    "matrix": Step(matrix, 200, ("matrix.json",)),
-    "gpt": Step(gpt, 45, ("gpt.json",)),
+    "matrix": Step(matrix, 250, ("matrix.json",)),
+    "gpt": model_step("gpt", 35, _of_logits, "gpt"),
+    "quantized": model_step("quantized", 35, _of_logits, "gpt", "quantized"),
+    "training": model_step("training", 35, _of_training, "training"),
+    "replay": model_step("replay", 25, _of_replay, "replay"),
     "bench": Step(bench, 170, ("bench.json", "bench.png")),
+    "training-speed": Step(training_speed, 55, ("training-speed.json",)),
     "sanitizer": Step(sanitize, 55, ("sanitizer.txt",)),
 }

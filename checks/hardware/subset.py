@@ -23,6 +23,7 @@ from tensorproof.kernels.errors import DeviceError
 FIRST_OPS = (
     *("attention", "matmul", "softmax", "layer_norm", "sum", "topk", "cumsum", "index_add"),
     *("argsort", "index_select", "contiguous", "cross_entropy", "argmax", "rms_norm", "cast"),
+    *("attention_backward", "quantized_matmul", "layer_norm_backward", "cross_entropy_backward"),
 )
 # Each round takes from every op the cell that comes nearest to this check and dtype.
 ROUNDS = (

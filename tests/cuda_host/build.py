@@ -48,6 +48,12 @@ def _compile(*args, text=None, cwd=None):
     return done.stdout
 
 
+@cache
+def _has_x86_fma():
+    """Without the instruction, each of a kernel's multiply-adds is a call into the C library."""
+    return "fma" in Path("/proc/cpuinfo").read_text().split()
+
+
 def _cached(name, key, build):
     digest = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
     path = CACHE / "{}-{}.so".format(re.sub(r"\W+", "_", name), digest)
@@ -88,7 +94,7 @@ def unit_library(unit, sources, *, checked=False, edit=None):
     with _edited(sources, edit) as folder:
         expanded = _compile("-E", "-std=c++17", f"-I{NATIVE}", "-xc++", "-", text=main, cwd=folder)
     text = _with_launch_bounds(_with_shared_memory(expanded))
-    flags = _KERNEL + _CHECKED * checked
+    flags = _KERNEL + _CHECKED * checked + ["-mfma"] * _has_x86_fma()
 
     def build(path):
         # Linked apart, so that the sanitizers' calls go to the engine and not to their libraries.

@@ -6,6 +6,7 @@ Each function is reached through a C prototype, so the caller's ctypes arguments
 import ctypes
 from ctypes import POINTER, c_int, c_longlong, c_size_t, c_void_p
 from dataclasses import dataclass
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -93,12 +94,21 @@ class CublasModel:
     def _GemmStridedBatchedEx(self, handle, transa, transb, m, n, k, alpha, *rest):
         a, b, beta, c = rest[:4], rest[4:8], rest[8], rest[9:13]
         batches, compute, algorithm = rest[13:]
-        self._require_ready(self._handles[handle])
+        state = self._handles[handle]
+        self._require_ready(state)
         require({transa, transb} <= {0, 1} and algorithm == -1, "cuBLAS: unknown option")
         require(min(m, n, k, batches) >= 0, "cuBLAS: negative size")
         real = COMPUTE_TYPES.get(compute)
         types = real, DATA_TYPES[a[1]], DATA_TYPES[c[1]]
         require(a[1] == b[1] and types in _SUPPORTED, f"cuBLAS: unsupported types {types}")
+        # Scalars on the host are read at the call, even if it is captured.
+        alpha, beta = (engine.view(scalar, (), (), real).copy() for scalar in (alpha, beta))
+        operands = state.workspace, transa, transb, m, n, k, alpha, a, b, beta, c, batches
+        self._api._queue(state.stream, "cublas", partial(self._multiply, *operands))
+
+    def _multiply(self, workspace, transa, transb, m, n, k, alpha, a, b, beta, c, batches):
+        engine.require_live(*workspace, "cuBLAS's workspace")
+        real = alpha.dtype
         left = _matrices("A", batches, *((k, m) if transa else (m, k)), *a)
         right = _matrices("B", batches, *((n, k) if transb else (k, n)), *b)
         out = _matrices("C", batches, m, n, *c)
@@ -109,7 +119,6 @@ class CublasModel:
         require((np.diff(starts) >= m).all(), "cuBLAS: the matrices of C overlap")
         is_apart = not (np.shares_memory(out, left) or np.shares_memory(out, right))
         require(is_apart, "cuBLAS: C overlaps an input")
-        alpha, beta = (engine.view(scalar, (), (), real) for scalar in (alpha, beta))
         left, right = left.mT if transa else left, right.mT if transb else right
         with np.errstate(all="ignore"):
             product = alpha * (left.astype(real) @ right.astype(real))
@@ -118,10 +127,8 @@ class CublasModel:
 
     def _require_ready(self, handle):
         require(handle.device == self._api.getDevice(), "cuBLAS: the handle is another device's")
-        self._api._use_stream(handle.stream)
         require(handle.math_mode == STRICT_MATH, "cuBLAS: the math mode allows lower precision")
         require(handle.workspace, "cuBLAS: no workspace was set after the stream")
-        engine.require_live(*handle.workspace, "cuBLAS's workspace")
 
 
 def _matrices(name, batches, rows, columns, address, data_type, pitch, stride):

@@ -1,9 +1,15 @@
-"""The part of CuPy that `Runtime` uses, over the engine. Work is done at once, as it is queued."""
+"""The part of CuPy that `Runtime` uses, over the engine.
+
+Work is done at once, as it is queued, unless its stream is being captured. Then it is kept, with
+the addresses that it had, for each launch of the graph.
+"""
 
 import ctypes
 import itertools
 import threading
+from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 
 from cuda_host import engine
@@ -11,6 +17,7 @@ from cuda_host.engine import require
 
 _DEFAULT_SHARED_LIMIT = 48 << 10
 _OUT_OF_MEMORY, _INVALID_DEVICE = 2, 101
+_ILLEGAL_STATE, _CAPTURE_UNSUPPORTED, _CAPTURE_INVALIDATED = 401, 900, 901
 _TO_DEVICE, _TO_HOST, _ON_DEVICE = 1, 2, 3
 _STATIC_SHARED, _MAX_DYNAMIC_SHARED = 1, 8
 
@@ -36,6 +43,8 @@ class Machine:
     """The instance behind each library and symbol."""
     launched: set = field(default_factory=set)
     """The instances that have run."""
+    calls: Counter = field(default_factory=Counter)
+    """How often the host has queued each kind of work, and made a graph."""
 
 
 class CUDARuntimeError(RuntimeError):
@@ -60,6 +69,8 @@ class Api:
         self._machine = machine
         self._thread = _ThreadState()
         self._stream_devices = {}
+        self._captures = {}
+        """The work of each stream that is being captured, or None once that has gone wrong."""
 
     def getDevice(self):
         return self._thread.device
@@ -85,7 +96,11 @@ class Api:
         return self._machine.memory - self._machine.allocated, self._machine.memory
 
     def memcpyAsync(self, dst, src, size, kind, stream):
-        self._use_stream(stream)
+        if kind != _ON_DEVICE:
+            self._refuse_in_capture(stream)  # as the host's memory is not pinned
+        self._queue(stream, "copy", partial(self._copy, dst, src, size, kind))
+
+    def _copy(self, dst, src, size, kind):
         if kind != _TO_DEVICE:
             engine.require_live(src, size, "the source of a copy")
         if kind != _TO_HOST:
@@ -93,6 +108,21 @@ class Api:
             engine.library().host_mark_written(dst, size)
         require(abs(dst - src) >= size, "a copy's source and target overlap")
         ctypes.memmove(dst, src, size)
+
+    def _queue(self, stream, kind, work):
+        self._use_stream(stream)
+        if stream not in self._captures:
+            self._machine.calls[kind] += 1
+            work()
+        elif self._captures[stream] is None:
+            raise CUDARuntimeError(_CAPTURE_INVALIDATED)
+        else:
+            self._captures[stream].append(work)
+
+    def _refuse_in_capture(self, stream):
+        if stream in self._captures:
+            self._captures[stream] = None
+            raise CUDARuntimeError(_CAPTURE_UNSUPPORTED)
 
     def _use_stream(self, stream):
         if self._machine.sticky_error:
@@ -106,7 +136,8 @@ def cupy_model(machine):
     api, native, handles, functions = Api(machine), engine.library(), itertools.count(3), {}
 
     class Stream:
-        def __init__(self, null=False):
+        def __init__(self, null=False, non_blocking=False):
+            self.is_non_blocking = non_blocking
             self.ptr = 0 if null else next(handles)
             self.device_id = -1 if null else api.getDevice()
             api._stream_devices[self.ptr] = self.device_id
@@ -117,6 +148,34 @@ def cupy_model(machine):
 
         def synchronize(self):
             api._use_stream(self.ptr)
+            api._refuse_in_capture(self.ptr)
+
+        def begin_capture(self):
+            api._use_stream(self.ptr)
+            require(self.is_non_blocking, "this capture makes any use of the default stream fail")
+            if self.ptr in api._captures:
+                raise CUDARuntimeError(_ILLEGAL_STATE)
+            api._captures[self.ptr] = []
+
+        def end_capture(self):
+            api._use_stream(self.ptr)
+            if self.ptr not in api._captures:
+                raise CUDARuntimeError(_ILLEGAL_STATE)
+            if (nodes := api._captures.pop(self.ptr)) is None:
+                raise CUDARuntimeError(_CAPTURE_INVALIDATED)
+            machine.calls["instantiate"] += 1
+            return Graph(nodes)
+
+    class Graph:
+        """It keeps no memory alive: the pool knows nothing of capture."""
+
+        def __init__(self, nodes):
+            self._nodes, self._device = nodes, api.getDevice()
+
+        def launch(self, stream):
+            require(self._device == api.getDevice(), "the graph is another device's")
+            api._refuse_in_capture(stream.ptr)
+            api._queue(stream.ptr, "graph", lambda: [work() for work in self._nodes])
 
     def get_current_stream():
         return api._thread.streams.get(api.getDevice()) or Stream(null=True)
@@ -173,8 +232,10 @@ def cupy_model(machine):
             functions[self.ptr] = self
 
         def __call__(self, grid, block, args, shared_mem, stream):
-            api._use_stream(stream.ptr)
             require(self.module._device == api.getDevice(), "the kernel is another device's")
+            api._queue(stream.ptr, "kernel", partial(self._run, grid, block, args, shared_mem))
+
+        def _run(self, grid, block, args, shared_mem):
             machine.seed += 1
             machine.launched.add(self._kernel.name)
             self._kernel.run(

@@ -15,6 +15,15 @@ def metal():
         yield "metal"
 
 
+@pytest.fixture
+def traced():
+    """The `metal` code path under MLX's real tracer."""
+    from mlx_backend.guard import guarded_metal
+
+    with guarded_metal(compiles=True, fuses=False):
+        yield "metal"
+
+
 @pytest.fixture(params=["mlx-cpu", "guarded-metal"])
 def either(request):
     return request.getfixturevalue("metal") if request.param == "guarded-metal" else "mlx-cpu"

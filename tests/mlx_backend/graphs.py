@@ -9,7 +9,7 @@ from mlx.utils import tree_flatten
 
 # These only describe memory anew, and launch no kernel.
 VIEWS = {"Broadcast", "Reshape", "Transpose", "Slice", "View", "Squeeze", "ExpandDims"}
-VIEWS |= {"Flatten", "Unflatten", "Split", "AsStrided"}
+VIEWS |= {"Flatten", "Unflatten", "Split", "AsStrided", "StopGradient"}
 
 
 def pending_ops(*arrays):

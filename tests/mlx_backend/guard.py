@@ -3,9 +3,11 @@
 This shows that the back end keeps to what MLX's source says of Metal. It is never a Metal pass.
 """
 
+import ctypes
 import operator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
+from pathlib import Path
 
 import mlx.core as mx
 import pytest
@@ -20,14 +22,14 @@ from tensorproof.kernels.op import OPS
 MOVES_BITS = """
     view reshape transpose swapaxes moveaxis broadcast_to contiguous concatenate slice slice_update
     take take_along_axis where zeros ones full arange depends any all eval __getitem__ __setitem__
-    at.add at.maximum argsort argmax argmin divmod
+    at.add at.maximum argsort argmax argmin divmod stop_gradient
     logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor bitwise_invert
     bitwise_left_shift bitwise_right_shift __and__ __or__ __invert__
 """
 COMPUTES = """
     astype add subtract multiply divide remainder power pow maximum minimum negative abs round isnan
     equal not_equal less less_equal greater greater_equal exp log log1p sqrt rsqrt sin cos tanh erf
-    sigmoid sum prod max min cumsum matmul softmax
+    sigmoid sum prod max min cumsum matmul softmax quantized_matmul dequantize
     fast.layer_norm fast.rms_norm fast.scaled_dot_product_attention
     __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __neg__
     __eq__ __ne__ __lt__ __le__ __gt__ __ge__
@@ -37,6 +39,7 @@ NO_KERNEL = """
     __init__ __copy__ __int__ __bool__ __repr__ __len__ item tolist
 """
 _MOVES_BITS, _COMPUTES, _NO_KERNEL = (set(x.split()) for x in (MOVES_BITS, COMPUTES, NO_KERNEL))
+_NO_FUSE = 2  # of CompileMode, in mlx/compile.h
 _NOT_A_GPU = {
     "device_name": "a CPU stream behind the tests' guard",
     "architecture": "none",
@@ -142,12 +145,27 @@ def _forget_metal():
 
 
 @contextmanager
-def guarded_metal(*, compiles=False):
-    """Inside, `metal` loads. `compiles` puts MLX's real tracer and C++ in place of the rules."""
+def _without_fusion():
+    """mx.compile then only traces and simplifies, with no C++ compiler. Python cannot ask it."""
+    library = ctypes.CDLL(str(next(Path(mx.__file__).parent.glob("lib/libmlx.*"))))
+    library["_ZN3mlx4core16set_compile_modeENS0_11CompileModeE"](_NO_FUSE)
+    try:
+        yield
+    finally:
+        mx.enable_compile()
+
+
+@contextmanager
+def guarded_metal(*, compiles=False, fuses=True):
+    """Inside, `metal` loads. `compiles` puts MLX's real tracer in place of the rules.
+
+    Unless `fuses` is off, that builds each fused kernel with g++, which takes a second or two.
+    """
     guard = _Guard()
     _forget_metal()
     try:
-        with pytest.MonkeyPatch.context() as patch, mx.stream(mx.cpu):
+        fusion = nullcontext() if fuses else _without_fusion()
+        with pytest.MonkeyPatch.context() as patch, mx.stream(mx.cpu), fusion:
             patch.setattr(loaders, "_is_apple_silicon", lambda: True)
             patch.setattr(mx.metal, "is_available", lambda: True)
             patch.setattr(mx, "device_info", lambda device: _NOT_A_GPU)

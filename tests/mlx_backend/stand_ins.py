@@ -68,12 +68,39 @@ def attention(q, k, v, *, scale, mask=None, force_fused=False):
     return mx.concatenate(rows, 2)
 
 
+def _levels(codes, group_size, bits):
+    """[rows, groups, group size]"""
+    shifts = mx.arange(0, 32, bits, dtype=mx.uint32)
+    return mx.reshape((codes[..., None] >> shifts) & (2**bits - 1), (len(codes), -1, group_size))
+
+
+def dequantize(codes, scales, biases, *, group_size, bits):
+    """backend/metal/kernels/quantized.h: one expression, which may become a fused multiply-add."""
+    products = _levels(codes, group_size, bits) * scales.astype(mx.float64)[..., None]
+    return mx.reshape((products + biases[..., None]).astype(mx.float32), (len(codes), -1))
+
+
+def quantized_matmul(x, codes, scales, biases, *, group_size, bits):
+    """The same file: for few rows, a run's scale and bias are taken out of its sum.
+
+    At 4 bits the codes stay where they lie in 16 bits, and x is divided to make up for it.
+    """
+    if len(x) > 8:
+        return mx.quantized_matmul(x, codes, scales, biases, group_size=group_size, bits=bits)
+    runs = mx.reshape(x, (len(x), 1, -1, group_size))
+    place = 16.0 ** (mx.arange(group_size) % 4) if bits == 4 else 1
+    dots = mx.sum(flushed(runs / place) * (_levels(codes, group_size, bits) * place), -1)
+    return mx.sum(flushed(scales * dots) + flushed(mx.sum(runs, -1) * biases), -1)
+
+
 STAND_INS = {
     # backend/metal/kernels/unary_ops.h and erf.h: the precise functions.
     **{name: rounded_once(name) for name in ("exp", "sin", "cos", "erf", "sigmoid")},
     # backend/metal/kernels/reduction/ and scan.h: trees of partial sums, which do not stall.
     **{name: rounded_once(name) for name in ("sum", "cumsum")},
     "softmax": softmax,
+    "dequantize": dequantize,
+    "quantized_matmul": quantized_matmul,
     "fast.rms_norm": rms_norm,
     "fast.layer_norm": layer_norm,
     "fast.scaled_dot_product_attention": attention,

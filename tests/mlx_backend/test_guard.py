@@ -76,6 +76,11 @@ def attend(dtype=mx.float32, width=64, **options):
     return mx.fast.scaled_dot_product_attention(q, q, q, scale=1, **options)
 
 
+def expand(dtype, group):
+    scales = mx.ones((1, 32 // group), dtype)
+    return mx.dequantize(mx.ones((1, 4), mx.uint32), scales, scales, group_size=group, bits=4)
+
+
 OFFENCES = {
     "float64": lambda: mx.reshape(mx.array([1.0], mx.float64), ()),
     "scatter_of_64_bits": lambda: mx.ones(2, mx.int64).at[mx.array([0])].add(1),
@@ -88,6 +93,8 @@ OFFENCES = {
     "narrow_attention": lambda: attend(mx.bfloat16),
     "unfused_attention": lambda: attend(width=48, force_fused=True),
     "additive_mask": lambda: attend(mask=mx.zeros(1)),
+    "quantized_group": lambda: expand(mx.float32, 16),
+    "narrow_weights": lambda: expand(mx.float16, 32),
     "sort_of_bool": lambda: mx.argsort(mx.array([True])),
     "sort_of_floats": lambda: mx.argsort(mx.ones(2)),
     "arg_reduction_of_floats": lambda: mx.argmax(mx.ones(2)),

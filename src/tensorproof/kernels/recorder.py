@@ -104,6 +104,7 @@ class Recorder:
             [self._value_of(tensor) for tensor in outputs],
             list(self._written.items()),
             self._roots,
+            len(self._inputs) - len(self.variables),
         )
 
 

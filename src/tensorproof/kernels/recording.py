@@ -33,6 +33,7 @@ class Recording:
     """For each Variable that changes, its place in `inputs`, and its last contents."""
     roots: Sequence[int]
     """For each value, the one whose memory it shares: itself unless it is a view."""
+    argument_count: int
 
 
 Replay: TypeAlias = Callable[[Sequence[Any]], tuple[Sequence[Any], Sequence[Any]]]

@@ -43,7 +43,7 @@ class Cache:
         self._last_position = min(config.context, self.capacity) - 1
 
         slots = tp.arange(self.capacity, device=device)
-        self._angles = config.rotary and angles_at(config.rotary, slots, dtype)
+        self._angles = angles_at(config.rotary, slots, dtype) if config.rotary else None
         self._padding = self.mask = None
         if any(padding):
             self._padding = tp.asarray(list(padding), tp.int64, device)[:, None]
@@ -52,10 +52,8 @@ class Cache:
     def advance(self, time: int) -> tp.Tensor:
         """Take `time` more tokens. Returns their positions: [time], or [batch, time] if padded."""
         positions = tp.arange(time, device=self.length.device) + self.length.value
-        self._start = positions[0] if time else tp.zeros((), tp.int64, self.length.device)
-        end = self.length.value + time
-        self.key_length = tp.broadcast_to(end, (self._batch,))
-        self.length.assign(end)
+        self._end = self.length.value + time
+        self.key_length = tp.broadcast_to(self._end, (self._batch,))
         if self._padding is None:
             return positions
         # A row that has filled its context is carried along until the others end.
@@ -69,8 +67,11 @@ class Cache:
     def extend(self, layer: int, k: tp.Tensor, v: tp.Tensor) -> tuple[tp.Tensor, tp.Tensor]:
         """Write a layer's keys and values for the tokens last taken. Returns its whole buffers."""
         keys, values = self.keys[layer], self.values[layer]
-        keys.write(k, self._start, axis=2)
-        values.write(v, self._start, axis=2)
+        # At a position that is known before the step, which a lazy device can check at once.
+        keys.write(k, self.length.value, axis=2)
+        values.write(v, self.length.value, axis=2)
+        if layer == len(self.keys) - 1:
+            self.length.assign(self._end)
         return keys.value, values.value
 
     def take_over(self, smaller: "Cache") -> None:

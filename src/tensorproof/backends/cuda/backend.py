@@ -15,12 +15,14 @@ from tensorproof.backends.cuda.catalog import UNITS
 from tensorproof.backends.cuda.gpu import Gpu
 from tensorproof.backends.cuda.planners import table_for
 from tensorproof.backends.cuda.program import Program
+from tensorproof.backends.cuda.replay import GraphReplay
 from tensorproof.backends.cuda.runtime import Runtime
 from tensorproof.kernels import dlpack, dtypes
 from tensorproof.kernels.backend import Backend
 from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.dispatch import Call, Kernel
 from tensorproof.kernels.op import LARGE_BYTES, PLANS_PER_OP
+from tensorproof.kernels.recording import Recording, Replay
 from tensorproof.kernels.spec import Spec, dense, strided
 
 # Far more than any cache holds.
@@ -80,6 +82,9 @@ class CudaBackend(Backend):
             raise ValueError(f"this {type(producer).__name__} is not aligned to its elements")
         spec = strided(shape, [step // dtype.itemsize for step in steps], dtype, self.device)
         return spec, DeviceArray(owner, address, spec)
+
+    def replayer(self, recording: Recording) -> Replay:
+        return GraphReplay(recording, self._gpu)
 
     def describe(self) -> dict[str, str | int]:
         runtime = self._runtime

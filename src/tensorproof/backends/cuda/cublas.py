@@ -32,10 +32,7 @@ class Blas:
         self._lock = threading.Lock()
         self._workspace = runtime.allocate(_WORKSPACE_BYTES)
         self._call("cublasCreate_v2", byref(self._handle))
-        self._call("cublasSetStream_v2", self._handle, c_void_p(runtime.stream))
-        # Setting the stream resets the workspace, so this comes after.
-        workspace = c_void_p(self._workspace.ptr), c_size_t(_WORKSPACE_BYTES)
-        self._call("cublasSetWorkspace_v2", self._handle, *workspace)
+        self._stream: int | None = None
         self._call("cublasSetMathMode", self._handle, c_int(_DISALLOW_REDUCED_PRECISION_REDUCTION))
 
     def gemm(
@@ -83,15 +80,25 @@ class Blas:
         after_c = (*layout(out_dtype, ldc, stride_c), *map(c_int, method))
 
         def run(a: int, b: int, c: int) -> None:
-            self._call(
-                name, *before_b, c_void_p(b), *after_b, c_void_p(a), *after_a, c_void_p(c), *after_c
-            )
+            matrices = c_void_p(b), *after_b, c_void_p(a), *after_a, c_void_p(c), *after_c
+            with self._lock:
+                self._follow(self._runtime.launch_stream)
+                self._call(name, *before_b, *matrices)
 
         return run
 
+    def _follow(self, stream: int) -> None:
+        """A graph may share the workspace, since it runs on the same stream as all else."""
+        if stream != self._stream:
+            self._stream = None
+            self._call("cublasSetStream_v2", self._handle, c_void_p(stream))
+            # Setting the stream resets the workspace, so this comes after.
+            workspace = c_void_p(self._workspace.ptr), c_size_t(_WORKSPACE_BYTES)
+            self._call("cublasSetWorkspace_v2", self._handle, *workspace)
+            self._stream = stream
+
     def _call(self, name: str, *args: Any) -> None:
-        with self._lock:
-            status = self._runtime.call(getattr(self._library, name), *args)
+        status = self._runtime.call(getattr(self._library, name), *args)
         if status == _ALLOC_FAILED:
             raise MemoryError(f"cuda:{self._runtime.ordinal} has no memory left for cuBLAS")
         if status:

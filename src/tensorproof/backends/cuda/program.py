@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tensorproof.backends.cuda.arguments import Value, ceil_div, divisor, encoded, pack_walk, walk
 from tensorproof.backends.cuda.array import DeviceArray
@@ -22,6 +22,19 @@ _Step: TypeAlias = Callable[[list[int]], None]
 _TRANSPOSE_TILE = 64
 # Narrower tiles would be mostly empty.
 _SMALLEST_TRANSPOSE = 16
+
+
+class Launches(NamedTuple):
+    """A finished program. Its slots are the operands, and then the buffers."""
+
+    steps: list[_Step]
+    buffer_bytes: list[int]
+    results: list[int]
+
+    def issue(self, addresses: list[int]) -> None:
+        addresses.append(0)
+        for step in self.steps:
+            step(addresses)
 
 
 class Program(Planning):
@@ -145,16 +158,14 @@ class Program(Planning):
 
     def finish(self, *results: View) -> Kernel:
         """A result is a whole buffer, or an operand that was written in place."""
-        allocate, steps, buffer_bytes = self.gpu.allocate, self._steps, self._buffer_bytes
+        allocate, buffer_bytes = self.gpu.allocate, self._buffer_bytes
+        launches = Launches(self._steps, buffer_bytes, [view.slot for view in results])
         outputs = [(v.slot, spec) for v, spec in zip(results, self.call.outputs, strict=True)]
 
         def run(*arrays: DeviceArray) -> Any:
             slots = [(array.memory, array.address) for array in arrays]
             slots += map(allocate, buffer_bytes)
-            addresses = [address for _, address in slots]
-            addresses.append(0)
-            for step in steps:
-                step(addresses)
+            launches.issue([address for _, address in slots])
             made = [DeviceArray(*slots[slot], spec) for slot, spec in outputs]
             return made[0] if len(made) == 1 else tuple(made)
 
@@ -163,6 +174,7 @@ class Program(Planning):
             run,
             tuple(self._notes),
             max(0, sum(buffer_bytes) - sum(spec.nbytes for spec in self.call.outputs)),
+            program=launches,
         )
 
 

@@ -6,7 +6,10 @@ ours and puts theirs back. CuPy's current stream is never relied on.
 
 import ctypes
 import os
+import threading
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -27,6 +30,8 @@ struct is a structured scalar, or an array of one, which takes CuPy several micr
 """
 _Result = TypeVar("_Result")
 
+ALIGNMENT = 256
+"""That of every allocation."""
 _OUT_OF_MEMORY = 2
 """cudaErrorMemoryAllocation, for which CuPy has no name."""
 
@@ -35,6 +40,13 @@ class Memory(Protocol):
     """Device memory that is freed when it is dropped. Work already queued may still use it."""
 
     ptr: int
+
+
+class _Target(threading.local):
+    """The stream that this thread's launches go to."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
 
 
 class Runtime:
@@ -53,6 +65,11 @@ class Runtime:
         # library which works there can be dropped by either side while kernels still use it.
         self._stream = self.call(self._cuda.Stream)
         self.stream: int = self._stream.ptr
+        self._target = _Target(self._stream)
+        # Capturing on that one would swallow other threads' launches, and make any use of the
+        # default stream an error meanwhile.
+        self._capture_stream = self.call(partial(self._cuda.Stream, non_blocking=True))
+        self._capture_lock = threading.Lock()
         # A pool of our own serves our stream alone, so a freed block can be handed out at once.
         self._pool = self._cuda.MemoryPool()
         self.has_exact_memory = os.environ.get("TENSORPROOF_CUDA_EXACT_MEMORY") == "1"
@@ -73,7 +90,7 @@ class Runtime:
             self._api.setDevice(previous)
 
     def allocate(self, nbytes: int) -> Memory:
-        """Uninitialised memory, aligned to 256 bytes. Zero bytes have the address 0."""
+        """Uninitialised memory. Zero bytes have the address 0."""
         if nbytes <= self.total_memory:
             try:
                 memory: Memory = self.call(self._malloc, nbytes)
@@ -113,6 +130,29 @@ class Runtime:
     def synchronize(self) -> None:
         self.call(self._stream.synchronize)
 
+    @property
+    def launch_stream(self) -> int:
+        """`stream`, unless this thread is inside `graph_of`."""
+        return int(self._target.stream.ptr)
+
+    def graph_of(self, issue: Callable[[], None]) -> Callable[[], None]:
+        """A function that queues, as one graph, the launches that `issue` makes. None runs now."""
+        stream = self._capture_stream
+        with self._capture_lock:
+            try:
+                self._target.stream = stream
+                # In CuPy's relaxed mode, so that other threads may go on allocating.
+                self.call(stream.begin_capture)
+                issue()
+            except BaseException:
+                with suppress(self._api.CUDARuntimeError):  # which would hide the cause
+                    self.call(stream.end_capture)
+                raise
+            finally:
+                self._target.stream = self._stream
+            graph = self.call(stream.end_capture)
+        return partial(self.call, graph.launch, self._stream)
+
     def is_lost(self) -> bool:
         """Whether a fault has ended the context. Then every call fails, not only the next."""
         for _ in range(2):
@@ -140,13 +180,13 @@ class Runtime:
 
     def function(self, cubin: Path, symbol: str) -> Launch:
         kernel = self.call(self._load, cubin, symbol)
-        current_device, ordinal, stream = self._api.getDevice, self.ordinal, self._stream
+        current_device, ordinal, target = self._api.getDevice, self.ordinal, self._target
 
         def launch(grid: Dim3, block: Dim3, args: tuple[Any, ...], shared_bytes: int) -> None:
             if current_device() == ordinal:
-                kernel(grid, block, args, shared_bytes, stream)
+                kernel(grid, block, args, shared_bytes, target.stream)
             else:
-                self.call(kernel, grid, block, args, shared_bytes, stream)
+                self.call(kernel, grid, block, args, shared_bytes, target.stream)
 
         return launch
 

@@ -9,6 +9,7 @@ from tensorproof.backends import host
 from tensorproof.backends.mlx import planners  # noqa: F401
 from tensorproof.backends.mlx.arrays import Array, addressable, upload
 from tensorproof.backends.mlx.pending import Pending
+from tensorproof.backends.mlx.replay import compiled_replay
 from tensorproof.backends.mlx.table import Site, build_table
 from tensorproof.backends.numpy import NumpyBackend
 from tensorproof.kernels import dtypes
@@ -16,6 +17,7 @@ from tensorproof.kernels.backend import Backend
 from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.errors import DeviceError
+from tensorproof.kernels.recording import Recording, Replay
 
 
 class MlxBackend(Backend):
@@ -24,7 +26,8 @@ class MlxBackend(Backend):
     def __init__(self) -> None:
         self._pending = Pending()
         self._processor = self._site_on(mx.cpu)
-        self.table = build_table(self._main_site(), float64=self._processor)
+        self._main = self._main_site()
+        self.table = build_table(self._main, float64=self._processor)
 
     def _site_on(self, device: mx.DeviceType) -> Site:
         # An array of an ordinary stream can be evaluated only by the thread that made it.
@@ -75,6 +78,9 @@ class MetalBackend(MlxBackend):
             raise DeviceError("MLX finds no Metal GPU; mlx-cpu runs the same back end without one")
         self._gpu = mx.device_info(mx.gpu)
         return self._site_on(mx.gpu)
+
+    def replayer(self, recording: Recording) -> Replay | None:
+        return compiled_replay(recording, self._main)
 
     def describe(self) -> dict[str, str | int]:
         return super().describe() | {

@@ -2,9 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 from weakref import ref
 
 import mlx.core as mx
@@ -20,6 +20,13 @@ MOST_BYTES = 1 << 28
 _TF32 = "MLX_ENABLE_TF32"
 
 T = TypeVar("T")
+Check: TypeAlias = tuple[Array, int, IndexUser]
+"""Indices, the size that they must stay below, and whom to blame."""
+
+
+class _Trace(NamedTuple):
+    known: Mapping[int, Array]
+    judged_first: Container[int]
 
 
 def out_of_range(index: Array, size: int, user: IndexUser) -> OutOfRangeError | None:
@@ -44,30 +51,43 @@ class Pending:
         self.lock = threading.RLock()
         """Held to build or evaluate: any thread may use the device's streams, but only in turn."""
         self._results: dict[int, ref[Array]] = {}
-        self._checks: list[tuple[Array, int, IndexUser]] = []
+        self._checks: list[Check] = []
         self._derived: dict[Hashable, tuple[Array, object]] = {}
         self._error: OutOfRangeError | None = None
         self._ops = self._bytes = 0
-        self._tracing = False
+        self._trace: _Trace | None = None
+
+    @property
+    def is_full(self) -> bool:
+        return self._ops >= MOST_OPS or self._bytes >= MOST_BYTES
 
     def add(self, result: Array | tuple[Array, ...], nbytes: int) -> None:
-        if self._tracing:
-            return
+        if self._trace is None:
+            self.note(result if isinstance(result, tuple) else (result,), nbytes, 1)
+            if self.is_full:
+                self.evaluate()
+
+    def note(self, results: Iterable[Array], nbytes: int, ops: int) -> None:
         # Weakly, so that MLX frees or reuses the memory of a result that its user has dropped.
-        for array in result if isinstance(result, tuple) else (result,):
+        for array in results:
             self._results[id(array)] = ref(array)
-        self._ops += 1
+        self._ops += ops
         self._bytes += nbytes
-        if self._ops >= MOST_OPS or self._bytes >= MOST_BYTES:
-            self._evaluate()
 
     def add_upload(self, nbytes: int) -> None:
         """Count an array from the host, which the graph will hold until it is evaluated."""
         self._bytes += nbytes
 
-    def has_values(self, array: Array) -> bool:
+    def values_of(self, array: Array) -> Array | None:
+        """The array, or the one that it stands for in a trace, if the host can read that now."""
+        if self._trace is not None:
+            return self._trace.known.get(id(array))
         listed = self._results.get(id(array))
-        return not self._tracing and (listed is None or listed() is not array)
+        return array if listed is None or listed() is not array else None
+
+    def is_judged_first(self, position: Array) -> bool:
+        """Whether the function that is being traced never runs with a bad value for `position`."""
+        return self._trace is not None and id(position) in self._trace.judged_first
 
     def check_later(self, index: Array, size: int, user: IndexUser) -> None:
         self._checks.append((index, size, user))
@@ -80,23 +100,29 @@ class Pending:
         return cast(T, self._derived[key][1])
 
     @contextmanager
-    def tracing(self) -> Iterator[None]:
-        """Inside, results are placeholders of mx.compile, which can never be evaluated."""
-        before, self._tracing = self._tracing, True
+    def tracing(
+        self, known: Mapping[int, Array] = {}, judged_first: Container[int] = ()
+    ) -> Iterator[list[Check]]:
+        """Inside, results are placeholders of mx.compile, which can never be evaluated.
+
+        The arguments hold arrays by their ids. It gives the checks that each run will need.
+        """
+        before = self._trace, self._checks, self._derived
+        self._trace, self._checks, self._derived = _Trace(known, judged_first), [], {}
         try:
-            yield
+            yield self._checks
         finally:
-            self._tracing = before
+            self._trace, self._checks, self._derived = before
 
     def settle(self, *others: Array) -> None:
         """Evaluate everything, and raise the first bad index since the last call."""
         with self.lock:
-            self._evaluate(*others)
+            self.evaluate(*others)
             error, self._error = self._error, None
         if error is not None:
             raise error
 
-    def _evaluate(self, *others: Array) -> None:
+    def evaluate(self, *others: Array) -> None:
         live = [array for listed in self._results.values() if (array := listed()) is not None]
         checks = self._checks
         self._results, self._checks, self._derived = {}, [], {}

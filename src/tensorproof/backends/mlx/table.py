@@ -1,5 +1,6 @@
 """From planners, which write an op in MLX's ops, to the kernels of a device."""
 
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,26 @@ from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.spec import Spec
 
 _WITHOUT_NEW_MEMORY = frozenset(["bitcast", "reshape", "permute", "slice", "broadcast_to", "write"])
+
+
+def _compiled(compute: Callable[..., Any]) -> Callable[..., Any]:
+    """mx.compile, with a function of its own for each thread.
+
+    MLX keeps each thread's graphs by the function's address, and clears only the last caller's when
+    the function dies. The next function at that address would run the graph that was left.
+    """
+    own = threading.local()
+
+    def run(*arrays: Any) -> Any:
+        if hasattr(own, "function"):
+            return own.function(*arrays)
+        function = mx.compile(partial(compute))
+        # Under new names, since MLX refuses to trace an argument that `compute` also holds.
+        results = function(*map(mx.stop_gradient, arrays))
+        own.function = function
+        return results
+
+    return run
 
 
 @dataclass(frozen=True)
@@ -34,7 +55,7 @@ class Site:
 
     def fuse(self, compute: Callable[..., Any]) -> Callable[..., Any]:
         """Join elementwise steps into one GPU kernel. The CPU stream would need a C++ compiler."""
-        return mx.compile(compute) if self.is_gpu else compute
+        return _compiled(compute) if self.is_gpu else compute
 
 
 @dataclass(frozen=True)
@@ -79,6 +100,10 @@ def touches_float64(call: Call) -> bool:
     return any(spec.dtype is dtypes.float64 for spec in call.operands + call.outputs)
 
 
+def new_bytes(call: Call) -> int:
+    return 0 if call.op in _WITHOUT_NEW_MEMORY else sum(spec.nbytes for spec in call.outputs)
+
+
 def _build(plan: Planner, main: Site, float64: Site, call: Call) -> Kernel | Decline:
     for output in call.outputs:
         addressable(output.shape, call.op)
@@ -89,7 +114,7 @@ def _build(plan: Planner, main: Site, float64: Site, call: Call) -> Kernel | Dec
         return recipe
 
     compute, stream, pending = recipe.compute, site.stream, site.pending
-    nbytes = 0 if call.op in _WITHOUT_NEW_MEMORY else sum(spec.nbytes for spec in call.outputs)
+    nbytes = new_bytes(call)
 
     def run(*arrays: Any) -> Any:
         with pending.lock, mx.stream(stream):

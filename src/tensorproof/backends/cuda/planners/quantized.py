@@ -24,7 +24,9 @@ def _operands(program: Program) -> list[View | None]:
 def _coded(program: Program) -> Struct:
     """The `Coded` of quantized_rows.cu."""
     bits, group = program.call.attributes["bits"], program.call.attributes["group"]
-    layouts = ((v.spec.dtype, *v.spec.strides) if v else (0, 0, 0) for v in _operands(program))
+    layouts: list[Struct] = [
+        (v.spec.dtype, *v.spec.strides) if v else (0, 0, 0) for v in _operands(program)
+    ]
     return bits, group.bit_length() - 1, program.named["codes"].spec.shape[0], *layouts
 
 

@@ -10,5 +10,6 @@ from tensorproof.backends.mlx.planners import (  # noqa: F401
     matmul,
     network,
     order,
+    quantized,
     reductions,
 )

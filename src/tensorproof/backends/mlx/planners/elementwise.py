@@ -20,7 +20,7 @@ _AS_IN_MLX = """
 """
 _APPROXIMATED_ON_THE_CPU = ("exp", "sin", "cos", "erf")
 # MLX spells these without `precise::`, so mx.compile would give them Metal's fast versions.
-_INEXACT_IF_FUSED = ("remainder", "floor_divide", "pow", "log1p")
+INEXACT_IF_FUSED = ("remainder", "floor_divide", "pow", "log1p")
 
 
 @planner(_AS_IN_MLX.split(), dtypes.ALL)
@@ -46,7 +46,7 @@ def _computed_in(wide: DType, call: Call, site: Site, function: Callable[..., Ar
     def compute(*operands: Array) -> Array:
         return function(*(x.astype(working) for x in operands)).astype(result)
 
-    return Recipe(compute if call.op in _INEXACT_IF_FUSED else site.fuse(compute))
+    return Recipe(compute if call.op in INEXACT_IF_FUSED else site.fuse(compute))
 
 
 @planner([*_APPROXIMATED_ON_THE_CPU, "log", "log1p", "sqrt", "rsqrt", "tanh"], dtypes.FLOATS)

@@ -25,8 +25,8 @@ def checker(call: Call, site: Site, size: int) -> Callable[[Array], Array]:
     last = scalar(max(0, min(size, dtypes.integer_range(unsigned).stop) - 1), unsigned)
 
     def checked(index: Array) -> Array:
-        if pending.has_values(index):
-            if error := out_of_range(index, size, index_user(call)):
+        if (values := pending.values_of(index)) is not None:
+            if error := out_of_range(values, size, index_user(call)):
                 raise error
             return index
         pending.check_later(index, size, index_user(call))
@@ -109,14 +109,16 @@ def write(call: Call, site: Site) -> Recipe:
         safe = checked(at)
         if part.size == 0:
             return x
-        if not site.pending.has_values(at):
+        if (position := site.pending.values_of(at)) is None:
             start = mx.reshape(safe, (1,)).astype(mx.int32)
-            is_inside = start.astype(mx.int64) == at.astype(mx.int64)
-            kept = mx.slice(x, start, (axis,), part.shape)
-            return mx.slice_update(x, mx.where(is_inside, values, kept), start, (axis,))
+            # Reading what a bad position must leave alone keeps Metal from writing in place.
+            if not site.pending.is_judged_first(at):
+                is_inside = start.astype(mx.int64) == at.astype(mx.int64)
+                values = mx.where(is_inside, values, mx.slice(x, start, (axis,), part.shape))
+            return mx.slice_update(x, values, start, (axis,))
         if part.size == target.size:
             return mx.contiguous(values)
-        first = int(at)
+        first = int(position)
         updated = x.__copy__()
         updated[along(axis, slice(first, first + length))] = values
         return updated

@@ -1,0 +1,108 @@
+"""Quantized matrices on MLX's own kernels, in float32: its 16-bit forms round each weight."""
+
+from functools import partial
+from typing import TypeAlias
+from weakref import finalize
+
+import mlx.core as mx
+
+from tensorproof.backends.mlx.arrays import GPU_FLOATS, MLX, Array
+from tensorproof.backends.mlx.planners.indexing import checker
+from tensorproof.backends.mlx.table import Recipe, Site, copies_as, planner
+from tensorproof.kernels import dtypes
+from tensorproof.kernels.dispatch import Call, Decline
+
+_SMALLEST_GROUP = 32
+_IN_FLOAT64 = Decline("MLX's quantized kernels have no float64")
+_RAGGED = Decline(f"MLX's quantized kernels take whole groups of {_SMALLEST_GROUP}")
+
+_Factors: TypeAlias = list[tuple[Array, Array]]
+"""Dense float32 scales and biases, for each of the products that make up a result."""
+
+_kept: dict[tuple[int, ...], _Factors] = {}
+
+
+def _factors(bits: int, passes: int, scales: Array, *biases: Array) -> _Factors:
+    """They are kept while their sources live, or MLX would widen them in every product."""
+    sources = scales, *biases
+    key = bits, passes, *map(id, sources)
+    if key not in _kept:
+        steps = scales.astype(mx.float32)
+        offsets = biases[0].astype(mx.float32) if biases else steps * -(1 << bits - 1)
+        _kept[key] = [
+            (mx.contiguous(steps[:, n::passes]), mx.contiguous(offsets[:, n::passes]))
+            for n in range(passes)
+        ]
+        for source in sources:
+            finalize(source, _kept.pop, key, None)
+    return _kept[key]
+
+
+def _on_int8_levels(x: Array, group: int) -> Array:
+    grouped = mx.reshape(x, (-1, group))
+    step = mx.max(mx.abs(grouped), -1, keepdims=True) / 127
+    levels = mx.round(grouped / mx.where(step == 0, 1, step))
+    return mx.reshape(mx.minimum(mx.maximum(levels, -127), 127) * step, x.shape)
+
+
+@planner("quantized_matmul", GPU_FLOATS)
+def quantized_matmul(call: Call, site: Site) -> Recipe | Decline:
+    """Groups of 16 take two products, each with zeros in place of half of every 32 elements."""
+    x, bits, group = call.operands[0], call.attributes["bits"], call.attributes["group"]
+    if call.attributes["accumulator"] is dtypes.float64:
+        return _IN_FLOAT64
+    if x.size == 0 or x.shape[-1] % _SMALLEST_GROUP:
+        return _RAGGED
+    depth, passes = x.shape[-1], max(_SMALLEST_GROUP // group, 1)
+    multiply = partial(mx.quantized_matmul, group_size=group * passes, bits=bits)
+    rounded = site.fuse(partial(_on_int8_levels, group=group))
+
+    def compute(x: Array, codes: Array, *per_group: Array) -> Array:
+        rows = mx.reshape(x.astype(mx.float32), (-1, depth))
+        if call.attributes["activation_bits"]:
+            rows = rounded(rows)
+        factors = _factors(bits, passes, *per_group)
+        if passes == 1:
+            total = multiply(rows, codes, *factors[0])
+        else:
+            is_even = (mx.arange(depth) & group) == 0
+            even, odd = mx.where(is_even, rows, 0), mx.where(is_even, 0, rows)
+            total = multiply(even, codes, *factors[0]) + multiply(odd, codes, *factors[1])
+        return mx.reshape(total.astype(MLX[call.output.dtype]), call.output.shape)
+
+    return Recipe(compute, copies=copies_as(dtypes.float32, x, *call.operands[2:]))
+
+
+def _products_are_exact(scales: dtypes.DType) -> bool:
+    """Whether float32 holds every scale times every code. bfloat16's would overflow."""
+    return scales is dtypes.float16
+
+
+@planner("quantized_select", GPU_FLOATS)
+def quantized_select(call: Call, site: Site) -> Recipe | Decline:
+    codes, bits, group = call.operands[1], call.attributes["bits"], call.attributes["group"]
+    if call.attributes["accumulator"] is dtypes.float64:
+        return _IN_FLOAT64
+    if 0 in (call.output.size, codes.size) or call.output.shape[-1] % _SMALLEST_GROUP:
+        return _RAGGED
+    if "biases" in call.names and group < _SMALLEST_GROUP:
+        return _RAGGED
+    if "biases" in call.names and not _products_are_exact(call.dtype):
+        return Decline("Metal may not round a product of these scales before it adds the bias")
+    checked = checker(call, site, codes.shape[0])
+    expand = partial(mx.dequantize, group_size=max(group, _SMALLEST_GROUP), bits=bits)
+
+    def compute(index: Array, codes: Array, *per_group: Array) -> Array:
+        rows = mx.reshape(checked(index), (-1,))
+        words = mx.take(codes, rows, 0)
+        scales, *biases = (mx.take(x, rows, 0).astype(mx.float32) for x in per_group)
+        if biases:
+            weights = expand(words, scales, *biases)
+        else:
+            # A bias made from the scale would turn an infinite weight into NaN.
+            ones = mx.ones((rows.size, scales.shape[1] * group // max(group, _SMALLEST_GROUP)))
+            levels = expand(words, ones, ones * -(1 << bits - 1))
+            weights = mx.reshape(levels, (*scales.shape, group)) * scales[..., None]
+        return mx.reshape(weights.astype(MLX[call.output.dtype]), call.output.shape)
+
+    return Recipe(compute, "dequantize")

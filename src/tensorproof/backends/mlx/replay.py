@@ -1,0 +1,84 @@
+"""A recording as one function under mx.compile."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import mlx.core as mx
+
+from tensorproof.backends.mlx.arrays import Array
+from tensorproof.backends.mlx.pending import out_of_range
+from tensorproof.backends.mlx.planners.elementwise import INEXACT_IF_FUSED
+from tensorproof.backends.mlx.table import Site, new_bytes, touches_float64
+from tensorproof.kernels.dispatch import Call
+from tensorproof.kernels.errors import IndexUser
+from tensorproof.kernels.recording import Recording, Replay, step_by_step
+
+# mx.compile walks a graph by recursion, and overflows a stack of 8 MiB some way past a chain of
+# 20,000 of its ops. One of our steps is a few of those.
+LONGEST_CHAIN = 2048
+
+
+def _longest_chain(recording: Recording) -> int:
+    depths = [0] * len(recording.roots)
+    for step in recording.steps:
+        for value in step.results:
+            depths[value] = 1 + max((depths[operand] for operand in step.operands), default=0)
+    return max(depths)
+
+
+def can_be_fused(call: Call) -> bool:
+    """A fused kernel on the CPU stream, where float64 goes, would need a C++ compiler."""
+    return not (touches_float64(call) or (call.op in INEXACT_IF_FUSED and call.dtype.is_float))
+
+
+def _positions(recording: Recording) -> set[tuple[int, int]]:
+    """The inputs that say where to write: each one's place, and how many positions there are."""
+    places, found = {value: place for place, value in enumerate(recording.inputs)}, set()
+    for plan, operands, *_ in recording.steps:
+        if plan.call.op == "write" and operands[2] in places:
+            (target, part, _), axis = plan.call.operands, plan.call.attributes["axis"]
+            found.add((places[operands[2]], target.shape[axis] - part.shape[axis] + 1))
+    return found
+
+
+def compiled_replay(recording: Recording, site: Site) -> Replay | None:
+    if not all(can_be_fused(step.plan.call) for step in recording.steps):
+        return None
+    if _longest_chain(recording) > LONGEST_CHAIN:
+        return None
+    pending, plainly, positions = site.pending, step_by_step(recording), _positions(recording)
+    # mx.compile would write a constant of one element into a kernel's text, which loses the sign
+    # of a zero and takes a new kernel for each value. As an argument it does neither.
+    scalars = {value: array for value, array in recording.constants.items() if array.size == 1}
+    run = step_by_step(replace(recording, inputs=[*recording.inputs, *scalars]))
+    count, output_count = len(recording.inputs), len(recording.outputs)
+    nbytes = sum(new_bytes(step.plan.call) for step in recording.steps)
+    limits: list[tuple[int, IndexUser]] = []
+
+    @site.fuse
+    def traced(*arrays: Array) -> tuple[list[Array], list[Array]]:
+        """The results, and the indices that are still to be judged."""
+        known = dict(zip(map(id, arrays[count:]), scalars.values(), strict=True))
+        known |= {id(array): array for array in recording.constants.values()}
+        with pending.tracing(known, {id(arrays[place]) for place, _ in positions}) as checks:
+            outputs, contents = run(arrays)
+        limits[:] = [(size, user) for _, size, user in checks]
+        return [*outputs, *contents], [index for index, _, _ in checks]
+
+    def replay(inputs: Sequence[Array]) -> tuple[Sequence[Array], Sequence[Array]]:
+        with pending.lock, mx.stream(site.stream):
+            needed = [inputs[place] for place, _ in positions]
+            if pending.is_full or any(pending.values_of(array) is None for array in needed):
+                pending.evaluate()
+            if any(out_of_range(inputs[place], size, ("write", "at")) for place, size in positions):
+                return plainly(inputs)
+            results, indices = traced(*inputs, *scalars.values())
+            # Evaluating now would copy each Variable, since its old contents are still held.
+            pending.note(results, nbytes, len(recording.steps))
+            for index, limit in zip(indices, limits, strict=True):
+                pending.check_later(index, *limit)
+        return results[:output_count], results[output_count:]
+
+    with pending.lock:
+        pending.evaluate()  # or the making of a lazy constant would become part of the function
+    return replay

@@ -1,0 +1,115 @@
+"""Replay under mx.compile. No GPU runs."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_backend.guard import MetalRuleError, guarded_metal
+
+import tensorproof as tp
+from tensorproof.backends.mlx import replay
+from tensorproof.kernels.devices import backend_for
+
+
+def test_ops_that_fusion_would_spoil_are_not_compiled(metal, monkeypatch):
+    def replayed():
+        step, x = tp.capture(lambda x: tp.log1p(x * 2)), tp.full((2,), 1e-10, device=metal)
+        return [step(x).tolist() for _ in range(2)]
+
+    np.testing.assert_allclose(replayed(), 2e-10)
+    monkeypatch.setattr(replay, "can_be_fused", lambda call: True)
+    with pytest.raises(MetalRuleError, match="fast_math"):
+        replayed()
+
+
+def appender(device):
+    log = tp.Variable(tp.zeros((4, 4096), device=device))
+    return log, tp.capture(lambda row, at: log.write(row, at))
+
+
+def test_a_replayed_write_reads_nothing_back_and_a_bad_one_changes_nothing(metal, evaluations):
+    log, write = appender(metal)
+    row = tp.ones((1, 4096), device=metal)
+
+    for at in range(2):
+        write(row, tp.asarray(at, device=metal))
+        log.value.numpy()
+    assert "DynamicSliceUpdate" in evaluations[-1]
+    assert "DynamicSlice" not in evaluations[-1]
+
+    with pytest.raises(IndexError, match=r"write: 4 in `at` is outside \[0, 4\)"):
+        write(row, tp.asarray(3, device=metal) + 1)
+    assert log.value[:, 0].tolist() == [1, 1, 0, 0]
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="mx.compile needs g++ on the CPU stream")
+def test_the_real_compiler_keeps_a_zeros_sign_and_the_checks_of_indices(evaluations):
+    with guarded_metal(compiles=True):
+        table = tp.asarray([1.0, 2.0, 3.0], device="metal")
+        step = tp.capture(lambda ids: 1 / (tp.index_select(table, ids) * -0.0))
+
+        def run(*ids):
+            return step(tp.asarray(ids, device="metal")).tolist()
+
+        assert run(0, 1) == run(1, 2) == [-np.inf] * 2
+        assert any(name.startswith("Compiled") for name in evaluations[-1])
+        for bad in (3, -1):
+            with pytest.raises(IndexError, match=f"index_select: {bad} in `index`"):
+                run(0, bad)
+        assert run(2, 2) == [-np.inf] * 2
+
+
+def test_the_real_tracer_writes_in_place(traced):
+    (log, write), addresses = appender(traced), set()
+    row = tp.ones((1, 4096), device=traced)
+    for at in range(4):
+        write(row, tp.asarray(at, tp.int32, traced))
+        addresses.add(np.asarray(log.value, copy=False).ctypes.data)
+
+    assert len(addresses) == 1
+    assert log.value.numpy().all()
+
+
+def test_a_tensor_can_be_both_a_constant_and_an_argument(traced):
+    weight = tp.asarray([1.0, 2.0], device=traced)
+    step = tp.capture(lambda x: x * weight)
+
+    assert [step(x).tolist() for x in (weight, weight, -weight)] == [[1, 4], [1, 4], [-1, -4]]
+
+
+def test_a_function_that_two_threads_ran_leaves_no_graph_for_the_next(traced):
+    x, site = mx.array([3.0]), backend_for(traced)._main
+
+    def run(function):
+        with mx.stream(site.stream):
+            return function(x).item()
+
+    with ThreadPoolExecutor(1) as other:
+        for n in range(8):
+            function = site.fuse(lambda x: x + n)  # noqa: B023
+            assert run(function) == other.submit(run, function).result() == 3 + n
+            del function
+
+
+def test_a_chain_that_would_overflow_the_tracers_stack_is_not_compiled(traced, monkeypatch):
+    def chain(x):
+        for _ in range(replay.LONGEST_CHAIN + 1):
+            x = -x
+        return x
+
+    monkeypatch.delattr(mx, "compile")
+    step = tp.capture(chain)
+
+    assert [step(tp.full((), n, tp.int32, traced)).item() for n in (1, 2)] == [-1, -2]
+
+
+def test_a_replay_does_not_widen_the_scales_again(traced, evaluations):
+    codes, scales = tp.zeros((4, 4), tp.uint32, traced), tp.ones((4, 1), tp.float16, traced)
+    step = tp.capture(lambda x: tp.quantized_matmul(x, codes, scales, bits=4))
+
+    results = [step(tp.ones((1, 32), device=traced)).tolist() for _ in range(2)]
+
+    assert results == [[[-8 * 32] * 4]] * 2
+    assert (evaluations[-1]["QuantizedMatmul"], evaluations[-1]["AsType"]) == (1, 0)
