@@ -7,6 +7,7 @@ namespace tp::TP_ISA {
 
 using Word = std::uint32_t;
 constexpr int kWordLanes = kLanes<Word>;
+constexpr Index kLargestGroup = 128;
 // What x86's integer intrinsics take.
 using Integers = Vec<long long>;
 
@@ -26,6 +27,9 @@ struct Quantized {
 
   // Without biases, the code that stands for zero.
   float zero_point() const { return has_biases ? 0.0f : float(1 << (bits - 1)); }
+  Word word_of_zeros() const { return has_biases ? 0 : bits == 4 ? 0x88888888 : 0x80808080; }
+  // A group's offset is this times its bias, or without biases its scale.
+  float offset_factor() const { return has_biases ? 1 : -zero_point(); }
   char* scales_at(char* scales, Index row, Index first = 0) const {
     return scales + (row * groups + first) * scale_size;
   }
@@ -48,17 +52,13 @@ struct Planes {
     const U32 moved = (U32)((Fields)words >> (p * Bits));
     return Terms <= 2 && p == kPlanes - 1 ? moved : moved & kMask;
   }
-
-  // Where x keeps the first plane of a word. Its other planes follow a vector apart.
-  static constexpr Index place_of(Index word) {
-    return (word & -kWordLanes) * kPlanes + (word & (kWordLanes - 1));
-  }
 };
 
 // Each of these adds the products of a plane's fields to a partial sum in its lane, which may take
 // the terms of up to 32 codes before it is `finished`.
 template <int Bits>
 struct FloatDot : Planes<Bits, 1> {
+  using Partial = F32;
   // The same planes. A shuffle takes a byte out in one step, where a shift and a mask are two.
   static TP_INLINE U32 plane(U32 words, int p) {
 #if defined(__AVX2__)
@@ -81,6 +81,21 @@ struct FloatDot : Planes<Bits, 1> {
   static TP_INLINE F32 finished(U32 partial) { return (F32)partial; }
 };
 
+#if defined(__AVX512F__)
+// A permutation looks at four bits of each lane, so it masks a code and converts it in one step.
+template <>
+struct FloatDot<4> : Planes<4, 1> {
+  using Partial = F32;
+  static TP_INLINE U32 plane(U32 words, int p) {
+    return (U32)_mm512_permutexvar_ps((Integers)(words >> (4 * p)), lane_numbers<F32>());
+  }
+  static TP_INLINE U32 add(U32 partial, U32 codes, U32 x) {
+    return (U32)multiply_add((F32)codes, (F32)x, (F32)partial);
+  }
+  static TP_INLINE F32 finished(U32 partial) { return (F32)partial; }
+};
+#endif
+
 // In each lane, the sum of the products of its two signed halves.
 TP_INLINE U32 pair_products(U32 a, U32 b) {
 #if defined(__x86_64__)
@@ -96,6 +111,7 @@ TP_INLINE U32 pair_products(U32 a, U32 b) {
 
 template <int Bits>
 struct PairDot : Planes<Bits, 2> {
+  using Partial = U32;
   static TP_INLINE U32 add(U32 partial, U32 codes, U32 x) {
     return partial + pair_products(codes, x);
   }
@@ -105,9 +121,9 @@ struct PairDot : Planes<Bits, 2> {
 #if defined(__AVX2__)
 // Sums in 16 bits, which hold 16 terms of 15 * 127. With 8-bit codes even two would saturate.
 struct NibbleDot : Planes<4, 4> {
+  using Partial = Vec<std::uint16_t>;
   static TP_INLINE U32 add(U32 partial, U32 codes, U32 x) {
-    using Halves = Vec<std::uint16_t>;
-    return (U32)((Halves)partial + (Halves)TP_X86(maddubs_epi16)((Integers)codes, (Integers)x));
+    return (U32)((Partial)partial + (Partial)TP_X86(maddubs_epi16)((Integers)codes, (Integers)x));
   }
   static TP_INLINE F32 finished(U32 partial) {
     return convert<float>((I32)pair_products(partial, splat(0x10001u)));
@@ -120,6 +136,7 @@ using NibbleDot = PairDot<4>;
 #if defined(__AVX512F__)
 template <int Bits>
 struct ByteDot : Planes<Bits, 4> {
+  using Partial = U32;
   // In assembly, so that neither the build nor the compiler needs to know the extension.
   static TP_INLINE U32 add(U32 partial, U32 codes, U32 x) {
     asm("vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(codes), "v"(x));

@@ -28,7 +28,7 @@ struct PackedCodes : Packed<float> {
         w.turn(own_biases, w.scales_at(data[kBiases], row, first_group), w.groups, groups, rows);
       }
       const float* const biases = w.has_biases ? own_biases : scales;
-      const float factor = w.has_biases ? 1 : -w.zero_point();
+      const float factor = w.offset_factor();
       const auto expand = [&](Index word, Index column, U32 codes) TP_LAMBDA {
         const Index at = (((first_word + word) >> shift) - first_group) * kPanel + column;
         const F32 scale = read<F32>(scales + at), bias = read<F32>(biases + at) * factor;

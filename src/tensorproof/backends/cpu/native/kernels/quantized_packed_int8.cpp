@@ -21,7 +21,7 @@ TP_INLINE void settle([[maybe_unused]] U32& partial) {
 
 template <class Dot>
 struct PackedIntegers : Kernel {
-  using X = Activations<Dot>;
+  using X = Activations<Dot, false>;
   static constexpr Index kBlockWords = kBlockDepth / Dot::kCodesInWord;
   const Quantized w;
   const Index rows, columns;
@@ -42,19 +42,19 @@ struct PackedIntegers : Kernel {
     constexpr int N = kWordLanes, kWords = Run / Dot::kCodesInWord;
     const Index stride = x.stride, words = panel.words;
     const int shift = w.group_shift;
-    const Word* const levels = x.row(row) + Dot::place_of(panel.first_word);
+    const Word* const levels = x.row(row) + X::place_of(panel.first_word);
     const float* const steps =
         reinterpret_cast<const float*>(x.row(row) + x.steps_at) + (panel.first_word >> shift);
     const Word* right = panel.planes;
     for (Index word = 0; word < words; word += kWords) {
-      const Word* const left = levels + Dot::place_of(word);
+      const Word* const left = levels + X::place_of(word);
       U32 partials[Rows][kTileVectors] = {};
       TP_UNROLL for (int i = 0; i < kWords * Dot::kPlanes; ++i, right += kPanel) {
         U32 codes[kTileVectors];
         TP_UNROLL for (int v = 0; v < kTileVectors; ++v) codes[v] = read<U32>(right + v * N);
         TP_UNROLL for (int r = 0; r < Rows; ++r) {
           const U32 factor =
-              splat(left[r * stride + Dot::place_of(i / Dot::kPlanes) + i % Dot::kPlanes * N]);
+              splat(left[r * stride + X::place_of(i / Dot::kPlanes) + i % Dot::kPlanes * N]);
           TP_UNROLL for (int v = 0; v < kTileVectors; ++v) {
             partials[r][v] = Dot::add(partials[r][v], codes[v], factor);
             settle(partials[r][v]);

@@ -260,4 +260,11 @@ TP_INLINE void prefetch(const void* base, Index bytes_ahead) {
                      Locality);
 }
 
+// For a run that is read or written in order, `Bytes` at a time. The hardware stops at the end of
+// each page, and follows stores poorly.
+template <int Bytes = 64>
+TP_INLINE void fetch_ahead(const void* place) {
+  TP_UNROLL for (int line = 0; line < Bytes; line += 64) prefetch<false, 3>(place, 1024 + line);
+}
+
 }  // namespace tp::TP_ISA
