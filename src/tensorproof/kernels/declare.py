@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
+from tensorproof.kernels.constants import constant
 from tensorproof.kernels.op import Op, Rule
 from tensorproof.kernels.plan import interceptor
 from tensorproof.kernels.tensor import Tensor
@@ -22,6 +23,8 @@ def _as_function(op: Op, declaration: F) -> F:
         op.plan_as_called,
         interceptor.get,
     )
+
+    takes_a_number = 1 in op.take_numbers
 
     def general(*args: Any, **kwargs: Any) -> Any:
         return apply(bind(args, kwargs))
@@ -58,6 +61,18 @@ def _as_function(op: Op, declaration: F) -> F:
                     return Tensor(plan.output, plan.run(a._array, b._array))
                 if plan.kernel is not None:
                     return plan.execute(args, (a._array, b._array), None)
+        if (
+            takes_a_number
+            and len(args) == 2
+            and type(args[1]) in (float, int)
+            and type(a) is Tensor
+        ):
+            try:
+                number = constant(args[1], a._spec.dtype, a._spec.device)
+            except (TypeError, ValueError, OverflowError):
+                pass
+            else:
+                return of_two_tensors(a, number, **kwargs)
         return apply(bind(args, kwargs))
 
     function = general

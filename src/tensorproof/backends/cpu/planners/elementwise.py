@@ -2,7 +2,7 @@
 
 from tensorproof.backends.cpu.program import Program, planner
 from tensorproof.kernels import dtypes
-from tensorproof.kernels.dispatch import Kernel
+from tensorproof.kernels.dispatch import Decline, Kernel
 
 # Each op's time for an element, in plain copies. It decides how soon threads are worth waking.
 _COSTS = {
@@ -34,4 +34,13 @@ def elementwise(program: Program) -> Kernel:
     inputs = [program.untransposed(view) for view in program.inputs]
     out = program.buffer(call.output)
     program.elementwise(op, inputs, out, _COST_OF[call.op])
+    return program.finish(out)
+
+
+@planner("clip", dtypes.FLOATS)
+def clip(program: Program) -> Kernel | Decline:
+    if len(program.inputs) < 3:
+        return Decline("with one limit, the body is already a single pass")
+    out = program.buffer(program.call.output)
+    program.elementwise("clip", [program.untransposed(view) for view in program.inputs], out)
     return program.finish(out)

@@ -1,16 +1,36 @@
 """Choosing a matmul kernel by the shapes and the strides."""
 
+from dataclasses import replace
+
 from tensorproof.backends.cpu import _native
 from tensorproof.backends.cpu.program import Program, instruction_set_of, planner
-from tensorproof.backends.products import Product, describe_product
+from tensorproof.backends.planning import Loops, View
+from tensorproof.backends.products import Matrix, Product, describe_product
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Kernel
 from tensorproof.kernels.dtypes import DType
 
+# A shorter row does not earn back its fold, and a longer one is summed in blocks.
+_ONE_ROW_DEPTHS = range(128, 8193)
+_FEWEST_ONE_ROW_COLUMNS = 16
 # Up to here, packing b would cost more than the tiles that read it in place lose.
 _MOST_FEW_ROWS = 16
 # A dot product pays for a fold across its lanes, which a short one does not earn back.
 _SHORTEST_DOT_PER_ROW = 16
+_MOST_TINY_TERMS = 40
+# An output with no longer side has too few pieces for the threads, so the depth is cut instead.
+_LONGEST_SIDE_OF_A_CUT = 128
+_MOST_CUTS = 32
+
+
+def _is_one_row_by_one_run(product: Product) -> bool:
+    return (
+        product.rows == 1
+        and not product.batches
+        and (product.b.down, product.b.across) == (1, product.depth)
+        and product.depth in _ONE_ROW_DEPTHS
+        and product.columns >= _FEWEST_ONE_ROW_COLUMNS
+    )
 
 
 def _few_rows_kernel(product: Product, accumulator: DType) -> str | None:
@@ -19,6 +39,8 @@ def _few_rows_kernel(product: Product, accumulator: DType) -> str | None:
         return None
     if product.rows > _MOST_FEW_ROWS:
         return None
+    if _is_one_row_by_one_run(product) and accumulator is dtypes.float32:
+        return "matmul_one_row"
     if product.b.down == 1 and product.depth >= _SHORTEST_DOT_PER_ROW * min(
         product.rows, product.columns
     ):
@@ -39,18 +61,21 @@ def _packed_kernel(product: Product, accumulator: DType, device: str) -> str:
     return "matmul_bfloat16_pairs" if in_pairs else "matmul_packed"
 
 
-@planner("matmul", dtypes.NUMERIC)
-def matmul(program: Program) -> Kernel:
-    a, b = program.inputs
-    accumulator = program.call.attributes["accumulator"]
-    out = program.buffer(program.call.output)
-    straight = describe_product(a, b, out)
+def _choice(straight: Product, accumulator: DType) -> tuple[Product, str]:
+    """The kernel, and the way round in which it takes the product."""
+    stored = {matrix.view.spec.dtype for matrix in (straight.a, straight.b, straight.c)}
+    terms = straight.rows * straight.columns * straight.depth
+    if terms <= _MOST_TINY_TERMS and accumulator.is_float and stored == {accumulator}:
+        return straight, "matmul_tiny"
     # The larger operand is the one to stream.
     ways = [straight.transposed(), straight] if straight.columns < straight.rows else [straight]
     choices = ((way, _few_rows_kernel(way, accumulator)) for way in ways)
-    packed = _packed_kernel(straight, accumulator, out.spec.device)
-    product, kernel = next(((w, k) for w, k in choices if k), (straight, packed))
+    packed = _packed_kernel(straight, accumulator, straight.c.view.spec.device)
+    return next(((w, k) for w, k in choices if k), (straight, packed))
 
+
+def _multiply(program: Program, straight: Product, accumulator: DType) -> None:
+    product, kernel = _choice(straight, accumulator)
     matrices = {"a": product.a, "b": product.b, "c": product.c}
     program.step(
         kernel,
@@ -64,4 +89,55 @@ def matmul(program: Program) -> Kernel:
         **{f"{name}_down": matrix.down for name, matrix in matrices.items()},
         **{f"{name}_across": matrix.across for name, matrix in matrices.items()},
     )
+
+
+def _cuts_of_depth(product: Product) -> int:
+    """A power of two. It follows from the shape alone, so no result depends on the threads."""
+    side = max(product.rows, product.columns)
+    if product.batches or side > _LONGEST_SIDE_OF_A_CUT:
+        return 1
+    # Each cut is worth a task, and reads several times what it writes.
+    shortest = max(3 * _LONGEST_SIDE_OF_A_CUT, 2**14 // side)
+    return min(_MOST_CUTS, 1 << max(0, (product.depth // shortest).bit_length() - 1))
+
+
+def _moved(matrix: Matrix, elements: int) -> Matrix:
+    return replace(matrix, view=matrix.view.part(matrix.view.spec.shape, elements))
+
+
+def _multiply_in_cuts(program: Program, whole: Product, cuts: int, accumulator: DType) -> None:
+    """As a batch of shallower products, and one for what is left, whose results are then added."""
+    a, b, out = whole.a, whole.b, whole.c.view
+    depth, size = whole.depth // cuts // 16 * 16, out.spec.size
+    done = cuts * depth
+    count = cuts + (done < whole.depth)
+    partials = program.buffer(out.spec.like((count, size), accumulator))
+    c = replace(whole.c, view=partials)
+    batches: Loops = [(cuts, (depth * a.across, depth * b.down, size))]
+    _multiply(program, replace(whole, batches=batches, c=c, depth=depth), accumulator)
+    if count > cuts:
+        a, b, c = _moved(a, done * a.across), _moved(b, done * b.down), _moved(c, cuts * size)
+        _multiply(program, replace(whole, a=a, b=b, c=c, depth=whole.depth - done), accumulator)
+    _add_rows(program, partials, out)
+
+
+def _add_rows(program: Program, rows: View, out: View) -> None:
+    (count, size), dtype = rows.spec.shape, rows.spec.dtype
+    total = out if out.spec.dtype is dtype else program.buffer(out.spec.like(dtype=dtype))
+    walk = {"groups": [], "length": count, "step": size, "width": size}
+    program.step("reduce_columns", [rows, total], op="sum", dtype=dtype, **walk)
+    if total is not out:
+        program.elementwise("cast", [total], out)
+
+
+@planner("matmul", dtypes.NUMERIC)
+def matmul(program: Program) -> Kernel:
+    a, b = program.inputs
+    accumulator = program.call.attributes["accumulator"]
+    out = program.buffer(program.call.output)
+    product = describe_product(a, b, out)
+    if (cuts := _cuts_of_depth(product)) > 1:
+        _multiply_in_cuts(program, product, cuts, accumulator)
+    else:
+        _multiply(program, product, accumulator)
     return program.finish(out)

@@ -1,5 +1,6 @@
 """Reductions and the running sum."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -46,7 +47,23 @@ def reduction(program: Program) -> Kernel:
     x, walk = _arranged(program, locates, _locates_in_columns if locates else lambda *_: True)
     out = program.buffer(call.output)
     kernel = ("locate" if locates else "reduce") + ("_rows" if walk["width"] == 1 else "_columns")
-    program.step(kernel, [x, out], op=call.op, dtype=call.dtype, **walk)
+    divisor = walk["length"] if call.op == "mean" else None
+    program.step(kernel, [x, out], op=call.op, dtype=call.dtype, divisor=divisor, **walk)
+    return program.finish(out)
+
+
+@planner("var", dtypes.FLOATS)
+def variance(program: Program) -> Kernel:
+    call = program.call
+    x, walk = _arranged(program, ordered=False, takes_columns=lambda *_: True)
+    means = program.buffer(call.output.like(dtype=dtypes.accumulator(call.dtype)))
+    out = program.buffer(call.output)
+    kernel = "reduce_rows" if walk["width"] == 1 else "reduce_columns"
+    walk |= {"dtype": call.dtype}
+    freedom = walk["length"] - call.attributes["correction"]
+    divisor = freedom if freedom > 0 else math.nan
+    program.step(kernel, [x, means], op="unrounded_mean", divisor=walk["length"], **walk)
+    program.step(kernel, [x, out, means], op="var", divisor=divisor, **walk)
     return program.finish(out)
 
 

@@ -35,10 +35,11 @@ struct Tiled : Attention<T> {
   }
 
   // Turns scores into weights. The panel's first query sees the first `seen` keys.
-  void weigh(Panel& panel, A* scores, Index count, Index seen) const {
-    for (int i = 0; i * N < panel.count; ++i, seen += N) {
+  void weigh(Panel& panel, A* scores, Index present, Index seen, bool is_first) const {
+    for (int i = 0; i * N < panel.count; ++i) {
       A* column = scores + i * N;
-      this->hide_future(column, kPanel, count, seen);
+      const Index count = this->reach(i * N, present, seen);
+      this->hide_future(column, kPanel, count, seen + i * N);
       const auto score = [&](Index at, auto)
                              TP_LAMBDA { return read<V>(column + at / N * kPanel); };
       const V peak = larger(fold_vectors<Peak<A>>(0, count * N, score), panel.peak[i]);
@@ -50,6 +51,7 @@ struct Tiled : Attention<T> {
       });
       panel.peak[i] = peak;
       panel.total[i] = multiply_add(panel.total[i], decay, total);
+      if (is_first) continue;
       for (A* at = panel.mixed + i * N; at < panel.mixed + value_width * kPanel; at += kPanel) {
         write(at, read<V>(at) * decay);
       }
@@ -78,9 +80,13 @@ struct Tiled : Attention<T> {
         write(at, read<V>(at) / total);
       }
     }
-    pack(buffer, widest, Matrix<A>{panel.mixed, 1, kPanel}, panel.count, value_width);
-    unpack(Matrix<T>{out + panel.first * value_width, value_width, 1}, buffer, widest, panel.count,
-           value_width);
+    out += panel.first * value_width;
+    const Matrix<A> mixed{panel.mixed, 1, kPanel};
+    if constexpr (std::is_same_v<T, A>) {
+      if (value_width % N == 0) return pack(out, value_width, mixed, panel.count, value_width);
+    }
+    pack(buffer, widest, mixed, panel.count, value_width);
+    unpack(Matrix<T>{out, value_width, 1}, buffer, widest, panel.count, value_width);
   }
 
   void attend(char* const* data, Index b, Index h, Index first, A* area) const {
@@ -106,14 +112,20 @@ struct Tiled : Attention<T> {
             smaller(present, this->horizon(live, panel->first + panel->count - 1) - key);
         if (count <= 0) continue;
         const Index lanes = rounded_up(panel->count, N);
-        multiply_panel(keys, count, panel->queries, kPanel, width, scores, kPanel, lanes, false);
+        const Index seen = this->horizon(live, panel->first) - key;
+        this->each_stair(count, seen, [&](Index lane, Index j, Index length) TP_LAMBDA {
+          multiply_panel(keys.from(j, 0), length, panel->queries + lane, kPanel, width,
+                         scores + j * kPanel + lane, kPanel, lanes - lane, false);
+        });
         if (this->has_mask) {
           this->apply_mask(scores, mask_buffer, kPanel, count, panel->count, data[3], b, h,
                            panel->first, key, true);
         }
-        weigh(*panel, scores, count, this->horizon(live, panel->first) - key);
-        multiply_panel(values.transposed(), value_width, scores, kPanel, count, panel->mixed,
-                       kPanel, lanes, true);
+        weigh(*panel, scores, count, seen, key == 0);
+        this->each_stair(count, seen, [&](Index lane, Index j, Index length) TP_LAMBDA {
+          multiply_panel(values.from(j, 0).transposed(), value_width, scores + j * kPanel + lane,
+                         kPanel, length, panel->mixed + lane, kPanel, lanes - lane, true);
+        });
       }
     }
     T* out = as<T>(data[5]) + (b * this->heads + h) * queries * value_width;
@@ -136,14 +148,15 @@ struct Tiled : Attention<T> {
 };
 
 // For decoding, where the time goes to reading the cache: keys lie across the lanes, and the heads
-// of a group pass over their k and v together. Both have dense rows.
+// of a group pass over their k and v together. Both have dense rows. The keys are cut into
+// segments by their number alone, so that few heads still share out evenly between threads.
 template <class T>
 struct FewQueries : Attention<T> {
   using Base = Attention<T>;
   using Base::Base, Base::N, Base::kHidden, Base::queries, Base::width, Base::value_width,
       Base::group;
   using typename Base::A, typename Base::V;
-  static constexpr Index kKeys = 512, kMostRows = 16;
+  static constexpr Index kKeys = 512, kMostRows = 16, kMostSegments = 16, kSegmentUnit = 128;
 
   const Index q_stride = rounded_up(width, N), mixed_stride = rounded_up(value_width, N);
 
@@ -151,6 +164,17 @@ struct FewQueries : Attention<T> {
     A peak = kHidden;
     double total = 0;
   };
+
+  // What each segment has given each row of the output: [segments][all_rows], of `mixed_stride`.
+  struct Partials {
+    A* mixed;
+    Running* running;
+  };
+  const Index all_rows = this->batches * this->heads * queries;
+
+  static Index segment_of(Index live) {
+    return rounded_up(blocks_of(kMostSegments, larger<Index>(live, 1)), kSegmentUnit);
+  }
 
   void weigh(Running& row, A* scores, Index count, A* mixed) const {
     const A peak = larger(A(fold_row<Peak<A>>(scores, count)), row.peak);
@@ -165,10 +189,13 @@ struct FewQueries : Attention<T> {
   }
 
   // The rows are the queries of `head_count` heads of one group, from `first_head` on.
-  void attend(char* const* data, Index b, Index first_head, Index head_count, A* area) const {
+  void attend(char* const* data, Index b, Index first_head, Index head_count, Index segment,
+              Partials partials, A* area) const {
     const Index rows = head_count * queries, live = this->live_keys(data, b);
-    A *q = area, *mixed = q + rows * q_stride, *scores = mixed + rows * mixed_stride;
-    A* mask_buffer = scores + rows * kKeys;
+    const Index begin = segment * segment_of(live), end = smaller(begin + segment_of(live), live);
+    const Index place = segment * all_rows + (b * this->heads + first_head) * queries;
+    A *q = area, *scores = q + rows * q_stride, *mask_buffer = scores + rows * kKeys;
+    A* mixed = partials.mixed + place * mixed_stride;
     for (Index h = 0; h < head_count; ++h) {
       pack(q + h * queries * q_stride, q_stride, this->q.template of<T>(data[0], b, first_head + h),
            queries, width);
@@ -178,8 +205,8 @@ struct FewQueries : Attention<T> {
     const Matrix<T> k = this->k.template of<T>(data[1], b, first_head / group);
     const Matrix<T> v = this->v.template of<T>(data[2], b, first_head / group);
     Running running[kMostRows];
-    for (Index key = 0; key < live; key += kKeys) {
-      const Index count = smaller(kKeys, live - key);
+    for (Index key = begin; key < end; key += kKeys) {
+      const Index count = smaller(kKeys, end - key);
       multiply_by_rows(q, q_stride, rows, k.at(key, 0), k.down, count, width, scores, kKeys, false);
       for (Index row = 0; row < rows; ++row) {
         A* own = scores + row * kKeys;
@@ -194,31 +221,57 @@ struct FewQueries : Attention<T> {
       multiply_by_columns(Matrix<A>{scores, kKeys, 1}, rows, v.at(key, 0), v.down, value_width,
                           count, mixed, mixed_stride, true);
     }
-    T* out = as<T>(data[5]) + (b * this->heads + first_head) * queries * value_width;
-    for (Index row = 0; row < rows; ++row) {
-      const A total = A(larger(1.0, running[row].total));
-      each_vector<A>(value_width, [&](Index at, auto n) TP_LAMBDA {
-        store(out + row * value_width + at, read<V>(mixed + row * mixed_stride + at) / total, n);
-      });
-    }
+    std::memcpy(partials.running + place, running, rows * sizeof(Running));
+  }
+
+  void join(T* out, Index row, Index segments, Partials partials) const {
+    const Running* running = partials.running + row;
+    A peak = kHidden, shares[kMostSegments] = {};
+    for (Index s = 0; s < segments; ++s)
+      peak = larger(shares[s] = running[s * all_rows].peak, peak);
+    for (Index s = 0; s < segments; s += N)
+      write(shares + s, exp_of_small(read<V>(shares + s) - Base::shift_for(splat(peak))));
+    double total = 0;
+    for (Index s = 0; s < segments; ++s) total += running[s * all_rows].total * shares[s];
+    each_vector<A>(value_width, [&](Index at, auto n) TP_LAMBDA {
+      V sum{};
+      for (Index s = 0; s < segments; ++s) {
+        const V mixed = read<V>(partials.mixed + (s * all_rows + row) * mixed_stride + at);
+        sum = multiply_add(mixed, splat(shares[s]), sum);
+      }
+      store(out + row * value_width + at, sum / A(larger(1.0, total)), n);
+    });
   }
 
   void run(char* const* data) const override {
-    const Index groups = this->batches * this->heads / group;
-    const Index wanted = blocks_of(blocks_of(groups, thread_count()), group);
+    double all_live = 0;
+    Index segments = 1;
+    for (Index b = 0; b < this->batches; ++b) {
+      const Index live = this->live_keys(data, b);
+      all_live += live;
+      segments = larger(segments, blocks_of(segment_of(live), live));
+    }
+    const Index units = this->batches * this->heads / group * segments;
+    const Index wanted = blocks_of(blocks_of(units, thread_count()), group);
     const Index together = smaller(wanted, kMostRows / queries), parts = blocks_of(together, group);
-    const Index area_size = together * queries * (q_stride + mixed_stride + kKeys) + kKeys;
-    double live = 0;
-    for (Index b = 0; b < this->batches; ++b) live += this->live_keys(data, b);
-    const double cost =
-        live / this->batches * (width + value_width) * (0.5 + together * queries / 8.0) + 1024;
-    parallel_ranges(groups * parts, cost, [&](Index begin, Index end) {
+    const Index area_size = together * queries * (q_stride + kKeys) + kKeys;
+    const double cost = all_live / this->batches / segments * (width + value_width) *
+                            (0.5 + together * queries / 8.0) +
+                        1024;
+    const Index mixed_bytes = segments * all_rows * mixed_stride * sizeof(A);
+    const Block memory(mixed_bytes + segments * all_rows * sizeof(Running));
+    const Partials partials{as<A>(memory.data), as<Running>(memory.data + mixed_bytes)};
+    parallel_ranges(units * parts, cost, [&](Index begin, Index end) {
       A* area = as<A>(scratch(area_size * sizeof(A)));
       for (Index i = begin; i < end; ++i) {
-        const Index inside = i % parts * together, head = i / parts * group + inside;
+        const Index inside = i / segments % parts * together,
+                    head = i / segments / parts * group + inside;
         attend(data, head / this->heads, head % this->heads, smaller(together, group - inside),
-               area);
+               i % segments, partials, area);
       }
+    });
+    parallel_ranges(all_rows, segments * value_width + 64.0, [&](Index begin, Index end) {
+      for (Index row = begin; row < end; ++row) join(as<T>(data[5]), row, segments, partials);
     });
   }
 };

@@ -75,6 +75,25 @@ struct Attention : Kernel {
     }
   }
 
+  // Under a causal mask, queries leave out unseen keys in groups of this many: the stairs.
+  static constexpr Index kStair = kTileColumns<A> < 16 ? kTileColumns<A> : 16;
+
+  // How many of `count` keys the stair with query `lane` sees, if query 0 sees the first `seen`.
+  TP_INLINE Index reach(Index lane, Index count, Index seen) const {
+    const Index last = lane - lane % kStair + kStair - 1;
+    return causal ? larger<Index>(smaller(seen + last, count), 0) : count;
+  }
+
+  // Calls `visit(lane, key, length)` on runs of keys that only the queries from `lane` on see.
+  template <class Visit>
+  TP_INLINE void each_stair(Index count, Index seen, Visit visit) const {
+    for (Index lane = 0, done = 0; done < count; lane += kStair) {
+      const Index end = reach(lane, count, seen);
+      if (end > done) visit(lane, done, end - done);
+      done = end;
+    }
+  }
+
   // Hides the future in a column of `count` vectors of scores, which has a query in each lane. Lane
   // 0 sees the first `seen` keys, and each next lane one more.
   TP_INLINE void hide_future(A* column, Index stride, Index count, Index seen) const {

@@ -11,7 +11,7 @@ template <class T>
 struct AttentionBackward : Attention<T> {
   using Base = Attention<T>;
   using Base::Base, Base::N, Base::kHidden, Base::queries, Base::keys, Base::width,
-      Base::value_width, Base::group;
+      Base::value_width, Base::group, Base::kStair;
   using typename Base::A, typename Base::V;
   static constexpr Index kPanel = kTileColumns<A>, kQueries = 64, kKeys = 16 * kTileRows;
   // An odd number of cache lines, so that a column of the strip falls on all the cache's sets.
@@ -63,9 +63,9 @@ struct AttentionBackward : Attention<T> {
     V peak[kQueries / N], total[kQueries / N], pull[kQueries / N];
   };
 
-  // How many keys of the block from `key` on are seen by the panel that starts at query `at`.
-  Index seen_by(const Queries& own, Index at, Index key) const {
-    const Index last = own.first + smaller(at + kPanel, own.count) - 1;
+  // How many keys of the block from `key` on are seen by the queries before `end`.
+  Index seen_by(const Queries& own, Index end, Index key) const {
+    const Index last = own.first + smaller(end, own.count) - 1;
     return larger<Index>(smaller(this->horizon(own.live, last) - key, kKeys), 0);
   }
 
@@ -90,23 +90,27 @@ struct AttentionBackward : Attention<T> {
   // The scores of a block of keys, and the gradients of their weights: the pulls.
   void score(char* const* data, const Area& area, Queries& own, Index key) const {
     for (Index at = 0; at < own.count; at += kPanel) {
-      const Index count = seen_by(own, at, key), present = smaller(kPanel, own.count - at);
+      const Index count = seen_by(own, at + kPanel, key), present = smaller(kPanel, own.count - at);
       if (count == 0) continue;
       const Index lanes = rounded_up(present, N);
       A *scores = area.weights + key * kStride + at, *pulls = area.pulls + key * kStride + at;
-      multiply_panel(Matrix<A>{area.k + key * k_stride, k_stride, 1}, count,
-                     area.q_panels + at * width, kPanel, width, scores, kStride, lanes, false);
-      multiply_panel(Matrix<A>{area.v + key * v_stride, v_stride, 1}, count,
-                     area.pull_panels + at * value_width, kPanel, value_width, pulls, kStride,
-                     lanes, false);
+      const Index seen = this->horizon(own.live, own.first + at) - key;
+      this->each_stair(count, seen, [&](Index lane, Index j, Index length) TP_LAMBDA {
+        multiply_panel(Matrix<A>{area.k + (key + j) * k_stride, k_stride, 1}, length,
+                       area.q_panels + at * width + lane, kPanel, width,
+                       scores + j * kStride + lane, kStride, lanes - lane, false);
+        multiply_panel(Matrix<A>{area.v + (key + j) * v_stride, v_stride, 1}, length,
+                       area.pull_panels + at * value_width + lane, kPanel, value_width,
+                       pulls + j * kStride + lane, kStride, lanes - lane, false);
+      });
       if (this->has_mask) {
         this->apply_mask(scores, area.mask, kStride, count, present, data[3], own.batch, own.head,
                          own.first + at, key, true);
       }
       for (Index lane = 0; lane < lanes; lane += N) {
-        const Index seen = this->horizon(own.live, own.first + at + lane) - key;
-        this->hide_future(scores + lane, kStride, count, seen);
-        weigh(own, (at + lane) / N, scores + lane, pulls + lane, count,
+        const Index reach = this->reach(lane, count, seen);
+        this->hide_future(scores + lane, kStride, reach, seen + lane);
+        weigh(own, (at + lane) / N, scores + lane, pulls + lane, reach,
               area.peaks + key / kKeys * kQueries + at + lane);
       }
     }
@@ -125,7 +129,7 @@ struct AttentionBackward : Attention<T> {
     A *const weights = area.weights + key * kStride, *const pulls = area.pulls + key * kStride;
     const A scale = this->scale;
     for (Index at = 0; at < own.count; at += N) {
-      const Index count = seen_by(own, at - at % kPanel, key), i = at / N;
+      const Index count = seen_by(own, at - at % kStair + kStair, key), i = at / N;
       if (count == 0) continue;
       // The peak weighs 1, so only a query that saw nothing is raised, and its weights are 0.
       const V total = larger(splat(A(1)), own.total[i]), mean_pull = own.pull[i] / total;
@@ -137,11 +141,11 @@ struct AttentionBackward : Attention<T> {
         write(pulls + j, weight * (read<V>(pulls + j) - mean_pull) * scale);
       }
     }
-    // The keys that a panel is the first to see are seen by all the queries from there on.
-    for (Index at = 0, done = 0; at < own.count; at += kPanel) {
-      const Index count = seen_by(own, at, key), later = own.count - at;
+    // The keys that a stair is the first to see are seen by all the queries from there on.
+    for (Index at = 0, done = 0; at < own.count; at += kStair) {
+      const Index count = seen_by(own, at + kStair, key), later = own.count - at;
       if (count == 0) continue;
-      add_product(area.of_q + at * k_stride, {pulls + at, 1, kStride}, smaller(kPanel, later),
+      add_product(area.of_q + at * k_stride, {pulls + at, 1, kStride}, smaller(kStair, later),
                   area.k + key * k_stride, k_stride, count);
       if (count == done) continue;
       add_product(totals + (key + done) * k_stride, {pulls + done * kStride + at, kStride, 1},

@@ -118,7 +118,11 @@ TP_INLINE void copy_run(T* __restrict to, const T* __restrict from, Index step, 
     if (count < kLanes<T>) return write(to, source(0, int(count)), int(count));
     // The last vector overlaps the one before, which is cheaper than a mask.
     const Index last = count - kLanes<T>;
-    for (Index at = 0; at < last; at += kLanes<T>) write(to + at, source(at, Full{}));
+    for (Index at = 0; at < last; at += kLanes<T>) {
+      if constexpr (kVectorBytes >= 32) fetch_ahead(to + at);
+      write(to + at, source(at, Full{}));
+    }
+    if constexpr (kVectorBytes >= 32) fetch_ahead(to + last);
     write(to + last, source(last, Full{}));
   };
   if (step == 1) {

@@ -55,6 +55,8 @@ struct Transpose : Kernel {
     Row rows[kSide];
     TP_UNROLL for (int i = 0; i < kSide; ++i) rows[i] = read<Row>(from + i * source_step);
     transpose(rows);
+    // The rows of the target are more streams than the hardware follows.
+    TP_UNROLL for (int i = 0; i < kSide; ++i) prefetch(to + i * target_step, 128);
     TP_UNROLL for (int i = 0; i < kSide; ++i) write(to + i * target_step, rows[i]);
   }
 

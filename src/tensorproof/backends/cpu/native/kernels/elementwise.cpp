@@ -9,6 +9,8 @@ constexpr int kInputs = 3;
 constexpr Index kChunk = 1024;
 // Shorter rows are gathered several to a chunk.
 constexpr Index kLongRow = 128;
+// So are rows up to here that end inside a cache line, where only broadcasts need gathering.
+constexpr Index kLongRaggedRow = 512;
 
 template <class T>
 void where_span(char* out, char* const* in, Index count, unsigned) {
@@ -69,7 +71,7 @@ struct Elementwise : Kernel {
   const double cost;
   Index width;
   Input inputs[kInputs];
-  bool gathers = false;
+  bool gathers = false, joins_rows;
   unsigned repeats = 0;
 
   explicit Elementwise(const Request& r)
@@ -80,6 +82,7 @@ struct Elementwise : Kernel {
         cost(r.real("cost")) {
     const Loop row = r.loop("row");
     width = row.count;
+    joins_rows = rows.count > 1 && width < kLongRaggedRow && width * out_size % 64 != 0;
     for (int k = 0; k < arity; ++k) {
       Input& input = inputs[k];
       input.size = k == 0 && r.is("op", "where") ? 1 : size_of(r.dtype("dtype"));
@@ -90,6 +93,7 @@ struct Elementwise : Kernel {
         input.is_dense &= rows.stride[axis][k] == inside;
         input.is_one_row &= rows.stride[axis][k] == 0;
       }
+      joins_rows &= input.is_dense || input.is_one_row || input.step == 0;
       input.gather = with_size(input.size, [](auto t) -> Gather {
         return [](char* to, char* from, Index step, Index count) {
           copy_run(as<decltype(t)>(to), as<decltype(t)>(from), step, count);
@@ -97,13 +101,14 @@ struct Elementwise : Kernel {
       });
       input.gather_rows =
           with_size(input.size, [](auto t) -> GatherRows { return gather_rows<decltype(t)>; });
-      const bool is_float_op = r.dtype("dtype") >= DType::F16 && arity == 2;
+      const bool is_float_op = r.dtype("dtype") >= DType::F16 && arity > 1 && !r.is("op", "where");
       if (input.step == 0 && is_float_op) {
         repeats |= 1u << k;
       } else {
         gathers |= input.step != 1;
       }
     }
+    joins_rows |= width < kLongRow;
   }
 
   void long_row(char* const* data, const Cursor<kInputs>& at, Index row, Index column,
@@ -125,34 +130,39 @@ struct Elementwise : Kernel {
     }
   }
 
+  // The range counts elements, so that every store is aligned wherever the rows end.
   void short_rows(char* const* data, Index begin, Index end) const {
-    alignas(64) char buffers[kInputs][kChunk * 8 + kVectorBytes];
+    alignas(64) char buffers[kInputs][(kChunk + 2 * kLongRaggedRow) * 8 + kVectorBytes];
     char* in[kInputs] = {};
-    const Index together = kChunk / width;
-    for (Index row = begin; row < end; row += together) {
-      const Index count = smaller(together, end - row);
+    for (Index at = begin; at < end; at += kChunk) {
+      const Index count = smaller(kChunk, end - at), row = at / width, column = at % width;
       for (int k = 0; k < arity; ++k) {
         const Input& input = inputs[k];
-        in[k] = input.is_dense ? data[k] + row * width * input.size : buffers[k];
-        const bool still_there = input.is_one_row && row > begin;
+        in[k] = input.is_dense ? data[k] + at * input.size : buffers[k] + column * input.size;
+        const bool still_there = input.is_one_row && at > begin;
         if (input.is_dense || still_there) continue;
-        input.gather_rows(buffers[k], data[k], rows, k, row, count, width, input.step);
+        const Index touched = blocks_of(width, (input.is_one_row ? width - 1 : column) + count);
+        input.gather_rows(buffers[k], data[k], rows, k, row, touched, width, input.step);
       }
-      span(data[arity] + row * width * out_size, in, count * width, 0);
+      span(data[arity] + at * out_size, in, count, 0);
     }
   }
 
   void run(char* const* data) const override {
     if (rows.count == 1 && !gathers && !repeats && width * cost < 2 * kTaskCost) {
       span(data[arity], data, width, 0);
-    } else if (width >= kLongRow) {
+    } else if (!joins_rows) {
       parallel_pieces<kInputs>(rows, width, cost,
                                [&](const auto& at, Index row, Index column, Index count) {
                                  long_row(data, at, row, column, count);
                                });
     } else {
-      parallel_ranges(rows.count, width * cost + 16,
-                      [&](Index begin, Index end) { short_rows(data, begin, end); });
+      constexpr Index kGrain = 64;
+      const Index total = rows.count * width;
+      parallel_ranges(blocks_of(kGrain, total), kGrain * (cost + 16.0 / width),
+                      [&](Index begin, Index end) {
+                        short_rows(data, begin * kGrain, smaller(end * kGrain, total));
+                      });
     }
   }
 };

@@ -51,6 +51,34 @@ struct FewRows : Matmul<Wide<B>> {
   }
 };
 
+// Products of a few terms in all, which take less time than finding a tile for them.
+template <class A>
+struct Tiny : Matmul<A> {
+  using Base = Matmul<A>;
+  using Base::Base, Base::a, Base::b, Base::c, Base::rows, Base::columns, Base::depth;
+
+  void run(char* const* data) const override {
+    parallel_rows<3>(this->batches, 8.0 * rows * columns * depth, [&](const auto& at, Index) {
+      const Matrix<A> left{as<A>(data[0]) + at[0], a.down, a.across},
+          right{as<A>(data[1]) + at[1], b.down, b.across},
+          out{as<A>(data[2]) + at[2], c.down, c.across};
+      for (Index row = 0; row < rows; ++row) {
+        for (Index column = 0; column < columns; ++column) {
+          A total = 0;
+          TP_ROLLED for (Index k = 0; k < depth; ++k) total +=
+              *left.at(row, k) * *right.at(k, column);
+          *out.at(row, column) = total;
+        }
+      }
+    });
+  }
+};
+
+Kernel* tiny(const Request& request) {
+  return request.dtype("dtype") == DType::F32 ? plain<Tiny<float>>(request)
+                                              : plain<Tiny<double>>(request);
+}
+
 Kernel* packed(const Request& request) {
   switch (request.dtype("dtype")) {
     case DType::F32: return new Packed<float>(request);
@@ -69,6 +97,7 @@ Kernel* few_rows(const Request& request) {
 }  // namespace
 
 extern const KernelEntry matmul_kernels[] = {{"matmul_packed", packed},
+                                             {"matmul_tiny", tiny},
                                              {"matmul_few_rows_dot", few_rows<true>},
                                              {"matmul_few_rows_outer", few_rows<false>},
                                              {}};

@@ -112,8 +112,10 @@ struct Packed : Matmul<A> {
   using Base::a, Base::b, Base::c, Base::rows, Base::columns, Base::depth, Base::batches;
   using typename Base::Piece;
   static constexpr Index kPanel = kTileColumns<A>;
-  static constexpr Index kBlockBytes = (kVectorBytes == 64 ? 384 : 256) << 10;
-  static constexpr Index kMostWords = 2048 / sizeof(A);
+  static constexpr Index kBlockBytes = (kVectorBytes == 64 ? 432 : 256) << 10;
+  static constexpr Index kMostWords = (kVectorBytes == 64 ? 3072 : 2048) / sizeof(A);
+  // Pieces begin at multiples of this many columns. A part of a panel is nearly as fast as a whole.
+  static constexpr Index kColumnUnit = kPanel < 16 ? kPanel : 16;
   static constexpr Index kBandRows = 8 * kTileRows;
 
   explicit Packed(const Request& r) : Base(r) {}
@@ -128,6 +130,10 @@ struct Packed : Matmul<A> {
     // Where rows of b are dense, a few whole ones are read at a time, and not a strip of each.
     const Index together = b.across == 1 ? 8 : count;
     for (Index k = 0; k < count; k += together) {
+      // The runs are too short for the hardware to learn where the next begins.
+      for (Index later = k + 2 * together; later < smaller(k + 3 * together, count); ++later) {
+        for (Index at = 0; at < width * b.size; at += 64) prefetch(b.at(source, later, 0), at);
+      }
       for (Index column = 0; column < width; column += kPanel) {
         feed.pack_right(block + column * words + k / Feed::kTerms * kPanel, b.at(source, k, column),
                         smaller(together, count - k), smaller(kPanel, width - column));
@@ -190,7 +196,8 @@ struct Packed : Matmul<A> {
   }
 
   // Shrinks the pieces until they share out evenly. Narrower ones read a again and shorter ones
-  // pack b again, so the longer side is cut.
+  // pack b again, so the longer side is cut. Whole rows also stay with the thread that has them in
+  // the ops before and after.
   void balance(Index& height, Index& width) const {
     const auto next_smaller = [](Index size, Index total, Index unit) {
       return smaller(size - unit, rounded_up(blocks_of(blocks_of(size, total) + 1, total), unit));
@@ -199,8 +206,9 @@ struct Packed : Matmul<A> {
       const Index pieces = batches.count * blocks_of(height, rows) * blocks_of(width, columns);
       if (pieces % threads == 0 || pieces >= 8 * threads) return;
       const bool can_shorten = height > 4 * kTileRows;
-      if (width > kPanel && (!can_shorten || (4 * width >= height && columns >= 4 * kPanel))) {
-        width = next_smaller(width, columns, kPanel);
+      const bool is_wide = (height < 512 ? 4 * width : width) >= height && columns >= 4 * kPanel;
+      if (width > kPanel && (!can_shorten || is_wide)) {
+        width = larger(kPanel, next_smaller(width, columns, kColumnUnit));
       } else if (can_shorten) {
         height = next_smaller(height, rows, kTileRows);
       } else {
@@ -216,12 +224,12 @@ struct Packed : Matmul<A> {
     Index width = even_blocks(columns, fitting, kPanel);
     Index height = even_blocks(rows, c.is_ready() ? 4096 : 768, kTileRows);
     balance(height, width);
+    const Index room = rounded_up(width, kPanel);
     const Index totals =
-        c.is_ready() ? 0 : (depth > words * Feed::kTerms ? height : kTileRows) * width;
+        c.is_ready() ? 0 : (depth > words * Feed::kTerms ? height : kTileRows) * room;
     const double cost = (smaller(height, rows) / 16.0 + 1) * smaller(width, columns) * depth + 256;
-    this->each_piece(
-        data, height, width, cost, words * width + kBandRows * (words + 16) + totals,
-        [&](const Piece& piece, A* area) { compute(feed, piece, area, width, words); });
+    this->each_piece(data, height, width, cost, words * room + kBandRows * (words + 16) + totals,
+                     [&](const Piece& piece, A* area) { compute(feed, piece, area, room, words); });
   }
 
   void run(char* const* data) const override { run_with(Widening{a, b}, data); }

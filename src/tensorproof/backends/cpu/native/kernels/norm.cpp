@@ -44,6 +44,7 @@ struct Norm : Kernel {
     const Index next_row = length * sizeof(T);
     each_vector<A>(count, [&](Index at, auto n) TP_LAMBDA {
       prefetch(x + at, next_row);
+      fetch_ahead(out + at);
       Vec<A> y = (load(x + at, n) - m.mean) * m.scale;
       if (weight) y *= load(weight + at, n);
       if (bias) y += load(bias + at, n);

@@ -21,6 +21,8 @@ TP_INLINE std::uint64_t ascending_key(T element) {
 
 // Up to here, counting each entry's rank beats a sort, whose branches cannot be predicted.
 constexpr Index kMostCounted = 4 * kVectorBytes;
+// Up to here, a vector would wait longer for the keys just stored than the counting takes.
+constexpr Index kFewEntries = 4;
 
 // Sorts by key, and keeps the order of equal keys.
 void sort_by_counting(Ranked* entries, Index count) {
@@ -48,6 +50,16 @@ void sort_by_counting(Ranked* entries, Index count) {
 
 // For entries in order of position, with as much room again behind them.
 const Ranked* in_order(Ranked* entries, Index count) {
+  if (count <= kFewEntries) {
+    Ranked* const sorted = entries + count;
+    for (Index i = 0; i < count; ++i) {
+      Index rank = 0;
+      TP_ROLLED for (Index j = 0; j < count; ++j) rank += entries[j].key < entries[i].key;
+      TP_ROLLED for (Index j = 0; j < i; ++j) rank += entries[j].key == entries[i].key;
+      sorted[rank] = entries[i];
+    }
+    return sorted;
+  }
   if (count > kMostCounted) return sort_by_key(entries, entries + count, count);
   sort_by_counting(entries, count);
   return entries;

@@ -1,30 +1,47 @@
-// Sums, means, products and extremes, along rows and down columns.
+// Sums, means, variances, products and extremes, along rows and down columns.
 #include "folds.h"
 
 namespace tp::TP_ISA {
 namespace {
 
-// data: input, dense output. `groups` walks the input over the kept axes; in each group `length`
-// entries, `step` apart and of `width` dense elements each, become one.
+// The sum of the squared distances from a centre.
+template <class T>
+struct Spread : Sum<T> {};
+
+// data: input, dense output, and for a spread each output's centre as A. `groups` walks the input
+// over the kept axes; in each group `length` entries, `step` apart and of `width` dense elements
+// each, become one.
 template <class T, class Fold, class Out>
 struct Reduction : Kernel {
   using A = typename Fold::Value;
   using Partial = Total<Fold>;
   static constexpr int N = kLanes<A>;
   static constexpr Fold combine{};
+  static constexpr bool kIsSpread = std::is_same_v<Fold, Spread<T>>;
 
   const Loop groups;
   const Index length, step, width;
   const bool divides;
+  const Partial divisor;
 
   explicit Reduction(const Request& r)
       : groups(r.loop("groups")),
         length(r.integer("length")),
         step(r.integer("step")),
         width(r.integer("width")),
-        divides(r.is("op", "mean")) {}
+        divides(r.has("divisor")),
+        divisor(divides ? Partial(r.real("divisor")) : 1) {}
 
-  TP_INLINE Partial finished(Partial total) const { return divides ? total / length : total; }
+  static const A* centres_from(char* const* data, Index output) {
+    return kIsSpread ? as<A>(data[2]) + output : nullptr;
+  }
+
+  template <class Centre>
+  static TP_INLINE Vec<A> squared_distance(Vec<A> x, Centre centre) {
+    return (x - centre) * (x - centre);
+  }
+
+  TP_INLINE Partial finished(Partial total) const { return divides ? total / divisor : total; }
 
   // `partials` is [groups, segments, width].
   void join_segments(Out* out, Partial* partials, Index segments) const {
@@ -48,19 +65,29 @@ struct Reduction : Kernel {
 template <class T, class Fold, class Out>
 struct Rows : Reduction<T, Fold, Out> {
   using Base = Reduction<T, Fold, Out>;
-  using Base::Base, Base::groups, Base::length, Base::N;
+  using Base::Base, Base::groups, Base::length, Base::N, Base::kIsSpread, Base::centres_from;
   using typename Base::A, typename Base::Partial;
 
-  static TP_NOINLINE Partial long_row(const T* x, Index count) { return fold_row<Fold>(x, count); }
+  static TP_NOINLINE Partial long_row(const T* x, Index count, const A* centre) {
+    if constexpr (kIsSpread) {
+      return fold_terms<Fold>(count, [x, centre = *centre](Index at, auto n) TP_LAMBDA {
+        return Base::squared_distance(load(x + at, n), centre);
+      });
+    } else {
+      return fold_row<Fold>(x, count);
+    }
+  }
 
-  void short_rows(const T* x, Out* out) const {
+  void short_rows(const T* x, Out* out, const A* centres) const {
     parallel_row_groups<N>(
         x, groups, length + 8.0, [&](const T* const* rows, Index first, int count) {
-          const Vec<A> totals = fold_together<Fold>(
-              count, length,
-              [&](int row, Index at, auto n) TP_LAMBDA { return load_as<A>(rows[row] + at, n); });
+          const Vec<A> totals =
+              fold_together<Fold>(count, length, [&](int row, Index at, auto n) TP_LAMBDA {
+                const Vec<A> term = load_as<A>(rows[row] + at, n);
+                return kIsSpread ? Base::squared_distance(term, centres[first + row]) : term;
+              });
           A results[N];
-          write(results, this->divides ? totals / A(length) : totals);
+          write(results, this->divides ? totals / A(this->divisor) : totals);
           cast_run(out + first, results, count);
         });
   }
@@ -68,12 +95,12 @@ struct Rows : Reduction<T, Fold, Out> {
   void run(char* const* data) const override {
     const T* x = as<T>(data[0]);
     Out* out = as<Out>(data[1]);
-    if (length <= kShortRow) return short_rows(x, out);
+    if (length <= kShortRow) return short_rows(x, out, centres_from(data, 0));
     const Index piece = segment_length(groups.count, length, 16384);
     const Index segments = blocks_of(piece, length);
     if (segments == 1) {
       return parallel_rows<1>(groups, length / 2.0, [&](const auto& at, Index row) {
-        out[row] = cast<Out>(this->finished(long_row(x + at[0], length)));
+        out[row] = cast<Out>(this->finished(long_row(x + at[0], length, centres_from(data, row))));
       });
     }
     const Block memory(groups.count * segments * sizeof(Partial));
@@ -82,7 +109,7 @@ struct Rows : Reduction<T, Fold, Out> {
       for (Index i = begin; i < end; ++i) {
         const Index start = i % segments * piece;
         partials[i] = long_row(x + Cursor<1>(groups, i / segments)[0] + start,
-                               smaller(piece, length - start));
+                               smaller(piece, length - start), centres_from(data, i / segments));
       }
     });
     this->join_segments(out, partials, segments);
@@ -92,57 +119,67 @@ struct Rows : Reduction<T, Fold, Out> {
 template <class T, class Fold, class Out>
 struct Columns : Reduction<T, Fold, Out> {
   using Base = Reduction<T, Fold, Out>;
-  using Base::Base, Base::groups, Base::length, Base::step, Base::width, Base::N, Base::combine;
+  using Base::Base, Base::groups, Base::length, Base::step, Base::width, Base::N, Base::combine,
+      Base::kIsSpread;
   using typename Base::A, typename Base::Partial;
 
   static constexpr Index kStrip = 2048;
   static constexpr Index kRowsPerBlock = 64;
 
   // Memory is read along its rows, four at a time, into totals that stay in the first cache.
-  static TP_NOINLINE void fold_block(A* block, const T* x, Index rows, Index columns, Index step) {
+  static TP_NOINLINE void fold_block(A* block, const T* x, Index rows, Index columns, Index step,
+                                     const A* centres) {
+    const auto term_at = [&](Index row, Index at, auto n) TP_LAMBDA {
+      const Vec<A> term = load_as<A>(x + row * step + at, n);
+      return kIsSpread ? Base::squared_distance(term, read<Vec<A>>(centres + at, n)) : term;
+    };
     for (Index at = 0; at < columns; at += N) write(block + at, splat(Fold::kIdentity));
     Index row = 0;
     for (; row + 4 <= rows; row += 4) {
       each_vector<A>(columns, [&](Index at, auto n) TP_LAMBDA {
-        const auto term = [&](int i) TP_LAMBDA { return load_as<A>(x + (row + i) * step + at, n); };
+        const auto term = [&](int i) TP_LAMBDA { return term_at(row + i, at, n); };
         const Vec<A> four = combine(combine(term(0), term(1)), combine(term(2), term(3)));
         write(block + at, combine(read<Vec<A>>(block + at), four));
       });
     }
     for (; row < rows; ++row) {
       each_vector<A>(columns, [&](Index at, auto n) TP_LAMBDA {
-        write(block + at, combine(read<Vec<A>>(block + at), load_as<A>(x + row * step + at, n)));
+        write(block + at, combine(read<Vec<A>>(block + at), term_at(row, at, n)));
       });
     }
   }
 
   static TP_NOINLINE void fold_into(Partial* __restrict totals, const T* x, Index rows,
-                                    Index columns, Index step) {
+                                    Index columns, Index step, const A* centres) {
     alignas(64) A block[kStrip];
     for (Index row = 0; row < rows; row += kRowsPerBlock) {
-      fold_block(block, x + row * step, smaller(kRowsPerBlock, rows - row), columns, step);
+      fold_block(block, x + row * step, smaller(kRowsPerBlock, rows - row), columns, step, centres);
       for (Index i = 0; i < columns; ++i) totals[i] = combine(totals[i], Partial(block[i]));
     }
   }
 
-  TP_NOINLINE void fold_strip(Partial* totals, const T* x, Index rows, Index columns) const {
+  TP_NOINLINE void fold_strip(Partial* totals, const T* x, Index rows, Index columns,
+                              const A* centres) const {
     // Narrow rows that follow each other are taken N at a time as one, which fills every lane.
     const Index joined = step == columns && columns <= kStrip / 32 && rows >= 4 * N ? N : 1;
     const Index whole = rows / joined;
     for (Index i = 0; i < joined * columns; ++i) totals[i] = Fold::kIdentity;
-    fold_into(totals, x, whole, joined * columns, joined * step);
+    alignas(64) A repeated[kIsSpread ? kStrip : 1];
+    for (Index i = 0; kIsSpread && i < joined; ++i)
+      std::memcpy(repeated + i * columns, centres, columns * sizeof(A));
+    fold_into(totals, x, whole, joined * columns, joined * step, repeated);
     for (Index i = joined * columns - 1; i >= columns; --i)
       totals[i - columns] = combine(totals[i - columns], totals[i]);
     if (rows % joined != 0)
-      fold_into(totals, x + whole * joined * step, rows % joined, columns, step);
+      fold_into(totals, x + whole * joined * step, rows % joined, columns, step, centres);
   }
 
   // One block needs no wider totals.
-  void fold_short_strip(Out* out, const T* x, Index columns) const {
+  void fold_short_strip(Out* out, const T* x, Index columns, const A* centres) const {
     alignas(64) A block[kStrip];
-    fold_block(block, x, length, columns, step);
+    fold_block(block, x, length, columns, step, centres);
     if (this->divides) {
-      for (Index i = 0; i < columns; ++i) block[i] /= A(length);
+      for (Index i = 0; i < columns; ++i) block[i] /= A(this->divisor);
     }
     cast_run(out, block, columns);
   }
@@ -162,11 +199,12 @@ struct Columns : Reduction<T, Fold, Out> {
         const Index column = i % strips * kStrip, columns = smaller(kStrip, width - column);
         const Index part = i / strips, start = part % segments * piece;
         const T* x = as<T>(data[0]) + Cursor<1>(groups, part / segments)[0] + start * step + column;
+        const A* centres = Base::centres_from(data, part / segments * width + column);
         if (length <= kRowsPerBlock) {
-          fold_short_strip(out + part * width + column, x, columns);
+          fold_short_strip(out + part * width + column, x, columns, centres);
           continue;
         }
-        fold_strip(whole, x, smaller(piece, length - start), columns);
+        fold_strip(whole, x, smaller(piece, length - start), columns, centres);
         if (segments == 1) {
           this->finish(out + part * width + column, whole, columns);
         } else {
@@ -186,6 +224,10 @@ Kernel* reduction(const Request& request) {
     if (request.is("op", "max")) return new K<T, Maximum<T>, T>(request);
     if (request.is("op", "min")) return new K<T, Minimum<T>, T>(request);
     if (request.is("op", "prod")) return new K<T, Product<T>, Grown>(request);
+    if constexpr (kIsFloat<T>) {
+      if (request.is("op", "var")) return new K<T, Spread<T>, T>(request);
+      if (request.is("op", "unrounded_mean")) return new K<T, Sum<T>, Wide<T>>(request);
+    }
     return new K<T, Sum<T>, Grown>(request);
   });
 }

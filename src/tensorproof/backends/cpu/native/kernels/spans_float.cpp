@@ -6,16 +6,28 @@
 namespace tp::TP_ISA {
 namespace {
 
-// An op is a struct with a function of two vectors; a unary one ignores the second.
+// Both give NaN if either operand is.
+template <class V>
+TP_INLINE V maximum(V a, V b) {
+  return a != a ? a : larger(a, b);
+}
+template <class V>
+TP_INLINE V minimum(V a, V b) {
+  return a != a ? a : smaller(a, b);
+}
+
+// An op is a struct with a function of three vectors, of which it uses the first `kArity`.
 template <class T, class Op>
 void span(char* out, char* const* in, Index count, unsigned repeats) {
   using V = Vec<Wide<T>>;
   constexpr int N = kLanes<Wide<T>>, kTogether = 4;
-  const T *const a = as<T>(in[0]), *const b = as<T>(in[1]);
-  const Index a_moves = repeats & 1 ? 0 : -1, b_moves = repeats & 2 ? 0 : -1;
+  const T *const a = as<T>(in[0]), *const b = as<T>(in[1]), *const c = as<T>(in[2]);
+  const Index a_moves = repeats & 1 ? 0 : -1, b_moves = repeats & 2 ? 0 : -1,
+              c_moves = repeats & 4 ? 0 : -1;
   const auto compute = [&](Index at, auto n) TP_LAMBDA {
     const V first = load(a + (at & a_moves), n);
-    return Op::apply(first, Op::kIsBinary ? load(b + (at & b_moves), n) : first);
+    return Op::apply(first, Op::kArity > 1 ? load(b + (at & b_moves), n) : first,
+                     Op::kArity > 2 ? load(c + (at & c_moves), n) : first);
   };
   using Result = decltype(compute(0, Full{}));
   constexpr bool kIsTest = !std::is_same_v<Result, V>;
@@ -28,6 +40,9 @@ void span(char* out, char* const* in, Index count, unsigned repeats) {
   // A function is one long chain of operations, and only several at once keep the processor busy.
   if constexpr (!Op::kIsBulky && sizeof(T) <= 4) {
     for (; at + kTogether * N <= count; at += kTogether * N) {
+      constexpr int kBytes = kTogether * N * sizeof(T);
+      fetch_ahead<kBytes>(a + (at & a_moves));
+      fetch_ahead<kTogether * N * sizeof(*results)>(results + at);
       Result several[kTogether];
       TP_UNROLL for (int i = 0; i < kTogether; ++i) several[i] = compute(at + i * N, Full{});
       TP_UNROLL for (int i = 0; i < kTogether; ++i) put(at + i * N, several[i], Full{});
@@ -37,18 +52,20 @@ void span(char* out, char* const* in, Index count, unsigned repeats) {
                        [&](Index i, auto n) TP_LAMBDA { put(at + i, compute(at + i, n), n); });
 }
 
-#define TP_OP(name, binary, bulky, expression)                                      \
-  if (request.is("op", name)) {                                                     \
-    struct Op {                                                                     \
-      enum { kIsBinary = binary, kIsBulky = bulky };                                \
-      static TP_INLINE auto apply(V a, [[maybe_unused]] V b) { return expression; } \
-    };                                                                              \
-    return span<T, Op>;                                                             \
+#define TP_OP(name, arity, bulky, expression)                                        \
+  if (request.is("op", name)) {                                                      \
+    struct Op {                                                                      \
+      enum { kArity = arity, kIsBulky = bulky };                                     \
+      static TP_INLINE auto apply(V a, [[maybe_unused]] V b, [[maybe_unused]] V c) { \
+        return expression;                                                           \
+      }                                                                              \
+    };                                                                               \
+    return span<T, Op>;                                                              \
   }
-#define TP_UNARY(name, expression) TP_OP(name, false, false, expression)
+#define TP_UNARY(name, expression) TP_OP(name, 1, false, expression)
 // For an op that calls the C library for some lanes, and is too much code to unroll.
-#define TP_BULKY(name, binary, expression) TP_OP(name, binary, true, expression)
-#define TP_BINARY(name, expression) TP_OP(name, true, false, expression)
+#define TP_BULKY(name, arity, expression) TP_OP(name, arity, true, expression)
+#define TP_BINARY(name, expression) TP_OP(name, 2, false, expression)
 
 template <class T>
 Span find(const Request& request) {
@@ -58,11 +75,12 @@ Span find(const Request& request) {
   TP_BINARY("subtract", a - b)
   TP_BINARY("multiply", a * b)
   TP_BINARY("divide", a / b)
-  TP_BULKY("floor_divide", true, floored_division(a, b).quotient)
-  TP_BULKY("remainder", true, floored_division(a, b).remainder)
-  TP_BULKY("pow", true, any(b != 2) ? (b == 2 ? a * a : power(a, b)) : a * a)
-  TP_BINARY("maximum", a != a ? a : larger(a, b))
-  TP_BINARY("minimum", a != a ? a : smaller(a, b))
+  TP_BULKY("floor_divide", 2, floored_division(a, b).quotient)
+  TP_BULKY("remainder", 2, floored_division(a, b).remainder)
+  TP_BULKY("pow", 2, any_power(a, b))
+  TP_BINARY("maximum", maximum(a, b))
+  TP_BINARY("minimum", minimum(a, b))
+  TP_OP("clip", 3, false, minimum(maximum(a, b), c))
   TP_BINARY("equal", a == b)
   TP_BINARY("not_equal", a != b)
   TP_BINARY("less", a < b)
@@ -79,8 +97,8 @@ Span find(const Request& request) {
   TP_UNARY("log1p", log1p(a))
   TP_UNARY("sqrt", sqrt(a))
   TP_UNARY("rsqrt", 1 / sqrt(a))
-  TP_BULKY("sin", false, sin(a))
-  TP_BULKY("cos", false, cos(a))
+  TP_BULKY("sin", 1, sin(a))
+  TP_BULKY("cos", 1, cos(a))
   TP_UNARY("tanh", tanh(a))
   TP_UNARY("erf", erf(a))
   TP_UNARY("relu", larger(V{}, a))

@@ -58,7 +58,8 @@ TP_INLINE F64 power(F64 a, F64 b) {
                    b);
 }
 
-TP_INLINE F32 power(F32 a, F32 b) {
+// Only the lanes whose bits are set in `wanted` count.
+TP_INLINE F32 power_by_series(F32 a, F32 b, unsigned wanted) {
   // a = 2^e * m, and log2(m) by the series of atanh((m - 1) / (m + 1)).
   const I32 e = (I32)((U32)a - 0x3f3504f3) >> 23;
   const auto m = convert<double>((F32)((U32)a - ((U32)e << 23)));
@@ -74,13 +75,41 @@ TP_INLINE F32 power(F32 a, F32 b) {
                          shifted);
   const unsigned ordinary = lane_bits(a >= 0x1p-126f) & lane_bits(a < kInfinity<float>) &
                             lane_bits(magnitude(rough) < 200);
-  // A whole power must come out exact where it can, which only the library promises.
-  unsigned others = (~ordinary | lane_bits(b == nearest_whole(b))) & ((1u << kLanes<float>)-1);
+  // A whole power must come out exact where it can, which the series does not promise.
+  unsigned others = (~ordinary | lane_bits(b == nearest_whole(b))) & wanted;
   for (; others != 0; others &= others - 1) {
     const int i = __builtin_ctz(others);
     result[i] = a[i] == 1 || b[i] == 0 ? 1 : __builtin_powf(a[i], b[i]);
   }
   return result;
+}
+
+// For whole b. In float64, so that the one rounding that shows is the last.
+TP_INLINE F32 power_by_squaring(F32 a, F32 b) {
+  auto square = convert<double>(a), product = convert<double>(splat(1.0f));
+  for (I32 bits = convert<std::int32_t>(magnitude(b)); any(bits != 0); bits >>= 1) {
+    const auto taken = convert<std::int64_t>(-(bits & 1));
+    using Bits = std::remove_const_t<decltype(taken)>;
+    product = decltype(product)((Bits(product * square) & taken) | (Bits(product) & ~taken));
+    square *= square;
+  }
+  const F32 result = convert<float>(product);
+  return any(b < 0) ? (b < 0 ? convert<float>(1 / product) : result) : result;
+}
+
+TP_INLINE F32 power(F32 a, F32 b) {
+  const F32 whole = magnitude(b) <= 1024 ? nearest_whole(b) : F32{};
+  const F32 result = power_by_squaring(a, b == whole ? b : F32{});
+  const unsigned others = lane_bits(b != whole);
+  return others ? (b == whole ? result : power_by_series(a, b, others)) : result;
+}
+
+// Squares and cubes, which are most of the uses, take no more than their products.
+template <class V>
+TP_INLINE V any_power(V a, V b) {
+  const V low = b == 2 ? a * a : a * a * a;
+  const auto is_low = (b == 2) | (b == 3);
+  return any(~is_low) ? (is_low ? low : power(a, b)) : low;
 }
 
 }  // namespace tp::TP_ISA

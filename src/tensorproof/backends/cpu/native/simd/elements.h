@@ -198,8 +198,10 @@ TP_INLINE To cast(From value) {
 template <class To, class From>
 void cast_run(To* __restrict to, const From* __restrict from, Index count) {
   if constexpr (kIsFloat<To> && kIsFloat<From> && sizeof(To) <= 4 && sizeof(From) <= 4) {
-    each_vector_unrolled<float>(
-        count, [&](Index at, auto n) TP_LAMBDA { store(to + at, load(from + at, n), n); });
+    each_vector_unrolled<float>(count, [&](Index at, auto n) TP_LAMBDA {
+      if constexpr (kVectorBytes >= 32) fetch_ahead(to + at);
+      store(to + at, load(from + at, n), n);
+    });
   } else if constexpr (kIsShortFloat<To> || kIsShortFloat<From>) {
     constexpr Index kChunk = 256;
     float between[kChunk];

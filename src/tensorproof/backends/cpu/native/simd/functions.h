@@ -42,14 +42,24 @@ TP_INLINE F32 times_power_of_two(F32 x, F32 shifted) {
 
 // For x that is at most 89, or NaN.
 TP_INLINE F32 exp_of_small(F32 x) {
-  x = larger(splat(-104.5f), x);
+  // Below this the result rounds to zero. Intel's cores take over a hundred cycles to underflow, so
+  // those lanes, which every masked score gives, are zeroed beforehand.
+  constexpr float kLowest = -104.0f;
+#if !defined(__AVX512F__)
+  const auto vanishes = x < kLowest;
+  x = larger(splat(kLowest), x);
+#endif
   const F32 shifted = multiply_add(x, splat(1.44269502f), splat(kRounder));
   const F32 n = shifted - kRounder;
   // ln 2 in two parts, the first so short that its product with n is exact.
   const F32 r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
-  return times_power_of_two(polynomial(r, 1.0f, 1.0f, 0.49999994f, 0.166665211f, 0.0416682661f,
-                                       0.0083686756f, 0.00138207397f),
-                            shifted);
+  const F32 mantissa = polynomial(r, 1.0f, 1.0f, 0.49999994f, 0.166665211f, 0.0416682661f,
+                                  0.0083686756f, 0.00138207397f);
+#if defined(__AVX512F__)
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(kLowest), _CMP_NLT_UQ), mantissa, n);
+#else
+  return times_power_of_two(vanishes ? F32{} : mantissa, shifted);
+#endif
 }
 TP_INLINE F32 exp(F32 x) { return exp_of_small(smaller(splat(89.0f), x)); }
 
