@@ -129,6 +129,30 @@ def test_variables_carry_state_from_replay_to_replay(device):
         before.tolist()
 
 
+@pytest.mark.parametrize("use", ["plain", "keeps the old", "returns the new", "swaps", "turns"])
+def test_an_adamw_step_replays_exactly_whatever_is_done_with_its_results(use):
+    def run(wrap):
+        weight, first, second, old = (tp.Variable(noise((9, 9), "cpu", n) ** 2) for n in range(4))
+
+        def step(gradient):
+            moved = list(tp.adamw(weight.value, gradient, first.value, second.value, 0.1, 3))
+            if use == "keeps the old":
+                old.assign(weight.value)
+            elif use == "swaps":
+                moved[:2] = moved[1], moved[0]
+            elif use == "turns":
+                moved[0] = moved[0].T
+            for variable, value in zip((weight, first, second), moved, strict=True):
+                variable.assign(value)
+            return moved[0] if use == "returns the new" else gradient
+
+        step = wrap(step)
+        returned = [step(noise((9, 9), "cpu", seed)) for seed in range(4)]
+        return [*returned, *(variable.value for variable in (weight, first, second, old))]
+
+    assert all(map(same_bits, run(tp.capture), run(lambda step: step)))
+
+
 def test_a_returned_view_of_a_variable_expires_with_the_next_write(device):
     total = tp.Variable(tp.zeros(3, device=device))
 

@@ -1,6 +1,7 @@
 """Joins a recording's native programs into one, which runs in a single call."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -34,6 +35,35 @@ def _views_to_outputs(recording: Recording, roots: Sequence[int]) -> Replay:
     return step_by_step(rest)
 
 
+def _updates_in_place(recording: Recording) -> Iterator[tuple[int, int, int]]:
+    """Where AdamW's result only replaces the Variable that it came from, it can be made there.
+
+    Gives the number of the `write` that is then needless, the result, and the Variable's contents.
+    """
+    roots, steps = recording.roots, recording.steps
+    working = [i for i, step in enumerate(steps) if _program_of(step)]
+    readers = Counter(roots[value] for i in working for value in steps[i].operands)
+    readers.update(roots[value] for value in recording.outputs)
+    for place, i in enumerate(working):
+        if steps[i].plan.call.op != "adamw":
+            continue
+        (parameter, _, *moments), results = steps[i].operands[:4], steps[i].results
+        sources = dict(zip(results, (parameter, *moments), strict=True))
+        if len(set(sources.values())) < len(sources):
+            continue
+        for later in working[place + 1 : place + 1 + len(results)]:
+            write = steps[later]
+            if write.plan.call.op != "write":
+                break
+            (target, values, at), (whole, part, _) = write.operands, write.plan.call.operands
+            result = roots[values]
+            is_update = result in sources and sources[result] == roots[target]
+            if not (is_update and part is whole and at in recording.constants):
+                break
+            if readers[result] == 1:
+                yield later, result, roots[target]
+
+
 def native_replay(recording: Recording, device: str) -> Replay | None:
     """None if a step has no native kernel, as one on an empty tensor has not."""
     working = []
@@ -58,6 +88,10 @@ def native_replay(recording: Recording, device: str) -> Replay | None:
     offsets, nbytes = placement.pack(inside.items(), _CACHE_LINE)
     arena = joined.add_buffer([nbytes], np.dtype(np.uint8))
     places |= {name: (arena, offset) for name, offset in offsets.items()}
+    needless = set()
+    for write, result, contents in _updates_in_place(recording):
+        needless.add(write)
+        places[result] = places[contents]
 
     shifts = placement.byte_offsets(recording)
 
@@ -67,6 +101,8 @@ def native_replay(recording: Recording, device: str) -> Replay | None:
 
     users = []
     for i, step, program in working:
+        if i in needless:
+            continue
         results = dict(zip(program.results, step.results, strict=True))
         slots = [place_of(value) for value in step.operands]
         slots += [place_of(results[s]) if s in results else places[i, s] for s in program.buffers]

@@ -104,7 +104,7 @@ class Trainer:
                 sums = self._captured_gradient(ids, targets, weight, sums)
             assert sums is not None, "a step has a batch for each rank"
             gradient = self.ranks.add_tensors(sums[1])
-            norm_tensor = self._captured_norm(gradient)
+            norm_tensor = self._captured_norm(*gradient.values())
             loss = self.ranks.add_numbers(float(sums[0].item())) / tokens
             norm = float(norm_tensor.item()) / self.loss_scale
             if math.isfinite(loss) and math.isfinite(norm):
@@ -113,7 +113,9 @@ class Trainer:
                 what = "gradient" if math.isfinite(loss) else "loss"
                 self._diverged(
                     f"the {what} of step {self.steps_taken + 1}",
-                    lambda: [_norm(self._gradient(*pair, weight, None)[1]) for pair in own],  # noqa: B023
+                    lambda: [
+                        _norm(*self._gradient(*pair, weight, None)[1].values()) for pair in own
+                    ],  # noqa: B023
                 )
             self.loss_scale /= 2  # The step is tried again, so that no batch goes unlearnt.
 
@@ -122,7 +124,8 @@ class Trainer:
         rate, clip = self.recipe.rate_after(self.steps_taken), self.recipe.clip
         shrink = min(1, clip / (norm + 1e-6)) if clip else 1
         numbers = (rate, self.steps_taken + 1, shrink / self.loss_scale)
-        self._captured_update(gradient, *map(self._scalar, numbers))
+        # Bare tensors are the quickest arguments for a captured function.
+        self._captured_update(*map(self._scalar, numbers), *(gradient[n] for n in self._weights))
         self.steps_taken += 1
         if self.is_scaled and self.steps_taken % LOSS_SCALE_PERIOD == 0:
             self.loss_scale = min(2 * self.loss_scale, LARGEST_LOSS_SCALE)
@@ -208,14 +211,14 @@ class Trainer:
         return before[0] + loss, {name: before[1][name] + g for name, g in gradient.items()}
 
     def _update(
-        self, gradient: Tensors, rate: tp.Tensor, step: tp.Tensor, scale: tp.Tensor
+        self, rate: tp.Tensor, step: tp.Tensor, scale: tp.Tensor, *gradient: tp.Tensor
     ) -> None:
         recipe = self.recipe
-        for name, weight in self._weights.items():
+        for (name, weight), slope in zip(self._weights.items(), gradient, strict=True):
             first, second = self._first[name], self._second[name]
             moved = tp.adamw(
                 weight.value,
-                gradient[name],
+                slope,
                 first.value,
                 second.value,
                 rate,
@@ -230,6 +233,6 @@ class Trainer:
 
 
 @tp.layer("gradient norm")
-def _norm(gradient: Tensors) -> tp.Tensor:
-    flat = (tp.reshape(part, (part.size,)) for part in gradient.values())
+def _norm(*gradient: tp.Tensor) -> tp.Tensor:
+    flat = (tp.reshape(part, (part.size,)) for part in gradient)
     return tp.sqrt(reduce(tp.add, (part @ part for part in flat)))
