@@ -5,6 +5,7 @@ python checks/generation.py {sampling,forcing,length} [MODEL] [--device D]
 
 import argparse
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -41,6 +42,7 @@ SETTINGS: list[dict[str, Any]] = [
     {"temperature": 3, "top_p": 0.9},
 ]
 LENGTH, PARTS = 2000, 4
+LEAST_GAIN, MOST_GROWTH = 1.5, 1.25
 
 
 def median_seconds(work: Callable[[], object], times: int) -> float:
@@ -76,6 +78,8 @@ def forcing(model: Model) -> None:
     rounds = [(median_seconds(write, 1), median_seconds(write_singly, 1)) for _ in range(7)]
     together, singly = map(statistics.median, zip(*rounds, strict=True))
     print(f"{together * 1e3:.0f} ms against {singly * 1e3:.0f} ms: {singly / together:.2f}x")
+    if not same or singly < LEAST_GAIN * together:
+        sys.exit(f"The text must be the same, and come {LEAST_GAIN} times as fast.")
 
 
 def length(model: Model) -> None:
@@ -94,11 +98,14 @@ def length(model: Model) -> None:
         for count, _ in zip(range(LENGTH + 1), run.by_token(), strict=False):
             if count % (LENGTH // PARTS) == 0:
                 marks.append((time.perf_counter() - in_model[0], in_model[0]))
-    for part, (rest, steps) in enumerate(np.diff(marks, axis=0) * PARTS / LENGTH, 1):
+    seconds = np.diff(marks, axis=0) * PARTS / LENGTH
+    for part, (rest, steps) in enumerate(seconds, 1):
         print(
             f"to token {part * LENGTH // PARTS}: {rest * 1e6:.0f} us a token for the grammar and "
             f"the draw, and {steps * 1e3:.2f} ms for the model"
         )
+    if seconds[-1, 0] > MOST_GROWTH * seconds[0, 0]:
+        sys.exit("The cost of a token grows.")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 STATUS = Path("/proc/self/status")
+PROMPT = "The river"
 
 
 def probe(name_or_folder, generations, max_tokens):
@@ -23,19 +24,28 @@ def _bytes(field):
 
 
 def _main(name, generations, max_tokens):
-    from tensorproof.models import load
+    import safetensors  # noqa: F401
+    import tokenizers  # noqa: F401
 
+    import tensorproof as tp
+    from tensorproof.models import load
+    from tensorproof.models.cache import capacity_for
+    from tensorproof.models.weights import bytes_of
+
+    tp.zeros((), device="cpu")  # which loads the native library
     interpreter = _bytes("VmRSS")
     model = load(name)
     texts, resident = [], []
     for _ in range(int(generations)):
-        texts.append(model.generate("The river", max_tokens=int(max_tokens), top_p=0.9, seed=1))
+        texts.append(model.generate(PROMPT, max_tokens=int(max_tokens), top_p=0.9, seed=1))
         resident.append(_bytes("VmRSS"))
+    config, tokens = model._gpt.config, len(model.encode(PROMPT)) + int(max_tokens)
     report = {
         "texts": texts,
         "resident": resident,
         "peak_over_interpreter": _bytes("VmHWM") - interpreter,
-        "weights": sum(p.size * p.dtype.itemsize for p in model._gpt.parameters.values()),
+        "weights": sum(map(bytes_of, model._gpt.parameters.values())),
+        "cache": 2 * 4 * config.layers * config.qkv_rows[1] * capacity_for(config, tokens, ()),
     }
     print(json.dumps(report))
 

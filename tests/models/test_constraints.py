@@ -105,6 +105,8 @@ def nested(depth):
         ({"json_schema": {"const": "a" * 2**20}}, "longer than 1,048,576"),
         ({"json_schema": {"name": "a", "schema": {"type": "null"}}}, "nothing: 'name' is no keyw"),
         ({"json_schema": {"title": "a", "Type": "null"}}, "nothing: 'Type' is no keyword"),
+        ({"json_schema": {"enum": [2**70]}}, "1180591620717411303424 does not fit 64 bits"),
+        ({"json_schema": {"items": {"minProperties": 2}}}, "could be met by repeating a key"),
         ({"json_schema": "{}"}, "must be a dict, not str"),
         ({"regex": "("}, "the regex cannot be used.*unclosed group$"),
         ({"regex": "[a&&b]"}, "the regex cannot be met"),

@@ -25,8 +25,16 @@ LARGEST_DIFFERENCE = {4: 1e-3, 2: 5e-2}
 
 
 def _plain(vocab_size: int, context: int, width: int, layers: int) -> Config:
-    sizes = {"vocab_size": vocab_size, "context": context, "width": width, "layers": layers}
-    return Config(**sizes, heads=layers, mlp_width=4 * width, activation="gelu", biases=frozenset())
+    return Config(
+        vocab_size=vocab_size,
+        context=context,
+        width=width,
+        layers=layers,
+        heads=layers,
+        mlp_width=4 * width,
+        activation="gelu",
+        biases=frozenset(),
+    )
 
 
 # Each with the rows of its batch.

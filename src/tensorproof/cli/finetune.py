@@ -32,7 +32,7 @@ def _settings(file: Path, options: dict[str, Any], store: "Store") -> dict[str, 
     from tensorproof.models.training.recipe import require_within
     from tensorproof.models.training.vocabulary import FORMATS
 
-    defaults = {
+    defaults: dict[str, Any] = {
         "format": "chat" if file.suffix.lower() in CHAT_SUFFIXES else "text",
         "held_out": 0.1,
         "context": None,

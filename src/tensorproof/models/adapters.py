@@ -120,7 +120,7 @@ class Adapter:
 
     def _check_fit(self) -> None:
         config, stored = self._config, self._stored
-        expected = {}
+        expected: dict[str, tuple[int, int]] = {}
         for known, module in self.modules.items():
             name = self.adapted.get(known, known)
             targeted = config.targets(name)

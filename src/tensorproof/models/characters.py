@@ -47,6 +47,13 @@ def character_tokenizer(characters: Iterable[str], marks: Sequence[str] = ()) ->
     return tokenizer
 
 
+def id_of(tokenizer: "Tokenizer", mark: str) -> int:
+    token = tokenizer.token_to_id(mark)
+    if token is None:
+        raise ValueError(f"the tokenizer lacks {mark}")
+    return token
+
+
 def begin_prompts_with(tokenizer: "Tokenizer", token: int) -> None:
     """A model that learnt from documents has never seen a text without the token before it."""
     from tokenizers.processors import TemplateProcessing

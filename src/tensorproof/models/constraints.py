@@ -39,6 +39,23 @@ def _one_line(message: str) -> str:
     return cause[:CAUSE_CHARACTERS] + ("..." if len(cause) > CAUSE_CHARACTERS else "")
 
 
+def _exact_integer(digits: str) -> int:
+    if not -(2**63) <= int(digits) < 2**64:
+        raise ValueError(f"the schema cannot be used: {digits[:50]} does not fit 64 bits")
+    return int(digits)
+
+
+def _refuse_counted_keys(part: dict[str, Any]) -> dict[str, Any]:
+    fewest, required = part.get("minProperties"), part.get("required")
+    named = len(required) if isinstance(required, list) else 0
+    if isinstance(fewest, int) and fewest > named + 1:
+        raise ValueError(
+            f"the schema cannot be used: minProperties {fewest} could be met by repeating a key; "
+            "name the keys as required"
+        )
+    return part
+
+
 def _schema_text(schema: object) -> str:
     if not isinstance(schema, Mapping):
         raise TypeError(f"json_schema must be a dict, not {type(schema).__name__}")
@@ -50,9 +67,12 @@ def _schema_text(schema: object) -> str:
             'which begins as in {"type": "object", "properties": ...}'
         )
     try:
-        return json.dumps(dict(schema), allow_nan=False, ensure_ascii=False)
+        text = json.dumps(dict(schema), allow_nan=False, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"the schema is not JSON: {error}") from error
+    # llguidance takes these two, and then allows text that breaks them.
+    json.loads(text, parse_int=_exact_integer, object_hook=_refuse_counted_keys)
+    return text
 
 
 def grammar_of(

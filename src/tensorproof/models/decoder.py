@@ -24,7 +24,7 @@ class _Room(NamedTuple):
 _spare: weakref.WeakKeyDictionary[GPT, tuple[tuple[int, ...], _Room]] = weakref.WeakKeyDictionary()
 
 
-def _step(gpt: GPT, cache: Cache, ids: tp.Tensor) -> tp.Tensor:
+def _step(gpt: Callable[..., tp.Tensor], cache: Cache, ids: tp.Tensor) -> tp.Tensor:
     return gpt(ids, cache, last_only=True)[:, 0]
 
 

@@ -139,11 +139,9 @@ class FolderCheckpoint(Checkpoint):
             for name, token in tokens.items()
             if name not in given
         }
-        tokenizer = self.tokenizer() if usual else None
-        known = {
-            n: t for n, t in usual.items() if tokenizer and tokenizer.token_to_id(t) is not None
-        }
-        return template._replace(special_tokens={**known, **template.special_tokens})
+        if usual and (tokenizer := self.tokenizer()):
+            usual = {n: t for n, t in usual.items() if tokenizer.token_to_id(t) is not None}
+        return template._replace(special_tokens={**usual, **template.special_tokens})
 
 
 def _tokenizer_settings(source: Source) -> dict[str, Any]:

@@ -116,9 +116,10 @@ class MicrogptCheckpoint(Checkpoint):
             raise self.meta.invalid("special_tokens", json.dumps(CHAT_TOKENS))
         self._is_chat = self.meta.values.get("special_tokens") is not None
         self._tokenizer = self._read_tokenizer()
-        self.bos = (self._tokenizer.token_to_id(characters.BOS),)
-        turn_end = self._tokenizer.token_to_id(characters.END_TURN)
-        self.eos = (*self.bos, turn_end) if self._is_chat else self.bos
+        self.bos = (characters.id_of(self._tokenizer, characters.BOS),)
+        self.eos = self.bos
+        if self._is_chat:
+            self.eos += (characters.id_of(self._tokenizer, characters.END_TURN),)
 
         self._stored: Mapping[str, StoredTensor | NDArray[Any]]
         if path := source.find(SAFETENSORS_WEIGHTS):
@@ -146,7 +147,7 @@ class MicrogptCheckpoint(Checkpoint):
             raise ValueError(f"the {TOKENIZER_FILE} of {self.name} lacks {', '.join(lacking)}")
         if (size := tokenizer.get_vocab_size()) != self.config.vocab_size:
             raise self.meta.invalid("vocab_size", f"{size}, the number of its tokens")
-        characters.begin_prompts_with(tokenizer, tokenizer.token_to_id(characters.BOS))
+        characters.begin_prompts_with(tokenizer, characters.id_of(tokenizer, characters.BOS))
         return tokenizer
 
     def _check_tensors(self) -> None:

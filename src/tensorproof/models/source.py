@@ -96,8 +96,8 @@ def find_gguf(name: Name) -> Path:
     if path.is_file():
         return path
     repository, filename = "/".join(path.parts[:2]), "/".join(path.parts[2:])
-    on_hub = isinstance(name, str) and filename and HUB_NAME.fullmatch(repository)
-    on_hub = on_hub and not Path(path.parts[0]).exists()
+    looks_remote = isinstance(name, str) and filename and HUB_NAME.fullmatch(repository)
+    on_hub = looks_remote and not Path(path.parts[0]).exists()
     if on_hub and (found := HubRepository(repository).find(filename)):
         return found
     raise FileNotFoundError(f"the file {path} does not exist")

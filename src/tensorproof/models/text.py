@@ -1,5 +1,6 @@
 """Text to token ids and back."""
 
+import codecs
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,7 +26,8 @@ def read_tokenizer(source: Source) -> "Tokenizer | None":
     merges = source.find("merges.txt") if vocab else None
     try:
         if path:
-            tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+            # As a str, the file would leave four times its size in the heap.
+            tokenizer = Tokenizer.from_buffer(path.read_bytes().removeprefix(codecs.BOM_UTF8))
         elif merges:
             tokenizer = Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
             tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

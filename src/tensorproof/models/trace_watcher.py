@@ -72,7 +72,9 @@ class _Watcher:
         self, path: tuple[str, ...], op: str, value: tp.Tensor, operands: Sequence[Any]
     ) -> tp.Tensor:
         kept = self._rounded(value)
-        place = self.places[path] = self.places.pop(path, None) or Place(kept)
+        # Put back at the end, so that the places stand in the order in which they finish.
+        place = self.places.pop(path) if path in self.places else Place(kept)
+        self.places[path] = place
         place.result = kept
         largest = float(tp.max(tp.where(tp.isfinite(value), tp.abs(value), 0)).item())
         if largest > place.largest:

@@ -110,8 +110,8 @@ def _values(cell: Cell) -> Cases:
     yield _step(cell, "eps-matters", (67,), betas=(0.85, 0.99), eps=0.25, step=1)
     for n, counter in enumerate((*INTEGERS, *FLOATS) if cell.is_plain else ("int32",)):
         rate, scale = given(FLOATS[n % 4], 0.3), given(FLOATS[n // 3], 0.7)
-        step = given(counter, 3)
-        yield _step(cell, f"{counter}-step", (19,), rate=rate, step=step, gradient_scale=scale)
+        third = given(counter, 3)
+        yield _step(cell, f"{counter}-step", (19,), rate=rate, step=third, gradient_scale=scale)
 
 
 def _contiguity(cell: Cell) -> Cases:

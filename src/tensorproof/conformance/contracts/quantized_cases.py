@@ -210,7 +210,7 @@ def _selection(
 ) -> Case:
     assert cell.index_dtype is not None
     rows = Input(cell.index_dtype, picks, index or integers(0, max(size[0] - 1, 0)))
-    return _call(cell, name, form, rows, *_matrix(cell.dtype, *size, form, **fills))
+    return _call(cell, name, form, rows, *_matrix(cell.dtype, size[0], size[1], form, **fills))
 
 
 def _select_values(cell: Cell) -> Cases:

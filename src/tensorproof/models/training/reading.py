@@ -70,7 +70,13 @@ def text_ids(text: str, tokenizer: "Tokenizer") -> NDArray[Any]:
 
 def _token_at(encoding: "Encoding", character: int) -> int:
     """The first token that begins there or later."""
-    return bisect_left(range(len(encoding)), character, key=lambda i: encoding.token_to_chars(i)[0])
+
+    def start_of(token: int) -> int:
+        span = encoding.token_to_chars(token)
+        assert span is not None, "no special token was added"
+        return span[0]
+
+    return bisect_left(range(len(encoding)), character, key=start_of)
 
 
 def require_enough(corpus: Corpus, recipe: Recipe, path: Path) -> None:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -98,8 +99,9 @@ class Vocabulary:
         first = self.special.get("bos_token", last)
         self.tokenizer.add_special_tokens([first, last])
         self.special |= {"bos_token": first, "eos_token": last}
-        characters.begin_prompts_with(self.tokenizer, self.tokenizer.token_to_id(first))
-        return self.tokenizer.token_to_id(first), self.tokenizer.token_to_id(last)
+        before, after = (characters.id_of(self.tokenizer, mark) for mark in (first, last))
+        characters.begin_prompts_with(self.tokenizer, before)
+        return before, after
 
     def text(self, text: str, context: int, held_out: float) -> Corpus:
         self.template = None
@@ -144,7 +146,7 @@ class Vocabulary:
 
     def _marked(self, messages: list[dict[str, Any]]) -> list[int]:
         """What microgpt's template gives, without rendering it."""
-        mark = self.tokenizer.token_to_id
+        mark = partial(characters.id_of, self.tokenizer)
         ids = [mark(BOS)]
         for message in messages:
             role = mark(characters.role_token(message["role"]))
