@@ -36,10 +36,15 @@ class HostRuntime(Runtime):
 
 
 @cache
-def device(**options):
-    """The name of a CUDA back end over `HostRuntime(**options)`, good in this process only."""
+def _variant(**options):
     variant = str(next(_numbers)) if options else None
     _runtimes[variant] = HostRuntime(**options)
+    return variant
+
+
+def device(**options):
+    """The name of a CUDA back end over `HostRuntime(**options)`, good in this test only."""
+    variant = _variant(**options)
     # A loaded back end stays cached, so the name goes on working while no list of devices has it.
     devices.register_device(_NAME, f"{__name__}:load", automatic=False)
     try:

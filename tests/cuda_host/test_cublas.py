@@ -84,6 +84,7 @@ def test_the_model_refuses_what_cublas_would_not_compute(second_gpu, changes, me
 def test_the_model_refuses_a_lax_math_mode_and_a_lost_workspace(monkeypatch):
     gpu = Samples()
     blas = Blas(gpu)
+    multiply(gpu, blas)
     gpu.cublas.cublasSetStream_v2(blas._handle, ctypes.c_void_p(gpu.stream))
     with pytest.raises(HostRunError, match="no workspace"):
         multiply(gpu, blas)

@@ -62,8 +62,9 @@ def test_a_step_takes_few_more_ops_than_bare_mlx(distilgpt2, evaluations):
     "settings", [{"temperature": 0}, {}, {"temperature": 0.7, "top_k": 5}], ids=str
 )
 def test_a_decoding_step_is_one_evaluation(wide_heads, settings, either):
-    steps = continue_tokens(load(wide_heads, either)._gpt, IDS, 5, Sampler(either, **settings))
-    next(steps)
+    steps = continue_tokens(load(wide_heads, either)._gpt, IDS, 7, Sampler(either, **settings))
+    for _ in ("the prefill", "the step that is recorded", "the one that builds the replay"):
+        next(steps)
 
     with pytest.MonkeyPatch.context() as patch:
         evaluations = record_evaluations(patch)

@@ -80,6 +80,16 @@ def test_after_clear_a_chat_is_a_new_one(talker):
     assert ("".join(again), again.prompt_tokens) == (answers[0], first.prompt_tokens)
 
 
+def test_a_turn_that_fails_drops_no_history(talker):
+    chat = load(talker).chat(**SHORT)
+    chat.send("a" * 90)
+    untroubled = load(talker).chat(messages=chat.messages, **SHORT)
+    with pytest.raises(ValueError, match="max_tokens"):
+        chat.send("b", regex="[a-z]{100}", max_tokens=99)
+    assert chat.dropped == 0
+    assert chat.stream("c").prompt_tokens == untroubled.stream("c").prompt_tokens
+
+
 def test_old_turns_make_way_for_a_long_answer(talker, monkeypatch):
     chat = load(talker).chat(**SHORT)
     chat.send("a" * 90)

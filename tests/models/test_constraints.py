@@ -26,6 +26,15 @@ def test_every_sample_meets_its_schema(model, schema):
         jsonschema.validate(json.loads(sample), schema, format_checker=jsonschema.FormatChecker())
 
 
+@pytest.mark.parametrize(
+    ("low", "high"), [(-(2**63), 2**63 - 1), (2**53 - 2, 2**64), (-(2**70), 2 - 2**53)]
+)
+def test_bounds_past_float64s_integers_still_hold(model, low, high):
+    schema = {"type": "integer", "minimum": low, "maximum": high}
+    texts = model.generate([""] * 4, json_schema=schema, temperature=1.5, seed=0)
+    assert all(low <= int(sample) <= high for sample in texts)
+
+
 def test_separators_are_fixed_unless_they_are_freed(model):
     schema = record(a={"const": [1, 2]}, b={"type": "boolean"})
     run = model.stream("", json_schema=schema, seed=0)
@@ -105,7 +114,11 @@ def nested(depth):
         ({"json_schema": {"const": "a" * 2**20}}, "longer than 1,048,576"),
         ({"json_schema": {"name": "a", "schema": {"type": "null"}}}, "nothing: 'name' is no keyw"),
         ({"json_schema": {"title": "a", "Type": "null"}}, "nothing: 'Type' is no keyword"),
-        ({"json_schema": {"enum": [2**70]}}, "1180591620717411303424 does not fit 64 bits"),
+        ({"json_schema": {"enum": [2**70]}}, "1180591620717411303424 lies beyond 2"),
+        ({"json_schema": {"const": {"maximum": 2**53 + 1}}}, "9007199254740993 lies beyond 2"),
+        ({"json_schema": {"minimum": 10**18 + 1}}, "1000000000000000001 lies beyond 2"),
+        ({"json_schema": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"json_schema": nested(400)}, "recursion"),
         ({"json_schema": {"items": {"minProperties": 2}}}, "could be met by repeating a key"),
         ({"json_schema": "{}"}, "must be a dict, not str"),
         ({"regex": "("}, "the regex cannot be used.*unclosed group$"),

@@ -162,7 +162,7 @@ def test_each_prompt_of_a_batch_has_draws_of_its_own(tiny):
     assert len(set(texts)) == 4
     assert texts == model.generate(["a"] * 4, seed=0, max_tokens=10, batch_size=2)
     assert model.generate([]) == []
-    with pytest.raises(ValueError, match="prompt 1 has 81 tokens"):
+    with pytest.raises(ValueError, match=r"prompts\[1\]: the prompt has 81 tokens"):
         model.generate(["a", "a" * 81])
 
 

@@ -86,7 +86,8 @@ def test_last_only_gives_the_last_position(tiny, device):
 
 
 @pytest.mark.parametrize(("tokens", "capacity"), [(1, 64), (64, 64), (65, CONTEXT)])
-def test_cache_is_rounded_up_but_not_past_the_context(tiny, tokens, capacity):
+def test_cache_is_rounded_up_but_not_past_the_context(tiny, tokens, capacity, monkeypatch):
+    monkeypatch.setattr("tensorproof.models.cache.CAPACITY_STEP", 64)
     assert load(tiny)._gpt.new_cache(tokens).keys[0].shape == (1, 3, capacity, 8)
 
 

@@ -64,7 +64,7 @@ def test_lines_are_documents(folder, reference):
     edit_json(folder / "generation_config.json", eos_token_id=END_OF_TEXT)
     model, names = load(folder), ["emma", "ava", "liam"]
     windows = [([END_OF_TEXT, *model.encode(n), END_OF_TEXT], len(n) + 1) for n in names]
-    assert model.perplexity("emma\n\nava\r\nliam", lines=True) == perplexity_of(reference, windows)
+    assert model.perplexity("emma \n\nava\r\nliam", lines=True) == perplexity_of(reference, windows)
 
 
 @pytest.mark.parametrize(

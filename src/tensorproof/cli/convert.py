@@ -23,6 +23,7 @@ def convert(
     device: DeviceOption = "auto",
 ) -> None:
     """Write a model to a new folder, with 4- or 8-bit weights or in another dtype."""
+    from rich import filesize
     from rich.progress import Progress
 
     from tensorproof.models.conversion import write_folder
@@ -53,4 +54,4 @@ def convert(
             progress=lambda done, total: shown.update(task, completed=done, total=total),
         )
     size = sum(file.stat().st_size for file in out.iterdir())
-    results.print(f"Wrote {out}: {size / 1e6:,.1f} MB", soft_wrap=True)
+    results.print(f"Wrote {out}: {filesize.decimal(size)}", soft_wrap=True)

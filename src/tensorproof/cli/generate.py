@@ -35,7 +35,13 @@ def _continue_one(model: "Model", prompt: str, options: "Options") -> dict[str, 
     return {"text": generation.text} | figures
 
 
-def _continue_each(model: "Model", prompts: list[str], options: "Options") -> dict[str, Any]:
+def _continue_each(model: "Model", lines: dict[int, str], options: "Options") -> dict[str, Any]:
+    for number, line in lines.items():
+        try:
+            model._prompt_ids(line)
+        except ValueError as error:
+            raise ValueError(f"--batch, line {number}: {error}") from error
+    prompts = list(lines.values())
     start = time.perf_counter()
     texts = model.generate(prompts, **options)
     seconds = time.perf_counter() - start
@@ -78,11 +84,12 @@ def generate(
     """Continue a prompt, and print the new text as it is written."""
     options = writing.options_in(context)
     text = shared.read_prompt(prompt, prompt_file)
-    prompts = []
+    prompts = {}
     if batch is not None:
         if prompt is not None or prompt_file is not None:
             raise UsageError("--batch holds the prompts, so leave out --prompt and --prompt-file")
-        prompts = [line for line in shared.read_input(batch).split("\n") if line.strip()]
+        lines = enumerate(shared.read_input(batch).split("\n"), 1)
+        prompts = {number: line for number, line in lines if line.strip()}
         if not prompts:
             raise ValueError(f"{batch} holds no prompt")
 

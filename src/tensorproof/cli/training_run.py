@@ -103,9 +103,9 @@ def choose_settings(
     for name, value in given.items():
         if value != kept[name]:
             option = "--" + name.replace("_", "-")
-            raise UsageError(
-                f"the run in {store.path} has {option} {kept[name]}, which cannot become {value}"
-            )
+            old, new = (",".join(x) if isinstance(x, list) else x for x in (kept[name], value))
+            had = f"the default {option}" if old in (None, "") else f"{option} {old}"
+            raise UsageError(f"the run in {store.path} has {had}, which cannot become {new}")
     return dict(kept)
 
 
@@ -172,9 +172,9 @@ def _draw(store: "Store") -> None:
 def follow(run: "Run", json: Path | None = None) -> None:
     """Train to the end, or to Ctrl-C, and say what came of it."""
     trainer, store, speaks = run.trainer, run.store, run.trainer.ranks.is_first
-    if speaks and store.saved:
+    if speaks and store.saved and store.saved.step <= trainer.recipe.steps:
         err.print(f"Resuming after step {store.saved.step} of {trainer.recipe.steps}.")
-    elif speaks and store.resume:
+    elif speaks and store.resume and not store.saved:
         err.print(f"{store.path} has no checkpoint yet, so the run begins anew.", soft_wrap=True)
     began = time.perf_counter()
     with _stopping_gently(run) as heard:

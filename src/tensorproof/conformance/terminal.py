@@ -19,8 +19,6 @@ STYLES = {
     "pass": "green",
 }
 _UNDEFINED = "."
-_OP_WIDTH = 20
-_COLUMN_WIDTH = 4
 _FAILURES_SHOWN = 20
 _LONGEST_TEXT = 2000
 
@@ -39,7 +37,7 @@ def render(report: Json) -> Iterator[Text]:
 
 
 def _width(dtype: str) -> int:
-    return max(_COLUMN_WIDTH, len(short_dtype(dtype)) + 1)
+    return len(short_dtype(dtype)) + 1
 
 
 def grid(report: Json) -> Iterator[Text]:
@@ -51,14 +49,15 @@ def grid(report: Json) -> Iterator[Text]:
         worst[cell["op"]] = max(worst[cell["op"]], cell["error_ratio"] or 0)
     dtypes = [dtype for dtype in ALL if any(dtype in row for row in statuses.values())]
     heads = "".join(short_dtype(dtype).rjust(_width(dtype)) for dtype in dtypes)
-    yield Text(f"{'op':<{_OP_WIDTH - 1}}{heads}  error", "bold")
+    op_width = max(map(len, ["op", *statuses]))
+    yield Text(f"{'op':<{op_width}}{heads} error", "bold")
     for op, row in statuses.items():
-        line = Text(op.ljust(_OP_WIDTH - 1))
+        line = Text(op.ljust(op_width))
         for dtype in dtypes:
             found = ((MARKS[s], STYLES[s]) for s in MARKS if s in row.get(dtype, ()))
             mark, style = next(found, (_UNDEFINED, "dim"))
             line.append(mark.rjust(_width(dtype)), style)
-        yield line.append(_ratio(worst[op]).rjust(7) if worst[op] else "")
+        yield line.append(_ratio(worst[op]).rjust(6) if worst[op] else "")
     legend = ", ".join(f"{MARKS[s]} {s}" for s in reversed(MARKS) if report["summary"][s])
     yield Text(f"\n{legend}, {_UNDEFINED} no such cell", "dim")
     yield Text("error: the op's worst error over its bound, which must not pass 1", "dim")

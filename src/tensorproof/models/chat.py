@@ -76,13 +76,14 @@ class Chat:
     @property
     def dropped(self) -> int:
         """How many of the oldest messages no longer fit the context. The system prompt stays."""
-        return self._dropped
+        return self._dropped if self._open and not self._open[1]._failed else self._dropped_before
 
     def clear(self) -> None:
         """Forget all but the system prompt, and go on exactly as a new chat would."""
         if self._open:
             self._open[1].close()
         self._open, self._turns, self._dropped = None, [], 0
+        self._dropped_before = 0  # the open turn, whose own drops count only if it is kept
         self._memory = _Memory(self._model._gpt)
 
     def send(self, text: str, **options: Unpack[Options]) -> str:
@@ -95,7 +96,10 @@ class Chat:
         request = Request.of(self._options | options, has_end=True)
         if self._open:
             self._open[1].close()
-            self._turns, self._open = self._turns + self._open_turn(), None
+            if finished := self._open_turn():
+                self._turns, self._dropped_before = self._turns + finished, self._dropped
+            self._open = None
+        self._dropped = self._dropped_before
         if request.seed is not None and "seed" not in options:
             request = request._replace(seed=(request.seed + SEED_STEP * len(self._turns)) % 2**64)
         if not request.grammar:

@@ -11,6 +11,9 @@ from tensorproof.models.vocabulary import Vocabulary
 
 MOST_GRAMMAR_CHARACTERS = 2**20
 CAUSE_CHARACTERS = 300
+LARGEST_EXACT_INTEGER = 2**53
+_UPPER_BOUNDS = ("maximum", "exclusiveMaximum")
+_LOWER_BOUNDS = ("minimum", "exclusiveMinimum")
 FIXED_SEPARATORS: Any = {
     "whitespace_flexible": False,
     "item_separator": ", ",
@@ -39,13 +42,26 @@ def _one_line(message: str) -> str:
     return cause[:CAUSE_CHARACTERS] + ("..." if len(cause) > CAUSE_CHARACTERS else "")
 
 
-def _exact_integer(digits: str) -> int:
-    if not -(2**63) <= int(digits) < 2**64:
-        raise ValueError(f"the schema cannot be used: {digits[:50]} does not fit 64 bits")
-    return int(digits)
+def _within_float64(part: Any, key: str = "", is_literal: bool = False) -> Any:
+    """llguidance holds numbers as float64. A bound may move inward, and nothing else may change."""
+    if isinstance(part, Mapping):
+        return {
+            name: _within_float64(inner, name, is_literal or key in ("const", "enum"))
+            for name, inner in part.items()
+        }
+    if isinstance(part, list):
+        return [_within_float64(inner, key, is_literal) for inner in part]
+    if not isinstance(part, int | float) or abs(part) <= LARGEST_EXACT_INTEGER:
+        return part
+    if not is_literal and key in (_UPPER_BOUNDS if part > 0 else _LOWER_BOUNDS):
+        return LARGEST_EXACT_INTEGER if part > 0 else -LARGEST_EXACT_INTEGER
+    if is_literal or key in ("const", "enum", "multipleOf", *_UPPER_BOUNDS, *_LOWER_BOUNDS):
+        raise ValueError(f"the schema cannot be used: {str(part)[:50]} lies beyond 2^53")
+    return part
 
 
 def _refuse_counted_keys(part: dict[str, Any]) -> dict[str, Any]:
+    """llguidance takes this keyword, and then allows text that breaks it."""
     fewest, required = part.get("minProperties"), part.get("required")
     named = len(required) if isinstance(required, list) else 0
     if isinstance(fewest, int) and fewest > named + 1:
@@ -66,13 +82,17 @@ def _schema_text(schema: object) -> str:
             f"the schema constrains nothing: {unknown[0][:50]!r} is no keyword of JSON Schema, "
             'which begins as in {"type": "object", "properties": ...}'
         )
+    # With llguidance's own options, a schema could turn its enforcement off.
+    own = {key: value for key, value in schema.items() if key != "x-guidance"}
     try:
-        text = json.dumps(dict(schema), allow_nan=False, ensure_ascii=False)
+        text = json.dumps(own, allow_nan=False, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"the schema is not JSON: {error}") from error
-    # llguidance takes these two, and then allows text that breaks them.
-    json.loads(text, parse_int=_exact_integer, object_hook=_refuse_counted_keys)
-    return text
+    try:
+        usable = _within_float64(json.loads(text, object_hook=_refuse_counted_keys))
+    except RecursionError as error:
+        raise ValueError(f"the schema cannot be used: {error}") from error
+    return json.dumps(usable, ensure_ascii=False)
 
 
 def grammar_of(

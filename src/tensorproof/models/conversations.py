@@ -48,6 +48,9 @@ def read_conversations(path: Path) -> Iterator[Conversation]:
         try:
             # Files that were joined have a byte order mark at each seam.
             data = json.loads(line.removeprefix("\ufeff"))
+            first = data[0] if isinstance(data, list) and data else None
+            if isinstance(first, list) or (isinstance(first, dict) and "messages" in first):
+                raise ValueError("it lists conversations; each line must hold one alone")
             messages = checked_messages(data.get("messages") if isinstance(data, dict) else data)
             if not messages:
                 raise ValueError("the conversation is empty")

@@ -12,7 +12,7 @@ from tensorproof.models.checkpoint import Checkpoint
 from tensorproof.models.conversations import read_conversations
 from tensorproof.models.gpt import GPT
 from tensorproof.models.template import Template
-from tensorproof.models.text import TOKENIZER_FILE, check_ids, encode
+from tensorproof.models.text import TOKENIZER_FILE, check_ids, encode, lines_of, read_text
 from tensorproof.models.training import reading
 from tensorproof.models.training.data import Corpus
 from tensorproof.models.training.recipe import Recipe
@@ -92,12 +92,12 @@ def _read(base: Checkpoint, path: Path, form: str, context: int, held_out: float
     if form == "chat":
         answers = _answers(Template.of(base, tokenizer), path)
         return Corpus.of_documents(answers, size, context, held_out)
-    text = reading.training_text(path)
+    text = read_text(path)
     if form == "text":
         return Corpus.of_text(reading.text_ids(text, tokenizer), context, held_out)
     # A line begins as a prompt would, and its end is learnt too.
     end = [token for token in base.eos if 0 <= token < size][:1]
-    lines = ((encode(tokenizer, line) + end, None) for line in reading.lines_of(text))
+    lines = ((encode(tokenizer, line) + end, None) for line in lines_of(text))
     return Corpus.of_documents(lines, size, context, held_out)
 
 

@@ -22,6 +22,7 @@ from tensorproof.models.text import (
     check_text,
     encode,
     encoding_of,
+    lines_of,
 )
 from tensorproof.models.vocabulary import Vocabulary
 
@@ -126,7 +127,12 @@ class Model:
             return "".join(self.stream(prompt, **options))
         request = Request.of(options)
         sampler = request.sampler(self.device)
-        prompts = [self._prompt_ids(text, f"prompt {i}") for i, text in enumerate(prompt)]
+        prompts = []
+        for i, text in enumerate(prompt):
+            try:
+                prompts.append(self._prompt_ids(text))
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"prompts[{i}]: {error}") from error
         # Prompts of like length need the least padding.
         order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
         texts = [""] * len(prompts)
@@ -142,7 +148,7 @@ class Model:
     def stream(self, prompt: str, **options: Unpack[Options]) -> Generation:
         """As `generate` for one prompt, but an iterator over the text as it is written."""
         request = Request.of(options)
-        ids = self._prompt_ids(prompt, "the prompt")
+        ids = self._prompt_ids(prompt)
         row = self._row(ids, request, self.context - len(ids))
         return Generation(row, new_reader(self._gpt, [row]), request.sampler(self.device))
 
@@ -182,7 +188,7 @@ class Model:
         check_size(len(text), "the text")
         if lines:
             bos, eos = self._opening(), self._checkpoint.eos[:1]
-            texts = filter(str.strip, text.splitlines())
+            texts = lines_of(text)
             documents = [[*bos, *encoding_of(tokenizer, t, False).ids, *eos] for t in texts]
         else:
             documents = [encode(tokenizer, text)]
@@ -191,11 +197,11 @@ class Model:
             check_ids(ids, self._gpt.config.vocab_size)
         return score(self._gpt, documents, window, stride, bos=bos, **watch)
 
-    def _prompt_ids(self, prompt: str, what: str) -> list[int]:
-        check_text(prompt, what)
-        check_size(len(prompt), what)
+    def _prompt_ids(self, prompt: str) -> list[int]:
+        check_text(prompt, "the prompt")
+        check_size(len(prompt), "the prompt")
         ids = self.encode(prompt) or self._opening()
-        self._check_fits(what, len(ids))
+        self._check_fits("the prompt", len(ids))
         check_ids(ids, self._gpt.config.vocab_size)
         return ids
 
@@ -226,7 +232,9 @@ class Model:
         for token in (*self._checkpoint.bos, *self._checkpoint.eos):
             if 0 <= token < self._gpt.config.vocab_size:
                 return [token]
-        raise ValueError("the prompt is empty, and the model has no bos_token_id to begin with")
+        raise ValueError(
+            "the model has no bos_token_id, with which an empty prompt or a document begins"
+        )
 
     def _check_fits(self, what: str, tokens: int) -> None:
         if tokens > self.context:

@@ -1,7 +1,8 @@
 """Text to token ids and back."""
 
 import codecs
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -52,12 +53,20 @@ def read_text(path: Path | str, descriptor: int | None = None) -> str:
     try:
         source = path if descriptor is None else descriptor
         with open(source, encoding="utf-8-sig", closefd=descriptor is None) as file:
-            return file.read()
+            text = file.read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path} is not UTF-8 text (see line {line}); save it as UTF-8") from error
     except OSError as error:
         raise type(error)(f"cannot read {path}: {error.strerror}") from error
+    if "\0" in text:  # as every other byte of UTF-16 is
+        raise ValueError(f"{path} is not UTF-8 text (it holds zero bytes); save it as UTF-8")
+    return text
+
+
+def lines_of(text: str) -> Iterator[str]:
+    """Those that are not blank, without the space around them."""
+    return filter(None, (line[0].strip() for line in re.finditer(".+", text)))
 
 
 def check_text(text: object, what: str) -> None:

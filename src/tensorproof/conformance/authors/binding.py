@@ -86,7 +86,8 @@ class Binding:
                 fits = value == default or (name in _DISPENSABLE and case.refusal is None)
             if not fits:
                 return name
-        args = tuple(values.pop(name) for name, p in self._ours.items() if _is_required(p))
+        leading = [n for n, p in self._ours.items() if _is_required(p) and p.kind in _POSITIONAL]
+        args = tuple(values.pop(name) for name in leading)
         return replace(case, inputs=Arguments(args, values))
 
     def named(self, arguments: Arguments) -> dict[str, Any]:

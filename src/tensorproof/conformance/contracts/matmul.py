@@ -51,6 +51,7 @@ from tensorproof.conformance.contracts.model import (
 # M, K, N. Each has ragged edges for any tile size; those past a million products are threaded.
 _PATHS = {
     "one-row": (1, 1031, 1043),
+    "one-short-row": (1, 131, 37),
     "few-rows": (3, 517, 771),
     "sixteen-rows": (16, 259, 263),
     "one-column": (1043, 1031, 1),

@@ -1,15 +1,14 @@
 """From a user's file to ids, in time and memory that grow as the file does."""
 
-import re
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorproof.models.text import encoding_of, read_text
+from tensorproof.models.text import encoding_of
 from tensorproof.models.training.data import Corpus, Windows, id_dtype
 from tensorproof.models.training.recipe import Recipe
 
@@ -20,18 +19,6 @@ if TYPE_CHECKING:
 PART = 2**16
 PARTS_AT_ONCE = 16
 MARGIN = 512
-
-
-def training_text(path: Path) -> str:
-    text = read_text(path)
-    if "\0" in text:  # as every other byte of UTF-16 is
-        raise ValueError(f"{path} is not UTF-8 text (it holds zero bytes); save it as UTF-8")
-    return text
-
-
-def lines_of(text: str) -> Iterator[str]:
-    """Those that are not blank, without the space around them."""
-    return filter(None, (line[0].strip() for line in re.finditer(".+", text)))
 
 
 def vocab_size_of(tokenizer: "Tokenizer") -> int:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple, NoReturn
 
 from tensorproof import kernels as tp
@@ -111,12 +111,8 @@ class Trainer:
                 return Slope(loss, norm, gradient)
             if not (self.is_scaled and math.isfinite(loss) and self.loss_scale > 1):
                 what = "gradient" if math.isfinite(loss) else "loss"
-                self._diverged(
-                    f"the {what} of step {self.steps_taken + 1}",
-                    lambda: [
-                        _norm(*self._gradient(*pair, weight, None)[1].values()) for pair in own
-                    ],  # noqa: B023
-                )
+                again = partial(self._gradient_norms, own, weight)
+                self._diverged(f"the {what} of step {self.steps_taken + 1}", again)
             self.loss_scale /= 2  # The step is tried again, so that no batch goes unlearnt.
 
     def descend(self, slope: Slope) -> Outcome:
@@ -182,7 +178,9 @@ class Trainer:
             if config.tied_head and "tokens.weight" in trained:  # rounded only as the head
                 matrices["head.weight"] = trained["tokens.weight"]
                 config = replace(config, tied_head=False)
-            parameters |= {name: tp.cast(w, self._compute) for name, w in matrices.items()}
+            for name, weight in matrices.items():
+                with tp.layer(name):
+                    parameters[name] = tp.cast(weight, self._compute)
         return GPT(config, parameters, dtype=self._dtype, compute=self._compute)
 
     def _loss(
@@ -209,6 +207,11 @@ class Trainer:
         if before is None:
             return loss, gradient
         return before[0] + loss, {name: before[1][name] + g for name, g in gradient.items()}
+
+    def _gradient_norms(
+        self, batches: Sequence[tuple[tp.Tensor, tp.Tensor]], weight: tp.Tensor
+    ) -> list[tp.Tensor]:
+        return [_norm(*self._gradient(*batch, weight, None)[1].values()) for batch in batches]
 
     def _update(
         self, rate: tp.Tensor, step: tp.Tensor, scale: tp.Tensor, *gradient: tp.Tensor

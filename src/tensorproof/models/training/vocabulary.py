@@ -17,9 +17,9 @@ from tensorproof.models.folder import (
     read_chat_template,
     read_special_tokens,
 )
-from tensorproof.models.source import Folder, Source, open_source
+from tensorproof.models.source import Folder, Source, is_gguf, open_source
 from tensorproof.models.template import Template
-from tensorproof.models.text import TOKENIZER_FILE, encoding_of, read_tokenizer
+from tensorproof.models.text import TOKENIZER_FILE, encoding_of, lines_of, read_text, read_tokenizer
 from tensorproof.models.training import reading
 from tensorproof.models.training.data import Corpus
 
@@ -57,6 +57,8 @@ class Vocabulary:
     @classmethod
     def named(cls, name: str, bare: bool) -> Self:
         """From a model, or a tokenizer's file. `bare` leaves out its template and its BOS."""
+        if is_gguf(name):
+            raise ValueError(f"{name} is a GGUF file; `tensorproof convert` makes a folder of it")
         path = Path(name).expanduser()
         source: Source = _TokenizerFile(path) if path.is_file() else open_source(name)
         tokenizer = read_tokenizer(source)
@@ -112,7 +114,7 @@ class Vocabulary:
     def lines(self, text: str, context: int, held_out: float) -> Corpus:
         self.template = None
         first, last = self._mark_documents()
-        documents = (([first, *self._ids(line), last], None) for line in reading.lines_of(text))
+        documents = (([first, *self._ids(line), last], None) for line in lines_of(text))
         return Corpus.of_documents(documents, self.size, context, held_out)
 
     def chats(
@@ -183,9 +185,9 @@ def read_corpus(
                 )
         vocabulary = given or Vocabulary.of_characters(m["content"] for _, m in messages)
         return vocabulary.chats(path, conversations, context, held_out), vocabulary
-    text = reading.training_text(path)
+    text = read_text(path)
     if form == "lines":
-        vocabulary = given or Vocabulary.of_characters(reading.lines_of(text))
+        vocabulary = given or Vocabulary.of_characters(lines_of(text))
         return vocabulary.lines(text, context, held_out), vocabulary
     vocabulary = given or Vocabulary.of_characters([text])
     return vocabulary.text(text, context, held_out), vocabulary
