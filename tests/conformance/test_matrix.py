@@ -83,7 +83,8 @@ def test_the_matrix_reaches_every_registered_kernel():
             cell = job.cell
             for n, case in enumerate(CONTRACTS[cell.op].cases(cell)):
                 # Every op runs a little, for the primitives that only a composite's body calls.
-                if unreached[cell.op, cell.dtype] or (n < 3 and (cell.op, cell.dtype) not in begun):
+                op = "write" if cell.op == "slice_update" else cell.op
+                if unreached[op, cell.dtype] or (n < 3 and (cell.op, cell.dtype) not in begun):
                     trial = Trial(cell, case)
                     for subject in subjects:
                         subject.call(cell.op, trial.place(subject)[0])

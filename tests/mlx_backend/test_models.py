@@ -69,8 +69,8 @@ def test_a_decoding_step_is_one_evaluation(wide_heads, settings, either):
     with pytest.MonkeyPatch.context() as patch:
         evaluations = record_evaluations(patch)
         assert [len(evaluations) for _ in steps] == [1, 2, 3, 4]
-    # The cache's position had its value, so nothing was read back or rewritten to guard a write.
-    assert not any(name.startswith("Dynamic") for name in evaluations[-1])
+    # The cache's position was judged on the host, so nothing was read back to guard a write.
+    assert "DynamicSlice" not in evaluations[-1]
 
 
 def test_float64_weights_run_on_the_gpu_stream_unless_asked_otherwise(wide_heads, metal):

@@ -10,6 +10,7 @@ from tensorproof.kernels.dispatch import Decline, Kernel
 # Up to here, turning the codes into panels would cost more than reading them in place loses.
 _MOST_FEW_ROWS = 8
 _MOST_FEW_INT8_ROWS = 4
+_NARROW_FLOATS = (dtypes.float16, dtypes.bfloat16, dtypes.float32)
 _IN_FLOAT64 = Decline("the quantized kernels compute in float32")
 
 
@@ -39,7 +40,7 @@ def _as_plain_product(depth: int, columns: int) -> dict[str, Any]:
     return {"batches": [], "c_down": columns, "c_across": 1, **steps, **operands}
 
 
-@planner("quantized_matmul", dtypes.FLOATS)
+@planner("quantized_matmul", _NARROW_FLOATS)
 def quantized_matmul(program: Program) -> Kernel | Decline:
     call = program.call
     if call.attributes["accumulator"] is dtypes.float64:
@@ -64,7 +65,7 @@ def quantized_matmul(program: Program) -> Kernel | Decline:
     return program.finish(_as_dtype(program, out, call.output.dtype))
 
 
-@planner("quantized_select", dtypes.FLOATS)
+@planner("quantized_select", _NARROW_FLOATS)
 def quantized_select(program: Program) -> Kernel | Decline:
     call = program.call
     index, codes, *per_group = program.inputs
