@@ -72,9 +72,10 @@ def test_wrong_usage_gets_one_line(arguments, message):
 
 
 def test_a_model_is_timed_beside_transformers(tmp_path):
-    result = bench("--model", make_checkpoint(tmp_path), "--json", tmp_path / "report.json")
+    options = "--context", "64", "--json", tmp_path / "report.json"
+    result = bench("--model", make_checkpoint(tmp_path), *options)
     assert result.returncode == 0, result.stderr
-    assert "decode of 20 tokens" in result.stdout
+    assert "decode of 16 tokens" in result.stdout
 
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["kl_from_peer"] < 1e-9
@@ -82,7 +83,7 @@ def test_a_model_is_timed_beside_transformers(tmp_path):
     assert 1e7 < ours["peak_memory"] < theirs["peak_memory"]
     assert [row["phase"] for row in report["rows"] if row["ratio"] > 0] == ["prefill", "decode"]
     block, final_norm, head = 12 * 24 * 24 + 13 * 24, 2 * 24, 257 * 24
-    cache = 2 * 2 * (report["prompt_tokens"] + 10) * 24
+    cache = 2 * 2 * (report["prompt_tokens"] + 8) * 24
     assert report["decode_bytes_per_token"] == 4 * (2 * block + final_norm + head + cache)
 
 

@@ -8,6 +8,7 @@ import pytest
 from models.checkpoints import mean_kl, reference_logits, reference_model
 from models.texts import TEXT
 
+from tensorproof.kernels.devices import why_unusable
 from tensorproof.models import load
 
 pytestmark = pytest.mark.hub
@@ -47,7 +48,9 @@ def test_the_default_settings_are_within_a_kl_of_1e_5(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "compute"), list(product(FLOATS, FLOATS)))
-@pytest.mark.parametrize("device", ["cpu", "numpy"])
+@pytest.mark.parametrize("device", ["cpu", "numpy", "mlx-cpu"])
 def test_pythia_is_finite_in_every_setting_and_exact_without_bfloat16(device, dtype, compute):
+    if reason := why_unusable(device):
+        pytest.skip(reason)
     kl = kl_on(QUESTION, PYTHIA, device=device, dtype=dtype, compute=compute)
     assert kl <= (0.1 if "bfloat16" in (dtype, compute) else 1e-4)

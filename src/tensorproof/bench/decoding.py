@@ -57,6 +57,7 @@ class ModelJob:
     bits: int | None = None
     with_transformers: bool = False
     compiled: bool = False
+    context: int = LONG_CONTEXT
 
 
 def mean_kl(wanted_logits: Array, logits: Array) -> float:
@@ -120,7 +121,7 @@ def _peers(
         return
     from tensorproof.bench.llama_files import llama_file
 
-    context = min(source.config.context, LONG_CONTEXT)
+    context = min(source.config.context, job.context)
     llama = partial(ContenderProcess, kind="llama.cpp", threads=job.threads, context=context)
     if job.name.lower().endswith(".gguf"):
         yield llama("llama.cpp", model=str(find_gguf(job.name)))
@@ -161,7 +162,7 @@ def run_decoding(job: ModelJob, ours: Ours) -> Report:
     with ExitStack() as held:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="tensorproof-")))
         source, path = open_checkpoint(job.name), job.name
-        context = min(source.config.context, LONG_CONTEXT)
+        context = min(source.config.context, job.context)
         steps = min(DECODE_TOKENS, context // 4)
         if steps == 0:
             raise ValueError(f"a context of {context} tokens is too short to time")

@@ -121,9 +121,10 @@ def _bench_model(
     dtypes: list[str],
     compute: str | None,
     bits: int | None,
+    context: int | None,
     compiled: bool,
 ) -> "Report":
-    from tensorproof.bench.decoding import ModelJob, run_decoding
+    from tensorproof.bench.decoding import LONG_CONTEXT, ModelJob, run_decoding
     from tensorproof.models.loading import compute_dtype
 
     dtype = _one_dtype(dtypes, "--model")
@@ -134,7 +135,8 @@ def _bench_model(
     ours = _ours(device, threads)
     has_peer = _torch_beside(ours, threads, "torch", "transformers") is not None
     err.print(f"Timing {model}")
-    job = ModelJob(model, threads or host.usable_cores(), dtype, entering, bits, has_peer, compiled)
+    threads, context = threads or host.usable_cores(), context or LONG_CONTEXT
+    job = ModelJob(model, threads, dtype, entering, bits, has_peer, compiled, context)
     return run_decoding(job, ours)
 
 
@@ -180,6 +182,10 @@ def bench(
         int | None, typer.Option(metavar="4|8", help="With --model: quantize it first.")
     ] = None,
     compute: ComputeOption = None,
+    context: Annotated[
+        int | None,
+        typer.Option(min=4, help="With --model: the longest context to time.", show_default="2048"),
+    ] = None,
     train: Annotated[
         bool, typer.Option("--train", help="Time a training step, and not the ops.")
     ] = False,
@@ -202,8 +208,8 @@ def bench(
     if plot is not None and plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise UsageError(f"--plot: the name {plot} must end in one of {', '.join(_PLOT_SUFFIXES)}")
     started, others_before = time.perf_counter(), host.others_busy_seconds()
-    if model is None and (bits or compute):
-        raise UsageError("--bits and --compute go with --model")
+    if model is None and (bits or compute or context):
+        raise UsageError("--bits, --compute and --context go with --model")
     if train:
         if model is not None or op or max_seconds:
             raise UsageError("--model, --op and --max-seconds do not go with --train")
@@ -220,7 +226,8 @@ def bench(
             "--op, --shapes and --max-seconds are for op rows, and do not go with --model"
         )
     else:
-        report = _bench_model(device, threads, model, split_names(dtype), compute, bits, compiled)
+        dtypes = split_names(dtype)
+        report = _bench_model(device, threads, model, dtypes, compute, bits, context, compiled)
         parts = render_decoding(report)
     for part in parts:
         out.print(part)
