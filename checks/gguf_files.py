@@ -2,7 +2,8 @@
 
 python checks/gguf_files.py LLAMA_CPP_SOURCE FOLDER [--models NAME...]
 
-It needs llama-cpp-python, whose source package has llama.cpp under vendor/, and the `dev` extra.
+It needs llama-cpp-python, whose source package has llama.cpp under vendor/, sentencepiece,
+and the `dev` extra.
 FOLDER keeps the files between runs. SmolLM2 is read in every type. The other families, and
 Llama 3's scaling, are small random models with SmolLM2's tokenizer.
 """

@@ -170,6 +170,8 @@ def serve(kind: str, settings: dict[str, Any]) -> None:
     requests: dict[str, Callable[..., object]] = {
         "describe": lambda: contender.description,
         "time": lambda prompt, steps: timed(contender.tokens, prompt, steps),
+        # One token of a text as long as the next, so that a cache which is kept by size stays.
+        "wake": lambda prompt, count: next(contender.tokens(prompt, count)),
         "logits": lambda parts, path: np.save(path, np.stack(list(contender.logits(parts)))),
         "memory": peak_memory,
     }

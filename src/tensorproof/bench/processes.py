@@ -62,7 +62,7 @@ class ContenderProcess:
 
     def time(self, prompt: Sequence[int], steps: int) -> tuple[float, float]:
         time.sleep(_SETTLING_SECONDS)
-        self.ask("time", prompt[:2], 0)  # wakes its threads
+        self.ask("wake", prompt[:2], len(prompt) + steps - 1)
         prefill, step = self.ask("time", prompt, steps)
         return prefill, step
 
