@@ -48,7 +48,13 @@ def converted(source: Path, model: Path, path: Path, kind: str) -> Path:
     if not path.exists():
         script, draft = str(source / "convert_hf_to_gguf.py"), path.with_suffix(".draft")
         arguments = [script, str(model), "--outfile", str(draft), "--outtype", kind.lower()]
-        with mock.patch.object(sys, "argv", arguments):
+        neox = import_module("transformers").GPTNeoXConfig
+        to_dict = neox.to_dict
+        # The converter asks for a key of transformers 4, which 5 drops.
+        with_old_key = mock.patch.object(
+            neox, "to_dict", lambda c: to_dict(c) | {"rotary_pct": 0.25}
+        )
+        with mock.patch.object(sys, "argv", arguments), with_old_key:
             runpy.run_path(script, run_name="__main__")
         draft.replace(path)
     return path
@@ -105,7 +111,10 @@ def random_model(kind: str, folder: Path) -> Path:
 def families(source: Path, folder: Path) -> Iterator[str]:
     for kind in FAMILIES:
         made = folder / kind if (folder / kind).exists() else random_model(kind, folder / kind)
-        original, model = load(made), load(converted(source, made, folder / f"{kind}.gguf", "F32"))
+        # The converter would guess the splitting from the family's usual tokenizer.
+        with mock.patch("conversion.base.TextModel.get_vocab_base_pre", return_value="smollm"):
+            path = converted(source, made, folder / f"{kind}.gguf", "F32")
+        original, model = load(made), load(path)
         ids = original.encode(TEXT)
         assert model.encode(TEXT) == ids
         error = np.abs(model([ids]).numpy() - original([ids]).numpy()).max()
