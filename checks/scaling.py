@@ -19,7 +19,7 @@ import numpy as np
 
 from tensorproof import kernels as tp
 from tensorproof.backends import set_threads
-from tensorproof.bench.contenders import peak_memory
+from tensorproof.bench.engines import peak_memory
 from tensorproof.bench.training import SIZES
 from tensorproof.models.config import Config
 from tensorproof.models.decoder import Decoder

@@ -12,7 +12,7 @@ from processes import run_here
 import tensorproof as tp
 from tensorproof.bench import decoding, timing, training
 from tensorproof.bench.libraries import Ours, Torch
-from tensorproof.bench.processes import ContenderError, ContenderProcess
+from tensorproof.bench.processes import EngineError, EngineProcess
 
 # None in sys.modules makes a package look absent.
 WITHOUT_TORCH = (
@@ -90,7 +90,7 @@ def test_a_model_is_timed_beside_transformers(tmp_path, monkeypatch):
 
 
 class Canned:
-    """A contender whose logits favour one token."""
+    """An engine whose logits favour one token."""
 
     def __init__(self, name, favourite):
         self.name, self._logits = name, 9.0 * np.eye(4)[[favourite]]
@@ -105,10 +105,10 @@ def test_a_model_that_disagrees_with_transformers_is_not_timed(tmp_path):
         decoding._compare(sides, [{}, {}], [1, 2], tmp_path, is_quantized=True)
 
 
-def test_a_contender_that_cannot_start_says_why(tmp_path):
+def test_an_engine_that_cannot_start_says_why(tmp_path):
     settings = {"threads": 1, "device": "cpu", "dtype": None, "compute": None}
-    side = ContenderProcess("ours", "tensorproof", model=str(tmp_path), **settings)
-    with pytest.raises(ContenderError, match=r"ours failed: .* has no config\.json"):
+    side = EngineProcess("ours", "tensorproof", model=str(tmp_path), **settings)
+    with pytest.raises(EngineError, match=r"ours failed: .* has no config\.json"):
         side.start([1])
     side.stop()
 

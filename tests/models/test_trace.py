@@ -52,8 +52,8 @@ def test_the_magnitudes_are_those_that_transformers_has(tiny, trace, device):
 @pytest.mark.parametrize("kind", ["gpt_neox", "qwen3"])
 def test_an_imitation_is_the_same_model_with_coarser_rounding(tmp_path, trace, kind):
     base = make_base(tmp_path / "base", kind)
-    half, brain = (trace(base, "--imitate", name)[0]["head"]["error"] for name in ("f16", "bf16"))
-    assert 2**-12 < half < brain / 3 < 2**-5
+    half, bfloat = (trace(base, "--imitate", name)[0]["head"]["error"] for name in ("f16", "bf16"))
+    assert 2**-12 < half < bfloat / 3 < 2**-5
 
 
 def test_scores_that_only_float16_cannot_hold(folder, trace):

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from tensorproof import kernels as tp
-from tensorproof.bench.contenders import Decoder, timed
+from tensorproof.bench.engines import Decoder, timed
 from tensorproof.bench.libraries import Ours, is_installed
-from tensorproof.bench.processes import ContenderError, ContenderProcess
+from tensorproof.bench.processes import EngineError, EngineProcess
 from tensorproof.bench.runner import FORMAT, first_ceilings, last_ceilings
 from tensorproof.bench.summary import Report
 from tensorproof.bench.timing import ROUNDS, Timing
@@ -76,7 +76,9 @@ def bytes_per_step(gpt: GPT, live_tokens: int) -> int:
     )
 
 
-def _in_turns(runs: Sequence[Run], prompt: Sequence[int], steps: int, rounds: int) -> list[Report]:
+def _interleaved(
+    runs: Sequence[Run], prompt: Sequence[int], steps: int, rounds: int
+) -> list[Report]:
     for run in runs:  # Twice, since a step is recorded in one call and made ready in the next.
         run(prompt, steps)
         if rounds == ROUNDS:
@@ -98,7 +100,7 @@ def _in_turns(runs: Sequence[Run], prompt: Sequence[int], steps: int, rounds: in
 
 def time_decoders(decoders: Sequence[Decoder], prompt: Sequence[int], steps: int) -> list[Report]:
     """For decoders in this process."""
-    return _in_turns([partial(timed, decoder) for decoder in decoders], prompt, steps, ROUNDS)
+    return _interleaved([partial(timed, decoder) for decoder in decoders], prompt, steps, ROUNDS)
 
 
 def _weights_of(gpt: GPT) -> str:
@@ -108,7 +110,7 @@ def _weights_of(gpt: GPT) -> str:
 
 def _peers(
     job: ModelJob, source: Checkpoint, weights: str, ours: Ours, folder: Path, notes: list[str]
-) -> Iterator[ContenderProcess]:
+) -> Iterator[EngineProcess]:
     is_plain = type(source) is FolderCheckpoint
     if job.with_transformers and is_plain:
         name, revision = split_revision(job.name)
@@ -118,9 +120,9 @@ def _peers(
             "threads": job.threads,
             "device": ours.torch_device,
         }
-        yield ContenderProcess("transformers", "transformers", **settings, compiled=False)
+        yield EngineProcess("transformers", "transformers", **settings, compiled=False)
         if job.compiled:
-            yield ContenderProcess("torch.compile", "transformers", **settings, compiled=True)
+            yield EngineProcess("torch.compile", "transformers", **settings, compiled=True)
     if ours.is_gpu:
         return
     if not is_installed("llama_cpp"):
@@ -129,7 +131,7 @@ def _peers(
     from tensorproof.bench.llama_files import llama_file
 
     context = min(source.config.context, job.context)
-    llama = partial(ContenderProcess, kind="llama.cpp", threads=job.threads, context=context)
+    llama = partial(EngineProcess, kind="llama.cpp", threads=job.threads, context=context)
     if is_gguf(job.name):
         yield llama("llama.cpp", model=str(find_gguf(job.name)))
         return
@@ -141,10 +143,10 @@ def _peers(
 
 
 def _rows(
-    sides: Sequence[ContenderProcess], prompt: Sequence[int], steps: int, *, is_long: bool
+    sides: Sequence[EngineProcess], prompt: Sequence[int], steps: int, *, is_long: bool
 ) -> list[Report]:
     rounds = LONG_ROUNDS if is_long else ROUNDS
-    ours, *others = _in_turns([side.time for side in sides], prompt, steps, rounds)
+    ours, *others = _interleaved([side.time for side in sides], prompt, steps, rounds)
     rows = []
     for phase, own in ours.items():
         peers = {
@@ -189,7 +191,7 @@ def run_decoding(job: ModelJob, ours: Ours) -> Report:
 
         notes: list[str] = []
         dtypes = {"dtype": job.dtype and job.dtype.name, "compute": compute}
-        own = ContenderProcess(
+        own = EngineProcess(
             "ours", "tensorproof", model=path, threads=job.threads, device=ours.device, **dtypes
         )
         sides, facts = [], []
@@ -197,7 +199,7 @@ def run_decoding(job: ModelJob, ours: Ours) -> Report:
             held.callback(side.stop)
             try:  # The first start may find its library's files on the disk and not in memory.
                 seconds = [side.start(prompt[:COLD_PROMPT_TOKENS]) for _ in range(COLD_STARTS)]
-            except ContenderError as error:
+            except EngineError as error:
                 if side is own:
                     raise
                 notes.append(f"Left out, since {error}")
@@ -240,7 +242,7 @@ def run_decoding(job: ModelJob, ours: Ours) -> Report:
 
 
 def _compare(
-    sides: Sequence[ContenderProcess],
+    sides: Sequence[EngineProcess],
     facts: Sequence[Report],
     text: Sequence[int],
     folder: Path,

@@ -1,4 +1,4 @@
-"""A contender in a process of its own, seen from the benchmark."""
+"""An engine in a process of its own, seen from the benchmark."""
 
 import json
 import subprocess
@@ -11,22 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from tensorproof.bench import contenders
+from tensorproof.bench import engines
 from tensorproof.bench.workloads import Array
 
 # An idle thread pool spins for up to this long, on the cores that the next side needs.
 _SETTLING_SECONDS = 0.2
 
 
-class ContenderError(ValueError):
-    """A contender's process ended. The message holds its last words."""
+class EngineError(ValueError):
+    """An engine's process ended. The message holds its last words."""
 
 
-class ContenderProcess:
+class EngineProcess:
     def __init__(self, name: str, kind: str, **settings: Any) -> None:
         self.name = name
         # -P, or this folder's modules would hide the libraries' own of the same names.
-        self._command = [sys.executable, "-P", contenders.__file__, kind, json.dumps(settings)]
+        self._command = [sys.executable, "-P", engines.__file__, kind, json.dumps(settings)]
         self._process: subprocess.Popen[str] | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
 
@@ -58,7 +58,7 @@ class ContenderProcess:
         self._log.seek(0)
         said = self._log.read().decode(errors="replace").strip().splitlines()
         cause = said[-1] if said and status > 0 else f"it ended with the status {status}"
-        raise ContenderError(f"{self.name} failed: {cause}")
+        raise EngineError(f"{self.name} failed: {cause}")
 
     def time(self, prompt: Sequence[int], steps: int) -> tuple[float, float]:
         time.sleep(_SETTLING_SECONDS)

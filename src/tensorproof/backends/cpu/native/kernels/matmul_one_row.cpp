@@ -59,7 +59,7 @@ struct OneRow : Matmul<float> {
 Kernel* one_row(const Request& request) {
   switch (request.dtype("b_dtype")) {
     case DType::F16: return plain<OneRow<Half>>(request);
-    case DType::BF16: return plain<OneRow<Brain>>(request);
+    case DType::BF16: return plain<OneRow<BFloat16>>(request);
     default: return plain<OneRow<float>>(request);
   }
 }

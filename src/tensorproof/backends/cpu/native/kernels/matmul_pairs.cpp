@@ -35,7 +35,7 @@ class Watch {
   }
 
   template <class Count>
-  TP_INLINE Halves load(const Brain* from, Count count) {
+  TP_INLINE Halves load(const BFloat16* from, Count count) {
     const Halves bits = read<Halves>(from, count);
     // Less one, so that zero wraps round to the top.
     least_ = smaller(least_, (bits & 0x7fff) - 1);
@@ -59,7 +59,7 @@ struct Pairs {
   void pack_left(float* to, Index stride, char* from, Index height, Index count) const {
     Watch watch(alarm);
     for (Index row = 0; row < height; ++row) {
-      const Brain* source = as<Brain>(from) + row * a.down;
+      const BFloat16* source = as<BFloat16>(from) + row * a.down;
       each_vector<std::uint16_t>(count, [&](Index at, auto n) TP_LAMBDA {
         prefetch(source + at, kTileRows * a.down * 2);
         write(to + row * stride + at / 2, watch.load(source + at, n));
@@ -68,7 +68,7 @@ struct Pairs {
   }
 
   void pack_right(float* to, char* from, Index count, Index width) const {
-    const Matrix<Brain> source{as<Brain>(from), b.down, b.across};
+    const Matrix<BFloat16> source{as<BFloat16>(from), b.down, b.across};
     b.across == 1 ? weave_rows(to, source, count, width) : turn_columns(to, source, count, width);
   }
 
@@ -76,7 +76,7 @@ struct Pairs {
     Packed<float>::pack_panels(*this, block, piece, first, count);
   }
 
-  void weave_rows(float* to, Matrix<Brain> from, Index count, Index width) const {
+  void weave_rows(float* to, Matrix<BFloat16> from, Index count, Index width) const {
     Watch watch(alarm);
     for (Index k = 0; k < count; k += 2, to += kPanel) {
       each_vector<std::uint16_t>(width, [&](Index at, auto n) TP_LAMBDA {
@@ -88,7 +88,7 @@ struct Pairs {
     }
   }
 
-  void turn_columns(float* to, Matrix<Brain> from, Index count, Index width) const {
+  void turn_columns(float* to, Matrix<BFloat16> from, Index count, Index width) const {
     Watch watch(alarm);
     for (Index column = 0; column < width; column += N) {
       each_vector<std::uint16_t>(count, [&](Index k, auto n) TP_LAMBDA {

@@ -76,7 +76,7 @@ TP_PANELS(float)
 TP_PANELS(double)
 TP_PANELS(std::uint64_t)
 TP_STREAMS(float, Half)
-TP_STREAMS(float, Brain)
+TP_STREAMS(float, BFloat16)
 TP_STREAMS(float, float)
 TP_STREAMS(double, double)
 

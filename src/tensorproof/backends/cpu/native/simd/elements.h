@@ -6,11 +6,11 @@
 namespace tp::TP_ISA {
 
 enum class Half : std::uint16_t {};
-enum class Brain : std::uint16_t {};
+enum class BFloat16 : std::uint16_t {};
 enum class Bool : std::uint8_t {};
 
 template <class T>
-constexpr bool kIsShortFloat = std::is_same_v<T, Half> || std::is_same_v<T, Brain>;
+constexpr bool kIsShortFloat = std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>;
 template <class T>
 constexpr bool kIsFloat = kIsShortFloat<T> || std::is_floating_point_v<T>;
 
@@ -45,9 +45,9 @@ TP_INLINE U32 zero_extended(Shorts bits) {
 #endif
 }
 
-TP_INLINE F32 widened(Shorts bits, Brain) { return (F32)(zero_extended(bits) << 16); }
+TP_INLINE F32 widened(Shorts bits, BFloat16) { return (F32)(zero_extended(bits) << 16); }
 
-TP_INLINE Shorts narrowed(F32 value, Brain) {
+TP_INLINE Shorts narrowed(F32 value, BFloat16) {
   const U32 bits = (U32)value, half_down = bits + 0x7fff;
   const U32 rounded = is_nan(value)           ? bits | 0x400000
                       : (bits & 0x10000) != 0 ? half_down + 1
@@ -224,7 +224,7 @@ template <class Visit>
 auto with_float(DType dtype, Visit visit) {
   switch (dtype) {
     case DType::F16: return visit(Half{});
-    case DType::BF16: return visit(Brain{});
+    case DType::BF16: return visit(BFloat16{});
     case DType::F32: return visit(float{});
     default: return visit(double{});
   }

@@ -1,6 +1,6 @@
-"""Each library's way to run a language model, and the process in which it does so.
+"""Each inference engine, ours and the peers, and the process in which it runs a language model.
 
-This file is run as a script and imports nothing of tensorproof at the top, so that a contender's
+This file is run as a script and imports nothing of tensorproof at the top, so that an engine's
 start-up time and memory are its own.
 """
 
@@ -22,7 +22,7 @@ import numpy as np
 Decoder = Callable[[Sequence[int], int], Iterator[int]]
 
 
-class Contender(Protocol):
+class Engine(Protocol):
     description: dict[str, Any]
 
     def tokens(self, prompt: Sequence[int], count: int) -> Iterator[int]: ...
@@ -120,7 +120,7 @@ class LlamaCpp:
         built_for = [feature.split()[0] for feature in features if "= 1" in feature]
         self.description = {"version": llama.__version__, "built_for": " ".join(built_for)}
 
-    def _forget(self) -> None:
+    def _clear_cache(self) -> None:
         self._llama.llama_memory_clear(self._llama.llama_get_memory(self._context), False)
 
     def _step(self, ids: Sequence[int]) -> Any:
@@ -131,13 +131,13 @@ class LlamaCpp:
         return np.ctypeslib.as_array(logits, (self._vocabulary,))
 
     def tokens(self, prompt: Sequence[int], count: int) -> Iterator[int]:
-        self._forget()
+        self._clear_cache()
         for _ in range(count):
             prompt = [int(self._step(prompt).argmax())]
             yield prompt[0]
 
     def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Any]:
-        self._forget()
+        self._clear_cache()
         return (self._step(part).copy() for part in parts)
 
 
@@ -163,18 +163,18 @@ def serve(kind: str, settings: dict[str, Any]) -> None:
     """Answer each line of standard input, a request and its arguments in JSON, with a line."""
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # for whatever the library prints
-    kinds: dict[str, Callable[..., Contender]] = {
+    kinds: dict[str, Callable[..., Engine]] = {
         "tensorproof": Tensorproof,
         "transformers": Transformers,
         "llama.cpp": LlamaCpp,
     }
-    contender = kinds[kind](**settings)
+    engine = kinds[kind](**settings)
     requests: dict[str, Callable[..., object]] = {
-        "describe": lambda: contender.description,
-        "time": lambda prompt, steps: timed(contender.tokens, prompt, steps),
+        "describe": lambda: engine.description,
+        "time": lambda prompt, steps: timed(engine.tokens, prompt, steps),
         # One token of a text as long as the next, so that a cache which is kept by size stays.
-        "wake": lambda prompt, count: next(contender.tokens(prompt, count)),
-        "logits": lambda parts, path: np.save(path, np.stack(list(contender.logits(parts)))),
+        "wake": lambda prompt, count: next(engine.tokens(prompt, count)),
+        "logits": lambda parts, path: np.save(path, np.stack(list(engine.logits(parts)))),
         "memory": peak_memory,
     }
     for line in sys.stdin:
