@@ -27,7 +27,7 @@ from tensorproof.bench.decoding import mean_kl
 from tensorproof.bench.workloads import Array
 from tensorproof.cli.common import write_json
 from tensorproof.kernels.devices import backend_for, resolve_device
-from tensorproof.kernels.recording import Recording, Replay
+from tensorproof.kernels.capturing.recording import Recording, Replay
 from tensorproof.models.config import Config
 from tensorproof.models.decoder import Decoder
 

@@ -13,7 +13,7 @@ from tensorproof.conformance.contracts.model import Input
 from tensorproof.conformance.device import DeviceSubject
 from tensorproof.conformance.judge import Trial
 from tensorproof.conformance.selection import select
-from tensorproof.kernels.gradients.rule import RULES
+from tensorproof.kernels.autograd.rule import RULES
 from tensorproof.kernels.ops import backward
 from tensorproof.kernels.ops.backward_attention import attention_backward
 from tensorproof.kernels.ops.backward_table import BACKWARD_OPS

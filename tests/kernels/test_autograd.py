@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tensorproof as tp
-from tensorproof.kernels.gradients.rule import RULES
+from tensorproof.kernels.autograd.rule import RULES
 from tensorproof.kernels.op import OPS
 
 Pair = namedtuple("Pair", "left right")

@@ -8,7 +8,7 @@ from captures import counted
 
 import tensorproof as tp
 from tensorproof.backends import placement
-from tensorproof.kernels.capturing import MOST_RECORDINGS
+from tensorproof.kernels.capturing.function import MOST_RECORDINGS
 
 
 def noise(shape, device, seed=0, dtype=tp.float32):

@@ -4,7 +4,7 @@ import pytest
 from models.checkpoints import make_checkpoint
 from processes import run_here
 
-from tensorproof.kernels import capturing
+from tensorproof.kernels.capturing import function as capturing
 from tensorproof.models import load
 
 

@@ -8,7 +8,7 @@ import pytest
 from training.tiny_runs import CHATS, TEXT, TINY, contents, log_of
 
 from tensorproof.files import is_draft
-from tensorproof.kernels.gradients.rule import RULES
+from tensorproof.kernels.autograd.rule import RULES
 from tensorproof.models import load
 from tensorproof.models.training.design import ARCHITECTURES
 

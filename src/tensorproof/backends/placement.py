@@ -4,7 +4,7 @@ from bisect import insort
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
-from tensorproof.kernels.recording import Recording
+from tensorproof.kernels.capturing.recording import Recording
 
 Name = TypeVar("Name", bound=Hashable)
 

@@ -5,9 +5,10 @@ from tensorproof.kernels.tensor import Tensor
 
 # isort: split
 from tensorproof.kernels import random
-from tensorproof.kernels.autograd import stop_gradient, value_and_grad
-from tensorproof.kernels.capturing import capture
-from tensorproof.kernels.checking import checked
+from tensorproof.kernels.autograd.transforms import stop_gradient, value_and_grad
+from tensorproof.kernels.capturing.function import capture
+from tensorproof.kernels.checking.checked import checked
+from tensorproof.kernels.checking.explain import explain
 from tensorproof.kernels.dtypes import (
     DType,
     bfloat16,
@@ -25,7 +26,6 @@ from tensorproof.kernels.dtypes import (
 )
 from tensorproof.kernels.dtypes import bool_ as bool
 from tensorproof.kernels.errors import DeviceError, NumericError
-from tensorproof.kernels.explanation import explain
 from tensorproof.kernels.interchange import asarray
 from tensorproof.kernels.layers import layer
 from tensorproof.kernels.ops.activations import gelu, relu, sigmoid, silu
@@ -89,13 +89,6 @@ from tensorproof.kernels.ops.layout import (
     squeeze,
 )
 from tensorproof.kernels.ops.linalg import matmul
-from tensorproof.kernels.ops.network import (
-    cross_entropy,
-    layer_norm,
-    log_softmax,
-    rms_norm,
-    softmax,
-)
 from tensorproof.kernels.ops.optimizer import adamw
 from tensorproof.kernels.ops.order import argsort, sort, topk
 from tensorproof.kernels.ops.quantized import quantized_matmul, quantized_select
@@ -112,6 +105,13 @@ from tensorproof.kernels.ops.reductions import (
     prod,
     sum,
     var,
+)
+from tensorproof.kernels.ops.softmax import (
+    cross_entropy,
+    layer_norm,
+    log_softmax,
+    rms_norm,
+    softmax,
 )
 from tensorproof.kernels.variable import Variable
 

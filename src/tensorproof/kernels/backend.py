@@ -12,7 +12,7 @@ from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.spec import Spec
 
 if TYPE_CHECKING:
-    from tensorproof.kernels.recording import Recording, Replay
+    from tensorproof.kernels.capturing.recording import Recording, Replay
 
 
 class Backend(ABC):

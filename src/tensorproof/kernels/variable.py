@@ -3,10 +3,10 @@
 from typing import Any
 
 from tensorproof.kernels import rules
-from tensorproof.kernels.autograd import refuse_if_traced
+from tensorproof.kernels.autograd.transforms import refuse_if_traced
+from tensorproof.kernels.capturing.recorder import current_recorder
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.ops import layout
-from tensorproof.kernels.recorder import current_recorder
 from tensorproof.kernels.spec import Shape
 from tensorproof.kernels.tensor import Lease, Tensor
 from tensorproof.kernels.watching import announce, watchers

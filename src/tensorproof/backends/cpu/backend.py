@@ -14,7 +14,7 @@ from tensorproof.backends.numpy import NumpyBackend
 from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.errors import DeviceError
-from tensorproof.kernels.recording import Recording, Replay
+from tensorproof.kernels.capturing.recording import Recording, Replay
 
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
 

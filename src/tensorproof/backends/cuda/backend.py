@@ -22,7 +22,7 @@ from tensorproof.kernels.backend import Backend
 from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.dispatch import Call, Kernel
 from tensorproof.kernels.op import LARGE_BYTES, PLANS_PER_OP
-from tensorproof.kernels.recording import Recording, Replay
+from tensorproof.kernels.capturing.recording import Recording, Replay
 from tensorproof.kernels.spec import Spec, dense, strided
 
 # Far more than any cache holds.

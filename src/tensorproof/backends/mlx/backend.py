@@ -17,7 +17,7 @@ from tensorproof.kernels.backend import Backend
 from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.errors import DeviceError
-from tensorproof.kernels.recording import Recording, Replay
+from tensorproof.kernels.capturing.recording import Recording, Replay
 
 
 class MlxBackend(Backend):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from tensorproof.kernels.gradients.rule import (
+from tensorproof.kernels.autograd.rule import (
     Pullback,
     Pullbacks,
     Step,

@@ -1,8 +1,8 @@
 """Gradients of gathering, scattering and sorting."""
 
 from tensorproof.kernels import dtypes
-from tensorproof.kernels.gradients.cotangent import zeros_view
-from tensorproof.kernels.gradients.rule import Pullbacks, Step, gradient_of, unchanged
+from tensorproof.kernels.autograd.cotangent import zeros_view
+from tensorproof.kernels.autograd.rule import Pullbacks, Step, gradient_of, unchanged
 from tensorproof.kernels.ops.casting import cast
 from tensorproof.kernels.ops.creation import arange
 from tensorproof.kernels.ops.indexing import index_add, index_select

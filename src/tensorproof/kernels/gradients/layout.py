@@ -6,9 +6,9 @@ from itertools import accumulate
 from typing import Any
 
 from tensorproof.kernels import dtypes
-from tensorproof.kernels.gradients.cotangent import Part, inverse, zeros_view
-from tensorproof.kernels.gradients.rule import Pullbacks, Step, gradient_of, unchanged
-from tensorproof.kernels.gradients.tape import no_gradient
+from tensorproof.kernels.autograd.cotangent import Part, inverse, zeros_view
+from tensorproof.kernels.autograd.rule import Pullbacks, Step, gradient_of, unchanged
+from tensorproof.kernels.autograd.tape import no_gradient
 from tensorproof.kernels.ops import layout
 from tensorproof.kernels.ops.casting import cast
 from tensorproof.kernels.ops.creation import arange

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tensorproof.kernels.gradients.rule import Pullbacks, Step, gradient_of
+from tensorproof.kernels.autograd.rule import Pullbacks, Step, gradient_of
 from tensorproof.kernels.ops.attention import rope
 from tensorproof.kernels.ops.layout import permute, reshape
 from tensorproof.kernels.ops.linalg import matmul

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensorproof.kernels.gradients.rule import Pullbacks, Step, gradient_of
+from tensorproof.kernels.autograd.rule import Pullbacks, Step, gradient_of
 from tensorproof.kernels.ops import backward
 from tensorproof.kernels.ops.backward_attention import (
     attention_backward,

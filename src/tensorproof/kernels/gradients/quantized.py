@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensorproof.kernels.gradients.rule import Pullbacks, Step, gradient_of
+from tensorproof.kernels.autograd.rule import Pullbacks, Step, gradient_of
 from tensorproof.kernels.ops import layout
 from tensorproof.kernels.ops.creation import arange
 from tensorproof.kernels.ops.linalg import matmul

@@ -5,21 +5,21 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorproof.kernels import dtypes
-from tensorproof.kernels.constants import constant
-from tensorproof.kernels.gradients.cotangent import inverse
-from tensorproof.kernels.gradients.rule import (
+from tensorproof.kernels.autograd.cotangent import inverse
+from tensorproof.kernels.autograd.rule import (
     Pullbacks,
     Step,
     gradient_of,
     unrounded_output,
     wide,
 )
+from tensorproof.kernels.constants import constant
 from tensorproof.kernels.ops import layout, reductions
 from tensorproof.kernels.ops.casting import cast
 from tensorproof.kernels.ops.elementwise import exp, isfinite, isnan, where
 from tensorproof.kernels.ops.layout import broadcast_to, concat, permute, reshape
-from tensorproof.kernels.ops.network import softmax
 from tensorproof.kernels.ops.scaling import join_exponent, split_exponent
+from tensorproof.kernels.ops.softmax import softmax
 from tensorproof.kernels.spec import Shape
 from tensorproof.kernels.tensor import Tensor
 

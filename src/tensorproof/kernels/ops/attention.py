@@ -11,8 +11,8 @@ from tensorproof.kernels.ops.elementwise import where
 from tensorproof.kernels.ops.indexing import index_select
 from tensorproof.kernels.ops.layout import concat, reshape
 from tensorproof.kernels.ops.linalg import matmul
-from tensorproof.kernels.ops.network import softmax
 from tensorproof.kernels.ops.scaling import nan_unless_finite, smallest_normal
+from tensorproof.kernels.ops.softmax import softmax
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.tensor import Tensor
 

@@ -16,8 +16,8 @@ from tensorproof.kernels.ops.casting import cast, widen
 from tensorproof.kernels.ops.creation import arange, zeros
 from tensorproof.kernels.ops.elementwise import clip, erf, exp, maximum, where
 from tensorproof.kernels.ops.indexing import index_add, index_select
-from tensorproof.kernels.ops.network import softmax
 from tensorproof.kernels.ops.scaling import smallest_normal, standardised
+from tensorproof.kernels.ops.softmax import softmax
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.tensor import Tensor
 

@@ -13,7 +13,7 @@ from tensorproof.kernels.ops.elementwise import where
 from tensorproof.kernels.ops.indexing import index_select
 from tensorproof.kernels.ops.layout import reshape
 from tensorproof.kernels.ops.linalg import matmul
-from tensorproof.kernels.ops.network import softmax
+from tensorproof.kernels.ops.softmax import softmax
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.tensor import Tensor
 

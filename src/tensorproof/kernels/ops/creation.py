@@ -3,7 +3,7 @@
 import math
 
 from tensorproof.kernels import dtypes, rules
-from tensorproof.kernels.checking_scope import unchecked
+from tensorproof.kernels.checking.scope import unchecked
 from tensorproof.kernels.constants import as_scalar, constant, default_dtype
 from tensorproof.kernels.convert import Scalar, scalar_array
 from tensorproof.kernels.declare import composite, primitive

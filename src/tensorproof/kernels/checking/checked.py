@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorproof.kernels.checking_faults import Fault, Run, find_fault, spelled
-from tensorproof.kernels.checking_scope import is_unchecked, unchecked
+from tensorproof.kernels.capturing.recorder import current_recorder
+from tensorproof.kernels.checking.faults import Fault, Run, find_fault, spelled
+from tensorproof.kernels.checking.scope import is_unchecked, unchecked
 from tensorproof.kernels.errors import NumericError
 from tensorproof.kernels.layers import current_layers
 from tensorproof.kernels.op import OPS
 from tensorproof.kernels.plan import Plan, intercept, interceptor
-from tensorproof.kernels.recorder import current_recorder
 from tensorproof.kernels.scopes import Scope
 
 OPERANDS_SHOWN = 4

@@ -31,7 +31,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorproof.kernels.mentions import names_in
+from tensorproof.kernels.capturing.mentions import names_in
 from tensorproof.kernels.tensor import Tensor
 from tensorproof.kernels.variable import Variable
 

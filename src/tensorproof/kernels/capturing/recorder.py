@@ -6,9 +6,9 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
+from tensorproof.kernels.capturing.recording import Recording, Step
 from tensorproof.kernels.op import OPS
 from tensorproof.kernels.plan import Plan, index_user
-from tensorproof.kernels.recording import Recording, Step
 from tensorproof.kernels.tensor import BORROWED, Lease, Tensor
 from tensorproof.kernels.watching import Watcher, watchers_here
 

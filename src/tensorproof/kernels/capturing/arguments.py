@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorproof.kernels.surroundings import (
+from tensorproof.kernels.capturing.surroundings import (
     MOST_ARRAY_BYTES,
     UnknownStateError,
     cells_of,

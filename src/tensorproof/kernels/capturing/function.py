@@ -6,12 +6,12 @@ from enum import Enum, auto
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
+from tensorproof.kernels.capturing.arguments import Form, StandIns, with_leaves
+from tensorproof.kernels.capturing.recorder import Recorder
+from tensorproof.kernels.capturing.recording import Replay, step_by_step
+from tensorproof.kernels.capturing.surroundings import Surroundings, UnknownStateError
 from tensorproof.kernels.devices import backend_for
-from tensorproof.kernels.forms import Form, StandIns, with_leaves
 from tensorproof.kernels.plan import interceptor
-from tensorproof.kernels.recorder import Recorder
-from tensorproof.kernels.recording import Replay, step_by_step
-from tensorproof.kernels.surroundings import Surroundings, UnknownStateError
 from tensorproof.kernels.tensor import Tensor
 from tensorproof.kernels.watching import announce, watchers
 from tensorproof.lazy import cached_property

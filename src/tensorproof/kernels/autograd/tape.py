@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tensorproof.kernels.gradients.cotangent import Cotangent
-from tensorproof.kernels.gradients.rule import RULES, Pullback, Pullbacks, Step
+from tensorproof.kernels.autograd.cotangent import Cotangent
+from tensorproof.kernels.autograd.rule import RULES, Pullback, Pullbacks, Step
 from tensorproof.kernels.layers import current_layers, in_layers
 from tensorproof.kernels.op import OPS
 from tensorproof.kernels.plan import Plan, intercept

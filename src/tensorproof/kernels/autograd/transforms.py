@@ -5,9 +5,9 @@ from functools import partial, wraps
 from typing import Any
 
 from tensorproof.kernels import rules
+from tensorproof.kernels.autograd.cotangent import Cotangent, zeros_view
+from tensorproof.kernels.autograd.tape import Tape, is_stopped
 from tensorproof.kernels.constants import constant
-from tensorproof.kernels.gradients.cotangent import Cotangent, zeros_view
-from tensorproof.kernels.gradients.tape import Tape, is_stopped
 from tensorproof.kernels.ops.casting import cast
 from tensorproof.kernels.ops.layout import contiguous
 from tensorproof.kernels.scopes import run_with

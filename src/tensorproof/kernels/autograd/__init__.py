@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation: how an op declares its gradient, the tape, and the transforms."""
