@@ -26,8 +26,8 @@ from tensorproof import kernels as tp
 from tensorproof.bench.decoding import mean_kl
 from tensorproof.bench.workloads import Array
 from tensorproof.cli.common import write_json
-from tensorproof.kernels.devices import backend_for, resolve_device
 from tensorproof.kernels.capturing.recording import Recording, Replay
+from tensorproof.kernels.devices import backend_for, resolve_device
 from tensorproof.models.config import Config
 from tensorproof.models.decoder import Decoder
 

@@ -55,7 +55,7 @@ def test_the_gradient_of_attention_holds_no_score_matrix():
     printed = output_of("""
         import resource
         import tensorproof as tp
-        from tensorproof.kernels.ops.backward_attention import attention_backward
+        from tensorproof.kernels.ops.attention import attention_backward
 
         def peak_bytes():
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

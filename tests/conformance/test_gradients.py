@@ -14,8 +14,8 @@ from tensorproof.conformance.device import DeviceSubject
 from tensorproof.conformance.judge import Trial
 from tensorproof.conformance.selection import select
 from tensorproof.kernels.autograd.rule import RULES
-from tensorproof.kernels.ops import backward
-from tensorproof.kernels.ops.backward_attention import attention_backward
+from tensorproof.kernels.ops import activations, indexing, norms, softmax
+from tensorproof.kernels.ops.attention import attention_backward
 from tensorproof.kernels.ops.backward_table import BACKWARD_OPS
 
 DIFFERENTIABLE = [op for op, contract in CONTRACTS.items() if contract.gradient]
@@ -90,8 +90,8 @@ def test_no_kink_or_pole_has_made_a_bound_loose(op):
 
 def repeats_overwrite(step, x, index, axis):
     def of_x(g):
-        sums = backward.index_select_backward(g, index, x.shape[axis], axis)
-        counts = backward.index_select_backward(g * 0 + 1, index, x.shape[axis], axis)
+        sums = indexing.index_select_backward(g, index, x.shape[axis], axis)
+        counts = indexing.index_select_backward(g * 0 + 1, index, x.shape[axis], axis)
         return sums / tp.maximum(counts, 1)
 
     return {"x": of_x}
@@ -111,15 +111,15 @@ def forgets_that_it_was_causal(step, q, k, v, causal, *others):
 
 def forgets_the_mean(step, x, weight, bias, eps):
     def pullback(g):
-        _, *parameters = backward.layer_norm_backward(g, x, weight, eps)
-        return backward.rms_norm_backward(g, x, weight, eps)[0], *parameters
+        _, *parameters = norms.layer_norm_backward(g, x, weight, eps)
+        return norms.rms_norm_backward(g, x, weight, eps)[0], *parameters
 
     return {("x", "weight", "bias"): pullback}
 
 
 def counts_ignored_rows(step, logits, targets, ignore_index, reduction):
     def of_logits(g):
-        total = backward.cross_entropy_backward(g, logits, targets, ignore_index, reduction="sum")
+        total = softmax.cross_entropy_backward(g, logits, targets, ignore_index, reduction="sum")
         return total / logits.shape[0]
 
     return {"logits": of_logits}
@@ -136,7 +136,7 @@ WRONG_RULES = {
         "b": lambda g: a.mT @ g,
     },
     "gelu/float16/gradient": lambda step, x, approximate: {
-        "x": lambda g: backward.gelu_backward(g, x, False)
+        "x": lambda g: activations.gelu_backward(g, x, False)
     },
     "softmax/float32/gradient": lambda step, x, axis: {
         "x": lambda g: g * tp.softmax(x, axis) * (1 - tp.softmax(x, axis))

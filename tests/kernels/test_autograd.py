@@ -250,7 +250,7 @@ def test_rounded_activations_pass_their_gradient_straight_through():
 
 
 def test_a_quantized_matrix_is_expanded_a_block_at_a_time(monkeypatch):
-    monkeypatch.setattr("tensorproof.kernels.gradients.quantized._WEIGHTS_AT_ONCE", 32)
+    monkeypatch.setattr("tensorproof.kernels.ops.quantized._WEIGHTS_AT_ONCE", 16)
     codes, scales = tp.full((5, 2), 0x99999999, "uint32"), tp.arange(5.0)[:, None]
 
     def product(x):

@@ -214,7 +214,7 @@ def test_explain_shows_kernels_copies_and_decompositions():
     assert "copies float16[32, 64] as float32" in str(
         tp.explain(tp.matmul, x.to("numpy"), half.T.to("numpy"))
     )
-    assert "decomposed\n  cast(" in str(tp.explain(tp.softmax, x.to("numpy")))
+    assert "decomposed\n  max(" in str(tp.explain(tp.softmax, x.to("numpy")))
     assert "copy(" in str(tp.explain(tp.reshape, x.T, -1))
 
 

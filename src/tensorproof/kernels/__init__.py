@@ -1,10 +1,6 @@
 """The abstract op set: dtypes, tensors, ops and their dispatch. It knows no back end."""
 
-# First, because it closes the cycle between Tensor's operators and the ops.
-from tensorproof.kernels.tensor import Tensor
-
-# isort: split
-from tensorproof.kernels import random
+from tensorproof.kernels import interchange, operators, random, subscript
 from tensorproof.kernels.autograd.transforms import stop_gradient, value_and_grad
 from tensorproof.kernels.capturing.function import capture
 from tensorproof.kernels.checking.checked import checked
@@ -28,8 +24,8 @@ from tensorproof.kernels.dtypes import bool_ as bool
 from tensorproof.kernels.errors import DeviceError, NumericError
 from tensorproof.kernels.interchange import asarray
 from tensorproof.kernels.layers import layer
-from tensorproof.kernels.ops.activations import gelu, relu, sigmoid, silu
-from tensorproof.kernels.ops.attention import attention, rope
+from tensorproof.kernels.ops.activations import gelu, relu, sigmoid, silu, tanh
+from tensorproof.kernels.ops.attention import attention
 from tensorproof.kernels.ops.casting import cast
 from tensorproof.kernels.ops.creation import arange, full, ones, zeros
 from tensorproof.kernels.ops.elementwise import (
@@ -72,10 +68,9 @@ from tensorproof.kernels.ops.elementwise import (
     sin,
     sqrt,
     subtract,
-    tanh,
     where,
 )
-from tensorproof.kernels.ops.indexing import index_add, index_select, take_along_axis
+from tensorproof.kernels.ops.indexing import index_add, index_select, slice_update, take_along_axis
 from tensorproof.kernels.ops.layout import (
     bitcast,
     broadcast_to,
@@ -85,10 +80,10 @@ from tensorproof.kernels.ops.layout import (
     permute,
     reshape,
     slice,
-    slice_update,
     squeeze,
 )
 from tensorproof.kernels.ops.linalg import matmul
+from tensorproof.kernels.ops.norms import layer_norm, rms_norm
 from tensorproof.kernels.ops.optimizer import adamw
 from tensorproof.kernels.ops.order import argsort, sort, topk
 from tensorproof.kernels.ops.quantized import quantized_matmul, quantized_select
@@ -106,13 +101,13 @@ from tensorproof.kernels.ops.reductions import (
     sum,
     var,
 )
+from tensorproof.kernels.ops.rope import rope
 from tensorproof.kernels.ops.softmax import (
     cross_entropy,
-    layer_norm,
     log_softmax,
-    rms_norm,
     softmax,
 )
+from tensorproof.kernels.tensor import Tensor
 from tensorproof.kernels.variable import Variable
 
 __all__ = [
@@ -232,3 +227,6 @@ __all__ = [
     "where",
     "zeros",
 ]
+
+
+operators.bind({name: globals()[name] for name in __all__}, interchange, subscript)

@@ -10,8 +10,10 @@ from tensorproof.kernels.devices import backend_for, resolve_device
 from tensorproof.kernels.dtypes import DType, DTypeLike
 from tensorproof.kernels.op import LARGE_BYTES
 from tensorproof.kernels.ops import casting, layout
+from tensorproof.kernels.plan import interceptor
 from tensorproof.kernels.spec import Shape, dense, strided
 from tensorproof.kernels.tensor import BORROWED, Tensor
+from tensorproof.kernels.watching import announce, watchers, watchers_here
 
 
 def asarray(
@@ -142,7 +144,61 @@ def _share(data: Any, wanted: DType | None, device: str) -> Tensor:
     return Tensor(strided(array.shape, strides, dtype, device), shared, BORROWED)
 
 
-def dense_copy(array: HostArray) -> HostArray:
+def require_readable(x: Tensor, user: str) -> None:
+    """For every way by which a value leaves the ops."""
+    if x._lease is not None:
+        x._lease.check(user)
+    if x._array is None:
+        raise RuntimeError(f"{user}: nothing runs inside tp.explain, so there is no value")
+    if watchers:
+        announce((x,), user)
+        if interceptor.get() is not None and user != "checked":
+            for watcher in watchers_here():
+                watcher.on_read(x, user)
+
+
+def host_view(x: Tensor, user: str) -> HostArray:
+    require_readable(x, user)
+    return backend_for(x.device).to_numpy(x._array)
+
+
+def to_device(x: Tensor, device: str) -> Tensor:
+    return x if resolve_device(device) == x.device else asarray(host_view(x, "to"), device=device)
+
+
+def to_numpy(x: Tensor) -> HostArray:
+    return _dense_copy(host_view(x, "numpy"))
+
+
+def to_text(x: Tensor) -> str:
+    if x._lease is not None and x._lease.expired:
+        return f"Tensor(<{x._spec}, read before its Variable was written>)"
+    host = host_view(x, "repr")
+    if x.dtype is dtypes.bfloat16:
+        host = _widened_for_printing(host)
+    is_cut = x.size > np.get_printoptions()["threshold"]
+    values = np.array2string(
+        host, separator=", ", prefix="Tensor(", threshold=0 if is_cut else None
+    )
+    shape = f"shape={x.shape}, " if is_cut or x.size == 0 else ""
+    return f"Tensor({values}, {shape}dtype={x.dtype}, device={x.device!r})"
+
+
+def _widened_for_printing(array: HostArray) -> HostArray:
+    """NumPy's printer does not know bfloat16. Only what it will show is converted."""
+    options = np.get_printoptions()
+    if array.size <= options["threshold"]:
+        return array.astype(np.float32)
+    edge = options["edgeitems"]
+    shown = [np.r_[: edge + 1, n - edge : n] if n > 2 * edge else np.arange(n) for n in array.shape]
+    return array[np.ix_(*shown)].astype(np.float32)
+
+
+def dlpack_device(device: str) -> tuple[int, int]:
+    return backend_for(device).dlpack_device
+
+
+def _dense_copy(array: HostArray) -> HostArray:
     if array.nbytes >= LARGE_BYTES:
         with rules.errors_of("numpy"):
             backend_for("numpy").require_memory(array.nbytes)
@@ -164,13 +220,13 @@ def export_dlpack(
     if target == dlpack.HOST_DEVICE:
         if stream is not None:
             raise ValueError(f"dlpack: host memory has no streams, and `stream` is {stream!r}")
-        array = x._host_view("dlpack")
+        array = host_view(x, "dlpack")
         is_moved = target != backend.dlpack_device
         reason = "the way to the host" if is_moved else _why_copied(x, array.strides, major, copy)
         is_copy = _decide_copy(reason, copy)
-        capsule = dlpack.to_capsule(dense_copy(array) if is_copy else array, max_version)
+        capsule = dlpack.to_capsule(_dense_copy(array) if is_copy else array, max_version)
     elif target == backend.dlpack_device:
-        x._require_readable("dlpack")
+        require_readable(x, "dlpack")
         is_copy = _decide_copy(_why_copied(x, x._spec.strides, major, copy), copy)
         producer = backend.to_producer((layout.copy(x) if is_copy else x)._array)
         capsule = producer.__dlpack__(stream=stream, max_version=max_version)

@@ -174,3 +174,7 @@ def require_shape(spec: Spec, shape: Shape, name: str) -> None:
 
 def replace_axis(shape: Shape, axis: int, *sizes: int) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def inverse_permutation(order: Shape) -> Shape:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))

@@ -3,13 +3,11 @@
 from typing import Any
 
 from tensorproof.kernels import rules
-from tensorproof.kernels.autograd.transforms import refuse_if_traced
-from tensorproof.kernels.capturing.recorder import current_recorder
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.ops import layout
 from tensorproof.kernels.spec import Shape
 from tensorproof.kernels.tensor import Lease, Tensor
-from tensorproof.kernels.watching import announce, watchers
+from tensorproof.kernels.watching import announce, watchers, watchers_here
 
 # What an op raises before it has written anything.
 _REFUSALS = (TypeError, ValueError, IndexError, RuntimeError, MemoryError)
@@ -27,23 +25,20 @@ class Variable:
     def __init__(self, x: Tensor) -> None:
         with rules.errors_of("Variable"):
             rules.spec_of(x)
-        refuse_if_traced(x, "Variable", "a Variable")
-        if current_recorder() is not None:
-            raise RuntimeError(
-                "Variable: a captured function cannot make one, since its Python runs only once; "
-                "make it before the first call"
-            )
+        for watcher in reversed(watchers_here()):
+            watcher.on_new_variable(x)
         contents = layout.copy(x)
         self._value = Tensor(contents._spec, contents._array, Lease())
 
     @property
     def value(self) -> Tensor:
         """The contents, without a copy."""
+        contents = self._value
         if watchers:
             announce((self,), "Variable.value")
-            if recorder := current_recorder():
-                return recorder.read(self, self._value)
-        return self._value
+            for watcher in watchers_here():
+                contents = watcher.on_variable_read(self, contents)
+        return contents
 
     @property
     def shape(self) -> Shape:
@@ -88,8 +83,8 @@ class Variable:
         if contents._array is None:  # `explain` only looks
             return
         self._renew(contents._array)
-        if watchers and (recorder := current_recorder()):
-            recorder.wrote(self, contents, self._value)
+        for watcher in watchers_here() if watchers else ():
+            watcher.on_variable_written(self, contents)
 
     def _renew(self, array: Any) -> None:
         value, lease = Tensor(self._value._spec, array, Lease()), self._value._lease

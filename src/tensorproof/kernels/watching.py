@@ -47,6 +47,16 @@ class Watcher(ABC):
     def on_results_elsewhere(self, results: Sequence[Tensor]) -> None:  # noqa: B027
         """Another thread has computed these."""
 
+    def on_new_variable(self, contents: Tensor) -> None:  # noqa: B027
+        """The function makes a variable."""
+
+    def on_variable_read(self, variable: object, contents: Tensor) -> Tensor:
+        """The tensor that the function is to get for a variable's contents."""
+        return contents
+
+    def on_variable_written(self, variable: object, result: Tensor) -> None:  # noqa: B027
+        """The op that gave `result` has changed a variable."""
+
 
 def watchers_here() -> list[Watcher]:
     thread = get_ident()

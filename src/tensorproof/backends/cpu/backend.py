@@ -11,10 +11,10 @@ from tensorproof.backends.cpu.program import instruction_set_of
 from tensorproof.backends.cpu.replay import native_replay
 from tensorproof.backends.fences import Fences
 from tensorproof.backends.numpy import NumpyBackend
+from tensorproof.kernels.capturing.recording import Recording, Replay
 from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.errors import DeviceError
-from tensorproof.kernels.capturing.recording import Recording, Replay
 
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
 

@@ -10,8 +10,8 @@ import numpy as np
 from tensorproof.backends import placement
 from tensorproof.backends.cpu import _native
 from tensorproof.backends.cpu.program import Assembled, instruction_set_of
-from tensorproof.kernels.errors import OutOfRangeError
 from tensorproof.kernels.capturing.recording import Recording, Replay, Step, step_by_step
+from tensorproof.kernels.errors import OutOfRangeError
 
 _CACHE_LINE = 64
 

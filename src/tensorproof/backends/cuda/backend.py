@@ -19,10 +19,10 @@ from tensorproof.backends.cuda.replay import GraphReplay
 from tensorproof.backends.cuda.runtime import Runtime
 from tensorproof.kernels import dlpack, dtypes
 from tensorproof.kernels.backend import Backend
+from tensorproof.kernels.capturing.recording import Recording, Replay
 from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.dispatch import Call, Kernel
 from tensorproof.kernels.op import LARGE_BYTES, PLANS_PER_OP
-from tensorproof.kernels.capturing.recording import Recording, Replay
 from tensorproof.kernels.spec import Spec, dense, strided
 
 # Far more than any cache holds.

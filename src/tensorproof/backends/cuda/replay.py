@@ -8,8 +8,8 @@ from tensorproof.backends.cuda.array import DeviceArray
 from tensorproof.backends.cuda.gpu import Gpu
 from tensorproof.backends.cuda.program import Launches
 from tensorproof.backends.cuda.runtime import ALIGNMENT, Memory
-from tensorproof.kernels.plan import run_for
 from tensorproof.kernels.capturing.recording import Recording
+from tensorproof.kernels.plan import run_for
 from tensorproof.kernels.spec import Spec
 
 _WIDEST_PACK = 32

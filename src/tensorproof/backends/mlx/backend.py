@@ -14,10 +14,10 @@ from tensorproof.backends.mlx.table import Site, build_table
 from tensorproof.backends.numpy import NumpyBackend
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.backend import Backend
+from tensorproof.kernels.capturing.recording import Recording, Replay
 from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.errors import DeviceError
-from tensorproof.kernels.capturing.recording import Recording, Replay
 
 
 class MlxBackend(Backend):

@@ -9,9 +9,9 @@ from tensorproof.backends.mlx.arrays import Array
 from tensorproof.backends.mlx.pending import Trace, out_of_range
 from tensorproof.backends.mlx.planners.elementwise import INEXACT_IF_FUSED
 from tensorproof.backends.mlx.table import Site, new_bytes, touches_float64
+from tensorproof.kernels.capturing.recording import Recording, Replay, step_by_step
 from tensorproof.kernels.dispatch import Call
 from tensorproof.kernels.errors import IndexUser
-from tensorproof.kernels.capturing.recording import Recording, Replay, step_by_step
 
 # mx.compile walks a graph by recursion, and overflows a stack of 8 MiB some way past a chain of
 # 20,000 of its ops. One of our steps is a few of those.

@@ -1,27 +1,17 @@
 """Adding up what the users of a tensor send back to it."""
 
 import math
-from typing import NamedTuple
 
 from tensorproof.kernels import rules
-from tensorproof.kernels.constants import constant
+from tensorproof.kernels.autograd.rule import Part
 from tensorproof.kernels.ops import layout, reductions
 from tensorproof.kernels.ops.casting import cast
+from tensorproof.kernels.ops.creation import arange
 from tensorproof.kernels.ops.elementwise import add
+from tensorproof.kernels.ops.indexing import index_add
+from tensorproof.kernels.ops.layout import zeros_view
 from tensorproof.kernels.spec import Shape, Spec
 from tensorproof.kernels.tensor import Tensor
-
-
-class Part(NamedTuple):
-    """A cotangent that is zero but for a run of entries along one axis."""
-
-    axis: int
-    start: int
-    values: Tensor
-
-    @property
-    def stop(self) -> int:
-        return self.start + self.values.shape[self.axis]
 
 
 class Cotangent:
@@ -36,8 +26,10 @@ class Cotangent:
 
     def add(self, share: Tensor | Part) -> None:
         if isinstance(share, Part):
-            self._parts.append(share)
-            return
+            if share.stride == 1:
+                self._parts.append(share)
+                return
+            share = _scattered(share, self.spec)
         if share.shape != self.spec.shape:
             share = _summed_to(share, self.spec.shape)
         if share.dtype is not self.spec.dtype:
@@ -54,20 +46,18 @@ class Cotangent:
         return total
 
 
-def zeros_view(like: Spec, shape: Shape) -> Tensor:
-    return layout.broadcast_to(constant(0.0, like.dtype, like.device), shape)
-
-
-def inverse(order: Shape) -> Shape:
-    return tuple(sorted(range(len(order)), key=order.__getitem__))
-
-
 def _summed_to(share: Tensor, shape: Shape) -> Tensor:
     """Undo broadcasting."""
     padded = (1,) * (share.ndim - len(shape)) + shape
     axes = tuple(axis for axis, n in enumerate(padded) if n != share.shape[axis])
     total = reductions.sum(share, axes) if axes else share
     return total if total.shape == shape else layout.reshape(total, shape)
+
+
+def _scattered(part: Part, spec: Spec) -> Tensor:
+    axis, start, values, stride = part
+    taken = arange(start, start + values.shape[axis] * stride, stride, device=spec.device)
+    return index_add(zeros_view(spec, spec.shape), taken, values, axis)
 
 
 def _disjoint_groups(parts: list[Part]) -> list[list[Part]]:
@@ -100,4 +90,4 @@ def _joined(group: list[Part], spec: Spec) -> Tensor:
     # In the tensor's own order in memory, so that the views that made it are undone for free.
     order = tuple(sorted(range(spec.ndim), key=lambda a: -abs(spec.strides[a] or math.inf)))
     joined = layout.concat([layout.permute(piece, order) for piece in pieces], order.index(axis))
-    return layout.permute(joined, inverse(order))
+    return layout.permute(joined, rules.inverse_permutation(order))

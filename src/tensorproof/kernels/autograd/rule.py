@@ -1,15 +1,16 @@
 """How an op declares its gradient."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from tensorproof.kernels import dtypes
+from tensorproof.kernels import rules
 from tensorproof.kernels.dispatch import Call
-from tensorproof.kernels.ops.casting import cast
+from tensorproof.kernels.op import OPS, Result, Rule, result
+from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.tensor import Tensor
 
 
-class Step:
+class Forward:
     """An op that is about to run on operands of which some need a cotangent."""
 
     __slots__ = ("_needed", "_output", "_run", "call")
@@ -36,6 +37,19 @@ class Step:
         self._output = value
 
 
+class Part(NamedTuple):
+    """A cotangent that is zero but for a run of entries along one axis."""
+
+    axis: int
+    start: int
+    values: Tensor
+    stride: int = 1
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.values.shape[self.axis]
+
+
 Pullback: TypeAlias = Callable[[Tensor], Any]
 """From the cotangent of the op's first output to an operand's. None stands for zeros.
 
@@ -47,11 +61,11 @@ Pullbacks: TypeAlias = Mapping[Any, Pullback]
 """By an operand's name or position, or by a tuple of names that are computed together.
 
 Only those that are needed are kept, and with them only the tensors that they close over. So none
-may close over the step. An operand that is left out has no gradient, and raises if it needs one.
+may close over `forward`. An operand that is left out has no gradient, and raises if it needs one.
 """
 
 GradientRule: TypeAlias = Callable[..., Pullbacks | None]
-"""Takes a Step and all the op's arguments. None asks for the op's body to be differentiated."""
+"""Takes a Forward and all the op's arguments. None asks for the op's body to be differentiated."""
 
 R = TypeVar("R", bound=GradientRule)
 
@@ -70,22 +84,28 @@ def gradient_of(*ops: str) -> Callable[[R], R]:
     return register
 
 
-def is_narrow(x: Tensor) -> bool:
-    return dtypes.accumulator(x.dtype) is not x.dtype
-
-
-def wide(x: Tensor) -> Tensor:
-    """`widen`, without an op where there is nothing to do."""
-    return cast(x, dtypes.float32) if is_narrow(x) else x
-
-
 def unchanged(g: Tensor) -> Tensor:
     return g
 
 
-def unrounded_output(step: Step, x: Tensor, op: Callable[[Tensor], Tensor]) -> Callable[[], Tensor]:
-    """Gives `op(x)` later: the step's output, unless rounding to 16 bits has spoilt it."""
-    if is_narrow(x):
-        return lambda: op(wide(x))
-    output: Tensor = step.output
-    return lambda: output
+def no_gradient(user: str, what: str) -> TypeError:
+    return TypeError(
+        f"{user}: no gradient passes through {what}; if none should, use tp.stop_gradient"
+    )
+
+
+def check_forward(op: str, gradient: Spec, *arguments: object) -> Result:
+    """The verdict of `op` on its own arguments, once `gradient` is seen to match its result."""
+    verdict = OPS[op].rule(*arguments)
+    rules.require_same_dtype(verdict.outputs[0], gradient)
+    rules.require_shape(gradient, verdict.outputs[0].shape, "gradient")
+    return verdict
+
+
+def rule_for_first(op: str) -> Rule:
+    """For a backward op that gives the gradient of the first operand of `op` alone."""
+
+    def rule(gradient: Spec, x: Spec, *others: object) -> Result:
+        return result(x.like(), **check_forward(op, gradient, x, *others).attributes)
+
+    return rule

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tensorproof.kernels.autograd.cotangent import Cotangent
-from tensorproof.kernels.autograd.rule import RULES, Pullback, Pullbacks, Step
+from tensorproof.kernels.autograd.rule import RULES, Forward, Pullback, Pullbacks, no_gradient
 from tensorproof.kernels.layers import current_layers, in_layers
 from tensorproof.kernels.op import OPS
 from tensorproof.kernels.plan import Plan, intercept
@@ -16,12 +16,6 @@ from tensorproof.kernels.watching import Watcher
 
 is_stopped: ContextVar[bool] = ContextVar("is_stopped", default=False)
 """Inside `stop_gradient`, whose op no tape follows."""
-
-
-def no_gradient(user: str, what: str) -> TypeError:
-    return TypeError(
-        f"{user}: no gradient passes through {what}; if none should, use tp.stop_gradient"
-    )
 
 
 class _Edge(NamedTuple):
@@ -59,6 +53,9 @@ class Tape(Watcher):
     def refuse_if_traced(self, x: Tensor, user: str, what: str) -> None:
         if not self.is_paused and self.cotangent_of(x):
             raise no_gradient(user, what)
+
+    def on_new_variable(self, contents: Tensor) -> None:
+        self.refuse_if_traced(contents, "Variable", "a Variable")
 
     def on_read(self, tensor: Tensor, user: str) -> None:
         if user != "repr":
@@ -108,12 +105,12 @@ class Tape(Watcher):
         if rule is None:
             return None
         names = OPS[call.op].names
-        step = Step(call, [names[min(p, len(names) - 1)] for p in targets], proceed)
-        pullbacks = rule(step, *arguments)
+        forward = Forward(call, [names[min(p, len(names) - 1)] for p in targets], proceed)
+        pullbacks = rule(forward, *arguments)
         if pullbacks is None:
             return None
         edges = _needed_edges(call.op, pullbacks, targets)
-        output = step.output
+        output = forward.output
         first = output[0] if isinstance(output, tuple) else output
         layers = (*current_layers(), f"gradient of {call.op}")
         self._nodes.append(_Node(self.trace(first), layers, edges))

@@ -5,15 +5,14 @@ from functools import partial, wraps
 from typing import Any
 
 from tensorproof.kernels import rules
-from tensorproof.kernels.autograd.cotangent import Cotangent, zeros_view
+from tensorproof.kernels.autograd.cotangent import Cotangent
 from tensorproof.kernels.autograd.tape import Tape, is_stopped
 from tensorproof.kernels.constants import constant
 from tensorproof.kernels.ops.casting import cast
-from tensorproof.kernels.ops.layout import contiguous
+from tensorproof.kernels.ops.layout import contiguous, zeros_view
 from tensorproof.kernels.scopes import run_with
 from tensorproof.kernels.tensor import Tensor
 from tensorproof.kernels.trees import map_leaves
-from tensorproof.kernels.watching import watchers_here
 
 
 def value_and_grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
@@ -54,13 +53,6 @@ def stop_gradient(x: Tensor) -> Tensor:
         rules.spec_of(x)
     constant_alias: Tensor = run_with(is_stopped, True, _alias, x)
     return constant_alias
-
-
-def refuse_if_traced(x: Tensor, user: str, what: str) -> None:
-    """For the ways out of a tensor that are not ops, by which its gradient would be lost."""
-    for watcher in watchers_here():
-        if type(watcher) is Tape:
-            watcher.refuse_if_traced(x, user, what)
 
 
 def _alias(x: Tensor) -> Tensor:

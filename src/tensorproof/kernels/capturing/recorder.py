@@ -3,17 +3,15 @@
 import gc
 from collections.abc import Callable, Sequence
 from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import ref
 
 from tensorproof.kernels.capturing.recording import Recording, Step
 from tensorproof.kernels.op import OPS
 from tensorproof.kernels.plan import Plan, index_user
 from tensorproof.kernels.tensor import BORROWED, Lease, Tensor
+from tensorproof.kernels.variable import Variable
 from tensorproof.kernels.watching import Watcher, watchers_here
-
-if TYPE_CHECKING:
-    from tensorproof.kernels.variable import Variable
 
 # What depends on no input is computed once and kept, up to this much in all. A body that widens
 # a whole model's weights must not leave the copies behind.
@@ -74,7 +72,13 @@ class Recorder(Watcher):
         self._given[id(alias)] = alias
         return alias
 
-    def read(self, variable: "Variable", contents: Tensor) -> Tensor:
+    def on_new_variable(self, contents: Tensor) -> None:
+        raise RuntimeError(
+            "Variable: a captured function cannot make one, since its Python runs only once; "
+            "make it before the first call"
+        )
+
+    def on_variable_read(self, variable: Any, contents: Tensor) -> Tensor:
         if variable not in self.variables:
             self.variables[variable] = len(self._inputs)
             self._contents[variable] = self.argument(contents)
@@ -83,7 +87,8 @@ class Recorder(Watcher):
             return contents
         return self._contents[variable]
 
-    def wrote(self, variable: "Variable", result: Tensor, contents: Tensor) -> None:
+    def on_variable_written(self, variable: Any, result: Tensor) -> None:
+        contents = variable._value
         value = self._written[self.variables[variable]] = self._value_of(result)
         self._name(contents, value)
         self._given.pop(id(self._contents[variable]), None)

@@ -9,15 +9,15 @@ from tensorproof.kernels.tensor import Tensor
 
 
 @dataclass
-class _Step:
+class _Node:
     plan: Plan
-    inner: list["_Step"] = field(default_factory=list)
+    inner: list["_Node"] = field(default_factory=list)
 
     @property
     def runs_on(self) -> str:
         if self.plan.kernel:
             return self.plan.kernel.runs_on
-        return next((step.runs_on for step in self.inner if step.runs_on), "")
+        return next((node.runs_on for node in self.inner if node.runs_on), "")
 
     @property
     def name(self) -> str:
@@ -34,34 +34,34 @@ class _Step:
         return [
             f"{indent}{call.op}({operands}) -> {outputs}: {self.name}",
             *(f"{indent}  ({remark})" for remark in remarks),
-            *(line for step in self.inner for line in step.lines(depth + 1)),
+            *(line for node in self.inner for line in node.lines(depth + 1)),
         ]
 
 
 class Explanation:
     """What `explain` found. Print it for every op, kernel, copy and decomposition."""
 
-    def __init__(self, _steps: list[_Step]) -> None:
-        self._steps = _steps
+    def __init__(self, _nodes: list[_Node]) -> None:
+        self._nodes = _nodes
 
     @property
     def kernel(self) -> str:
         """In short: the kernels' names, with "decomposed" for a composite that runs its body."""
-        return " + ".join(dict.fromkeys(step.name for step in self._steps))
+        return " + ".join(dict.fromkeys(node.name for node in self._nodes))
 
     def __repr__(self) -> str:
-        return "\n".join(line for step in self._steps for line in step.lines(0))
+        return "\n".join(line for node in self._nodes for line in node.lines(0))
 
 
 def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Plan `op(*args, **kwargs)` without running it. `op` may be any function made of ops."""
-    levels: list[list[_Step]] = [[]]
+    levels: list[list[_Node]] = [[]]
 
     def record(plan: Plan, arguments: Sequence[Any], proceed: Callable[[], Any]) -> Any:
-        step = _Step(plan)
-        levels[-1].append(step)
+        node = _Node(plan)
+        levels[-1].append(node)
         if plan.kernel is None:
-            levels.append(step.inner)
+            levels.append(node.inner)
             try:
                 return proceed()
             finally:

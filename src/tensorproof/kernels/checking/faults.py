@@ -14,7 +14,7 @@ from tensorproof.kernels import dtypes
 from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.dispatch import Call
 from tensorproof.kernels.dtypes import DType
-from tensorproof.kernels.interchange import asarray
+from tensorproof.kernels.interchange import asarray, host_view
 from tensorproof.kernels.op import OPS
 from tensorproof.kernels.tensor import Tensor
 from tensorproof.lazy import cached_property
@@ -80,7 +80,7 @@ class Run:
 
 
 def _read(x: Tensor) -> HostArray:
-    return x._host_view("checked")
+    return host_view(x, "checked")
 
 
 def _first(where: HostArray) -> Position:

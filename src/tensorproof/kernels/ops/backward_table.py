@@ -1,19 +1,23 @@
-"""The backward ops by name. They are not public, but the matrix judges them like any other."""
+"""The backward ops by name. They are not public, but the matrix judges them like any other.
+
+Each takes the gradient of the forward op's result, then that op's arguments. It needs nothing else
+from the forward pass, computes in float32 or wider, and rounds once.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
-from tensorproof.kernels.ops import backward, backward_attention
+from tensorproof.kernels.ops import activations, attention, indexing, norms, softmax
 
 BACKWARD_OPS: dict[str, Callable[..., Any]] = {
     op.__name__: op
     for op in (
-        backward.index_select_backward,
-        backward.silu_backward,
-        backward.gelu_backward,
-        backward.cross_entropy_backward,
-        backward.rms_norm_backward,
-        backward.layer_norm_backward,
-        backward_attention.attention_backward,
+        indexing.index_select_backward,
+        activations.silu_backward,
+        activations.gelu_backward,
+        softmax.cross_entropy_backward,
+        norms.rms_norm_backward,
+        norms.layer_norm_backward,
+        attention.attention_backward,
     )
 }

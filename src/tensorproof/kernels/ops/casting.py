@@ -1,6 +1,14 @@
 """Changing the dtype."""
 
+from collections.abc import Callable
+
 from tensorproof.kernels import dtypes
+from tensorproof.kernels.autograd.rule import (
+    Forward,
+    Pullbacks,
+    gradient_of,
+    unchanged,
+)
 from tensorproof.kernels.declare import primitive
 from tensorproof.kernels.dtypes import DTypeLike
 from tensorproof.kernels.op import Result, Way, result
@@ -23,6 +31,22 @@ def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     raise NotImplementedError
 
 
+@gradient_of("cast")
+def _cast_gradient(forward: Forward, x: Tensor, dtype: DTypeLike) -> Pullbacks:
+    return {"x": unchanged}
+
+
 def widen(x: Tensor) -> Tensor:
     """A float tensor in the dtype that it computes in."""
-    return cast(x, dtypes.accumulator(x.dtype))
+    wide = dtypes.accumulator(x.dtype)
+    return x if wide is x.dtype else cast(x, wide)
+
+
+def unrounded_output(
+    forward: Forward, x: Tensor, op: Callable[[Tensor], Tensor]
+) -> Callable[[], Tensor]:
+    """Gives `op(x)` later: the op's own output, unless rounding to 16 bits has spoilt it."""
+    if dtypes.accumulator(x.dtype) is not x.dtype:
+        return lambda: op(widen(x))
+    output: Tensor = forward.output
+    return lambda: output

@@ -4,15 +4,25 @@ import builtins
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
+from typing import Any
 
 from tensorproof.kernels import dtypes, rules
+from tensorproof.kernels.autograd.rule import (
+    Forward,
+    Part,
+    Pullbacks,
+    gradient_of,
+    no_gradient,
+    unchanged,
+)
 from tensorproof.kernels.constants import constant
 from tensorproof.kernels.declare import composite, primitive
 from tensorproof.kernels.dtypes import DTypeLike
 from tensorproof.kernels.errors import MissingKernelError
 from tensorproof.kernels.op import Offset, Result, Way, result
 from tensorproof.kernels.rules import Axes, ShapeLike
-from tensorproof.kernels.spec import Spec, strided
+from tensorproof.kernels.spec import Shape, Spec, strided
 from tensorproof.kernels.tensor import Tensor
 
 
@@ -32,6 +42,11 @@ def contiguous(x: Tensor) -> Tensor:
     return copy(x)
 
 
+@gradient_of("copy", "contiguous", "broadcast_to")
+def _identity_gradient(forward: Forward, x: Tensor, *attributes: object) -> Pullbacks:
+    return {"x": unchanged}
+
+
 def _bitcast_rule(x: Spec, dtype: DTypeLike) -> Result:
     target = dtypes.as_dtype(dtype)
     if target.itemsize != x.dtype.itemsize:
@@ -45,6 +60,13 @@ def _bitcast_rule(x: Spec, dtype: DTypeLike) -> Result:
 def bitcast(x: Tensor, dtype: DTypeLike) -> Tensor:
     """A view of the same bits as another dtype of the same size."""
     raise NotImplementedError
+
+
+@gradient_of("bitcast")
+def _bitcast_gradient(forward: Forward, x: Tensor, dtype: Any) -> Pullbacks:
+    if forward.call.output.dtype is not x.dtype:
+        raise no_gradient("bitcast", "the bits of a float")
+    return {"x": unchanged}
 
 
 def _reshape_rule(x: Spec, shape: ShapeLike) -> Result:
@@ -66,6 +88,11 @@ def reshape(x: Tensor, shape: ShapeLike) -> Tensor:
     return reshape(copy(x), shape)
 
 
+@gradient_of("reshape", "squeeze", "expand_dims")
+def _reshape_gradient(forward: Forward, x: Tensor, how: Any) -> Pullbacks:
+    return {"x": partial(reshape, shape=x.shape)}
+
+
 def _permute_rule(x: Spec, axes: Sequence[int]) -> Result:
     order = rules.as_axes(rules.as_integers(axes, "axes"), x)
     if len(order) != x.ndim:
@@ -79,6 +106,12 @@ def permute(x: Tensor, axes: Sequence[int]) -> Tensor:
     raise NotImplementedError
 
 
+@gradient_of("permute")
+def _permute_gradient(forward: Forward, x: Tensor, axes: Sequence[int]) -> Pullbacks:
+    back = rules.inverse_permutation(forward.call.attributes["axes"])
+    return {"x": lambda g: permute(g, back)}
+
+
 def _slice_rule(x: Spec, start: None, length: int, step: int, axis: int) -> Result:
     shape = rules.replace_axis(x.shape, axis, length)
     strides = rules.replace_axis(x.strides, axis, x.strides[axis] * step)
@@ -89,6 +122,20 @@ def _slice_rule(x: Spec, start: None, length: int, step: int, axis: int) -> Resu
 def _slice(x: Tensor, start: Offset, length: int, step: int, axis: int) -> Tensor:
     """A view of `length` entries of an axis, `step` apart. The caller keeps them in range."""
     raise NotImplementedError
+
+
+@gradient_of("slice")
+def _slice_gradient(
+    forward: Forward, x: Tensor, start: int, length: int, stride: int, axis: int
+) -> Pullbacks:
+    def of_x(g: Tensor) -> Part | None:
+        if length == 0:
+            return None
+        if stride == -1:
+            return Part(axis, start - length + 1, slice(g, step=-1, axis=axis))
+        return Part(axis, start, g, stride)
+
+    return {"x": of_x}
 
 
 def slice(
@@ -164,6 +211,16 @@ def _concat(axis: int, *tensors: Tensor) -> Tensor:
     raise NotImplementedError
 
 
+@gradient_of("concat")
+def _concat_gradient(forward: Forward, _: int, *tensors: Tensor) -> Pullbacks:
+    axis = forward.call.attributes["axis"]
+    edges = [0, *accumulate(tensor.shape[axis] for tensor in tensors)]
+    return {
+        position: partial(slice, start=edges[position - 1], stop=edges[position], axis=axis)
+        for position in range(1, len(edges))
+    }
+
+
 def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Join tensors along an axis that they already have."""
     if not isinstance(tensors, Sequence):
@@ -173,7 +230,7 @@ def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     return _concat(axis, *tensors)
 
 
-def _update_rule(x: Spec, values: Spec, at: Spec, axis: int, way: Way = Way.COMPUTE) -> Result:
+def update_rule(x: Spec, values: Spec, at: Spec, axis: int, way: Way = Way.COMPUTE) -> Result:
     axis = rules.as_axis(axis, x)
     _require_same_but_for_axis(x, values, axis)
     if values.shape[axis] > x.shape[axis]:
@@ -183,7 +240,7 @@ def _update_rule(x: Spec, values: Spec, at: Spec, axis: int, way: Way = Way.COMP
     return result(x.like(), way=way, axis=axis)
 
 
-@primitive(partial(_update_rule, way=Way.VIEW), index="at")
+@primitive(partial(update_rule, way=Way.VIEW), index="at")
 def write(x: Tensor, values: Tensor, at: Tensor, axis: int) -> Tensor:
     """`slice_update` into the memory of `x`, which is dense and has no other reader.
 
@@ -192,9 +249,9 @@ def write(x: Tensor, values: Tensor, at: Tensor, axis: int) -> Tensor:
     raise NotImplementedError
 
 
-@composite(_update_rule, index="at")
-def _slice_update(x: Tensor, values: Tensor, at: Tensor, axis: int) -> Tensor:
-    return write(copy(x), values, at, axis)
+@gradient_of("write")
+def _write_gradient(forward: Forward, *arguments: Any) -> Pullbacks:
+    raise no_gradient("write", "a Variable")
 
 
 def position_on(device: str, at: int | Tensor) -> Tensor:
@@ -207,8 +264,5 @@ def position_on(device: str, at: int | Tensor) -> Tensor:
     return constant(position, dtypes.int64, device)
 
 
-def slice_update(x: Tensor, values: Tensor, at: int | Tensor, axis: int = 0) -> Tensor:
-    """A copy of `x` with `values` in the place of the entries from `at` on, along `axis`."""
-    with rules.errors_of("slice_update"):
-        position = position_on(rules.spec_of(x).device, at)
-    return _slice_update(x, values, position, axis)
+def zeros_view(like: Spec, shape: Shape) -> Tensor:
+    return broadcast_to(constant(0.0, like.dtype, like.device), shape)

@@ -8,8 +8,9 @@ from tensorproof.kernels.constants import as_scalar, constant
 from tensorproof.kernels.declare import composite
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.op import Result, result
+from tensorproof.kernels.ops.activations import tanh
 from tensorproof.kernels.ops.casting import cast, widen
-from tensorproof.kernels.ops.elementwise import sqrt, tanh
+from tensorproof.kernels.ops.elementwise import sqrt
 from tensorproof.kernels.ops.scaling import nan_unless_finite
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.tensor import Operand, Tensor
@@ -74,13 +75,13 @@ def _adamw(
     eps: float,
     decay: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    slope = widen(gradient)
-    rate, step = cast(rate, slope.dtype), cast(step, slope.dtype)
+    wide = widen(gradient)
+    rate, step = cast(rate, wide.dtype), cast(step, wide.dtype)
     if gradient_scale is not None:
-        slope = slope * cast(gradient_scale, slope.dtype)
+        wide = wide * cast(gradient_scale, wide.dtype)
     beta1, beta2 = map(float, betas)
-    mean = widen(first) * beta1 + slope * (1 - beta1)
-    square = widen(second) * beta2 + slope * (1 - beta2) * slope
+    mean = widen(first) * beta1 + wide * (1 - beta1)
+    square = widen(second) * beta2 + wide * (1 - beta2) * wide
     spread = sqrt(nan_unless_finite(square)) / sqrt(_bias_correction(beta2, step)) + eps
     move = mean / spread * (rate / _bias_correction(beta1, step))
     moved = widen(parameter) * (1 - rate * decay) - move

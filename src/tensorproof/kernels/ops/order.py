@@ -3,6 +3,11 @@
 from typing import NamedTuple
 
 from tensorproof.kernels import dtypes, rules
+from tensorproof.kernels.autograd.rule import (
+    Forward,
+    Pullbacks,
+    gradient_of,
+)
 from tensorproof.kernels.declare import composite, primitive
 from tensorproof.kernels.op import Result, result
 from tensorproof.kernels.ops import indexing, layout
@@ -31,6 +36,12 @@ def sort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
     return indexing.take_along_axis(x, argsort(x, axis, descending), axis)
 
 
+@gradient_of("sort")
+def _sort_gradient(forward: Forward, x: Tensor, _: int, descending: bool) -> Pullbacks:
+    axis = forward.call.attributes["axis"]
+    return {"x": lambda g: indexing.put_along_axis(g, argsort(x, axis, descending), axis, x._spec)}
+
+
 def _topk_rule(x: Spec, k: int, axis: int) -> Result:
     axis = rules.as_axis(axis, x)
     k = rules.as_integer(k, "k")
@@ -45,6 +56,12 @@ def _topk(x: Tensor, k: int, axis: int) -> tuple[Tensor, Tensor]:
     order = argsort(x, axis, descending=True)
     positions = layout.contiguous(layout.slice(order, stop=k, axis=axis))
     return indexing.take_along_axis(x, positions, axis), positions
+
+
+@gradient_of("topk")
+def _topk_gradient(forward: Forward, x: Tensor, k: int, _: int) -> Pullbacks:
+    axis, spec, positions = forward.call.attributes["axis"], x._spec, forward.output[1]
+    return {"x": lambda g: indexing.put_along_axis(g, positions, axis, spec)}
 
 
 class TopK(NamedTuple):

@@ -4,11 +4,18 @@ The layout is MLX's. For a matrix `W` of shape `[N, K]`, `codes` is uint32 `[N, 
 and each word holds its elements from the low bits up. `scales` and `biases` are `[N, K / group]`.
 """
 
+from typing import Any
+
 from tensorproof.kernels import dtypes, rules
+from tensorproof.kernels.autograd.rule import (
+    Forward,
+    Pullbacks,
+    gradient_of,
+)
 from tensorproof.kernels.declare import composite
 from tensorproof.kernels.dtypes import DType, DTypeLike
 from tensorproof.kernels.op import Result, result
-from tensorproof.kernels.ops import elementwise, reductions
+from tensorproof.kernels.ops import elementwise, layout, reductions
 from tensorproof.kernels.ops.casting import cast
 from tensorproof.kernels.ops.creation import arange
 from tensorproof.kernels.ops.indexing import index_select
@@ -139,6 +146,29 @@ def quantized_matmul(
     return parts[0] if len(parts) == 1 else concat(parts, -1)
 
 
+@gradient_of("quantized_matmul")
+def _quantized_matmul_gradient(
+    forward: Forward, x: Tensor, codes: Tensor, scales: Tensor, biases: Tensor | None, *options: Any
+) -> Pullbacks:
+    """Rounding to `activation_bits` counts as exact: its derivative is zero almost everywhere."""
+    bits, dtype = forward.call.attributes["bits"], forward.call.attributes["accumulator"]
+    count, rows_at_once = codes.shape[0], max(2 * _WEIGHTS_AT_ONCE // max(x.shape[-1], 1), 1)
+
+    def of_x(g: Tensor) -> Tensor | None:
+        total = None
+        rows = arange(count, device=g.device)
+        for start in range(0, count, rows_at_once):
+            stop = start + rows_at_once
+            block = quantized_select(
+                layout.slice(rows, start, stop), codes, scales, biases, bits=bits, out_dtype=dtype
+            )
+            share = matmul(layout.slice(g, start, stop, axis=-1), block)
+            total = share if total is None else total + share
+        return total
+
+    return {"x": of_x}
+
+
 def _select_rule(
     index: Spec,
     codes: Spec,
@@ -183,3 +213,8 @@ def quantized_select(
         _widest(dtype, scales.dtype),
     )
     return cast(weights, dtype)
+
+
+@gradient_of("quantized_select")
+def _quantized_select_gradient(forward: Forward, *arguments: Any) -> Pullbacks:
+    return {}

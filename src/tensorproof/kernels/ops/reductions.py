@@ -2,16 +2,25 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from tensorproof.kernels import dtypes, rules
+from tensorproof.kernels.autograd.rule import (
+    Forward,
+    Pullbacks,
+    gradient_of,
+)
+from tensorproof.kernels.constants import constant
 from tensorproof.kernels.declare import composite, primitive
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.op import Result, Rule, result
+from tensorproof.kernels.ops import layout
 from tensorproof.kernels.ops.casting import cast, widen
-from tensorproof.kernels.ops.elementwise import exp, isfinite, log, where
-from tensorproof.kernels.ops.layout import reshape
+from tensorproof.kernels.ops.elementwise import exp, isfinite, isnan, log, where
+from tensorproof.kernels.ops.layout import broadcast_to, concat, permute, reshape
+from tensorproof.kernels.ops.scaling import join_exponent, split_exponent
 from tensorproof.kernels.rules import Axes
-from tensorproof.kernels.spec import Spec
+from tensorproof.kernels.spec import Shape, Spec
 from tensorproof.kernels.tensor import Tensor
 
 
@@ -46,16 +55,71 @@ _truth_rule = _reduction_rule(lambda _: dtypes.bool_)
 _float_rule = _reduction_rule(allowed=dtypes.FLOATS)
 
 
+def _reduced(forward: Forward) -> tuple[Shape, int, Callable[[Tensor], Tensor]]:
+    """The axes, the elements in them, and a function that gives a result those axes back."""
+    axes, shape = forward.call.attributes["axes"], forward.call.operands[0].shape
+    kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    count = math.prod(shape[axis] for axis in axes)
+    return axes, count, lambda g: g if g.shape == kept else reshape(g, kept)
+
+
 @primitive(_total_rule)
 def sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum. Integers and bools give int64, or uint64 if unsigned."""
     raise NotImplementedError
 
 
+@gradient_of("sum")
+def _sum_gradient(forward: Forward, x: Tensor, *attributes: Any) -> Pullbacks:
+    (_, _, restored), shape = _reduced(forward), x.shape
+    return {"x": lambda g: broadcast_to(restored(g), shape)}
+
+
 @primitive(_total_rule)
 def prod(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The product. Integers and bools give int64, or uint64 if unsigned."""
     raise NotImplementedError
+
+
+@gradient_of("prod")
+def _prod_gradient(forward: Forward, x: Tensor, *attributes: Any) -> Pullbacks:
+    axes, count, _ = _reduced(forward)
+    order = (*(axis for axis in range(x.ndim) if axis not in axes), *axes)
+
+    def of_x(g: Tensor) -> Tensor | None:
+        if x.size == 0:
+            return None
+        moved = permute(widen(x), order)
+        others = _product_of_the_others(*split_exponent(reshape(moved, (-1, count))))
+        fraction, exponent = split_exponent(reshape(widen(g), (-1, 1)))
+        rows = join_exponent(fraction * others[0], exponent + others[1])
+        return permute(reshape(rows, moved.shape), rules.inverse_permutation(order))
+
+    return {"x": of_x}
+
+
+def _product_of_the_others(fraction: Tensor, exponent: Tensor) -> tuple[Tensor, Tensor]:
+    """Along each row, by halves. Dividing the whole product would fail at a zero.
+
+    The exponents are summed apart, so that no partial product leaves the range.
+    """
+    rows, n = fraction.shape
+
+    def column(value: int, like: Tensor) -> Tensor:
+        return broadcast_to(constant(value, like.dtype, like.device), (rows, 1))
+
+    def halves(x: Tensor, filler: int) -> Tensor:
+        return reshape(concat([x, column(filler, x)], 1) if n % 2 else x, (rows, 2, -1))
+
+    if n == 1:
+        return column(1, fraction), column(0, exponent)
+    fractions, exponents = halves(fraction, 1), halves(exponent, 0)
+    paired, carry = split_exponent(fractions[:, 0] * fractions[:, 1])
+    outside, power = _product_of_the_others(paired, exponents[:, 0] + exponents[:, 1] + carry)
+    return (
+        reshape(outside[:, None] * fractions[:, ::-1], (rows, -1))[:, :n],
+        reshape(power[:, None] + exponents[:, ::-1], (rows, -1))[:, :n],
+    )
 
 
 @primitive(_extreme_rule)
@@ -68,6 +132,18 @@ def max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 def min(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The least element. NaN propagates."""
     raise NotImplementedError
+
+
+@gradient_of("max", "min")
+def _extreme_gradient(forward: Forward, x: Tensor, *attributes: Any) -> Pullbacks:
+    (axes, _, restored), y = _reduced(forward), forward.output
+
+    def of_x(g: Tensor) -> Tensor:
+        wins = (x == restored(y)) | isnan(x)
+        ties = cast(sum(wins, axes, keepdims=True), dtypes.accumulator(x.dtype))
+        return where(wins, cast(widen(restored(g)) / ties, x.dtype), 0)
+
+    return {"x": of_x}
 
 
 @primitive(_position_rule)
@@ -92,6 +168,14 @@ def cumsum(x: Tensor, axis: int = -1) -> Tensor:
     raise NotImplementedError
 
 
+@gradient_of("cumsum")
+def _cumsum_gradient(forward: Forward, x: Tensor, axis: int) -> Pullbacks:
+    def flipped(values: Tensor) -> Tensor:
+        return layout.slice(values, step=-1, axis=axis)
+
+    return {"x": lambda g: flipped(cumsum(flipped(g), axis))}
+
+
 @composite(_truth_rule)
 def any(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether some element is not zero."""
@@ -110,6 +194,12 @@ def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return cast(sum(widen(x), axis, keepdims) / _count(x._spec, axis), x.dtype)
 
 
+@gradient_of("mean")
+def _mean_gradient(forward: Forward, x: Tensor, *attributes: Any) -> Pullbacks:
+    (_, count, restored), shape = _reduced(forward), x.shape
+    return {"x": lambda g: broadcast_to(restored(cast(widen(g) / (count or 1), g.dtype)), shape)}
+
+
 def _var_rule(x: Spec, axis: Axes, keepdims: bool, correction: float) -> Result:
     correction = rules.as_finite(correction, "correction", minimum=0)
     reduced = _float_rule(x, axis, keepdims)
@@ -126,6 +216,19 @@ def var(x: Tensor, axis: Axes = None, keepdims: bool = False, *, correction: flo
     return cast(squares / (freedom if freedom > 0 else math.nan), x.dtype)
 
 
+@gradient_of("var")
+def _var_gradient(forward: Forward, x: Tensor, *attributes: Any) -> Pullbacks:
+    axes, count, restored = _reduced(forward)
+    freedom = count - forward.call.attributes["correction"]
+
+    def of_x(g: Tensor) -> Tensor:
+        values = widen(x)
+        deviation = values - mean(values, axes, keepdims=True)
+        return deviation * widen(restored(g)) * (2 / freedom if freedom > 0 else math.nan)
+
+    return {"x": of_x}
+
+
 @composite(_float_rule)
 def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))` without overflow; of no elements, -inf."""
@@ -136,3 +239,20 @@ def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     shift = where(isfinite(peak), peak, 0)
     total = sum(exp(wide - shift), axis, keepdims)
     return cast(log(total) + reshape(shift, total.shape), x.dtype)
+
+
+@gradient_of("logsumexp")
+def _logsumexp_gradient(forward: Forward, x: Tensor, *attributes: Any) -> Pullbacks:
+    axes, _, restored = _reduced(forward)
+
+    def of_x(g: Tensor) -> Tensor | None:
+        if x.size == 0:
+            return None
+        # Shifting by the result would carry its rounding, which grows with it, into every weight.
+        values = widen(x)
+        peak = max(values, axes, keepdims=True)
+        weights = exp(values - where(isfinite(peak), peak, 0))
+        total = sum(weights, axes, keepdims=True)
+        return weights * (widen(restored(g)) / where(total == 0, 1, total))
+
+    return {"x": of_x}

@@ -6,20 +6,19 @@ import ml_dtypes
 
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dtypes import DType
-from tensorproof.kernels.ops import reductions
-from tensorproof.kernels.ops.casting import cast, widen
-from tensorproof.kernels.ops.elementwise import clip, isfinite, log, rsqrt, where
+from tensorproof.kernels.ops.casting import cast
+from tensorproof.kernels.ops.elementwise import clip, isfinite, log, where
 from tensorproof.kernels.ops.layout import bitcast
 from tensorproof.kernels.tensor import Tensor
 
 
-def _last_exponent(dtype: DType) -> int:
+def last_exponent(dtype: DType) -> int:
     """Up to here, both a power of two and its inverse are normal numbers."""
     return -int(ml_dtypes.finfo(dtype.numpy).minexp)  # type: ignore[no-untyped-call]
 
 
 def smallest_normal(dtype: DType) -> float:
-    return 2.0 ** -_last_exponent(dtype)
+    return 2.0 ** -last_exponent(dtype)
 
 
 def nan_unless_finite(x: Tensor) -> Tensor:
@@ -29,7 +28,7 @@ def nan_unless_finite(x: Tensor) -> Tensor:
 
 def _power_of_two(exponent: Tensor, dtype: DType) -> Tensor:
     word, fraction_bits = (dtypes.int64, 52) if dtype is dtypes.float64 else (dtypes.int32, 23)
-    return bitcast(cast(exponent + (_last_exponent(dtype) + 1), word) << fraction_bits, dtype)
+    return bitcast(cast(exponent + (last_exponent(dtype) + 1), word) << fraction_bits, dtype)
 
 
 def split_exponent(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,36 +37,15 @@ def split_exponent(x: Tensor) -> tuple[Tensor, Tensor]:
     The power comes from a logarithm, since a gradient cannot pass through the bits of `x`.
     """
     size = where(isfinite(x) & (x != 0), abs(x), 1)
-    last = _last_exponent(x.dtype)
+    last = last_exponent(x.dtype)
     exponent = clip(cast(log(size) * (1 / math.log(2)), dtypes.int64), -last, last)
     return x * _power_of_two(-exponent, x.dtype), exponent
 
 
 def join_exponent(fraction: Tensor, exponent: Tensor) -> Tensor:
     """`fraction * 2 ** exponent`. Three factors span the range from any normal fraction."""
-    last = _last_exponent(fraction.dtype)
+    last = last_exponent(fraction.dtype)
     for _ in range(3):
         part = clip(exponent, -last, last)
         fraction, exponent = fraction * _power_of_two(part, fraction.dtype), exponent - part
     return fraction
-
-
-def standardised(x: Tensor, eps: float, *, centred: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """A norm's rows before its weight, and their inverse sigma as a numerator and a divisor.
-
-    Each row is divided by what brings its squares into range. For an ordinary row that is 1.
-    """
-    rows = widen(x)
-    if centred:
-        rows = rows - reductions.mean(rows, -1, keepdims=True)
-    level = 2.0 ** (_last_exponent(rows.dtype) // 3)
-    peak = (reductions.max if rows.size else reductions.sum)(abs(rows), -1, keepdims=True)
-    # Beside any ordinary eps, the squares that underflow do not count.
-    least = 1.0 if eps >= level**-2 else max(math.sqrt(eps), smallest_normal(rows.dtype))
-    # An infinite element leaves the others 0, but an infinite deviation has overflowed.
-    most = None if centred else dtypes.largest_finite(rows.dtype) / level
-    divisor = clip(peak * (1 / level), least, most)
-    rows, shrink = rows / divisor, least / divisor
-    squares = reductions.mean(rows * rows, -1, keepdims=True)
-    scale = rsqrt(squares + shrink * (eps / least / least) * shrink)
-    return rows * scale, scale, divisor

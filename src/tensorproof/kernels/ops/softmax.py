@@ -1,17 +1,23 @@
-"""Softmax, the norms and the loss. Each computes in float32 or wider and rounds once."""
+"""Softmax and the loss. Each computes in float32 or wider and rounds once."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from tensorproof.kernels import dtypes, rules
+from tensorproof.kernels.autograd.rule import (
+    Forward,
+    Pullbacks,
+    gradient_of,
+    rule_for_first,
+)
 from tensorproof.kernels.declare import composite
 from tensorproof.kernels.op import Result, result
 from tensorproof.kernels.ops import reductions
-from tensorproof.kernels.ops.casting import cast, widen
+from tensorproof.kernels.ops.casting import cast, unrounded_output, widen
+from tensorproof.kernels.ops.creation import arange
 from tensorproof.kernels.ops.elementwise import exp, log, maximum, where
-from tensorproof.kernels.ops.indexing import take_along_axis
+from tensorproof.kernels.ops.indexing import index_select, take_along_axis
 from tensorproof.kernels.ops.layout import copy, expand_dims, squeeze
-from tensorproof.kernels.ops.scaling import standardised
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.tensor import Tensor
 
@@ -41,6 +47,17 @@ def softmax(x: Tensor, axis: int = -1) -> Tensor:
     return cast(weights / _total(weights, axis), x.dtype)
 
 
+@gradient_of("softmax")
+def _softmax_gradient(forward: Forward, x: Tensor, axis: int) -> Pullbacks:
+    output = unrounded_output(forward, x, lambda values: softmax(values, axis))
+
+    def of_x(g: Tensor) -> Tensor:
+        g, y = widen(g), output()
+        return y * (g - reductions.sum(g * y, axis, keepdims=True))
+
+    return {"x": of_x}
+
+
 @composite(_softmax_rule)
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
@@ -50,37 +67,13 @@ def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     return cast(shifted - log(_total(exp(shifted), axis)), x.dtype)
 
 
-def _layer_norm_rule(x: Spec, weight: Spec | None, bias: Spec | None, eps: float) -> Result:
-    rules.require_dtype(x, dtypes.FLOATS)
-    rules.as_axis(-1, x)
-    for name, parameter in (("weight", weight), ("bias", bias)):
-        if parameter is not None:
-            rules.require_dtype(parameter, dtypes.FLOATS, name)
-            rules.require_shape(parameter, x.shape[-1:], name)
-    eps = rules.as_finite(eps, "eps", minimum=0)
-    if eps > dtypes.largest_finite(dtypes.accumulator(x.dtype)):
-        raise ValueError(f"`eps` is too large for {x}, got {eps:g}")
-    return result(x.like(), eps=eps)
+@gradient_of("log_softmax")
+def _log_softmax_gradient(forward: Forward, x: Tensor, axis: int) -> Pullbacks:
+    def of_x(g: Tensor) -> Tensor:
+        g = widen(g)
+        return g - softmax(widen(x), axis) * reductions.sum(g, axis, keepdims=True)
 
-
-def _normalised(x: Tensor, weight: Tensor | None, eps: float, *, centred: bool) -> Tensor:
-    unit, _, _ = standardised(x, eps, centred=centred)
-    return unit if weight is None else unit * cast(weight, unit.dtype)
-
-
-@composite(lambda x, weight, eps: _layer_norm_rule(x, weight, None, eps))
-def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-5) -> Tensor:
-    """Scale each row to unit root mean square, then by `weight`, which is of any float dtype."""
-    return cast(_normalised(x, weight, eps, centred=False), x.dtype)
-
-
-@composite(_layer_norm_rule)
-def layer_norm(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
-) -> Tensor:
-    """Bring each row to mean 0 and variance 1, then apply `weight` and `bias`."""
-    scaled = _normalised(x, weight, eps, centred=True)
-    return cast(scaled if bias is None else scaled + cast(bias, scaled.dtype), x.dtype)
+    return {"x": of_x}
 
 
 def _cross_entropy_rule(logits: Spec, targets: Spec, ignore_index: int, reduction: str) -> Result:
@@ -122,3 +115,36 @@ def cross_entropy(
     if reduction == "mean":
         loss = loss / cast(maximum(reductions.sum(counts), 1), loss.dtype)
     return cast(loss, logits.dtype)
+
+
+@gradient_of("cross_entropy")
+def _cross_entropy_gradient(
+    forward: Forward, logits: Tensor, targets: Tensor, ignore_index: int, reduction: Any
+) -> Pullbacks:
+    return {
+        "logits": lambda g: cross_entropy_backward(
+            g, logits, targets, ignore_index, reduction=reduction
+        )
+    }
+
+
+@composite(rule_for_first("cross_entropy"), index="targets")
+def cross_entropy_backward(
+    gradient: Tensor,
+    logits: Tensor,
+    targets: Tensor,
+    ignore_index: int = -100,
+    *,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+) -> Tensor:
+    """The gradient of `cross_entropy`. An ignored row gets zeros, whatever it holds."""
+    is_representable = int(ignore_index) in dtypes.integer_range(targets.dtype)
+    counts = targets != ignore_index if is_representable else targets == targets
+    classes = arange(logits.shape[-1], device=logits.device)
+    # Selecting, unlike casting, refuses a target that is out of range.
+    is_target = index_select(classes, where(counts, targets, 0))[..., None] == classes
+    share = widen(gradient)
+    if reduction == "mean":
+        share = share / cast(maximum(reductions.sum(counts), 1), share.dtype)
+    excess = softmax(widen(logits)) - cast(is_target, share.dtype)
+    return cast(where(counts[..., None], excess * share[..., None], 0), logits.dtype)
