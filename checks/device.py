@@ -17,7 +17,7 @@ from hardware.session import LOG_FILE, Outcome, Session
 from hardware.steps import STEPS, Step
 
 from tensorproof.cli.common import split_names, write_json
-from tensorproof.conformance.selection import select
+from tensorproof.conformance.matrix.selection import select
 
 FORMAT = 1
 SECONDS = 570

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from tensorproof.cli.common import write_json
-from tensorproof.conformance.contracts.model import Cell
-from tensorproof.conformance.device import DeviceSubject
-from tensorproof.conformance.judge import judge_cell
-from tensorproof.conformance.selection import select
+from tensorproof.conformance.contracts.common.cases import Cell
+from tensorproof.conformance.matrix.device import DeviceSubject
+from tensorproof.conformance.matrix.judge import judge_cell
+from tensorproof.conformance.matrix.selection import select
 from tensorproof.kernels.devices import backend_for, resolve_device
 from tensorproof.kernels.errors import DeviceError
 

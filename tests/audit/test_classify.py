@@ -4,7 +4,7 @@ import pytest
 from conformance.subjects import judge
 
 from tensorproof.conformance.audit.subject import LibrarySubject
-from tensorproof.conformance.pool import CASE_SECONDS
+from tensorproof.conformance.workers.pool import CASE_SECONDS
 
 
 def spelled(library, change):

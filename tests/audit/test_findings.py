@@ -9,10 +9,10 @@ import re
 import pytest
 from processes import run_here, run_python
 
-from tensorproof.conformance.arrays import arrays_of
 from tensorproof.conformance.audit.run import audit
-from tensorproof.conformance.runner import Depth
-from tensorproof.conformance.selection import select
+from tensorproof.conformance.matrix.arrays import arrays_of
+from tensorproof.conformance.matrix.selection import select
+from tensorproof.conformance.workers.runner import Depth
 
 KNOWN = {
     "torch": {

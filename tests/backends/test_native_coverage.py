@@ -5,10 +5,10 @@ from itertools import takewhile
 
 from tensorproof.backends.cpu import _native
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.dtypes import FLOATS
-from tensorproof.conformance.device import DeviceSubject
-from tensorproof.conformance.judge import Trial
-from tensorproof.conformance.selection import select
+from tensorproof.conformance.contracts.common.dtypes import FLOATS
+from tensorproof.conformance.matrix.device import DeviceSubject
+from tensorproof.conformance.matrix.judge import Trial
+from tensorproof.conformance.matrix.selection import select
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.plan import intercept
 

@@ -5,7 +5,7 @@ import pytest
 
 import tensorproof as tp
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.dtypes import FLOATS, NUMPY, bits_of
+from tensorproof.conformance.contracts.common.dtypes import FLOATS, NUMPY, bits_of
 
 
 @pytest.mark.parametrize("size", [1, 67])

@@ -20,7 +20,7 @@ from processes import output_of, run_python
 
 import tensorproof as tp
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.lacking import lacking_kernels, required_kernels
+from tensorproof.conformance.matrix.lacking import lacking_kernels, required_kernels
 from tensorproof.kernels.devices import backend_for
 
 ROOT = Path(__file__).parents[2]
@@ -108,7 +108,7 @@ def test_the_example_runs_the_gpt(installed, tmp_path):
 
 HALF_FINISHED = """
 from tensorproof_double import ALL, FLOATS, Double, KernelTable, TABLE, tp
-from tensorproof.conformance.lacking import required_kernels
+from tensorproof.conformance.matrix.lacking import required_kernels
 
 class Half(Double):
     device, table = "half", KernelTable()

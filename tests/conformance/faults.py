@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tensorproof.conformance.contracts.dtypes import flush_subnormals
+from tensorproof.conformance.contracts.common.dtypes import flush_subnormals
 
 FAULTS = []
 F32 = np.float32

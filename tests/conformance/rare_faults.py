@@ -4,7 +4,7 @@ import os
 import signal
 
 import tensorproof as tp
-from tensorproof.conformance.device import DeviceSubject
+from tensorproof.conformance.matrix.device import DeviceSubject
 
 
 def _tail_of_47(op, x, kwargs):

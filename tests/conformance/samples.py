@@ -4,8 +4,8 @@ import zlib
 from math import prod
 
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.model import Input
-from tensorproof.conformance.judge import Trial
+from tensorproof.conformance.contracts.common.cases import Input
+from tensorproof.conformance.matrix.judge import Trial
 
 SMALL = 20_000
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 import tensorproof as tp
-from tensorproof.conformance.contracts.layouts import apply_step
-from tensorproof.conformance.device import DeviceSubject, function_of
-from tensorproof.conformance.judge import judge_cases
-from tensorproof.conformance.selection import cases_of, select
-from tensorproof.conformance.subject import Subject
+from tensorproof.conformance.contracts.common.layouts import apply_step
+from tensorproof.conformance.matrix.device import DeviceSubject, function_of
+from tensorproof.conformance.matrix.judge import judge_cases
+from tensorproof.conformance.matrix.selection import cases_of, select
+from tensorproof.conformance.matrix.subject import Subject
 
 
 def judge(cell_id, subject):

@@ -10,7 +10,7 @@ from conformance.subjects import sound
 import tensorproof as tp
 from tensorproof.conformance import check
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.bounds import GROWTH
+from tensorproof.conformance.contracts.common.bounds import GROWTH
 
 
 def softmax(x, axis=-1):

@@ -8,9 +8,10 @@ import sys
 import pytest
 from processes import interrupted_once_it_shows, run_here
 
-from tensorproof.conformance import Report, terminal
-from tensorproof.conformance.results import STATUSES, CellResult, Failure
-from tensorproof.conformance.selection import select
+from tensorproof.conformance import Report
+from tensorproof.conformance.matrix.results import STATUSES, CellResult, Failure
+from tensorproof.conformance.matrix.selection import select
+from tensorproof.conformance.reports import terminal
 from tensorproof.kernels.devices import why_unusable
 
 # A device of a third party's, in which exp is 0.1% too large.

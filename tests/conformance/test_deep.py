@@ -11,15 +11,15 @@ from processes import run_here, run_python
 
 import tensorproof as tp
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.model import Input
-from tensorproof.conformance.deep import calls, huge
-from tensorproof.conformance.deep.fuzz import fuzz
-from tensorproof.conformance.deep.spread import Windows
-from tensorproof.conformance.device import DeviceSubject
-from tensorproof.conformance.judge import judge_cases
-from tensorproof.conformance.pool import CASE_SECONDS, Pool
-from tensorproof.conformance.selection import cases_of, find_case, select
-from tensorproof.conformance.worker import Setup
+from tensorproof.conformance.contracts.common.cases import Input
+from tensorproof.conformance.matrix import fuzzing, huge
+from tensorproof.conformance.matrix.device import DeviceSubject
+from tensorproof.conformance.matrix.judge import judge_cases
+from tensorproof.conformance.matrix.selection import cases_of, find_case, select
+from tensorproof.conformance.matrix.spread import Windows
+from tensorproof.conformance.workers.fuzzer import fuzz
+from tensorproof.conformance.workers.pool import CASE_SECONDS, Pool
+from tensorproof.conformance.workers.worker import Setup
 from tensorproof.kernels.devices import working_devices
 
 FOREVER = 3600
@@ -38,12 +38,12 @@ def conform(*arguments):
 def test_a_short_fuzz_is_clean(device):
     results = fuzzed(partial(DeviceSubject, device, 2), rounds=6)
 
-    assert {result.cell.op for result in results} == set(calls.GENERATORS)
+    assert {result.cell.op for result in results} == set(fuzzing.GENERATORS)
     assert [result.failures[0] for result in results if result.status != "pass"] == []
 
 
 def test_only_the_making_of_a_key_is_not_fuzzed():
-    assert set(CONTRACTS) - set(calls.GENERATORS) <= {"random.key"}
+    assert set(CONTRACTS) - set(fuzzing.GENERATORS) <= {"random.key"}
 
 
 @pytest.mark.parametrize(
@@ -63,9 +63,9 @@ def test_a_rare_fault_is_found_and_shrunk_to_a_case_that_repeats_it(op, status, 
 
 def test_a_seed_gives_the_same_cases_and_a_name_rebuilds_its_case():
     for job in select(dtypes=["float16", "uint8"], deep=["fuzz"]):
-        name, again = (calls.random_name(job.cell, Random(job.cell.id)) for _ in range(2))
+        name, again = (fuzzing.random_name(job.cell, Random(job.cell.id)) for _ in range(2))
 
-        assert name == again == calls.case_named(job.cell, name).name
+        assert name == again == fuzzing.case_named(job.cell, name).name
 
 
 def test_one_wrong_input_in_65536_gets_past_the_fixed_cases_but_not_the_exhaustive_one():

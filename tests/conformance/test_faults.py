@@ -9,7 +9,7 @@ from conformance.subjects import ArrayKernel, judge, sound
 from numpy.lib.stride_tricks import as_strided
 
 from tensorproof.conformance.contracts import functions
-from tensorproof.conformance.device import DeviceSubject
+from tensorproof.conformance.matrix.device import DeviceSubject
 from tensorproof.kernels.devices import working_devices
 
 FUNCTIONS = [contract.op for contract in functions.CONTRACTS]

@@ -7,12 +7,12 @@ from conformance.subjects import judge
 import tensorproof as tp
 from tensorproof.conformance import check
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.bounds import GROWTH
-from tensorproof.conformance.contracts.dtypes import FLOATS
-from tensorproof.conformance.contracts.model import Input
-from tensorproof.conformance.device import DeviceSubject
-from tensorproof.conformance.judge import Trial
-from tensorproof.conformance.selection import select
+from tensorproof.conformance.contracts.common.bounds import GROWTH
+from tensorproof.conformance.contracts.common.cases import Input
+from tensorproof.conformance.contracts.common.dtypes import FLOATS
+from tensorproof.conformance.matrix.device import DeviceSubject
+from tensorproof.conformance.matrix.judge import Trial
+from tensorproof.conformance.matrix.selection import select
 from tensorproof.kernels.autograd.rule import RULES
 from tensorproof.kernels.ops import activations, indexing, norms, softmax
 from tensorproof.kernels.ops.attention import attention_backward

@@ -10,11 +10,11 @@ from conformance.samples import share_of
 
 import tensorproof as tp
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.dtypes import ALL, FLOATS, INTEGERS, NUMERIC
-from tensorproof.conformance.contracts.model import FORWARD_CHECKS, GRADIENT, Input
-from tensorproof.conformance.device import DeviceSubject
-from tensorproof.conformance.judge import Trial
-from tensorproof.conformance.selection import select
+from tensorproof.conformance.contracts.common.cases import FORWARD_CHECKS, GRADIENT, Input
+from tensorproof.conformance.contracts.common.dtypes import ALL, FLOATS, INTEGERS, NUMERIC
+from tensorproof.conformance.matrix.device import DeviceSubject
+from tensorproof.conformance.matrix.judge import Trial
+from tensorproof.conformance.matrix.selection import select
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.devices import backend_for, working_devices
 from tensorproof.kernels.ops.backward_table import BACKWARD_OPS

@@ -11,12 +11,12 @@ from conformance.subjects import ArrayKernel, judge
 
 import tensorproof as tp
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.bounds import Bounded
-from tensorproof.conformance.contracts.data import stored
-from tensorproof.conformance.contracts.dtypes import FLOATS, FORMATS, wide
-from tensorproof.conformance.contracts.model import Cell, Input
-from tensorproof.conformance.device import DeviceSubject
-from tensorproof.conformance.judge import Trial
+from tensorproof.conformance.contracts.common.bounds import Bounded
+from tensorproof.conformance.contracts.common.cases import Cell, Input
+from tensorproof.conformance.contracts.common.data import stored
+from tensorproof.conformance.contracts.common.dtypes import FLOATS, FORMATS, wide
+from tensorproof.conformance.matrix.device import DeviceSubject
+from tensorproof.conformance.matrix.judge import Trial
 from tensorproof.kernels.devices import why_unusable, working_devices
 
 mp = mpmath.mp.clone()

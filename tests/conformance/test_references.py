@@ -11,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.bounds import GROWTH, Bounded
-from tensorproof.conformance.contracts.data import any_bits, extremes, stored
-from tensorproof.conformance.contracts.dtypes import (
+from tensorproof.conformance.contracts.common.bounds import GROWTH, Bounded
+from tensorproof.conformance.contracts.common.cases import Cell
+from tensorproof.conformance.contracts.common.data import any_bits, extremes, stored
+from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     FORMATS,
     INTEGERS,
@@ -22,10 +23,9 @@ from tensorproof.conformance.contracts.dtypes import (
     limits,
     round_to,
 )
-from tensorproof.conformance.contracts.layouts import RECIPES, apply_step, lay_out
-from tensorproof.conformance.contracts.model import Cell
+from tensorproof.conformance.contracts.common.layouts import RECIPES, apply_step, lay_out
 from tensorproof.conformance.contracts.random import threefry
-from tensorproof.conformance.judge import Trial
+from tensorproof.conformance.matrix.judge import Trial
 
 mp = mpmath.mp.clone()
 mp.dps = 60

@@ -13,9 +13,9 @@ import pytest
 from conformance.subjects import Mishap
 
 from tensorproof import conformance
-from tensorproof.conformance.device import DeviceSubject
-from tensorproof.conformance.pool import judge_in_workers
-from tensorproof.conformance.selection import select
+from tensorproof.conformance.matrix.device import DeviceSubject
+from tensorproof.conformance.matrix.selection import select
+from tensorproof.conformance.workers.pool import judge_in_workers
 from tensorproof.kernels.devices import why_unusable
 
 HANGING_RUN = """
@@ -23,8 +23,8 @@ import sys
 from functools import partial
 sys.path.insert(0, sys.argv[1])
 from conformance.subjects import Mishap
-from tensorproof.conformance.pool import judge_in_workers
-from tensorproof.conformance.selection import select
+from tensorproof.conformance.workers.pool import judge_in_workers
+from tensorproof.conformance.matrix.selection import select
 judge_in_workers(select(["exp"], ["float32"]), partial(Mishap, sys.argv[2], sys.argv[3]), 1)
 """
 USER_SCRIPT = """

@@ -8,8 +8,8 @@ import pytest
 
 from tensorproof.conformance import check
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.bounds import GROWTH
-from tensorproof.conformance.selection import select
+from tensorproof.conformance.contracts.common.bounds import GROWTH
+from tensorproof.conformance.matrix.selection import select
 
 OPS = ("softmax", "matmul", "sum", "layer_norm", "attention")
 MODULES = {op: import_module(f"conformance.unseen_flaws.{op}") for op in OPS}

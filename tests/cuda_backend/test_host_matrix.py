@@ -9,10 +9,10 @@ from conformance.subjects import judge
 
 from tensorproof.backends.cuda.catalog import UNIT_OF
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.model import Cell
-from tensorproof.conformance.device import DeviceSubject
-from tensorproof.conformance.judge import Trial, judge_cell
-from tensorproof.conformance.selection import select
+from tensorproof.conformance.contracts.common.cases import Cell
+from tensorproof.conformance.matrix.device import DeviceSubject
+from tensorproof.conformance.matrix.judge import Trial, judge_cell
+from tensorproof.conformance.matrix.selection import select
 from tensorproof.kernels.devices import backend_for
 
 

@@ -10,8 +10,8 @@ import pytest
 import tensorproof as tp
 from tensorproof.backends.mlx import pending
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.device import DeviceSubject
-from tensorproof.conformance.judge import judge_cell
+from tensorproof.conformance.matrix.device import DeviceSubject
+from tensorproof.conformance.matrix.judge import judge_cell
 from tensorproof.kernels.devices import backend_for
 
 

@@ -18,7 +18,7 @@ from tensorproof.bench.plot import figure_of, picture_of
 from tensorproof.cli import outputs
 from tensorproof.cli.earlier_outputs import is_earlier_output
 from tensorproof.cli.main import app
-from tensorproof.conformance import runner
+from tensorproof.conformance.workers import runner
 
 CELL = "--device numpy --case negative/int8/errors"
 COMMANDS = {

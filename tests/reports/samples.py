@@ -1,8 +1,8 @@
 """Small reports with known contents."""
 
 from tensorproof.conformance import Report
-from tensorproof.conformance.contracts.model import Cell
-from tensorproof.conformance.results import CellResult, Failure, Finding
+from tensorproof.conformance.contracts.common.cases import Cell
+from tensorproof.conformance.matrix.results import CellResult, Failure, Finding
 
 MARKUP = "</script><img src=x onerror=alert(1)><!-- ]]> &amp; \"' [bold red]x[/] $data"
 # Terminal escapes, a null, a reversal of direction, and half of a surrogate pair.

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from processes import run_here
 from reports import samples
 
-from tensorproof.conformance import diff, saved
-from tensorproof.conformance.saved import read_report
+from tensorproof.conformance.reports import diff, saved
+from tensorproof.conformance.reports.saved import read_report
 
 TEXT = json.dumps(samples.mixed(), indent=1)
 

@@ -9,9 +9,9 @@ from reports import samples
 from reports.browser import PROGRAM, Browser
 
 from tensorproof.conformance import Report
-from tensorproof.conformance.page import report_as_html
-from tensorproof.conformance.results import CellResult
-from tensorproof.conformance.selection import select
+from tensorproof.conformance.matrix.results import CellResult
+from tensorproof.conformance.matrix.selection import select
+from tensorproof.conformance.reports.page import report_as_html
 
 pytestmark = pytest.mark.skipif(PROGRAM is None, reason="needs Chromium or Chrome")
 

@@ -10,8 +10,8 @@ from processes import run_here, run_python
 from reports import samples
 
 from tensorproof.cli.common import out
-from tensorproof.conformance import terminal
-from tensorproof.conformance.junit import Entry, as_junit, report_as_junit
+from tensorproof.conformance.reports import terminal
+from tensorproof.conformance.reports.junit import Entry, as_junit, report_as_junit
 from tensorproof.text import printable
 
 QUICK = ("-m", "tensorproof", "conform", "--device", "numpy", "--op", "exp", "--dtype", "f32")

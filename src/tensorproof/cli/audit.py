@@ -36,8 +36,8 @@ def audit(
 
     The filters, the deeper runs and the reports are those of `conform`.
     """
-    from tensorproof.conformance.arrays import arrays_of
     from tensorproof.conformance.audit import run
+    from tensorproof.conformance.matrix.arrays import arrays_of
 
     try:
         matrix.jobs[:] = run.auditable(matrix.jobs)

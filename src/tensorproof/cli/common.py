@@ -60,8 +60,8 @@ def report_files(
     report: Mapping[str, Any], json: Path | None, html: Path | None, junit: Path | None
 ) -> dict[Path, str]:
     """A conformance report, given as its JSON, in each form that has a path."""
-    from tensorproof.conformance.junit import report_as_junit
-    from tensorproof.conformance.page import report_as_html
+    from tensorproof.conformance.reports.junit import report_as_junit
+    from tensorproof.conformance.reports.page import report_as_html
 
     forms = ((json, as_json), (html, report_as_html), (junit, report_as_junit))
     return {path: render(report) for path, render in forms if path is not None}

@@ -12,7 +12,7 @@ def conform(device: DeviceOption = "auto", *, matrix: Matrix) -> None:
     Repeat a filter, or separate its names with commas. --fuzz, --exhaustive and --huge run in
     place of the fixed cases, except for those that --check names.
     """
-    from tensorproof.conformance.runner import run_jobs
+    from tensorproof.conformance.workers.runner import run_jobs
 
     try:
         device = choose_device(device)

@@ -26,8 +26,8 @@ def diff(
 
     The exit status is 1 on a regression, and 2 if the reports cannot be compared.
     """
-    from tensorproof.conformance.diff import compare, diff_as_junit, render
-    from tensorproof.conformance.saved import read_report
+    from tensorproof.conformance.reports.diff import compare, diff_as_junit, render
+    from tensorproof.conformance.reports.saved import read_report
 
     try:
         before, after = read_report(old), read_report(new)

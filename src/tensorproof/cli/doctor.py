@@ -38,7 +38,7 @@ def doctor(
 
 
 def _examine(device: str) -> dict[str, Any]:
-    from tensorproof.conformance.lacking import lacking_kernels
+    from tensorproof.conformance.matrix.lacking import lacking_kernels
 
     finding: dict[str, Any] = {"device": device}
     try:

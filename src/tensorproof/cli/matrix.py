@@ -28,11 +28,11 @@ from tensorproof.cli.common import (
 from tensorproof.lazy import cached_property
 
 if TYPE_CHECKING:
-    from tensorproof.conformance.pool import OnResult
-    from tensorproof.conformance.report import Report
-    from tensorproof.conformance.results import CellResult
-    from tensorproof.conformance.runner import Depth
-    from tensorproof.conformance.selection import Job
+    from tensorproof.conformance.matrix.results import CellResult
+    from tensorproof.conformance.matrix.selection import Job
+    from tensorproof.conformance.reports.report import Report
+    from tensorproof.conformance.workers.pool import OnResult
+    from tensorproof.conformance.workers.runner import Depth
 
 _Names = list[str] | None
 _SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600}
@@ -88,12 +88,12 @@ class Matrix:
 
     @cached_property
     def jobs(self) -> "list[Job]":
-        from tensorproof.conformance.deep import calls, exhaustive, huge
-        from tensorproof.conformance.selection import select
+        from tensorproof.conformance.matrix import exhaustive, fuzzing, huge
+        from tensorproof.conformance.matrix.selection import select
 
         if self.seed is not None and not self.fuzz:
             raise UsageError("--seed needs --fuzz; the other cases are always the same")
-        asked = {calls.CHECK: self.fuzz, exhaustive.CHECK: self.exhaustive}
+        asked = {fuzzing.CHECK: self.fuzz, exhaustive.CHECK: self.exhaustive}
         deep = [
             check for check, on in (asked | dict.fromkeys(huge.CHECKS, self.huge)).items() if on
         ]
@@ -108,7 +108,7 @@ class Matrix:
 
     @property
     def depth(self) -> "Depth":
-        from tensorproof.conformance.runner import Depth
+        from tensorproof.conformance.workers.runner import Depth
 
         memory = self.memory and self.memory * 2**30
         limits = (memory, self.workers, self.max_seconds or inf)
@@ -154,8 +154,8 @@ class Matrix:
 
     def finish(self, report: "Report", scripts: dict[Path, str] | None = None) -> None:
         """Write and print the report, and exit with status 1 unless all is well."""
-        from tensorproof.conformance import terminal
-        from tensorproof.conformance.deep.huge import lacked_memory
+        from tensorproof.conformance.matrix.huge import lacked_memory
+        from tensorproof.conformance.reports import terminal
 
         data = report.to_json()
         try:

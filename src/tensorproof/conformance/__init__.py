@@ -1,8 +1,8 @@
 """The conformance matrix: every op, in every dtype, against a reference and a derived bound."""
 
-from tensorproof.conformance.authors.checking import check
-from tensorproof.conformance.authors.outcome import CheckResult
-from tensorproof.conformance.report import Report
-from tensorproof.conformance.runner import run
+from tensorproof.conformance.reports.report import Report
+from tensorproof.conformance.verification.check_op import check
+from tensorproof.conformance.verification.outcome import CheckResult
+from tensorproof.conformance.workers.runner import run
 
 __all__ = ["CheckResult", "Report", "check", "run"]

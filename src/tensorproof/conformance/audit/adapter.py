@@ -9,8 +9,8 @@ from math import isfinite
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from tensorproof.conformance.audit.causes import Cause, Convention
-from tensorproof.conformance.contracts.dtypes import Shape
-from tensorproof.conformance.contracts.model import Arguments
+from tensorproof.conformance.contracts.common.cases import Arguments
+from tensorproof.conformance.contracts.common.dtypes import Shape
 
 Spelling: TypeAlias = Callable[..., str]
 """Takes the op's arguments, with a Name for each tensor. Its last line is the result."""

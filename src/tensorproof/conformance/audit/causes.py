@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from tensorproof.conformance.audit.evidence import Evidence
-from tensorproof.conformance.results import Status
+from tensorproof.conformance.matrix.results import Status
 
 
 class Cause(NamedTuple):

@@ -9,9 +9,9 @@ from tensorproof.conformance.audit.adapter import Adapter, UnspelledError
 from tensorproof.conformance.audit.causes import Cause
 from tensorproof.conformance.audit.evidence import Evidence
 from tensorproof.conformance.audit.symptoms import symptoms
-from tensorproof.conformance.contracts.bounds import Measure
-from tensorproof.conformance.contracts.dtypes import FLOATS, name_of
-from tensorproof.conformance.judge import GRAVEST_FIRST, UNREPEATABLE, Trial, Verdict
+from tensorproof.conformance.contracts.common.bounds import Measure
+from tensorproof.conformance.contracts.common.dtypes import FLOATS, name_of
+from tensorproof.conformance.matrix.judge import GRAVEST_FIRST, UNREPEATABLE, Trial, Verdict
 
 _LONGEST_MESSAGE = 160
 

@@ -9,7 +9,7 @@ from tensorproof.conformance.audit.causes import Convention
 from tensorproof.conformance.audit.evidence import Evidence
 from tensorproof.conformance.audit.symptoms import has_stalled
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.dtypes import (
+from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     FORMATS,
     INTEGERS,

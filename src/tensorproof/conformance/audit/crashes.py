@@ -7,13 +7,13 @@ import sys
 import time
 from dataclasses import replace
 
-from tensorproof.conformance import describe
 from tensorproof.conformance.audit.adapter import Adapter
 from tensorproof.conformance.audit.script import script
 from tensorproof.conformance.audit.shrink import is_valid, shrink
-from tensorproof.conformance.contracts.model import Arguments, Case, Cell
-from tensorproof.conformance.judge import Trial
-from tensorproof.conformance.results import Failure, Finding
+from tensorproof.conformance.contracts.common.cases import Arguments, Case, Cell
+from tensorproof.conformance.matrix import describe
+from tensorproof.conformance.matrix.judge import Trial
+from tensorproof.conformance.matrix.results import Failure, Finding
 
 _SIGNAL = re.compile(r"died of signal (\d+)")
 _SCRIPT_SECONDS = 20.0

@@ -7,8 +7,15 @@ from typing import Any
 import numpy as np
 
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.bounds import Bounded, Exact, Expected, Growth, Measure
-from tensorproof.conformance.contracts.dtypes import (
+from tensorproof.conformance.contracts.common.bounds import (
+    Bounded,
+    Exact,
+    Expected,
+    Growth,
+    Measure,
+)
+from tensorproof.conformance.contracts.common.cases import Arguments
+from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     FORMATS,
     NUMPY,
@@ -18,9 +25,8 @@ from tensorproof.conformance.contracts.dtypes import (
     name_of,
     wide,
 )
-from tensorproof.conformance.contracts.layouts import Operand
-from tensorproof.conformance.contracts.model import Arguments
-from tensorproof.conformance.judge import Trial
+from tensorproof.conformance.contracts.common.layouts import Operand
+from tensorproof.conformance.matrix.judge import Trial
 from tensorproof.lazy import cached_property
 
 

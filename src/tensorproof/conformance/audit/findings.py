@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from tensorproof.conformance.audit.crashes import crash_finding
 from tensorproof.conformance.audit.symptoms import coarse_total, stall
-from tensorproof.conformance.contracts.model import Cell
-from tensorproof.conformance.results import CellResult, Finding
-from tensorproof.conformance.selection import find_case
+from tensorproof.conformance.contracts.common.cases import Cell
+from tensorproof.conformance.matrix.results import CellResult, Finding
+from tensorproof.conformance.matrix.selection import find_case
 
 # An example reads best in the dtypes that everyone uses.
 _EVERYDAY = (None, "float32", "int32", "int64")

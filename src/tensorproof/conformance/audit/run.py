@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from tensorproof.conformance.arrays import Arrays
 from tensorproof.conformance.audit.crashes import with_script
 from tensorproof.conformance.audit.findings import group
 from tensorproof.conformance.audit.libraries import ADAPTERS
 from tensorproof.conformance.audit.subject import ExplainingSubject, LibrarySubject, in_a_worker
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.model import GRADIENT
-from tensorproof.conformance.deep import huge
-from tensorproof.conformance.judge import Trial
-from tensorproof.conformance.pool import CASE_SECONDS, OnResult, Pool
-from tensorproof.conformance.report import Report
-from tensorproof.conformance.results import CellResult, Finding
-from tensorproof.conformance.runner import Depth, Target, host_environment, judge_target
-from tensorproof.conformance.selection import Job, find_case
-from tensorproof.conformance.worker import Setup
+from tensorproof.conformance.contracts.common.cases import GRADIENT
+from tensorproof.conformance.matrix import huge
+from tensorproof.conformance.matrix.arrays import Arrays
+from tensorproof.conformance.matrix.judge import Trial
+from tensorproof.conformance.matrix.results import CellResult, Finding
+from tensorproof.conformance.matrix.selection import Job, find_case
+from tensorproof.conformance.reports.report import Report
+from tensorproof.conformance.workers.pool import CASE_SECONDS, OnResult, Pool
+from tensorproof.conformance.workers.runner import Depth, Target, host_environment, judge_target
+from tensorproof.conformance.workers.worker import Setup
 
 _SECONDS_TO_SHRINK_CRASHES = 10.0
 # These take their arguments in a form of our own, so no library lacks anything in having none.

@@ -11,8 +11,9 @@ import numpy as np
 
 from tensorproof.conformance.audit.adapter import Adapter, Name, along, number, span
 from tensorproof.conformance.audit.classify import Diagnosis
-from tensorproof.conformance.contracts.dtypes import Array, comparable, is_float, name_of
-from tensorproof.conformance.contracts.layouts import (
+from tensorproof.conformance.contracts.common.cases import Arguments
+from tensorproof.conformance.contracts.common.dtypes import Array, comparable, is_float, name_of
+from tensorproof.conformance.contracts.common.layouts import (
     Broadcast,
     Operand,
     Permute,
@@ -20,8 +21,7 @@ from tensorproof.conformance.contracts.layouts import (
     Squeeze,
     Step,
 )
-from tensorproof.conformance.contracts.model import Arguments
-from tensorproof.conformance.judge import worst_position
+from tensorproof.conformance.matrix.judge import worst_position
 
 _WIDTH = 96
 _MOST_LISTED = 512

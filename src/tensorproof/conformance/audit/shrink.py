@@ -7,9 +7,9 @@ from itertools import count
 import numpy as np
 
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.dtypes import Array
-from tensorproof.conformance.contracts.layouts import Operand
-from tensorproof.conformance.contracts.model import Arguments
+from tensorproof.conformance.contracts.common.cases import Arguments
+from tensorproof.conformance.contracts.common.dtypes import Array
+from tensorproof.conformance.contracts.common.layouts import Operand
 
 _MOST_ATTEMPTS = 200
 

@@ -9,18 +9,18 @@ from math import inf
 from types import CodeType
 from typing import Any
 
-from tensorproof.conformance.arrays import ArraysSubject, arrays_of
 from tensorproof.conformance.audit.adapter import Adapter, Call, UnspelledError
 from tensorproof.conformance.audit.classify import Diagnosis, diagnose
 from tensorproof.conformance.audit.libraries import ADAPTERS
 from tensorproof.conformance.audit.script import ending, script
 from tensorproof.conformance.audit.shrink import is_valid, shrink
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.dtypes import Shape
-from tensorproof.conformance.contracts.layouts import Operand
-from tensorproof.conformance.contracts.model import Arguments, Cell
-from tensorproof.conformance.judge import Trial, Verdict
-from tensorproof.conformance.results import Finding
+from tensorproof.conformance.contracts.common.cases import Arguments, Cell
+from tensorproof.conformance.contracts.common.dtypes import Shape
+from tensorproof.conformance.contracts.common.layouts import Operand
+from tensorproof.conformance.matrix.arrays import ArraysSubject, arrays_of
+from tensorproof.conformance.matrix.judge import Trial, Verdict
+from tensorproof.conformance.matrix.results import Finding
 
 # A smaller example must still miss its bound by this much, or by half of what the first did.
 _PLAIN_MISS = 100.0

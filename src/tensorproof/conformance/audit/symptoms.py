@@ -7,8 +7,8 @@ import numpy as np
 
 from tensorproof.conformance.audit.causes import Cause
 from tensorproof.conformance.audit.evidence import Evidence
-from tensorproof.conformance.contracts.bounds import Bounded, Exact
-from tensorproof.conformance.contracts.dtypes import FLOATS, Array, convert, is_float
+from tensorproof.conformance.contracts.common.bounds import Bounded, Exact
+from tensorproof.conformance.contracts.common.dtypes import FLOATS, Array, convert, is_float
 
 _TOTALS = ("sum", "mean", "cumsum", "index_add", "matmul")
 # An error this many times its bound is still in the last two or three bits of the result.

@@ -26,8 +26,8 @@ from tensorproof.conformance.contracts import (
     reductions,
     softmax,
 )
+from tensorproof.conformance.contracts.common.cases import Contract
 from tensorproof.conformance.contracts.gradients import GRADIENTS
-from tensorproof.conformance.contracts.model import Contract
 
 _FAMILIES = (
     creation,

@@ -6,34 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorproof.conformance.contracts.bounds import Bounded, Growth, K, unit
-from tensorproof.conformance.contracts.data import (
-    PAST_A_GRID,
-    PAST_A_SPLIT,
-    Fill,
-    among,
-    constant,
-    integers,
-    noise,
-    normal,
-    planted,
-    ramp,
-    sprinkled,
-    stored,
-    uniform,
-)
-from tensorproof.conformance.contracts.dtypes import (
-    FLOATS,
-    INTEGERS,
-    SIGNED,
-    WIDE_RANGE,
-    Array,
-    Shape,
-    limits,
-    name_of,
-    wide,
-)
-from tensorproof.conformance.contracts.model import (
+from tensorproof.conformance.contracts.common.bounds import Bounded, Growth, K, unit
+from tensorproof.conformance.contracts.common.cases import (
     PLAIN,
     Case,
     Cases,
@@ -48,7 +22,33 @@ from tensorproof.conformance.contracts.model import (
     in_layouts,
     neighbour,
 )
-from tensorproof.conformance.contracts.statistics import Exponentials, row_sums
+from tensorproof.conformance.contracts.common.data import (
+    PAST_A_GRID,
+    PAST_A_SPLIT,
+    Fill,
+    among,
+    constant,
+    integers,
+    noise,
+    normal,
+    planted,
+    ramp,
+    sprinkled,
+    stored,
+    uniform,
+)
+from tensorproof.conformance.contracts.common.dtypes import (
+    FLOATS,
+    INTEGERS,
+    SIGNED,
+    WIDE_RANGE,
+    Array,
+    Shape,
+    limits,
+    name_of,
+    wide,
+)
+from tensorproof.conformance.contracts.common.statistics import Exponentials, row_sums
 
 
 def _attention(

@@ -12,8 +12,21 @@ from typing import Any
 import numpy as np
 
 from tensorproof.conformance.contracts import functions, indexing, softmax
-from tensorproof.conformance.contracts.bounds import Bounded, Expected, Growth, K, unit
-from tensorproof.conformance.contracts.data import (
+from tensorproof.conformance.contracts.common.bounds import Bounded, Expected, Growth, K, unit
+from tensorproof.conformance.contracts.common.cases import (
+    Arguments,
+    Case,
+    Cases,
+    Cell,
+    Contract,
+    Input,
+    Variant,
+    case,
+    checks,
+    in_layouts,
+    neighbour,
+)
+from tensorproof.conformance.contracts.common.data import (
     Fill,
     among,
     any_bits,
@@ -27,7 +40,7 @@ from tensorproof.conformance.contracts.data import (
     sprinkled,
     uniform,
 )
-from tensorproof.conformance.contracts.dtypes import (
+from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     INTEGERS,
     SIGNED,
@@ -37,19 +50,6 @@ from tensorproof.conformance.contracts.dtypes import (
     name_of,
     python_integers,
     wide,
-)
-from tensorproof.conformance.contracts.model import (
-    Arguments,
-    Case,
-    Cases,
-    Cell,
-    Contract,
-    Input,
-    Variant,
-    case,
-    checks,
-    in_layouts,
-    neighbour,
 )
 
 

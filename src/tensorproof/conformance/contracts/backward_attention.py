@@ -9,19 +9,8 @@ import numpy as np
 from tensorproof.conformance.contracts import attention
 from tensorproof.conformance.contracts.attention import _listed, _Sizes
 from tensorproof.conformance.contracts.backward import unfit_gradients, with_gradient
-from tensorproof.conformance.contracts.bounds import Bounded, Growth, K, unit
-from tensorproof.conformance.contracts.data import (
-    Fill,
-    constant,
-    integers,
-    noise,
-    normal,
-    planted,
-    ramp,
-    uniform,
-)
-from tensorproof.conformance.contracts.dtypes import FLOATS, Array, limits, name_of, wide
-from tensorproof.conformance.contracts.model import (
+from tensorproof.conformance.contracts.common.bounds import Bounded, Growth, K, unit
+from tensorproof.conformance.contracts.common.cases import (
     Case,
     Cases,
     Cell,
@@ -31,7 +20,18 @@ from tensorproof.conformance.contracts.model import (
     given,
     in_layouts,
 )
-from tensorproof.conformance.contracts.statistics import Exponentials, row_sums
+from tensorproof.conformance.contracts.common.data import (
+    Fill,
+    constant,
+    integers,
+    noise,
+    normal,
+    planted,
+    ramp,
+    uniform,
+)
+from tensorproof.conformance.contracts.common.dtypes import FLOATS, Array, limits, name_of, wide
+from tensorproof.conformance.contracts.common.statistics import Exponentials, row_sums
 
 
 def _attention_backward(

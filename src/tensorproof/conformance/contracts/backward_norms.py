@@ -8,26 +8,8 @@ import numpy as np
 
 from tensorproof.conformance.contracts import norms
 from tensorproof.conformance.contracts.backward import unfit_gradients
-from tensorproof.conformance.contracts.bounds import Bounded, Growth, K, unit
-from tensorproof.conformance.contracts.data import (
-    Fill,
-    among,
-    constant,
-    noise,
-    normal,
-    sprinkled,
-    uniform,
-)
-from tensorproof.conformance.contracts.dtypes import (
-    FLOATS,
-    FORMATS,
-    Array,
-    Shape,
-    accumulator,
-    name_of,
-    wide,
-)
-from tensorproof.conformance.contracts.model import (
+from tensorproof.conformance.contracts.common.bounds import Bounded, Growth, K, unit
+from tensorproof.conformance.contracts.common.cases import (
     Case,
     Cases,
     Cell,
@@ -37,7 +19,25 @@ from tensorproof.conformance.contracts.model import (
     checks,
     in_layouts,
 )
-from tensorproof.conformance.contracts.statistics import Moments, into_range, row_sums
+from tensorproof.conformance.contracts.common.data import (
+    Fill,
+    among,
+    constant,
+    noise,
+    normal,
+    sprinkled,
+    uniform,
+)
+from tensorproof.conformance.contracts.common.dtypes import (
+    FLOATS,
+    FORMATS,
+    Array,
+    Shape,
+    accumulator,
+    name_of,
+    wide,
+)
+from tensorproof.conformance.contracts.common.statistics import Moments, into_range, row_sums
 
 
 def _over_rows(terms: Array) -> Array:

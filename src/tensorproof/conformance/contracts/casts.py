@@ -2,20 +2,8 @@
 
 from math import nextafter
 
-from tensorproof.conformance.contracts.bounds import Exact
-from tensorproof.conformance.contracts.data import (
-    FEW_SIZES,
-    LARGE,
-    RANK_5,
-    among,
-    any_bits,
-    extremes,
-    noise,
-    normal,
-    specials,
-)
-from tensorproof.conformance.contracts.dtypes import ALL, FLOATS, FORMATS, convert, limits
-from tensorproof.conformance.contracts.model import (
+from tensorproof.conformance.contracts.common.bounds import Exact
+from tensorproof.conformance.contracts.common.cases import (
     Cases,
     Cell,
     Contract,
@@ -26,6 +14,18 @@ from tensorproof.conformance.contracts.model import (
     given,
     in_layouts,
 )
+from tensorproof.conformance.contracts.common.data import (
+    FEW_SIZES,
+    LARGE,
+    RANK_5,
+    among,
+    any_bits,
+    extremes,
+    noise,
+    normal,
+    specials,
+)
+from tensorproof.conformance.contracts.common.dtypes import ALL, FLOATS, FORMATS, convert, limits
 
 _LARGE_PAIRS = {
     ("float32", "float16"),

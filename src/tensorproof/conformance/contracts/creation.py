@@ -5,9 +5,16 @@ from math import ceil
 
 import numpy as np
 
-from tensorproof.conformance.contracts.bounds import Exact
-from tensorproof.conformance.contracts.data import FEW_SIZES, LARGE, RANK_5, extremes, specials
-from tensorproof.conformance.contracts.dtypes import (
+from tensorproof.conformance.contracts.common.bounds import Exact
+from tensorproof.conformance.contracts.common.cases import Cases, Cell, Contract, case, label
+from tensorproof.conformance.contracts.common.data import (
+    FEW_SIZES,
+    LARGE,
+    RANK_5,
+    extremes,
+    specials,
+)
+from tensorproof.conformance.contracts.common.dtypes import (
     ALL,
     FLOATS,
     FORMATS,
@@ -19,7 +26,6 @@ from tensorproof.conformance.contracts.dtypes import (
     limits,
     round_to,
 )
-from tensorproof.conformance.contracts.model import Cases, Cell, Contract, case, label
 
 
 def _full(shape: Shape, fill_value: float, dtype: str) -> Exact:

@@ -8,8 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from tensorproof.conformance.contracts.bounds import Exact, Expected, K, relative
-from tensorproof.conformance.contracts.data import (
+from tensorproof.conformance.contracts.common.bounds import Exact, Expected, K, relative
+from tensorproof.conformance.contracts.common.cases import (
+    Case,
+    Cases,
+    Cell,
+    Contract,
+    Input,
+    case,
+    checks,
+    given,
+    in_fast_layouts,
+    in_layouts,
+    neighbour,
+    other_dtypes,
+)
+from tensorproof.conformance.contracts.common.data import (
     LARGE,
     RANK_5,
     SIZES,
@@ -24,7 +38,7 @@ from tensorproof.conformance.contracts.data import (
     sprinkled,
     uniform,
 )
-from tensorproof.conformance.contracts.dtypes import (
+from tensorproof.conformance.contracts.common.dtypes import (
     ALL,
     FLOATS,
     INTEGERS,
@@ -41,20 +55,6 @@ from tensorproof.conformance.contracts.dtypes import (
     python_integers,
     wide,
     wrap,
-)
-from tensorproof.conformance.contracts.model import (
-    Case,
-    Cases,
-    Cell,
-    Contract,
-    Input,
-    case,
-    checks,
-    given,
-    in_fast_layouts,
-    in_layouts,
-    neighbour,
-    other_dtypes,
 )
 
 Reference = Callable[..., Expected]

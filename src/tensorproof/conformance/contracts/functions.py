@@ -7,8 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from tensorproof.conformance.contracts.bounds import Bounded, K, unit
-from tensorproof.conformance.contracts.data import (
+from tensorproof.conformance.contracts.common.bounds import Bounded, K, unit
+from tensorproof.conformance.contracts.common.cases import (
+    Case,
+    Cases,
+    Cell,
+    Contract,
+    Input,
+    case,
+    checks,
+    given,
+    in_layouts,
+    other_dtypes,
+)
+from tensorproof.conformance.contracts.common.data import (
     LARGE,
     RANK_5,
     SIZES,
@@ -21,7 +33,7 @@ from tensorproof.conformance.contracts.data import (
     stored,
     uniform,
 )
-from tensorproof.conformance.contracts.dtypes import (
+from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     FORMATS,
     Array,
@@ -29,18 +41,6 @@ from tensorproof.conformance.contracts.dtypes import (
     accumulator,
     name_of,
     wide,
-)
-from tensorproof.conformance.contracts.model import (
-    Case,
-    Cases,
-    Cell,
-    Contract,
-    Input,
-    case,
-    checks,
-    given,
-    in_layouts,
-    other_dtypes,
 )
 
 _TANH_SCALE = math.sqrt(2 / math.pi)

@@ -4,8 +4,21 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tensorproof.conformance.contracts.bounds import Bounded, Exact, Expected, unit
-from tensorproof.conformance.contracts.data import (
+from tensorproof.conformance.contracts.common.bounds import Bounded, Exact, Expected, unit
+from tensorproof.conformance.contracts.common.cases import (
+    Case,
+    Cases,
+    Cell,
+    Contract,
+    Input,
+    Variant,
+    case,
+    checks,
+    given,
+    in_layouts,
+    neighbour,
+)
+from tensorproof.conformance.contracts.common.data import (
     FEW_SIZES,
     LARGE,
     RANK_5,
@@ -21,7 +34,7 @@ from tensorproof.conformance.contracts.data import (
     specials,
     sprinkled,
 )
-from tensorproof.conformance.contracts.dtypes import (
+from tensorproof.conformance.contracts.common.dtypes import (
     ALL,
     FLOATS,
     INTEGERS,
@@ -34,19 +47,6 @@ from tensorproof.conformance.contracts.dtypes import (
     limits,
     name_of,
     wide,
-)
-from tensorproof.conformance.contracts.model import (
-    Case,
-    Cases,
-    Cell,
-    Contract,
-    Input,
-    Variant,
-    case,
-    checks,
-    given,
-    in_layouts,
-    neighbour,
 )
 
 

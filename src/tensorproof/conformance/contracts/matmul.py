@@ -4,8 +4,22 @@ from math import inf, nan
 
 import numpy as np
 
-from tensorproof.conformance.contracts.bounds import Bounded, Exact, Expected, unit
-from tensorproof.conformance.contracts.data import (
+from tensorproof.conformance.contracts.common.bounds import Bounded, Exact, Expected, unit
+from tensorproof.conformance.contracts.common.cases import (
+    PLAIN,
+    Case,
+    Cases,
+    Cell,
+    Contract,
+    Input,
+    Variant,
+    case,
+    checks,
+    in_fast_layouts,
+    in_layouts,
+    neighbour,
+)
+from tensorproof.conformance.contracts.common.data import (
     PAST_A_GRID,
     SIZES,
     Fill,
@@ -20,7 +34,7 @@ from tensorproof.conformance.contracts.data import (
     planted,
     sprinkled,
 )
-from tensorproof.conformance.contracts.dtypes import (
+from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     FORMATS,
     INTEGERS,
@@ -33,20 +47,6 @@ from tensorproof.conformance.contracts.dtypes import (
     is_float,
     name_of,
     wide,
-)
-from tensorproof.conformance.contracts.model import (
-    PLAIN,
-    Case,
-    Cases,
-    Cell,
-    Contract,
-    Input,
-    Variant,
-    case,
-    checks,
-    in_fast_layouts,
-    in_layouts,
-    neighbour,
 )
 
 # M, K, N. Each has ragged edges for any tile size; those past a million products are threaded.

@@ -5,29 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorproof.conformance.contracts.bounds import Exact
-from tensorproof.conformance.contracts.data import (
-    FEW_SIZES,
-    LARGE,
-    RANK_5,
-    Fill,
-    among,
-    any_bits,
-    extremes,
-    integers,
-    specials,
-)
-from tensorproof.conformance.contracts.dtypes import (
-    ALL,
-    INTEGERS,
-    NUMERIC,
-    NUMPY,
-    UNSIGNED,
-    Array,
-    bit_width,
-    limits,
-)
-from tensorproof.conformance.contracts.model import (
+from tensorproof.conformance.contracts.common.bounds import Exact
+from tensorproof.conformance.contracts.common.cases import (
     PLAIN,
     Case,
     Cases,
@@ -41,6 +20,27 @@ from tensorproof.conformance.contracts.model import (
     in_layouts,
     label,
     neighbour,
+)
+from tensorproof.conformance.contracts.common.data import (
+    FEW_SIZES,
+    LARGE,
+    RANK_5,
+    Fill,
+    among,
+    any_bits,
+    extremes,
+    integers,
+    specials,
+)
+from tensorproof.conformance.contracts.common.dtypes import (
+    ALL,
+    INTEGERS,
+    NUMERIC,
+    NUMPY,
+    UNSIGNED,
+    Array,
+    bit_width,
+    limits,
 )
 
 # Makes the calls that suit one source tensor. Each is named; the first is tried in every layout.

@@ -6,8 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from tensorproof.conformance.contracts.bounds import Bounded, Growth, K, unit
-from tensorproof.conformance.contracts.data import (
+from tensorproof.conformance.contracts.common.bounds import Bounded, Growth, K, unit
+from tensorproof.conformance.contracts.common.cases import (
+    Case,
+    Cases,
+    Cell,
+    Contract,
+    Input,
+    Variant,
+    case,
+    checks,
+    in_fast_layouts,
+    in_layouts,
+    neighbour,
+    other_dtypes,
+)
+from tensorproof.conformance.contracts.common.data import (
     FEW_SIZES,
     LARGE,
     PAST_A_GRID,
@@ -24,7 +38,7 @@ from tensorproof.conformance.contracts.data import (
     sprinkled,
     uniform,
 )
-from tensorproof.conformance.contracts.dtypes import (
+from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     FORMATS,
     WIDE_RANGE,
@@ -33,21 +47,7 @@ from tensorproof.conformance.contracts.dtypes import (
     name_of,
     wide,
 )
-from tensorproof.conformance.contracts.model import (
-    Case,
-    Cases,
-    Cell,
-    Contract,
-    Input,
-    Variant,
-    case,
-    checks,
-    in_fast_layouts,
-    in_layouts,
-    neighbour,
-    other_dtypes,
-)
-from tensorproof.conformance.contracts.statistics import Moments, into_range, row_sums
+from tensorproof.conformance.contracts.common.statistics import Moments, into_range, row_sums
 
 
 def _rms_norm(x: Array, weight: Array | None = None, eps: float = 1e-5) -> Bounded:

@@ -5,28 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorproof.conformance.contracts.bounds import Bounded, Growth, unit
-from tensorproof.conformance.contracts.data import (
-    Fill,
-    among,
-    constant,
-    noise,
-    normal,
-    sprinkled,
-    uniform,
-)
-from tensorproof.conformance.contracts.dtypes import (
-    FLOATS,
-    FORMATS,
-    INTEGERS,
-    WIDE_RANGE,
-    Array,
-    Shape,
-    accumulator,
-    name_of,
-    wide,
-)
-from tensorproof.conformance.contracts.model import (
+from tensorproof.conformance.contracts.common.bounds import Bounded, Growth, unit
+from tensorproof.conformance.contracts.common.cases import (
     PLAIN,
     Case,
     Cases,
@@ -39,6 +19,26 @@ from tensorproof.conformance.contracts.model import (
     given,
     in_layouts,
     neighbour,
+)
+from tensorproof.conformance.contracts.common.data import (
+    Fill,
+    among,
+    constant,
+    noise,
+    normal,
+    sprinkled,
+    uniform,
+)
+from tensorproof.conformance.contracts.common.dtypes import (
+    FLOATS,
+    FORMATS,
+    INTEGERS,
+    WIDE_RANGE,
+    Array,
+    Shape,
+    accumulator,
+    name_of,
+    wide,
 )
 
 # The published k of each moment, and of each of the two bias corrections with what it scales.

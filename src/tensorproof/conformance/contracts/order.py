@@ -5,8 +5,18 @@ from math import nan
 
 import numpy as np
 
-from tensorproof.conformance.contracts.bounds import Exact
-from tensorproof.conformance.contracts.data import (
+from tensorproof.conformance.contracts.common.bounds import Exact
+from tensorproof.conformance.contracts.common.cases import (
+    Case,
+    Cases,
+    Cell,
+    Contract,
+    Input,
+    case,
+    checks,
+    in_layouts,
+)
+from tensorproof.conformance.contracts.common.data import (
     FEW_SIZES,
     RANK_5,
     Fill,
@@ -21,17 +31,7 @@ from tensorproof.conformance.contracts.data import (
     sprinkled,
     stored,
 )
-from tensorproof.conformance.contracts.dtypes import ALL, FLOATS, Array, Shape, comparable
-from tensorproof.conformance.contracts.model import (
-    Case,
-    Cases,
-    Cell,
-    Contract,
-    Input,
-    case,
-    checks,
-    in_layouts,
-)
+from tensorproof.conformance.contracts.common.dtypes import ALL, FLOATS, Array, Shape, comparable
 
 
 def _order(x: Array, axis: int, descending: bool) -> Array:

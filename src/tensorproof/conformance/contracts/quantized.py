@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorproof.conformance.contracts import quantized_cases as cases
-from tensorproof.conformance.contracts.bounds import Bounded, Exact, Growth, K, Measure, unit
-from tensorproof.conformance.contracts.dtypes import (
+from tensorproof.conformance.contracts.common.bounds import Bounded, Exact, Growth, K, Measure, unit
+from tensorproof.conformance.contracts.common.cases import Contract, Variant
+from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     FORMATS,
     INTEGERS,
@@ -15,7 +16,6 @@ from tensorproof.conformance.contracts.dtypes import (
     round_to,
     wide,
 )
-from tensorproof.conformance.contracts.model import Contract, Variant
 
 _TOP_LEVEL = 127
 

@@ -5,7 +5,17 @@ from itertools import cycle, product
 from math import inf, nan
 from typing import Any, NamedTuple
 
-from tensorproof.conformance.contracts.data import (
+from tensorproof.conformance.contracts.common.cases import (
+    Case,
+    Cases,
+    Cell,
+    Input,
+    case,
+    checks,
+    in_layouts,
+    neighbour,
+)
+from tensorproof.conformance.contracts.common.data import (
     Fill,
     among,
     any_bits,
@@ -18,23 +28,13 @@ from tensorproof.conformance.contracts.data import (
     specials,
     sprinkled,
 )
-from tensorproof.conformance.contracts.dtypes import (
+from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     FORMATS,
     SIGNED,
     WIDE_RANGE,
     Shape,
     limits,
-)
-from tensorproof.conformance.contracts.model import (
-    Case,
-    Cases,
-    Cell,
-    Input,
-    case,
-    checks,
-    in_layouts,
-    neighbour,
 )
 
 GROUPS = (16, 32, 64, 128)

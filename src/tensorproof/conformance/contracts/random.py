@@ -5,8 +5,21 @@ from math import inf, nan, pi, prod
 
 import numpy as np
 
-from tensorproof.conformance.contracts.bounds import Bounded, Exact, Expected, K, unit
-from tensorproof.conformance.contracts.data import (
+from tensorproof.conformance.contracts.common.bounds import Bounded, Exact, Expected, K, unit
+from tensorproof.conformance.contracts.common.cases import (
+    Case,
+    Cases,
+    Cell,
+    Contract,
+    Input,
+    case,
+    checks,
+    given,
+    in_layouts,
+    label,
+    other_dtypes,
+)
+from tensorproof.conformance.contracts.common.data import (
     FEW_SIZES,
     LARGE,
     RANK_5,
@@ -20,7 +33,7 @@ from tensorproof.conformance.contracts.data import (
     planted,
     sprinkled,
 )
-from tensorproof.conformance.contracts.dtypes import (
+from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     FORMATS,
     NUMPY,
@@ -30,19 +43,6 @@ from tensorproof.conformance.contracts.dtypes import (
     accumulator,
     name_of,
     wide,
-)
-from tensorproof.conformance.contracts.model import (
-    Case,
-    Cases,
-    Cell,
-    Contract,
-    Input,
-    case,
-    checks,
-    given,
-    in_layouts,
-    label,
-    other_dtypes,
 )
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)

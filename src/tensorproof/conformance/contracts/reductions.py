@@ -6,8 +6,29 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorproof.conformance.contracts.bounds import Bounded, Exact, Expected, Growth, K, unit
-from tensorproof.conformance.contracts.data import (
+from tensorproof.conformance.contracts.common.bounds import (
+    Bounded,
+    Exact,
+    Expected,
+    Growth,
+    K,
+    unit,
+)
+from tensorproof.conformance.contracts.common.cases import (
+    Case,
+    Cases,
+    Cell,
+    Contract,
+    Input,
+    case,
+    checks,
+    given,
+    in_fast_layouts,
+    in_layouts,
+    label,
+    other_dtypes,
+)
+from tensorproof.conformance.contracts.common.data import (
     LARGE,
     PAST_A_GRID,
     RANK_5,
@@ -28,7 +49,7 @@ from tensorproof.conformance.contracts.data import (
     sprinkled,
     stored,
 )
-from tensorproof.conformance.contracts.dtypes import (
+from tensorproof.conformance.contracts.common.dtypes import (
     ALL,
     FLOATS,
     FORMATS,
@@ -43,21 +64,7 @@ from tensorproof.conformance.contracts.dtypes import (
     name_of,
     wide,
 )
-from tensorproof.conformance.contracts.model import (
-    Case,
-    Cases,
-    Cell,
-    Contract,
-    Input,
-    case,
-    checks,
-    given,
-    in_fast_layouts,
-    in_layouts,
-    label,
-    other_dtypes,
-)
-from tensorproof.conformance.contracts.statistics import Exponentials, Moments
+from tensorproof.conformance.contracts.common.statistics import Exponentials, Moments
 
 Axes: TypeAlias = int | tuple[int, ...] | None
 

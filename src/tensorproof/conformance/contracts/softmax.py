@@ -5,8 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from tensorproof.conformance.contracts.bounds import Bounded, Growth, K, unit
-from tensorproof.conformance.contracts.data import (
+from tensorproof.conformance.contracts.common.bounds import Bounded, Growth, K, unit
+from tensorproof.conformance.contracts.common.cases import (
+    Case,
+    Cases,
+    Cell,
+    Contract,
+    Input,
+    Variant,
+    case,
+    checks,
+    in_fast_layouts,
+    in_layouts,
+    other_dtypes,
+)
+from tensorproof.conformance.contracts.common.data import (
     FEW_SIZES,
     LARGE,
     PAST_A_GRID,
@@ -25,7 +38,7 @@ from tensorproof.conformance.contracts.data import (
     specials,
     sprinkled,
 )
-from tensorproof.conformance.contracts.dtypes import (
+from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     INTEGERS,
     SIGNED,
@@ -38,20 +51,7 @@ from tensorproof.conformance.contracts.dtypes import (
     python_integers,
     wide,
 )
-from tensorproof.conformance.contracts.model import (
-    Case,
-    Cases,
-    Cell,
-    Contract,
-    Input,
-    Variant,
-    case,
-    checks,
-    in_fast_layouts,
-    in_layouts,
-    other_dtypes,
-)
-from tensorproof.conformance.contracts.statistics import Exponentials
+from tensorproof.conformance.contracts.common.statistics import Exponentials
 
 _LOGITS = normal(3)
 

@@ -1,1 +1,1 @@
-"""Deeper runs: fuzzing, every 16-bit input, and tensors past 2^31 and 2^32 elements."""
+"""Random calls of each op."""

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 from tensorproof.conformance.contracts.backward import with_gradient
-from tensorproof.conformance.contracts.data import uniform
-from tensorproof.conformance.contracts.dtypes import Shape
-from tensorproof.conformance.contracts.model import Case, case
-from tensorproof.conformance.deep import computing, values
-from tensorproof.conformance.deep.draft import MOST_AXES, Draft
+from tensorproof.conformance.contracts.common import values
+from tensorproof.conformance.contracts.common.cases import Case, case
+from tensorproof.conformance.contracts.common.data import uniform
+from tensorproof.conformance.contracts.common.draft import MOST_AXES, Draft
+from tensorproof.conformance.contracts.common.dtypes import Shape
+from tensorproof.conformance.deep import computing
 
 
 def _backward(draft: Draft, forward: Case, result: Shape) -> Case:

@@ -6,11 +6,11 @@ from math import prod
 from typing import Any
 
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.data import uniform
-from tensorproof.conformance.contracts.dtypes import FLOATS, Shape
-from tensorproof.conformance.contracts.model import Case, case
-from tensorproof.conformance.deep import values
-from tensorproof.conformance.deep.draft import MOST_AXES, Draft
+from tensorproof.conformance.contracts.common import values
+from tensorproof.conformance.contracts.common.cases import Case, case
+from tensorproof.conformance.contracts.common.data import uniform
+from tensorproof.conformance.contracts.common.draft import MOST_AXES, Draft
+from tensorproof.conformance.contracts.common.dtypes import FLOATS, Shape
 
 _SOME_AXES = range(1, MOST_AXES + 1)
 _NEED_AN_ELEMENT = ("max", "min", "argmax", "argmin")

@@ -6,11 +6,11 @@ from math import prod
 
 from numpy.random import Generator
 
-from tensorproof.conformance.contracts.data import any_bits, constant
-from tensorproof.conformance.contracts.dtypes import FLOATS, SIGNED, Array, Shape, limits
-from tensorproof.conformance.contracts.model import Case, Input, case
-from tensorproof.conformance.deep import values
-from tensorproof.conformance.deep.draft import MOST_AXES, Draft
+from tensorproof.conformance.contracts.common import values
+from tensorproof.conformance.contracts.common.cases import Case, Input, case
+from tensorproof.conformance.contracts.common.data import any_bits, constant
+from tensorproof.conformance.contracts.common.draft import MOST_AXES, Draft
+from tensorproof.conformance.contracts.common.dtypes import FLOATS, SIGNED, Array, Shape, limits
 
 _SOME_AXES = range(1, MOST_AXES + 1)
 _STEPS = {"one": 1, "two": 2, "seven": 7, "back": -1, "back-three": -3}

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
-from tensorproof.conformance.contracts.data import any_bits, constant
-from tensorproof.conformance.contracts.model import Case, Input, case
+from tensorproof.conformance.contracts.common import values
+from tensorproof.conformance.contracts.common.cases import Case, Input, case
+from tensorproof.conformance.contracts.common.data import any_bits, constant
+from tensorproof.conformance.contracts.common.draft import Draft
 from tensorproof.conformance.contracts.quantized_cases import GROUPS
-from tensorproof.conformance.deep import values
-from tensorproof.conformance.deep.draft import Draft
 
 # Random words count as noise, so that they leave a case the tighter bound.
 _CODES: values.Kinds = {"top": constant(2**32 - 1), "zeros": constant(0), "noise": any_bits}

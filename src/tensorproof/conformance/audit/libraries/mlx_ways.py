@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorproof.conformance.audit.causes import Convention, missing
 from tensorproof.conformance.audit.evidence import Evidence
-from tensorproof.conformance.contracts.dtypes import FLOATS, convert, wide
+from tensorproof.conformance.contracts.common.dtypes import FLOATS, convert, wide
 
 _IGNORED_BY_DEFAULT = -100
 

@@ -26,7 +26,7 @@ from tensorproof.conformance.audit.adapter import (
 from tensorproof.conformance.audit.causes import Cause
 from tensorproof.conformance.audit.libraries import torch_ways
 from tensorproof.conformance.audit.libraries.numpy import slice_update
-from tensorproof.conformance.contracts.dtypes import Shape
+from tensorproof.conformance.contracts.common.dtypes import Shape
 
 _COMPARISONS = {
     "equal": "eq",

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorproof.conformance.audit.causes import Cause, Convention, missing
 from tensorproof.conformance.audit.evidence import Evidence
-from tensorproof.conformance.judge import Trial
+from tensorproof.conformance.matrix.judge import Trial
 
 
 def _causal_from_the_top_left(e: Evidence) -> Any:

@@ -1,6 +1,6 @@
 """The `gradient` check: which ops have it, with their cases and their bounds."""
 
+from tensorproof.conformance.contracts.common.cases import Gradient
 from tensorproof.conformance.contracts.gradients import arrays, network, pointwise
-from tensorproof.conformance.contracts.model import Gradient
 
 GRADIENTS: dict[str, Gradient] = pointwise.GRADIENTS | arrays.GRADIENTS | network.GRADIENTS

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorproof.conformance.contracts.bounds import Growth, K, unit
-from tensorproof.conformance.contracts.data import (
+from tensorproof.conformance.contracts.common.bounds import Growth, K, unit
+from tensorproof.conformance.contracts.common.cases import Cases, Cell, Gradient, Input, case, given
+from tensorproof.conformance.contracts.common.data import (
     Fill,
     any_bits,
     integers,
@@ -16,8 +17,7 @@ from tensorproof.conformance.contracts.data import (
     planted,
     stored,
 )
-from tensorproof.conformance.contracts.dtypes import Array, Shape, name_of, wide
-from tensorproof.conformance.contracts.model import Cases, Cell, Gradient, Input, case, given
+from tensorproof.conformance.contracts.common.dtypes import Array, Shape, name_of, wide
 
 # A 16-bit running total of this many cotangents is far from their sum.
 _MANY = 515

@@ -16,11 +16,8 @@ from tensorproof.conformance.contracts import (
     softmax,
 )
 from tensorproof.conformance.contracts.attention import _listed, _Sizes
-from tensorproof.conformance.contracts.bounds import Bounded, Growth, K, unit
-from tensorproof.conformance.contracts.data import normal, planted
-from tensorproof.conformance.contracts.dtypes import Array, name_of, wide
-from tensorproof.conformance.contracts.gradients.pointwise import as_in_backward
-from tensorproof.conformance.contracts.model import (
+from tensorproof.conformance.contracts.common.bounds import Bounded, Growth, K, unit
+from tensorproof.conformance.contracts.common.cases import (
     Cancellation,
     Cases,
     Cell,
@@ -29,6 +26,9 @@ from tensorproof.conformance.contracts.model import (
     case,
     given,
 )
+from tensorproof.conformance.contracts.common.data import normal, planted
+from tensorproof.conformance.contracts.common.dtypes import Array, name_of, wide
+from tensorproof.conformance.contracts.gradients.pointwise import as_in_backward
 
 _BACKWARD: dict[str, Any] = {
     contract.op.removesuffix("_backward"): contract.reference

@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 
 from tensorproof.conformance.contracts import backward
-from tensorproof.conformance.contracts.bounds import Bounded, unit
-from tensorproof.conformance.contracts.data import Fill, among, noise, normal, uniform
-from tensorproof.conformance.contracts.dtypes import Array, name_of, wide
-from tensorproof.conformance.contracts.model import (
+from tensorproof.conformance.contracts.common.bounds import Bounded, unit
+from tensorproof.conformance.contracts.common.cases import (
     Cancellation,
     Cases,
     Cell,
@@ -17,6 +15,8 @@ from tensorproof.conformance.contracts.model import (
     Input,
     case,
 )
+from tensorproof.conformance.contracts.common.data import Fill, among, noise, normal, uniform
+from tensorproof.conformance.contracts.common.dtypes import Array, name_of, wide
 
 # A gradient is a composite, whatever its op is.
 _K = 16

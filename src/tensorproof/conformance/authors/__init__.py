@@ -1,1 +1,0 @@
-"""`check`: the matrix pointed at one function, for the author of a kernel."""

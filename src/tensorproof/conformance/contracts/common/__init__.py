@@ -1,0 +1,1 @@
+"""What the families share: dtypes, layouts, data, bounds, cases and the fuzzer's drafts."""

@@ -1,0 +1,161 @@
+"""What a reference returns, and how a result is measured against it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tensorproof.conformance.contracts.common.dtypes import (
+    FORMATS,
+    Array,
+    accumulator,
+    bits_of,
+    flush_subnormals,
+    is_float,
+    name_of,
+    wide,
+)
+
+# The published k: the relative error, in units of u_acc, that an op may add of its own.
+K = {
+    "add": 0,
+    "subtract": 0,
+    "multiply": 0,
+    "remainder": 1,
+    "divide": 2,
+    "sqrt": 2,
+    "mean": 2,
+    "floor_divide": 4,
+    "rsqrt": 4,
+    "rope": 4,
+    "quantized_matmul": 4,
+    "exp": 8,
+    "log": 8,
+    "log1p": 8,
+    "sin": 8,
+    "cos": 8,
+    "tanh": 8,
+    "erf": 8,
+    "pow": 8,
+    "var": 8,
+    "sigmoid": 16,
+    "silu": 16,
+    "gelu": 16,
+    "rms_norm": 16,
+    "layer_norm": 16,
+    "attention": 16,
+    "random.normal": 16,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Growth:
+    """c(n): how many roundings' worth of error a sum of n terms may gather."""
+
+    roundings: Callable[[Any], Any]
+    flushes: bool = False
+    may_overflow: bool = False
+    """Whether a value on the way is past the range, so that NaN or inf is an answer too."""
+
+    def __call__(self, n: Any) -> Any:
+        return self.roundings(n)
+
+    def underflow(self, dtype: str) -> float:
+        """The absolute error of one operation whose result is subnormal in the accumulator."""
+        form = FORMATS[accumulator(dtype)]
+        return form.smallest_normal if self.flushes else form.smallest
+
+
+Data: TypeAlias = Literal["random", "any", "exact", "past-the-range"]
+
+GROWTH: dict[Data, Growth] = {
+    "random": Growth(lambda n: np.minimum(n, 4 * np.sqrt(n))),
+    "any": Growth(lambda n: n),
+    "exact": Growth(lambda n: 0 * n),
+    "past-the-range": Growth(lambda n: n, may_overflow=True),
+}
+
+
+def unit(dtype: str) -> float:
+    """u_acc. The reference is float64 too, so a float64 subject is allowed the error of both."""
+    return 2.0**-52 if dtype == "float64" else 2.0**-24
+
+
+class Measure(NamedTuple):
+    """Error over bound for each element: never NaN, and inf for a plain mismatch."""
+
+    ratio: Array
+    bound: Array | None
+
+
+@dataclass(frozen=True, slots=True)
+class Exact:
+    """One right answer, in the result's dtype.
+
+    `match` is "bits" for data movement, "value" where any NaN stands for any other, and
+    "number" where the sign of a zero is free as well.
+    """
+
+    value: Array
+    match: Literal["bits", "value", "number"] = "value"
+    alternative: Array | None = None
+    dense: bool = False
+
+    @property
+    def dtype(self) -> str:
+        return name_of(self.value)
+
+    def measure(self, got: Array, growth: Growth, flushes: bool) -> Measure:
+        same = self._same(got, self.value)
+        if self.alternative is not None:
+            same = same | self._same(got, self.alternative)
+        if flushes and self.match != "bits":
+            same = same | self._same(got, flush_subnormals(self.value))
+        return Measure(np.where(same, 0.0, np.inf), None)
+
+    def _same(self, got: Array, wanted: Array) -> Any:
+        same = bits_of(got) == bits_of(wanted)
+        if self.match == "bits" or not is_float(wanted) or same.all():
+            return same
+        got, wanted = wide(got), wide(wanted)
+        same = same | (np.isnan(got) & np.isnan(wanted))
+        return same | (got == wanted) if self.match == "number" else same
+
+
+@dataclass(frozen=True, slots=True)
+class Bounded:
+    """A float64 reference, the dtype of the result, and E as a function of c."""
+
+    value: Array
+    dtype: str
+    error: Callable[[Growth], Any]
+    at_risk: Any = True
+    """The elements that an overflow on the way can reach, in a case that has one."""
+
+    def measure(self, got: Array, growth: Growth, flushes: bool) -> Measure:
+        form = FORMATS[self.dtype]
+        got, wanted = wide(got), self.value
+        error = self.error(Growth(growth.roundings, flushes))
+        reach = np.abs(wanted) + error
+        rounding = unit("float64") if self.dtype == "float64" else form.unit
+        floor = form.smallest_normal if flushes else form.smallest
+        bound = np.asarray(error + rounding * np.minimum(reach, FORMATS["float64"].largest) + floor)
+        ratio = np.asarray(np.abs(got - wanted) / bound)
+        if np.isfinite(ratio).all():
+            return Measure(ratio, bound)
+        # The threshold lies half a step past the largest value; for float64 that is inf itself.
+        threshold = form.largest + form.unit * 2.0**form.max_exponent
+        overflows = np.isinf(got) & (np.sign(got) * wanted + error >= threshold)
+        agree = (got == wanted) | (np.isnan(got) & np.isnan(wanted)) | overflows
+        if growth.may_overflow:
+            agree = agree | (self.at_risk & ~np.isfinite(got))
+        return Measure(np.where(agree, 0.0, np.where(np.isnan(ratio), np.inf, ratio)), bound)
+
+
+Expected: TypeAlias = Exact | Bounded
+
+
+def relative(value: Array, dtype: str, k: Any) -> Bounded:
+    """A result within k * u_acc of `value`, relatively."""
+    return Bounded(np.asarray(value), dtype, lambda c: k * unit(dtype) * np.abs(value))

@@ -1,0 +1,45 @@
+"""Inputs and values as the text of a failure."""
+
+from typing import Any
+
+import numpy as np
+
+from tensorproof.conformance.contracts.common.cases import Arguments
+from tensorproof.conformance.contracts.common.dtypes import Array, Shape, is_float, name_of
+from tensorproof.conformance.contracts.common.layouts import Operand
+
+_SHOWN = 6
+
+
+def signature(array: Array) -> str:
+    return f"{name_of(array)}{list(array.shape)}"
+
+
+def element(array: Array, position: Shape) -> str:
+    """One value, with enough digits to tell it from its neighbours."""
+    value = array[position]
+    if not is_float(array):
+        return str(value.item())
+    return repr(float(value)) if array.itemsize == 8 else f"{float(value):.9g}"
+
+
+def inputs(
+    arguments: Arguments, shape: Shape = (), position: Shape | None = None
+) -> tuple[str, ...]:
+    """A line for each argument: its value at `position` in the result, or its first few."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, list):
+            return f"[{'; '.join(map(text, value))}]"
+        if not isinstance(value, Operand):
+            return repr(value)
+        array = value.values
+        head = signature(array) + ("" if value.layout == "dense" else f" {value.layout}")
+        if position is not None:
+            return f"{head}, there {element(np.broadcast_to(array, shape), position)}"
+        first = np.asarray(array.flat[:_SHOWN])
+        shown = [element(first, (n,)) for n in range(first.size)]
+        return f"{head}: {', '.join(shown)}{', ...' * (array.size > _SHOWN)}".removesuffix(": ")
+
+    keywords = (f"{name}={text(value)}" for name, value in arguments.kwargs.items())
+    return (*map(text, arguments.args), *keywords)

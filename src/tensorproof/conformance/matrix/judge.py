@@ -1,0 +1,300 @@
+"""Run a cell's cases on subjects, and compare what comes back with the contract."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from math import inf, prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorproof.conformance.contracts import CONTRACTS
+from tensorproof.conformance.contracts.common.bounds import Exact, Expected, Measure
+from tensorproof.conformance.contracts.common.cases import GRADIENT, Arguments, Case, Cell, Refusal
+from tensorproof.conformance.contracts.common.differences import gradients
+from tensorproof.conformance.contracts.common.dtypes import (
+    Array,
+    Shape,
+    flush_subnormals,
+    has_subnormals,
+    is_float,
+    name_of,
+)
+from tensorproof.conformance.contracts.common.layouts import Operand
+from tensorproof.conformance.matrix import describe
+from tensorproof.conformance.matrix.results import CellResult, Failure, Finding, Status
+from tensorproof.conformance.matrix.subject import Subject
+from tensorproof.lazy import cached_property
+
+_FAILURES_KEPT = 3
+GRAVEST_FIRST: tuple[Status, ...] = ("crash", "wrong", "missing", "not-run", "differs", "pass")
+UNREPEATABLE = "a second run gave other bits"
+
+
+class Verdict(NamedTuple):
+    """`outputs` or `error` is what the call gave. Only an audit makes a `finding` of them."""
+
+    status: Status
+    error_ratio: float
+    failure: Failure | None = None
+    outputs: Sequence[Array] = ()
+    error: Exception | None = None
+    finding: Finding | None = None
+
+
+@dataclass
+class _Run:
+    """What one call gave."""
+
+    outputs: list[Array]
+    dense: list[bool]
+    changed_inputs: list[int]
+
+
+class Trial:
+    """One case with its inputs drawn. Its reference serves any number of subjects.
+
+    A `gradient` case has as results the op's first, and then a gradient for each varied operand.
+    """
+
+    def __init__(self, cell: Cell, case: Case, arguments: Arguments | None = None) -> None:
+        """`arguments`, with an Operand for each tensor, stand in for the case's own."""
+        self.id = case.id(cell)
+        self.cell, self.case, self._contract = cell, case, CONTRACTS[cell.op]
+        with np.errstate(all="ignore"):
+            self.arguments = arguments or case.draw(cell)
+        self._operands: list[Operand] = self.arguments.find(Operand)
+        self.size = prod(operand.values.size for operand in self._operands)
+        floats = (n for n, operand in enumerate(self._operands) if is_float(operand.values))
+        self._varied = [n for n in floats if n not in case.held] if cell.check == GRADIENT else []
+
+    @cached_property
+    def expected(self) -> tuple[Expected, ...]:
+        return self._reference(lambda operand: operand.values)
+
+    @cached_property
+    def _expected_if_flushed(self) -> tuple[Expected, ...]:
+        if not any(has_subnormals(operand.base) for operand in self._operands):
+            return self.expected
+        return self._reference(lambda operand: flush_subnormals(operand.values))
+
+    @cached_property
+    def _cotangent(self) -> Array:
+        result = self._results(self.arguments.map(Operand, lambda operand: operand.values))[0]
+        return self.case.draw_cotangent(self.cell, result.value.shape, result.dtype)
+
+    def judge(self, subject: Subject) -> Verdict:
+        return subject.interpret(self, self.observe(subject))
+
+    def observe(self, subject: Subject) -> Verdict:
+        """The verdict by the contract alone, which makes no allowance for the subject's ways."""
+        try:
+            run = self._run(subject)
+            again = self._run(subject) if self.cell.check == "values" else run
+        except Exception as error:
+            return self._judge_error(error, subject)._replace(error=error)
+        return self._judge_runs(run, again, subject)._replace(outputs=run.outputs)
+
+    def kernel(self, subject: Subject) -> str | None:
+        """None where the subject refuses the call, which `judge` reports if it should not."""
+        try:
+            arguments = self.place(subject)[0]
+            if self._varied:
+                return subject.backward_kernel(self.cell.op, arguments, *self._pull(subject))
+            return subject.kernel(self.cell.op, arguments)
+        except Exception:
+            return None
+
+    def place(self, subject: Subject) -> tuple[Arguments, list[Any]]:
+        """The arguments as the subject's own tensors, and the bases that those are views of."""
+        bases = []
+
+        def place(operand: Operand) -> Any:
+            bases.append(subject.load(operand.base))
+            return reduce(subject.view, operand.steps, bases[-1])
+
+        return self.arguments.map(Operand, place), bases
+
+    def _reference(self, values: Callable[[Operand], Array]) -> tuple[Expected, ...]:
+        arrays = self.arguments.map(Operand, values)
+        results = self._results(arrays)
+        if not self._varied:
+            return results
+        with np.errstate(all="ignore"):
+            return results[0], *gradients(self._contract, arrays, self._varied, self._cotangent)
+
+    def _pull(self, subject: Subject) -> tuple[list[int], Any]:
+        return self._varied, subject.load(self._cotangent)
+
+    def _results(self, arrays: Arguments) -> tuple[Expected, ...]:
+        with np.errstate(all="ignore"):
+            expected = self._contract.reference(*arrays.args, **arrays.kwargs)
+        return expected if isinstance(expected, tuple) else (expected,)
+
+    def _run(self, subject: Subject) -> _Run:
+        with subject.guarded():
+            arguments, bases = self.place(subject)
+            if self._varied:
+                result = subject.differentiate(self.cell.op, arguments, *self._pull(subject))
+            else:
+                result = subject.call(self.cell.op, arguments)
+            tensors = result if isinstance(result, tuple) else (result,)
+            outputs = [subject.read(tensor) for tensor in tensors]
+            pairs = enumerate(zip(bases, self._operands, strict=True))
+            changed = [n for n, (base, x) in pairs if not _same_bits(subject.read(base), x.base)]
+        return _Run(outputs, [subject.is_dense(tensor) for tensor in tensors], changed)
+
+    def _judge_error(self, error: Exception, subject: Subject) -> Verdict:
+        if isinstance(error, NotImplementedError):
+            return self._fail(str(error) or "no kernel", status="missing")
+        if (refusal := self.case.refusal) is not None:
+            return self._judge_refusal(refusal, error, subject.message_prefix(self.cell.op))
+        return self._fail(f"it raised {type(error).__name__}: {error}")
+
+    def _judge_runs(self, run: _Run, again: _Run, subject: Subject) -> Verdict:
+        if (refusal := self.case.refusal) is not None:
+            got = ", ".join(map(describe.signature, run.outputs))
+            return self._fail("it accepted bad input", got=got, wanted=refusal.error.__name__)
+        if run.changed_inputs:
+            return self._fail(f"it changed its input number {run.changed_inputs[0]}")
+        verdict = self._judge_outputs(run, subject.flushes_subnormals)
+        if verdict.failure is None and not all(map(_same_bits, run.outputs, again.outputs)):
+            return self._fail(UNREPEATABLE)
+        return verdict
+
+    def _judge_refusal(self, refusal: Refusal, error: Exception, prefix: str) -> Verdict:
+        message, got = str(error), f"{type(error).__name__}: {error}"
+        if not isinstance(error, refusal.error):
+            return self._fail("it raised the wrong error", got=got, wanted=refusal.error.__name__)
+        if not (message.startswith(prefix) and refusal.mentions in message):
+            wanted = f"{refusal.error.__name__}: {prefix}...{refusal.mentions}"
+            return self._fail("its message leaves out the op or the cause", got=got, wanted=wanted)
+        return Verdict("pass", 0.0)
+
+    def _judge_outputs(self, run: _Run, flushes: bool) -> Verdict:
+        got = [(name_of(output), output.shape) for output in run.outputs]
+        wanted = [(expected.dtype, expected.value.shape) for expected in self.expected]
+        if got != wanted:
+            texts = [", ".join(f"{d}{list(shape)}" for d, shape in side) for side in (got, wanted)]
+            return self._fail("the dtype or shape is wrong", got=texts[0], wanted=texts[1])
+        worst = 0.0
+        for n, (output, expected) in enumerate(zip(run.outputs, self.expected, strict=True)):
+            if isinstance(expected, Exact) and expected.dense and not run.dense[n]:
+                return self._fail("the result is not dense and row-major")
+            measure = self._measure(n, output, flushes)
+            worst = max(worst, float(measure.ratio.max(initial=0)))
+            if not (measure.ratio <= 1).all():
+                return Verdict("wrong", worst, self.worst_element(n, output, measure))
+        return Verdict("pass", worst)
+
+    def _measure(self, n: int, output: Array, flushes: bool) -> Measure:
+        expected, growth = self.expected[n], self.case.growth(self.cell)
+        moves_bits = isinstance(expected, Exact) and expected.match == "bits"
+        with np.errstate(all="ignore"):
+            measure = expected.measure(output, growth, flushes)
+            if not flushes or moves_bits or self._expected_if_flushed is self.expected:
+                return measure
+            flushed = self._expected_if_flushed[n].measure(output, growth, flushes)
+        return Measure(np.asarray(np.minimum(measure.ratio, flushed.ratio)), measure.bound)
+
+    def worst_element(self, n: int, output: Array, measure: Measure) -> Failure:
+        ratio, bound = measure
+        position = worst_position(ratio)
+        part = f" of result {n}" if len(self.expected) > 1 else ""
+        if self._varied and n:
+            part = f" of the gradient for input number {self._varied[n - 1]}"
+        count = f"{np.count_nonzero(~(ratio <= 1)):,} of {ratio.size:,} elements{part} are wrong"
+        if bound is None:
+            limit = "exact"
+        else:
+            excess = f", exceeded {ratio[position]:.3g} times" * bool(np.isfinite(ratio[position]))
+            limit = f"{np.broadcast_to(bound, ratio.shape)[position]:.3g}{excess}"
+        there = position if self._contract.pointwise and self._is_elementwise(n) else None
+        return Failure(
+            self.id,
+            f"{count}; the worst is at {list(position)}",
+            describe.inputs(self.arguments, output.shape, there),
+            describe.element(output, position),
+            describe.element(self.expected[n].value, position),
+            limit,
+        )
+
+    def _is_elementwise(self, n: int) -> bool:
+        """The gradient of an operand that was broadcast is not."""
+        return self.expected[n].value.shape == self.expected[0].value.shape
+
+    def _fail(
+        self,
+        reason: str,
+        status: Status = "wrong",
+        got: str | None = None,
+        wanted: str | None = None,
+    ) -> Verdict:
+        failure = Failure(self.id, reason, describe.inputs(self.arguments), got, wanted)
+        return Verdict(status, inf, failure)
+
+
+def worst_position(ratio: Array) -> Shape:
+    return tuple(int(i) for i in np.unravel_index(ratio.argmax(), ratio.shape))
+
+
+def _same_bits(a: Array, b: Array) -> bool:
+    return a.tobytes() == b.tobytes()
+
+
+def judge_cell(
+    cell: Cell,
+    subjects: Sequence[Subject],
+    only: Collection[str] = (),
+    announce: Callable[[str], None] | None = None,
+) -> list[CellResult]:
+    """A result for each subject. `only` picks cases by name; `announce` hears each id first."""
+    cases = (case for case in CONTRACTS[cell.op].cases(cell) if not only or case.name in only)
+    return judge_cases(cell, cases, subjects, announce)
+
+
+def judge_cases(
+    cell: Cell,
+    cases: Iterable[Case],
+    subjects: Sequence[Subject],
+    announce: Callable[[str], None] | None = None,
+) -> list[CellResult]:
+    """A result for each subject over any cases of `cell`, which are taken one at a time."""
+    results = [CellResult(cell) for _ in subjects]
+    telling: dict[int, Trial] = {}
+    for case in cases:
+        if announce is not None:
+            announce(case.id(cell))
+        trial = Trial(cell, case)
+        for n, (subject, result) in enumerate(zip(subjects, results, strict=True)):
+            verdict = trial.judge(subject)
+            # The kernel that a cell names is that of its worst case, or else of its largest.
+            is_largest = n not in telling or trial.size > telling[n].size
+            if verdict.error_ratio > result.error_ratio or (is_largest and not result.error_ratio):
+                telling[n] = trial
+            record(result, trial.id, verdict)
+    for n, trial in telling.items():
+        results[n].kernel = trial.kernel(subjects[n])
+    return results
+
+
+def record(result: CellResult, case_id: str, verdict: Verdict) -> None:
+    result.cases += 1
+    if verdict.error_ratio > result.error_ratio:
+        result.error_ratio, result.worst_case = verdict.error_ratio, case_id
+    if verdict.failure is None:
+        return
+    result.failed_cases += 1
+    graver = GRAVEST_FIRST.index(verdict.status) < GRAVEST_FIRST.index(result.status)
+    finding = verdict.finding
+    if finding is None:
+        keep = graver or len(result.failures) < _FAILURES_KEPT
+    else:
+        # An audited cell keeps one failure for each cause, however many causes there are.
+        keep = all(failure.cause != finding.cause for failure in result.failures)
+        if keep:
+            result.findings.append(finding)
+    if keep:
+        result.failures.insert(0 if graver else len(result.failures), verdict.failure)
+    if graver:
+        result.status = verdict.status

@@ -1,0 +1,71 @@
+"""What judging a cell yields."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, TypeAlias, get_args
+
+from tensorproof.conformance.contracts.common.cases import Cell
+
+Status: TypeAlias = Literal["pass", "wrong", "missing", "crash", "differs", "not-run"]
+STATUSES: tuple[Status, ...] = get_args(Status)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One failed case. Values are text, because JSON holds neither NaN nor every integer."""
+
+    case: str
+    reason: str
+    inputs: tuple[str, ...] = ()
+    got: str | None = None
+    wanted: str | None = None
+    bound: str | None = None
+    cause: str | None = None
+    """In an audit, the title of the finding that it belongs to."""
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"inputs": [*self.inputs]}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause of failure in an audited library."""
+
+    status: Status
+    cause: str
+    reason: str
+    example: Failure
+    script: str | None = None
+    """Shows `example` in the library's own API. None if the library has no such call."""
+    cells: tuple[str, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"example": self.example.to_json(), "cells": [*self.cells]}
+
+
+@dataclass
+class CellResult:
+    cell: Cell
+    status: Status = "pass"
+    cases: int = 0
+    failed_cases: int = 0
+    error_ratio: float = 0.0
+    worst_case: str | None = None
+    kernel: str | None = None
+    failures: list[Failure] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    """How a worker hands them over. The report lists each once, and not in its cells."""
+
+    def to_json(self) -> dict[str, Any]:
+        measured = self.status in ("pass", "wrong") and math.isfinite(self.error_ratio)
+        return {
+            "id": self.cell.id,
+            **self.cell._asdict(),
+            "status": self.status,
+            "error_ratio": self.error_ratio if measured else None,
+            "worst_case": self.worst_case,
+            "kernel": self.kernel,
+            "cases": self.cases,
+            "failed_cases": self.failed_cases,
+            "failures": [failure.to_json() for failure in self.failures],
+        }

@@ -1,0 +1,157 @@
+"""What changed between two reports, cell by cell."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rich.text import Text
+
+from tensorproof.conformance.reports.display import Json, counted, subject_of
+from tensorproof.conformance.reports.junit import Entry, as_junit
+from tensorproof.conformance.reports.terminal import quoted
+
+FORMAT = 1
+
+# Each kind of change, with its heading and style.
+_KINDS = {
+    "broke": ("Broke", "bold red"),
+    "removed": ("Only in the old report", "bold yellow"),
+    "lost-cases": ("Lost cases", "bold yellow"),
+    "lost-accuracy": ("Lost accuracy", "bold yellow"),
+    "mended": ("Mended", "bold green"),
+    "improved": ("Improved, but not yet passing", "bold"),
+    "added": ("Only in the new report", "bold"),
+}
+_LOST_COVERAGE = ("removed", "lost-cases")
+_BEST_TO_WORST = ("pass", "differs", "missing", "wrong", "crash", "not-run")
+_FAILING = ("missing", "wrong", "crash")
+# A loss must pass both, since a mere change in the order of terms often doubles a tiny error.
+_ACCURACY_FACTOR = 2
+_ACCURACY_STEP = 0.01
+_SHOWN_OF_EACH = 20
+
+
+def compare(
+    old: Json, new: Json, *, strict: bool = False, allow_lost_coverage: bool = False
+) -> dict[str, Any]:
+    """The changes in the documented format. With `strict`, a loss of accuracy is a regression."""
+    before, after = ({cell["id"]: cell for cell in report["cells"]} for report in (old, new))
+    if not before.keys() & after.keys():
+        raise ValueError("the reports have no cell in common; make both with the same filters")
+    regressions = {"broke", "lost-accuracy"} if strict else {"broke"}
+    if not allow_lost_coverage:
+        regressions.update(_LOST_COVERAGE)
+    changes = []
+    for cell_id in after | before:
+        was, now = before.get(cell_id), after.get(cell_id)
+        # Dropping a cell's failed cases mends nothing, so a regression is named first.
+        if kinds := [*filter(None, (_change_of_result(was, now), _change_of_coverage(was, now)))]:
+            kind = next((kind for kind in kinds if kind in regressions), kinds[0])
+            change = {"id": cell_id, "change": kind, "regression": kind in regressions}
+            changes.append(change | {"old": _state(was), "new": _state(now)})
+    return {
+        "format": FORMAT,
+        "old": subject_of(old),
+        "new": subject_of(new),
+        "environment": _changed_facts(old["environment"], new["environment"]),
+        "summary": {
+            "cells": len(after | before),
+            "regressions": sum(change["regression"] for change in changes),
+            **{kind: sum(change["change"] == kind for change in changes) for kind in _KINDS},
+        },
+        "changes": changes,
+    }
+
+
+def _changed_facts(old: Json, new: Json) -> dict[str, list[str]]:
+    facts = {name: [str(old[name]), str(new[name])] for name in old if name in new}
+    return {name: pair for name, pair in facts.items() if pair[0] != pair[1]}
+
+
+def _state(cell: Json | None) -> Json | None:
+    names = ("status", "error_ratio", "cases", "failed_cases", "reason")
+    return cell and {name: cell[name] for name in names}
+
+
+def _change_of_coverage(old: Json | None, new: Json | None) -> str | None:
+    if old is None or old["status"] == "not-run":
+        return None
+    if new is None:
+        return "removed"
+    return "lost-cases" if new["cases"] < old["cases"] and new["check"] != "fuzz" else None
+
+
+def _change_of_result(old: Json | None, new: Json | None) -> str | None:
+    if new is None:
+        return None
+    if old is None or old["status"] == "not-run" != new["status"]:
+        # Only a failure that the old report shows is a known one.
+        return "broke" if new["status"] in _FAILING else "added"
+    was, now = (_BEST_TO_WORST.index(cell["status"]) for cell in (old, new))
+    if was != now:
+        return "broke" if now > was else "mended" if new["status"] == "pass" else "improved"
+    if new["check"] == "fuzz":  # Its figures depend on the seed and on the time allowed.
+        return None
+    # A known failure must not hide new ones in its cell.
+    if new["failed_cases"] - old["failed_cases"] > max(new["cases"] - old["cases"], 0):
+        return "broke"
+    if new["cases"] == old["cases"] and new["failed_cases"] < old["failed_cases"]:
+        return "improved"
+    if None in (old["error_ratio"], new["error_ratio"]):
+        return None
+    limit = max(_ACCURACY_FACTOR * old["error_ratio"], old["error_ratio"] + _ACCURACY_STEP)
+    return "lost-accuracy" if new["error_ratio"] >= limit else None
+
+
+def _transition(change: Json) -> str:
+    old, new = change["old"], change["new"]
+    if old is None or new is None:
+        return f"{old['status'] if old else 'absent'} -> {new['status'] if new else 'absent'}"
+    if change["change"] == "lost-accuracy":
+        return f"error over bound {old['error_ratio']:.3g} -> {new['error_ratio']:.3g}"
+    cases = counted(new["cases"], "case")
+    if change["change"] == "lost-cases":
+        return f"{old['status']} in {old['cases']} -> {new['status']} in {cases}"
+    if old["status"] == new["status"]:
+        return f"{new['status']} in {old['failed_cases']} -> {new['failed_cases']} of {cases}"
+    return f"{old['status']} -> {new['status']}"
+
+
+def render(diff: Json, *, show_all: bool = False) -> Iterator[Text]:
+    yield Text(quoted(f"{diff['old']} -> {diff['new']}"), "bold")
+    for name, (old, new) in diff["environment"].items():
+        yield Text(quoted(f"  {name}: {old} -> {new}"), "dim")
+    for kind, (heading, style) in _KINDS.items():
+        changes = [change for change in diff["changes"] if change["change"] == kind]
+        if kind == "lost-accuracy":
+            changes.sort(key=lambda change: -change["new"]["error_ratio"])
+        if changes:
+            yield Text(f"\n{heading} ({len(changes):,})", style)
+        for change in changes if show_all else changes[:_SHOWN_OF_EACH]:
+            yield Text(quoted(f"  {change['id']}: {_transition(change)}"))
+            if kind == "broke" and change["new"]["reason"]:
+                yield Text(f"    {quoted(change['new']['reason'], indent=6)}", "dim")
+        if not show_all and len(changes) > _SHOWN_OF_EACH:
+            yield Text(f"  and {len(changes) - _SHOWN_OF_EACH:,} more, which --all lists")
+    if any(c["regression"] and c["change"] in _LOST_COVERAGE for c in diff["changes"]):
+        yield Text("\nIf the new report is meant to cover less, pass --allow-lost-coverage.")
+    summary = diff["summary"]
+    counts = [f"{summary[kind]:,} {kind.replace('-', ' ')}" for kind in _KINDS if summary[kind]]
+    outcome = counted(summary["regressions"], "regression") if summary["regressions"] else None
+    cells = counted(summary["cells"], "cell")
+    yield Text(f"\n{outcome or 'No regression'} in {cells}: {', '.join(counts) or 'no change'}")
+
+
+def diff_as_junit(diff: Json, new: Json) -> str:
+    """A test for each cell. A regression fails; a known failure, or an allowed removal, skips."""
+    regressions = {change["id"]: change for change in diff["changes"] if change["regression"]}
+    removed = [{"id": c["id"], "status": "removed"} for c in diff["changes"] if c["new"] is None]
+
+    def entry(cell: Json) -> Entry:
+        reason = cell.get("reason") or ""
+        if change := regressions.get(cell["id"]):
+            return Entry(cell["id"], "failure", change["change"], _transition(change), reason)
+        if cell["status"] == "pass":
+            return Entry(cell["id"])
+        return Entry(cell["id"], "skipped", message=f"known: {cell['status']}", details=reason)
+
+    return as_junit(diff["new"], map(entry, new["cells"] + removed), new["environment"])

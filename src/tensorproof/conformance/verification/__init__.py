@@ -1,0 +1,1 @@
+"""Judge a user's own kernel, in the user's process."""

@@ -1,0 +1,141 @@
+"""Judge one function against an op's contract, in this process."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensorproof.conformance.contracts import CONTRACTS
+from tensorproof.conformance.contracts.common.cases import GRADIENT, PLAIN, Case, Cell
+from tensorproof.conformance.matrix.arrays import arrays_of
+from tensorproof.conformance.matrix.judge import Trial, record
+from tensorproof.conformance.matrix.results import CellResult, Failure
+from tensorproof.conformance.matrix.selection import Job, select
+from tensorproof.conformance.reports.report import Report
+from tensorproof.conformance.verification.binding import Binding
+from tensorproof.conformance.verification.outcome import CheckResult, Findings, Worst
+from tensorproof.conformance.verification.subject import Declined, FunctionSubject, name_of_function
+from tensorproof.kernels.dtypes import DTypeLike, as_dtype
+
+_USUAL_CHECKS = ("values", "contiguity", "overflow", "special")
+
+
+def check(
+    op: str,
+    fn: Callable[..., Any],
+    dtypes: DTypeLike | Iterable[DTypeLike] | None = None,
+    checks: str | Iterable[str] | None = None,
+    *,
+    arrays: str = "numpy",
+    device: str | None = None,
+    cases: str | Iterable[str] | None = None,
+    mixed: bool | None = None,
+    flushes_subnormals: bool = False,
+) -> CheckResult:
+    """Judge `fn` as a kernel for the op named `op`.
+
+    `fn` gets the op's arrays by position, in the layouts under test, and returns an array. It gets
+    each attribute and optional array that it names as a keyword, and is held to the op's default
+    for the rest. It may return NotImplemented to leave a case out. If it raises, the cell fails.
+
+    `dtypes` defaults to all that the op takes, and `checks` to values, contiguity, overflow and
+    special; "gradient" differentiates `fn` with torch or MLX. `cases` picks ids from a printed
+    result. `arrays` is "numpy", "torch", "cupy" or "mlx", on `device`. `mixed` adds second operands
+    of another float dtype, like float32 weights for float16 data; by default they come only when
+    `dtypes` is not given. `flushes_subnormals` allows `fn` to read and write subnormals as zero.
+    """
+    if not isinstance(op, str):
+        raise TypeError(f"check: op is a name, like 'softmax', not a {type(op).__name__}")
+    if not callable(fn):
+        raise TypeError(f"check: fn must be callable, and a {type(fn).__name__} is not")
+    jobs = _jobs(op, dtypes, checks, cases, dtypes is None if mixed is None else mixed)
+    binding, library = Binding(op, fn), arrays_of(arrays, device)
+    if not library.has_gradients and any(job.cell.check == GRADIENT for job in jobs):
+        raise ValueError(f'check: {library.name} has no gradients; pass arrays="torch" or "mlx"')
+    findings, started = Findings(op, held_to=binding.not_taken), time.perf_counter()
+    for job in jobs:
+        subject = FunctionSubject(fn, binding, library, job.cell.dtype, flushes_subnormals)
+        result = _judge(job, subject, binding, findings)
+        if result is not None:
+            findings.cells.append(replace(result, kernel=name_of_function(fn)))
+    findings.cells += _unexercised(jobs, findings.cells)
+    seconds = time.perf_counter() - started
+    return CheckResult(
+        findings, Report(library.device, library.describe(), findings.cells, seconds)
+    )
+
+
+def _listed(kind: str, names: Any) -> list[Any]:
+    if names is None:
+        return []
+    listed = [*names] if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not listed:
+        raise ValueError(f"check: {kind} is empty, so nothing would be checked")
+    return listed
+
+
+def _jobs(op: str, dtypes: Any, checks: Any, cases: Any, mixed: bool) -> list[Job]:
+    ids = _listed("cases", cases)
+    named = [_dtype_name(dtype) for dtype in _listed("dtypes", dtypes)]
+    jobs = select([op], named, _listed("checks", checks) or (() if ids else _USUAL_CHECKS), ids)
+    taken = CONTRACTS[op].dtypes
+    if refused := [dtype for dtype in named if dtype not in taken]:
+        raise ValueError(f"check: {op} takes {', '.join(taken)}, and not {refused[0]}")
+    return [job for job in jobs if ids or mixed or _is_unmixed(job.cell, named or taken)]
+
+
+def _dtype_name(dtype: Any) -> str:
+    """Also of a dtype of torch or MLX, which prints as `torch.float16` or `mlx.core.float16`."""
+    is_foreign = type(dtype).__module__.partition(".")[0] in ("torch", "mlx")
+    try:
+        return as_dtype(str(dtype).rpartition(".")[2] if is_foreign else dtype).name
+    except TypeError as error:
+        raise ValueError(f"check: {error}") from None
+
+
+def _is_unmixed(cell: Cell, dtypes: Sequence[str]) -> bool:
+    """A cast has every target, but an optional `out_dtype` keeps to the dtypes under test."""
+    target_is_optional = PLAIN in CONTRACTS[cell.op].variants(cell.dtype)
+    return cell.with_dtype in (None, "bool", cell.dtype) and (
+        not target_is_optional or cell.to_dtype in (None, *dtypes)
+    )
+
+
+def _cases(job: Job) -> Iterator[Case]:
+    cases = CONTRACTS[job.cell.op].cases(job.cell)
+    return (case for case in cases if not job.only or case.name in job.only)
+
+
+def _judge(
+    job: Job, subject: FunctionSubject, binding: Binding, findings: Findings
+) -> CellResult | None:
+    """None if the cell showed nothing: every case was left out, or had no elements."""
+    result, is_exercised = CellResult(job.cell), False
+    for case in _cases(job):
+        fitted = binding.fit(case)
+        if isinstance(fitted, str):
+            findings.left_out[f"fn does not take `{fitted}`"] += 1
+            continue
+        trial = Trial(job.cell, fitted)
+        verdict = trial.judge(subject)
+        if isinstance(verdict.error, Declined):
+            findings.left_out["fn returned NotImplemented"] += 1
+            continue
+        record(result, trial.id, verdict)
+        is_exercised |= trial.size > 0 or bool(job.only) or verdict.failure is not None
+        worst = findings.worst
+        if verdict.failure and (worst is None or verdict.error_ratio > worst.error_ratio):
+            findings.worst = Worst(verdict.error_ratio, verdict.failure, verdict.error)
+    return result if is_exercised else None
+
+
+def _unexercised(jobs: Sequence[Job], results: Sequence[CellResult]) -> list[CellResult]:
+    """A `missing` cell for each dtype and check that was asked for and that no case reached."""
+    reached = {(result.cell.dtype, result.cell.check) for result in results}
+    missing = []
+    for cell, _ in jobs:
+        if (cell.dtype, cell.check) not in reached:
+            reached.add((cell.dtype, cell.check))
+            failure = Failure(cell.id, "no case with elements ran; narrow `dtypes` or `checks`")
+            missing.append(CellResult(cell, "missing", failures=[failure]))
+    return missing

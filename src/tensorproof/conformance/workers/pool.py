@@ -1,0 +1,209 @@
+"""Spread cells over worker processes, and replace those that die."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from math import inf
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection, wait
+from typing import Self, TypeAlias
+
+import numpy as np
+
+from tensorproof.conformance.matrix import describe
+from tensorproof.conformance.matrix.merge import merge
+from tensorproof.conformance.matrix.results import CellResult, Failure
+from tensorproof.conformance.matrix.selection import Job, cases_of
+from tensorproof.conformance.matrix.subject import Subject
+from tensorproof.conformance.workers import forkserver
+from tensorproof.conformance.workers.worker import MARKER_BYTES, Answer, Setup
+
+CASE_SECONDS = 120.0
+_LARGEST_BATCH = 20
+# Apple's frameworks do not work in a forked child, so there each worker is a new interpreter.
+_FORKS = sys.platform == "linux"
+# The workers already fill the cores, so the references' BLAS gets no pool of its own.
+_ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1", "VECLIB_MAXIMUM_THREADS": "1"}
+
+OnResult: TypeAlias = Callable[[CellResult], None] | None
+_Numbered: TypeAlias = tuple[int, Job]
+
+
+class _Worker:
+    """A fork server, and the worker that it runs at present."""
+
+    def __init__(self, setup: Setup, preload: Sequence[str]) -> None:
+        self.jobs: deque[_Numbered] = deque()
+        self._setup = setup
+        # The worker writes each case's id here, where it can be read after a crash.
+        self._marker = tempfile.TemporaryFile()  # noqa: SIM115
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            descriptors = (theirs.fileno(), self._marker.fileno())
+            self._server = subprocess.Popen(
+                forkserver.command(forkserver.__name__, *descriptors, list(preload), _FORKS),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                env=os.environ | _ONE_BLAS_THREAD,
+                # Ctrl-C then reaches only the parent, which ends its workers itself.
+                start_new_session=True,
+            )
+        self.channel = self._start()
+
+    def _start(self) -> Connection:
+        self.ready = False
+        ours, theirs = Pipe()
+        # If the fork server is gone, the next read finds the channel closed.
+        with theirs, suppress(ConnectionError):
+            ours.send(self._setup)
+            socket.send_fds(self._control, [b"!"], [theirs.fileno()])
+        return ours
+
+    def replace(self) -> str:
+        """Wait for the worker to end and start the next. Returns the cause of the end."""
+        self.channel.close()
+        answer = b""
+        with suppress(ConnectionError):
+            answer = self._control.recv(forkserver.STATUS_BYTES)
+        status = int(answer) if answer else self._server.wait()
+        self.channel = self._start()
+        if status == -signal.SIGALRM:
+            return "it hung: no answer within its time limit"
+        if status < 0:
+            return f"the process died of signal {-status} ({signal.strsignal(-status)})"
+        return f"the process exited with status {status}"
+
+    def last_case(self) -> str:
+        return os.pread(self._marker.fileno(), MARKER_BYTES, 0).decode().strip()
+
+    def close(self) -> None:
+        # macOS refuses to signal a group whose members have all ended.
+        gone = suppress(ProcessLookupError, PermissionError)
+        with self._server, self._marker, self._control, self.channel, gone:
+            os.killpg(self._server.pid, signal.SIGKILL)
+
+
+class Pool:
+    """Workers that serve one list of jobs after another. `setup` is pickled for each of them.
+
+    The modules in `preload` are imported once for a worker and all its replacements. Their import
+    must start no device and no thread.
+    """
+
+    def __init__(self, setup: Setup, size: int, preload: Sequence[str] = ()) -> None:
+        self._setup, self._size, self._preload = setup, size, preload
+        self._workers: list[_Worker] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().close()
+
+    def judge(
+        self, jobs: Sequence[Job], on_result: OnResult = None, deadline: float = inf
+    ) -> list[CellResult]:
+        """A result for each job, in their order. What is unfinished at `deadline` is `not-run`."""
+        waiting = deque(enumerate(jobs))
+        results: dict[int, CellResult] = {}
+        begun: dict[int, list[CellResult]] = defaultdict(list)
+        while len(results) < len(jobs):
+            if (left := deadline - time.monotonic()) <= 0:
+                if any(worker.jobs for worker in self._workers):
+                    self.close()
+                break
+            while len(self._workers) < min(self._size, len(jobs)):
+                self._workers.append(_Worker(self._setup, self._preload))
+            for worker in self._workers:
+                if worker.ready and waiting and not worker.jobs:
+                    _assign(worker, waiting, self._size)
+            answering = wait([worker.channel for worker in self._workers], min(left, 3600))
+            for worker in [worker for worker in self._workers if worker.channel in answering]:
+                if not (received := _receive(worker, waiting)):
+                    continue
+                number, (result, _, rest) = received
+                if rest:
+                    begun[number].append(result)
+                    waiting.appendleft((number, Job(result.cell, rest)))
+                    continue
+                results[number] = merge(*begun.pop(number), result) if number in begun else result
+                if on_result is not None:
+                    on_result(results[number])
+        return [results.get(n) or CellResult(job.cell, "not-run") for n, job in enumerate(jobs)]
+
+
+def judge_in_workers(
+    jobs: Sequence[Job],
+    make_subject: Callable[[], Subject],
+    workers: int,
+    on_result: OnResult = None,
+    case_seconds: float = CASE_SECONDS,
+    preload: Sequence[str] = (),
+) -> list[CellResult]:
+    """A result for each job, in their order. `make_subject` is pickled, and called in workers."""
+    with Pool(Setup(make_subject, case_seconds), workers, preload) as pool:
+        return pool.judge(jobs, on_result)
+
+
+def _assign(worker: _Worker, waiting: deque[_Numbered], workers: int) -> None:
+    """Batches save round trips, and shrink toward the end so that no worker finishes alone."""
+    size = min(_LARGEST_BATCH, max(1, len(waiting) // (4 * workers)))
+    worker.jobs.extend(waiting.popleft() for _ in range(size))
+    try:
+        worker.channel.send([job for _, job in worker.jobs])
+    except ConnectionError:
+        # It died while idle, through no fault of these cells. The next read finds it gone.
+        _take_back(worker, waiting)
+
+
+def _take_back(worker: _Worker, waiting: deque[_Numbered]) -> None:
+    waiting.extendleft(reversed(worker.jobs))
+    worker.jobs.clear()
+
+
+def _receive(worker: _Worker, waiting: deque[_Numbered]) -> tuple[int, Answer] | None:
+    try:
+        message: Answer | str | None = worker.channel.recv()
+    except (EOFError, OSError):
+        return _bury(worker, waiting)
+    if isinstance(message, str):
+        raise ChildProcessError(f"a worker could not start: {message}")
+    if message is None:
+        worker.ready = True
+        return None
+    number, _ = worker.jobs.popleft()
+    if message.is_last:
+        _take_back(worker, waiting)
+        worker.replace()
+    return number, message
+
+
+def _bury(worker: _Worker, waiting: deque[_Numbered]) -> tuple[int, Answer] | None:
+    """Replace a dead worker. Its cell, if it had one, is a crash."""
+    had_started, case_id = worker.ready, worker.last_case()
+    cause = worker.replace()
+    if not had_started:
+        raise ChildProcessError(f"a worker could not start: {cause}") from None
+    if not worker.jobs:
+        return None
+    number, job = worker.jobs.popleft()
+    _take_back(worker, waiting)
+    failure = Failure(job.cell.id, cause)
+    for case in cases_of(job):
+        if case.id(job.cell) == case_id:
+            with np.errstate(all="ignore"):
+                failure = Failure(case_id, cause, describe.inputs(case.draw(job.cell)))
+    crash = CellResult(job.cell, "crash", 1, 1, worst_case=failure.case, failures=[failure])
+    return number, Answer(crash, is_last=True)
