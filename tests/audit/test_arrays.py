@@ -6,11 +6,11 @@ from functools import reduce
 import numpy as np
 import pytest
 
+from tensorproof.conformance.audit.libraries import arrays_of
 from tensorproof.conformance.contracts.common.cases import Input
 from tensorproof.conformance.contracts.common.data import any_bits
 from tensorproof.conformance.contracts.common.dtypes import ALL
 from tensorproof.conformance.contracts.common.layouts import RECIPES
-from tensorproof.conformance.matrix.arrays import arrays_of
 from tensorproof.kernels.errors import DeviceError
 
 

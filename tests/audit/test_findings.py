@@ -9,8 +9,8 @@ import re
 import pytest
 from processes import run_here, run_python
 
+from tensorproof.conformance.audit.libraries import arrays_of
 from tensorproof.conformance.audit.run import audit
-from tensorproof.conformance.matrix.arrays import arrays_of
 from tensorproof.conformance.matrix.selection import select
 from tensorproof.conformance.workers.runner import Depth
 
@@ -131,7 +131,7 @@ def test_the_command_writes_a_script_for_each_finding_and_exits_with_1(tmp_path)
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [
-        ("jax", 2, "choose from torch, mlx, numpy, cupy"),
+        ("jax", 2, "choose from cupy, mlx, numpy, torch"),
         ("numpy --op matmull", 2, "did you mean matmul"),
         ("numpy --check gradient", 2, "leaves out the gradient check"),
         ("numpy --device cuda", 2, "no device 'cuda'"),

@@ -14,6 +14,8 @@ from tensorproof.conformance.matrix.device import DeviceSubject, function_of
 from tensorproof.conformance.matrix.judge import judge_cases
 from tensorproof.conformance.matrix.selection import cases_of, select
 from tensorproof.conformance.matrix.subject import Subject
+from tensorproof.conformance.workers.pool import CASE_SECONDS, Pool
+from tensorproof.conformance.workers.worker import Setup
 
 
 def judge(cell_id, subject):
@@ -91,3 +93,8 @@ class Mishap(DeviceSubject):
 
     def hold_the_interpreter_lock(self):
         re.fullmatch("(a+)+b", "a" * 100)
+
+
+def judge_in_workers(jobs, make_subject, workers, case_seconds=CASE_SECONDS):
+    with Pool(Setup(make_subject, case_seconds), workers) as pool:
+        return pool.judge(jobs)

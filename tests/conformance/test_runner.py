@@ -10,20 +10,18 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from conformance.subjects import Mishap
+from conformance.subjects import Mishap, judge_in_workers
 
 from tensorproof import conformance
 from tensorproof.conformance.matrix.device import DeviceSubject
 from tensorproof.conformance.matrix.selection import select
-from tensorproof.conformance.workers.pool import judge_in_workers
 from tensorproof.kernels.devices import why_unusable
 
 HANGING_RUN = """
 import sys
 from functools import partial
 sys.path.insert(0, sys.argv[1])
-from conformance.subjects import Mishap
-from tensorproof.conformance.workers.pool import judge_in_workers
+from conformance.subjects import Mishap, judge_in_workers
 from tensorproof.conformance.matrix.selection import select
 judge_in_workers(select(["exp"], ["float32"]), partial(Mishap, sys.argv[2], sys.argv[3]), 1)
 """

@@ -37,7 +37,7 @@ def audit(
     The filters, the deeper runs and the reports are those of `conform`.
     """
     from tensorproof.conformance.audit import run
-    from tensorproof.conformance.matrix.arrays import arrays_of
+    from tensorproof.conformance.audit.libraries import arrays_of
 
     try:
         matrix.jobs[:] = run.auditable(matrix.jobs)

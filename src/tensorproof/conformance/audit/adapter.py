@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 from tensorproof.conformance.audit.causes import Cause, Convention
 from tensorproof.conformance.contracts.common.cases import Arguments
 from tensorproof.conformance.contracts.common.dtypes import Shape
+from tensorproof.conformance.matrix.arrays import Arrays
 
 Spelling: TypeAlias = Callable[..., str]
 """Takes the op's arguments, with a Name for each tensor. Its last line is the result."""
@@ -72,7 +73,7 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Adapter:
-    name: str
+    arrays: type[Arrays]
     imports: Mapping[str, str]
     """The statement that brings in each name that the spellings use."""
     preload: tuple[str, ...]

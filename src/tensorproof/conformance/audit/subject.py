@@ -18,7 +18,7 @@ from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.common.cases import Arguments, Cell
 from tensorproof.conformance.contracts.common.dtypes import Shape
 from tensorproof.conformance.contracts.common.layouts import Operand
-from tensorproof.conformance.matrix.arrays import ArraysSubject, arrays_of
+from tensorproof.conformance.matrix.arrays import ArraysSubject
 from tensorproof.conformance.matrix.judge import Trial, Verdict
 from tensorproof.conformance.matrix.results import Finding
 
@@ -34,9 +34,9 @@ _STDERR = 2
 class LibrarySubject(ArraysSubject):
     """Runs the adapter's spelling of each op, and gives every failure a cause."""
 
-    def __init__(self, library: str | Adapter, device: str | None = None) -> None:
-        self.adapter = ADAPTERS[library] if isinstance(library, str) else library
-        super().__init__(arrays_of(self.adapter.name, device))
+    def __init__(self, library: str, device: str | None = None) -> None:
+        self.adapter = ADAPTERS[library]
+        super().__init__(self.adapter.arrays(device))
         self._names: dict[str, Any] = {}
         exec("\n".join(self.adapter.imports.values()), self._names)
         exec(self.adapter.choose_device(self.arrays.device), self._names)

@@ -1,5 +1,6 @@
 """Run a cell's cases on subjects, and compare what comes back with the contract."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -84,7 +85,8 @@ class Trial:
         return self.case.draw_cotangent(self.cell, result.value.shape, result.dtype)
 
     def judge(self, subject: Subject) -> Verdict:
-        return subject.interpret(self, self.observe(subject))
+        verdict = self.observe(subject)
+        return subject.interpret(self, verdict) if isinstance(subject, Interpreter) else verdict
 
     def observe(self, subject: Subject) -> Verdict:
         """The verdict by the contract alone, which makes no allowance for the subject's ways."""
@@ -232,6 +234,14 @@ class Trial:
     ) -> Verdict:
         failure = Failure(self.id, reason, describe.inputs(self.arguments), got, wanted)
         return Verdict(status, inf, failure)
+
+
+class Interpreter(Subject):
+    """A subject that has the last word on its cases, as one that never promised the contract."""
+
+    @abstractmethod
+    def interpret(self, trial: Trial, verdict: Verdict) -> Verdict:
+        """What to report, given the verdict by the contract alone."""
 
 
 def worst_position(ratio: Array) -> Shape:

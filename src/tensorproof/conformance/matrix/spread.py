@@ -14,7 +14,7 @@ import numpy as np
 from tensorproof.conformance.contracts.common.cases import Arguments, Case
 from tensorproof.conformance.contracts.common.dtypes import Array, Shape
 from tensorproof.conformance.contracts.common.layouts import Permute, Slice, Step, apply_step
-from tensorproof.conformance.matrix.judge import Trial, Verdict
+from tensorproof.conformance.matrix.judge import Interpreter, Trial, Verdict
 from tensorproof.conformance.matrix.subject import Subject
 
 
@@ -62,7 +62,7 @@ class Spreading:
     """Whether the large matrices are stored by columns."""
 
 
-class Spread(Subject):
+class Spread(Interpreter):
     """Takes and gives the small case's NumPy arrays, and has `subject` compute on large ones."""
 
     def __init__(self, subject: Subject, spreading: Spreading) -> None:

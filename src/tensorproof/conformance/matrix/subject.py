@@ -4,14 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorproof.conformance.contracts.common.cases import Arguments
 from tensorproof.conformance.contracts.common.dtypes import Array
 from tensorproof.conformance.contracts.common.layouts import Step
-
-if TYPE_CHECKING:
-    from tensorproof.conformance.matrix.judge import Trial, Verdict
 
 
 class Subject(ABC):
@@ -68,10 +65,6 @@ class Subject(ABC):
     def guarded(self) -> AbstractContextManager[None]:
         """Surrounds each case, and raises on exit if an op wrote outside its output."""
         return nullcontext()
-
-    def interpret(self, trial: "Trial", verdict: "Verdict") -> "Verdict":
-        """The last word on a case, for a subject that never promised to keep the contract."""
-        return verdict
 
     def is_lost(self) -> bool:
         """Whether an error has left the device unusable for the rest of this process."""

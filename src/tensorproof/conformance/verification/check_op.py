@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tensorproof.conformance.audit.libraries import arrays_of
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.common.cases import GRADIENT, PLAIN, Case, Cell
-from tensorproof.conformance.matrix.arrays import arrays_of
 from tensorproof.conformance.matrix.judge import Trial, record
 from tensorproof.conformance.matrix.results import CellResult, Failure
 from tensorproof.conformance.matrix.selection import Job, select

@@ -21,7 +21,6 @@ from tensorproof.conformance.matrix import describe
 from tensorproof.conformance.matrix.merge import merge
 from tensorproof.conformance.matrix.results import CellResult, Failure
 from tensorproof.conformance.matrix.selection import Job, cases_of
-from tensorproof.conformance.matrix.subject import Subject
 from tensorproof.conformance.workers import forkserver
 from tensorproof.conformance.workers.worker import MARKER_BYTES, Answer, Setup
 
@@ -142,19 +141,6 @@ class Pool:
                 if on_result is not None:
                     on_result(results[number])
         return [results.get(n) or CellResult(job.cell, "not-run") for n, job in enumerate(jobs)]
-
-
-def judge_in_workers(
-    jobs: Sequence[Job],
-    make_subject: Callable[[], Subject],
-    workers: int,
-    on_result: OnResult = None,
-    case_seconds: float = CASE_SECONDS,
-    preload: Sequence[str] = (),
-) -> list[CellResult]:
-    """A result for each job, in their order. `make_subject` is pickled, and called in workers."""
-    with Pool(Setup(make_subject, case_seconds), workers, preload) as pool:
-        return pool.judge(jobs, on_result)
 
 
 def _assign(worker: _Worker, waiting: deque[_Numbered], workers: int) -> None:

@@ -1,6 +1,10 @@
 """MLX: `mlx.core`, its fused ops in `mx.fast`, and the functions of `mlx.nn`."""
 
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
+
+import numpy as np
 
 from tensorproof.conformance.audit import conventions
 from tensorproof.conformance.audit.adapter import (
@@ -13,8 +17,67 @@ from tensorproof.conformance.audit.adapter import (
     unary,
     unspelled,
 )
-from tensorproof.conformance.audit.libraries import mlx_ways
+from tensorproof.conformance.audit.causes import Convention, missing
+from tensorproof.conformance.audit.evidence import Evidence
 from tensorproof.conformance.audit.libraries.numpy import shared_calls, sorts
+from tensorproof.conformance.contracts.common.dtypes import (
+    FLOATS,
+    NUMPY,
+    Array,
+    convert,
+    name_of,
+    wide,
+)
+from tensorproof.conformance.matrix.arrays import Arrays
+from tensorproof.kernels.errors import DeviceError
+
+
+class _Mlx(Arrays):
+    name, module_name, requirement = "mlx", "mlx.core", "tensorproof[mlx]"
+    type_name = "array"
+    has_gradients = True
+
+    def _choose(self, device: str | None) -> str:
+        mx = self.module
+        if device not in (None, "cpu", "mlx-cpu", "gpu", "metal", "cuda"):
+            raise self._unknown(device, "cpu, metal, cuda")
+        gpu = next((kind for kind in ("metal", "cuda") if getattr(mx, kind).is_available()), None)
+        if device in ("cpu", "mlx-cpu") or (device is None and gpu is None):
+            return "cpu"
+        if gpu is None or device not in (None, "gpu", gpu):
+            raise DeviceError(f"mlx {mx.__version__} finds no {device} device here")
+        return gpu
+
+    def load(self, array: Array) -> Any:
+        mx, dtype = self.module, name_of(array)
+        if dtype == "bfloat16":
+            return mx.array(array.view(np.uint16)).view(mx.bfloat16, stream=mx.cpu)
+        # Without the dtype, float64 would silently become float32.
+        return mx.array(array, dtype=mx.bool_ if dtype == "bool" else getattr(mx, dtype))
+
+    def read(self, tensor: Any) -> Array:
+        mx = self.module
+        self._require(tensor)
+        # An error that is raised inside the buffer protocol would end the process.
+        mx.eval(tensor)
+        if tensor.dtype == mx.bfloat16:
+            bits = np.asarray(tensor.view(mx.uint16, stream=mx.cpu))
+            return np.asarray(bits.view(NUMPY["bfloat16"]))
+        return np.asarray(tensor)
+
+    def is_dense(self, tensor: Any) -> bool:
+        return self.read(tensor).flags.c_contiguous
+
+    def differentiate(
+        self, fn: Callable[..., Any], tensors: Sequence[Any], cotangent: Any
+    ) -> tuple[Any, ...]:
+        (result,), gradients = self.module.vjp(fn, list(tensors), [cotangent])
+        return result, *gradients
+
+    def active(self) -> AbstractContextManager[Any]:
+        mx = self.module
+        stream: AbstractContextManager[Any] = mx.stream(mx.cpu if self.device == "cpu" else mx.gpu)
+        return stream
 
 
 def _dtype(dtype: str) -> str:
@@ -37,7 +100,7 @@ def _cross_entropy(
     logits: Name, targets: Name, ignore_index: int | None = None, reduction: str = "mean"
 ) -> str:
     if ignore_index is not None:
-        unspelled(mlx_ways.NO_IGNORED_TARGETS.cause)
+        unspelled(_NO_IGNORED_TARGETS.cause)
     return f"nn.losses.cross_entropy({logits}, {targets}, reduction={reduction!r})"
 
 
@@ -59,8 +122,56 @@ def _attention(
     return f"mx.fast.scaled_dot_product_attention({q}, {k}, {v}{options})"
 
 
-MLX = Adapter(
-    "mlx",
+_IGNORED_BY_DEFAULT = -100
+
+
+def _floor_of_the_rounded_quotient(e: Evidence) -> Any:
+    if e.dtype not in FLOATS:
+        return False
+    a, b = (wide(convert(e.operand(n), e.dtype)) for n in (0, 1))
+    documented = np.floor(wide(convert(a / b, e.dtype)))
+    return (e.got == documented) | np.isnan(e.got) & np.isnan(documented)
+
+
+_NO_IGNORED_TARGETS = Convention(
+    "cross_entropy ignores no target",
+    "`nn.losses.cross_entropy` has no ignore_index, so -100 is an index out of range like another.",
+    ("cross_entropy",),
+    lambda e: (e.arguments.args[1] == _IGNORED_BY_DEFAULT).any(),
+)
+
+_CONVENTIONS = (
+    _NO_IGNORED_TARGETS,
+    Convention(
+        "floor_divide of floats is the floor of the rounded quotient",
+        "That is as documented. The contract, like Python, takes the floor of the exact one.",
+        ("floor_divide",),
+        _floor_of_the_rounded_quotient,
+    ),
+)
+
+_REFUSALS = {
+    r"std::bad_cast|arange\(\): incompatible": missing(
+        "Python integers past int64 are refused", "They cannot be given even for a uint64 array."
+    ),
+    "must be 32-bit integers": missing(
+        "a slice's bounds and step must fit int32", "Larger ones are refused, and not clamped."
+    ),
+    "zero size array|Received empty array|Updates with shape .* too large": missing(
+        "some ops refuse empty arrays", "They raise an error although the answer is defined."
+    ),
+    "Only inexact types": missing("{op} takes no integers", "It is for floats alone."),
+    "Mask type must promote": missing(
+        "{op} refuses a mask wider than its queries", "The mask must be converted first."
+    ),
+    "float64 is not supported on the GPU": missing(
+        "float64 is refused on the GPU", "It runs only on the CPU stream."
+    ),
+}
+
+
+ADAPTER = Adapter(
+    _Mlx,
     imports={
         "mx": "import mlx.core as mx",
         "nn": "import mlx.nn as nn",
@@ -94,7 +205,7 @@ MLX = Adapter(
         ),
         "attention": _attention,
     },
-    refusals=mlx_ways.REFUSALS,
+    refusals=_REFUSALS,
     unchecked_writes=("slice_update", "index_add"),
-    conventions=(*mlx_ways.CONVENTIONS, *conventions.COMMON),
+    conventions=(*_CONVENTIONS, *conventions.COMMON),
 )

@@ -1,5 +1,10 @@
 """NumPy, with ml_dtypes for bfloat16. CuPy spells the same calls."""
 
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
 from tensorproof.conformance.audit import conventions
 from tensorproof.conformance.audit.adapter import (
     ARITHMETIC,
@@ -22,6 +27,28 @@ from tensorproof.conformance.audit.adapter import (
     unspelled,
 )
 from tensorproof.conformance.audit.causes import Cause
+from tensorproof.conformance.contracts.common.dtypes import Array
+from tensorproof.conformance.matrix.arrays import Arrays
+
+
+class _NumPy(Arrays):
+    name = module_name = requirement = "numpy"
+
+    def _choose(self, device: str | None) -> str:
+        if device not in (None, "cpu"):
+            raise self._unknown(device, "cpu")
+        return "cpu"
+
+    def load(self, array: Array) -> Any:
+        return array.copy()
+
+    def read(self, tensor: Any) -> Array:
+        if not isinstance(tensor, np.generic):
+            self._require(tensor)
+        return np.asarray(tensor)
+
+    def active(self) -> AbstractContextManager[Any]:
+        return np.errstate(all="ignore")
 
 
 def dtype_in(np: str, dtype: str) -> str:
@@ -119,8 +146,8 @@ _NO_NEGATIVE_POWERS = Cause(
     "NumPy documents a ValueError. The contract truncates the fraction.",
 )
 
-NUMPY = Adapter(
-    "numpy",
+ADAPTER = Adapter(
+    _NumPy,
     imports={"ml_dtypes": "import ml_dtypes", "np": "import numpy as np"},
     preload=(),
     choose_device=lambda device: "",

@@ -1,7 +1,12 @@
 """PyTorch, in eager mode."""
 
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from math import prod
 from typing import Any
+
+import numpy as np
 
 from tensorproof.conformance.audit import conventions
 from tensorproof.conformance.audit.adapter import (
@@ -23,10 +28,90 @@ from tensorproof.conformance.audit.adapter import (
     unary,
     unspelled,
 )
-from tensorproof.conformance.audit.causes import Cause
-from tensorproof.conformance.audit.libraries import torch_ways
+from tensorproof.conformance.audit.causes import Cause, Convention, missing
+from tensorproof.conformance.audit.evidence import Evidence
 from tensorproof.conformance.audit.libraries.numpy import slice_update
-from tensorproof.conformance.contracts.common.dtypes import Shape
+from tensorproof.conformance.contracts.common.dtypes import NUMPY, Array, Shape, name_of
+from tensorproof.conformance.contracts.common.layouts import (
+    Permute,
+    Slice,
+    Step,
+)
+from tensorproof.conformance.matrix.arrays import Arrays
+from tensorproof.conformance.matrix.judge import Trial
+from tensorproof.kernels.errors import DeviceError
+
+
+class _Torch(Arrays):
+    name = module_name = requirement = "torch"
+    type_name = "Tensor"
+    has_gradients = True
+
+    def _choose(self, device: str | None) -> str:
+        torch = self.module
+        try:
+            place = torch.device(device or "cpu")
+        except RuntimeError:
+            raise self._unknown(str(device), "cpu, cuda, cuda:N, mps") from None
+        if place.type != "cpu":
+            driver: Any = getattr(torch, place.type, None)
+            count = driver.device_count() if hasattr(driver, "device_count") else 0
+            if (place.index or 0) >= count:
+                raise DeviceError(
+                    f"torch {torch.__version__} finds {count or 'no'} {place.type} "
+                    f"device{'s' * (count != 1)} here, so it cannot use {place}"
+                )
+        return str(place)
+
+    def load(self, array: Array) -> Any:
+        bits = self.module.from_numpy(array.view(f"i{array.itemsize}").copy())
+        return bits.view(getattr(self.module, name_of(array))).to(self.device)
+
+    def read(self, tensor: Any) -> Array:
+        self._require(tensor)
+        host = tensor.detach().cpu()
+        if host.dtype == self.module.bfloat16:
+            return np.asarray(self._bits(host).numpy().view(NUMPY["bfloat16"]))
+        return np.asarray(host.numpy())
+
+    def view(self, tensor: Any, step: Step) -> Any:
+        match step:
+            case Slice(axis, start, stop, stride) if stride < 0:
+                # torch has no negative strides, so a reversed operand arrives as a copy.
+                size = tensor.shape[axis]
+                picks = range(size)[start:stop:stride]
+                flipped = self._bits(tensor).flip(axis).view(tensor.dtype)
+                forwards = Slice(axis, size - 1 - picks.start, size - 1 - picks.stop, -stride)
+                return super().view(flipped, forwards)
+            case Permute(axes):
+                return tensor.permute(axes)
+        return super().view(tensor, step)
+
+    def is_dense(self, tensor: Any) -> bool:
+        return bool(tensor.is_contiguous())
+
+    def differentiate(
+        self, fn: Callable[..., Any], tensors: Sequence[Any], cotangent: Any
+    ) -> tuple[Any, ...]:
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        with self.module.enable_grad():
+            result = fn(*leaves)
+        self._require(result)
+        return result, *self.module.autograd.grad(result, leaves, cotangent, materialize_grads=True)
+
+    def active(self) -> AbstractContextManager[Any]:
+        on_cuda = self.device.startswith("cuda")
+        return self.module.cuda.device(self.device) if on_cuda else nullcontext()
+
+    def describe(self) -> dict[str, str | int]:
+        torch, facts = self.module, super().describe()
+        if self.device.startswith("cuda"):
+            return facts | {"gpu": torch.cuda.get_device_name(self.device)}
+        return facts | {"instruction_set": torch.backends.cpu.get_cpu_capability()}
+
+    def _bits(self, tensor: Any) -> Any:
+        return tensor.view(getattr(self.module, f"int{8 * tensor.element_size()}"))
+
 
 _COMPARISONS = {
     "equal": "eq",
@@ -71,7 +156,7 @@ def _one_axis(name: str) -> Spelling:
 
 def _logsumexp(x: Name, axis: int | Shape | None = None, keepdims: bool = False) -> str:
     if axis == ():
-        unspelled(torch_ways.NO_AXES.cause)
+        unspelled(_NO_AXES.cause)
     return _reduction("logsumexp")(x, tuple(range(x.ndim)) if axis is None else axis, keepdims)
 
 
@@ -124,8 +209,104 @@ def _attention(
 
 _MM_ONLY = Cause("missing", "matmul has no output dtype", "Only `mm` and `bmm` take one.")
 
-TORCH = Adapter(
-    "torch",
+
+def _causal_from_the_top_left(e: Evidence) -> Any:
+    if not e.option("causal"):
+        return False
+    q, k, _ = e.arguments.args
+    if q.shape[2] == k.shape[2]:
+        return False
+    options = {**e.arguments.kwargs, "causal": False, "mask": np.tri(q.shape[2], k.shape[2]) > 0}
+    other = Trial(e.trial.cell, e.trial.case, replace(e.trial.arguments, kwargs=options))
+    seen = Evidence(other, e.outputs, e.number)
+    return seen.meets(seen.expected) | seen.within_16_bit_steps()
+
+
+def _another_tie(e: Evidence) -> Any:
+    """Each position is another one, and holds the value that belongs in its place."""
+    axis = e.option("axis", -1)
+    positions = np.asarray(e.outputs[1])
+    if e.number == 0 or not ((positions >= 0) & (positions < e.x.shape[axis])).all():
+        return False
+    got, wanted = (np.take_along_axis(e.x, chosen, axis) for chosen in (positions, e.wanted))
+    are_distinct = (np.diff(np.sort(positions, axis), axis=axis) != 0).all()
+    return are_distinct & ((got == wanted) | (got != got) & (wanted != wanted))
+
+
+_NO_AXES = Convention(
+    "an empty list of axes reduces them all",
+    "PyTorch reads `dim=()` as every axis. The contract reads it as none, as NumPy does.",
+    ("sum", "mean", "var", "max", "min"),
+    lambda e: e.option("axis") == () and e.output.size == 1,
+    any_shape=True,
+)
+
+_CONVENTIONS = (
+    _NO_AXES,
+    Convention(
+        "a causal mask starts at the top left",
+        "As documented, the first query sees the first key. In the contract the last query sees "
+        "the last key, which is what decoding over a cache needs.",
+        ("attention",),
+        _causal_from_the_top_left,
+    ),
+    Convention(
+        "topk breaks ties in any order",
+        "As documented, the indices of tied elements are not stable. The contract takes the first.",
+        ("topk",),
+        _another_tie,
+    ),
+)
+
+_CONVERT = "Indices of another integer dtype must be converted first."
+
+_OUT_OF_REACH = missing(
+    "{op} refuses numbers near the ends of 64 bits",
+    "A Python integer that fits the tensor's dtype overflows on its way in.",
+)
+
+_REFUSALS = {
+    r"not implemented for 'UInt(16|32|64)'": missing(
+        "many ops have no kernel for uint16, uint32 or uint64", "It raises NotImplementedError."
+    ),
+    r"not implemented for 'Bool'|does not support bool": missing(
+        "some ops have no kernel for bool", "It raises an error that names the dtype."
+    ),
+    r"Expected dtype int32( or |/)int64 for index": missing(
+        "{op} takes 2 of 8 index dtypes: int32 and int64", _CONVERT
+    ),
+    "dtype of indices should be Long": missing("{op} takes 1 of 8 index dtypes: int64", _CONVERT),
+    "expected target dtype to be Long|expected scalar type Long": missing(
+        "{op} takes int64 targets, and uint8 only for a matrix of logits", _CONVERT
+    ),
+    "(?i)have (the )?same dtype|expected scalar type|mixed dtype|attn_mask dtype": missing(
+        "{op} refuses some mixes of float dtypes", "The operands must be converted first."
+    ),
+    r"aten::b?mm\.dtype": missing(
+        "matmul has no output dtype", "`mm` and `bmm` take one, and have no kernel on this device."
+    ),
+    "step must be greater than zero": missing(
+        "a slice cannot step backwards", "PyTorch has no negative strides; `flip` copies."
+    ),
+    "Negative strides|cannot be represented as a SymInt": missing(
+        "a slice with a very large step is refused", "The step times the stride overflows."
+    ),
+    "too big to convert|without overflow|negative int to unsigned|Overflow when": _OUT_OF_REACH,
+    "ZeroDivisionError": Cause(
+        "differs",
+        "integer division by zero is refused",
+        "It has no answer, and PyTorch raises an error on the CPU. The contract gives 0.",
+    ),
+    "inconsistent with step sign": Cause(
+        "differs",
+        "a range that runs against its step is refused",
+        "The contract gives an empty tensor, as NumPy does.",
+    ),
+}
+
+
+ADAPTER = Adapter(
+    _Torch,
     imports={"torch": "import torch", "F": "import torch.nn.functional as F"},
     preload=("torch",),
     choose_device=lambda device: "" if device == "cpu" else f"torch.set_default_device({device!r})",
@@ -193,6 +374,6 @@ TORCH = Adapter(
         ),
         "attention": _attention,
     },
-    refusals=torch_ways.REFUSALS,
-    conventions=(*torch_ways.CONVENTIONS, *conventions.COMMON),
+    refusals=_REFUSALS,
+    conventions=(*_CONVENTIONS, *conventions.COMMON),
 )
