@@ -15,9 +15,9 @@ from unittest import mock
 import numpy as np
 
 from tensorproof.models import Model, load
-from tensorproof.models.constraints import Constraint
-from tensorproof.models.decoder import Decoder
-from tensorproof.models.sampling import Sampler
+from tensorproof.models.generation.constraints import Constraint
+from tensorproof.models.generation.decoder import Decoder
+from tensorproof.models.generation.sampling import Sampler
 
 QUESTION = "Describe Ada Lovelace, a mathematician of 36 from London, in JSON."
 FIELDS = {

@@ -22,11 +22,11 @@ from tensorproof.backends import set_threads
 from tensorproof.bench.engines import peak_memory
 from tensorproof.bench.training import SIZES
 from tensorproof.models.config import Config
-from tensorproof.models.decoder import Decoder
+from tensorproof.models.generation.decoder import Decoder
 from tensorproof.models.training.data import Batch
+from tensorproof.models.training.hyperparameters import Recipe
 from tensorproof.models.training.initial import new_gpt
-from tensorproof.models.training.recipe import Recipe
-from tensorproof.models.training.step import Trainer
+from tensorproof.models.training.trainer import Trainer
 
 Work = Callable[[], object]
 MODEL = Config(vocab_size=8192, context=4096, width=512, layers=4, heads=8, mlp_width=2048)

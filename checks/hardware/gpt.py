@@ -19,9 +19,9 @@ from tensorproof.bench.workloads import Array
 from tensorproof.cli.common import write_json
 from tensorproof.kernels.devices import resolve_device, why_unusable
 from tensorproof.models.config import Config, parameter_shapes
-from tensorproof.models.generation import continue_tokens
+from tensorproof.models.generation.loop import continue_tokens
+from tensorproof.models.generation.sampling import Sampler
 from tensorproof.models.gpt import GPT
-from tensorproof.models.sampling import Sampler
 from tensorproof.models.weights import Quantized, Weight
 
 FORMAT = 1

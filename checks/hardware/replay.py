@@ -29,7 +29,7 @@ from tensorproof.cli.common import write_json
 from tensorproof.kernels.capturing.recording import Recording, Replay
 from tensorproof.kernels.devices import backend_for, resolve_device
 from tensorproof.models.config import Config
-from tensorproof.models.decoder import Decoder
+from tensorproof.models.generation.decoder import Decoder
 
 
 def read(

@@ -22,8 +22,8 @@ from tensorproof.cli.common import write_json
 from tensorproof.kernels.devices import resolve_device
 from tensorproof.models.config import Config
 from tensorproof.models.training.data import Batch
-from tensorproof.models.training.recipe import Recipe
-from tensorproof.models.training.step import Trainer
+from tensorproof.models.training.hyperparameters import Recipe
+from tensorproof.models.training.trainer import Trainer
 
 LARGEST_DIFFERENCE = 1e-4
 # GPT-2's blocks, and few enough for NumPy to follow in time.

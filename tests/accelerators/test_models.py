@@ -9,7 +9,7 @@ from training.microgpt_runs import GOLDEN_LOSSES, golden_losses
 import tensorproof as tp
 from tensorproof.models import load
 from tensorproof.models.config import Config
-from tensorproof.models.decoder import Decoder
+from tensorproof.models.generation.decoder import Decoder
 
 SMALL = Config(vocab_size=99, context=48, width=64, layers=1, heads=2, mlp_width=96)
 # MLX's real tracer and fusion, for which the CPU stream compiles each kernel with g++.

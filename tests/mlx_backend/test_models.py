@@ -15,8 +15,8 @@ from models.test_gpt2 import TEXT
 import tensorproof as tp
 from tensorproof.kernels.plan import intercept
 from tensorproof.models import load
-from tensorproof.models.generation import continue_tokens
-from tensorproof.models.sampling import Sampler
+from tensorproof.models.generation.loop import continue_tokens
+from tensorproof.models.generation.sampling import Sampler
 
 NAME = "distilbert/distilgpt2"
 IDS = [5, 200, 31, 31, 7, 90, 4, 18, 66, 101]

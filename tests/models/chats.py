@@ -6,7 +6,7 @@ from models.checkpoints import byte_tokenizer, make_checkpoint
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from tensorproof.models.decoder import Decoder
+from tensorproof.models.generation.decoder import Decoder
 
 BOS, START, END = "<|endoftext|>", "<|start|>", "<|end|>"
 SPECIAL_TOKENS = {"bos_token": BOS, "eos_token": END}

@@ -20,9 +20,9 @@ from processes import run_here
 from safetensors.numpy import load_file, save_file
 
 from tensorproof.models import load
-from tensorproof.models.adapter_base import base_record, check_base
-from tensorproof.models.conversion import write_folder
 from tensorproof.models.loading import open_checkpoint
+from tensorproof.models.lora.base import base_record, check_base
+from tensorproof.models.quantization.conversion import write_folder
 
 IDS = [list(range(3, 250, 17))]
 WEIGHTS = "adapter_model.safetensors"

@@ -11,9 +11,10 @@ from models.gguf_files import tiny_llama, write
 from models.lora import adapted_reference, make_adapter, make_base, run_command
 from safetensors.numpy import load_file, save_file
 
-from tensorproof.models import load, merging
-from tensorproof.models.conversion import write_folder
+from tensorproof.models import load
 from tensorproof.models.loading import open_checkpoint
+from tensorproof.models.lora import merging
+from tensorproof.models.quantization.conversion import write_folder
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=(2, 30))
 PATTERNS = {

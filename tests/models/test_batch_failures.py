@@ -10,7 +10,7 @@ from models.checkpoints import edit_tensors
 from processes import run_here
 
 from tensorproof.models import BatchError, load, model
-from tensorproof.models.decoder import Decoder
+from tensorproof.models.generation.decoder import Decoder
 
 CONTEXT = 24
 OPTIONS = {"regex": "[abc]{4}", "temperature": 0}

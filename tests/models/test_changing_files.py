@@ -17,15 +17,16 @@ from models.lora import make_adapter
 from safetensors.numpy import load_file, save_file
 
 from tensorproof import kernels as tp
-from tensorproof.models import load, tensor_files
-from tensorproof.models.adapter_config import AdapterConfig
+from tensorproof.models import load
 from tensorproof.models.config import parameter_shapes
-from tensorproof.models.conversion import write_folder
 from tensorproof.models.families import FAMILIES
+from tensorproof.models.formats import shards as tensor_files
+from tensorproof.models.formats.microgpt import read_config, write_microgpt
 from tensorproof.models.loading import open_checkpoint
-from tensorproof.models.microgpt import read_config, write_microgpt
-from tensorproof.models.pinned import PinnedFile
+from tensorproof.models.lora.config import AdapterConfig
+from tensorproof.models.quantization.conversion import write_folder
 from tensorproof.models.settings import Settings
+from tensorproof.serialization.pinned import PinnedFile
 
 IDS = [[1, 2, 0]]
 FORMATS = ["single", "shards", "gguf", "adapter", "microgpt"]

@@ -14,7 +14,8 @@ from models.chats import (
 )
 from models.schemas import PERSON, SCHEMAS
 
-from tensorproof.models import generation, load
+from tensorproof.models import load
+from tensorproof.models.generation import loop as generation
 
 TOKENIZER = chat_tokenizer()
 SHORT = {"regex": "[a-zé]{6}", "temperature": 0}

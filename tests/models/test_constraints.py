@@ -9,7 +9,7 @@ from models.schemas import PERSON, SCHEMAS, record, text
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from tensorproof.models import load
-from tensorproof.models.constraints import Constraint
+from tensorproof.models.generation.constraints import Constraint
 
 SUM = 'start: NUMBER ("+" NUMBER)~1..3\nNUMBER: /[1-9][0-9]?/\n'
 

@@ -12,12 +12,14 @@ from safetensors.numpy import load_file
 
 from tensorproof import kernels as tp
 from tensorproof.cli.main import main
-from tensorproof.models import conversion, load, tensor_files
-from tensorproof.models.conversion import write_folder
-from tensorproof.models.importance import measure_importance
+from tensorproof.models import load
+from tensorproof.models.formats import shards as tensor_files
 from tensorproof.models.loading import open_checkpoint
-from tensorproof.models.quantizer import dequantize
+from tensorproof.models.quantization import conversion
+from tensorproof.models.quantization.conversion import write_folder
+from tensorproof.models.quantization.importance import measure_importance
 from tensorproof.models.weights import Quantized
+from tensorproof.nn.quantizer import dequantize
 
 IDS = [list(range(3, 250, 7))]
 

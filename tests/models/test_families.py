@@ -17,9 +17,10 @@ from models.checkpoints import (
 from models.families import OWN, make_family
 
 from tensorproof import kernels as tp
-from tensorproof.models import cache, decoder, load
-from tensorproof.models.decoder import Decoder
-from tensorproof.models.saving import Entry, stored_tensors, write_safetensors
+from tensorproof.models import cache, load
+from tensorproof.models.generation import decoder
+from tensorproof.models.generation.decoder import Decoder
+from tensorproof.serialization.writer import Entry, stored_tensors, write_safetensors
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=(2, 70))
 # transformers computes its norms and angles in float32 even in a float64 model.

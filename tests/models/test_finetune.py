@@ -11,10 +11,10 @@ from models.checkpoints import edit_tensors, mean_kl, reference_logits, referenc
 from models.lora import adapted_reference, make_base, run_command
 
 from tensorproof.models import load
-from tensorproof.models.conversion import write_folder
-from tensorproof.models.finetuning_data import read_corpus
 from tensorproof.models.loading import open_checkpoint
-from tensorproof.models.training import vocabulary
+from tensorproof.models.quantization.conversion import write_folder
+from tensorproof.models.training import new_tokenizer as vocabulary
+from tensorproof.models.training.pretrained_corpus import read_corpus
 
 ANSWER = "yes, sir"
 CHATS = [

@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from tensorproof.kernels.op import OPS
 from tensorproof.models import load
-from tensorproof.models.text import REPLACEMENT, Detokenizer, StopStrings
+from tensorproof.models.text.encoding import REPLACEMENT, Detokenizer, StopStrings
 
 BYTES = byte_tokenizer()
 

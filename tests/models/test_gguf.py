@@ -7,12 +7,13 @@ import pytest
 from models.gguf_files import HALVES, TYPES, llama_weights, random_tensor, tiny_llama, write
 
 from tensorproof import kernels as tp
-from tensorproof.models import gguf_file, load
-from tensorproof.models.gguf_header import read_header
+from tensorproof.models import load
+from tensorproof.models.formats.gguf import checkpoint as gguf_file
+from tensorproof.models.formats.gguf.header import read_header
 from tensorproof.models.loading import open_checkpoint
-from tensorproof.models.pinned import PinnedFile
-from tensorproof.models.quantizer import dequantize
 from tensorproof.models.weights import Quantized, parts_of
+from tensorproof.nn.quantizer import dequantize
+from tensorproof.serialization.pinned import PinnedFile
 
 IDS = [[5, 17, 299, 0, 42, 7]]
 

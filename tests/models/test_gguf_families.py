@@ -8,8 +8,8 @@ from models.gguf_files import tiny_llama, write
 
 from tensorproof.bench.llama_files import write_floats
 from tensorproof.models import load
-from tensorproof.models.conversion import write_folder
 from tensorproof.models.loading import open_checkpoint
+from tensorproof.models.quantization.conversion import write_folder
 
 IDS = [list(range(3, 250, 7))]
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}

@@ -14,10 +14,10 @@ from models.lora import make_adapter
 from models.mock_hub import serving
 from processes import run_here
 
-from tensorproof.models import hub as hub_module
 from tensorproof.models import load
-from tensorproof.models.adapter_config import plain_config
-from tensorproof.models.source import open_source
+from tensorproof.models.formats import hub as hub_module
+from tensorproof.models.formats.source import open_source
+from tensorproof.models.lora.config import plain_config
 
 NAME, IDS = "someone/tiny", [[5, 250, 17]]
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}"

@@ -16,11 +16,11 @@ import pytest
 from models.schemas import record, several, text, whole
 from tokenizers import Tokenizer, decoders, models
 
-from tensorproof.models import constraints, json_schema
-from tensorproof.models.constraints import Constraint, grammar_of
-from tensorproof.models.generation import Row, write
-from tensorproof.models.json_validation import fault_in
-from tensorproof.models.vocabulary import Vocabulary
+from tensorproof.models.generation import constraints, json_schema
+from tensorproof.models.generation.constraints import Constraint, grammar_of
+from tensorproof.models.generation.json_validation import fault_in
+from tensorproof.models.generation.loop import Row, write
+from tensorproof.models.generation.token_bytes import Vocabulary
 
 # Long tokens too, since one may close a key, or hold a whole one.
 FAVOURITES = [

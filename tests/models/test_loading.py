@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from models.checkpoints import byte_tokenizer, edit_json, edit_tensors, make_checkpoint
 
-from tensorproof.models import load, tensor_files
+from tensorproof.models import load
+from tensorproof.models.formats import shards as tensor_files
 
 IDS = [[5, 250, 17, 99, 0, 256]]
 TOKENS = "transformer.wte.weight"

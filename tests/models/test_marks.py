@@ -16,10 +16,10 @@ from models.chats import (
 from models.checkpoints import byte_tokenizer
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from tensorproof.models.checkpoint import ChatTemplate
-from tensorproof.models.template import Template
+from tensorproof.models.formats.checkpoint import ChatTemplate
+from tensorproof.models.text.template import Template
 from tensorproof.models.training.answers import labelled
-from tensorproof.models.training.forms import Conversation
+from tensorproof.models.training.schemas import Conversation
 
 MARKS = [BOS, START, END]
 PIECES = ["<unk>", "▁", "\n", *map(chr, range(33, 127)), "▁a"]

@@ -8,8 +8,8 @@ from safetensors.numpy import load_file, save_file
 from training.microgpt_runs import GOLDEN_LOSSES, golden_losses, random_matrices, write_folder
 
 from tensorproof.models import load
-from tensorproof.models.microgpt import write_microgpt
-from tensorproof.models.template import Template
+from tensorproof.models.formats.microgpt import write_microgpt
+from tensorproof.models.text.template import Template
 
 CHARS = list(" !<abc\N{SNOWMAN}")
 META = {"vocab_size": 8, "n_embd": 8, "n_head": 2, "n_layer": 2, "block_size": 24, "chars": CHARS}

@@ -15,7 +15,8 @@ from models.checkpoints import (
 )
 from tokenizers import processors
 
-from tensorproof.models import load, perplexity
+from tensorproof.models import load
+from tensorproof.models.generation import perplexity
 
 TEXT = "The ferry left at seven, and the café on the quay had not yet opened. " * 3
 IDS = byte_tokenizer().encode(TEXT).ids

@@ -10,9 +10,9 @@ from tokenizers import (
     trainers,
 )
 
-from tensorproof.models import pieces
-from tensorproof.models.characters import character_tokenizer
-from tensorproof.models.text import encode
+from tensorproof.models.text import pieces
+from tensorproof.models.text.characters import character_tokenizer
+from tensorproof.models.text.encoding import encode
 
 
 def unigram():

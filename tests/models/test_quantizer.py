@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from tensorproof import kernels as tp
-from tensorproof.models import quantizer
-from tensorproof.models.quantizer import dequantize, quantize
+from tensorproof.nn import quantizer
+from tensorproof.nn.quantizer import dequantize, quantize
 
 MATRIX = np.random.default_rng(0).standard_t(6, (70, 128)).astype(np.float32) / 20
 

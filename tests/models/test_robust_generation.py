@@ -18,7 +18,9 @@ from processes import output_of
 
 import tensorproof
 from tensorproof.kernels import layers
-from tensorproof.models import cache, chat, generation, load
+from tensorproof.models import cache, load
+from tensorproof.models.generation import chat
+from tensorproof.models.generation import loop as generation
 
 PACKAGE = str(Path(tensorproof.__file__).parent)
 MODELS = os.path.join(PACKAGE, "models")
@@ -200,7 +202,7 @@ def test_a_child_forked_while_a_thread_generates_writes_the_same(talker, forks):
 def test_a_child_forked_in_another_threads_first_constraint_does_not_hang():
     script = """
         import os, signal, sys, threading
-        from tensorproof.models.constraints import grammar_of
+        from tensorproof.models.generation.constraints import grammar_of
 
         begun = threading.Event()
 

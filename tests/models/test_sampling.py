@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tensorproof import kernels as tp
-from tensorproof.models.sampling import BLOCK, CANDIDATES, NOT_FINITE, Sampler
+from tensorproof.models.generation.sampling import BLOCK, CANDIDATES, NOT_FINITE, Sampler
 
 PROBABILITIES = np.array([0.05, 0.4, 0.02, 0.25, 0.1, 0.18])
 DRAWS = 20_000

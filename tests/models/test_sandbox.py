@@ -7,8 +7,8 @@ import pytest
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from tensorproof.models import sandbox, template_meter
-from tensorproof.models.sandbox import Sandbox
+from tensorproof.models.text import sandbox, template_meter
+from tensorproof.models.text.sandbox import Sandbox
 
 # The limits are scaled down, so that what slips past one shows in the memory that it takes.
 STEPS, CHARACTERS = 10_000, 2**16

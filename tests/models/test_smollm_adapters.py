@@ -8,8 +8,8 @@ from models.checkpoints import mean_kl, reference_logits, reference_model
 from models.lora import adapted_reference, run_command
 
 from tensorproof.models import load
-from tensorproof.models.conversion import write_folder
 from tensorproof.models.loading import open_checkpoint
+from tensorproof.models.quantization.conversion import write_folder
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
 

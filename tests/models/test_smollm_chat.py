@@ -8,7 +8,7 @@ import transformers
 from models.schemas import PERSON, SCHEMAS
 
 from tensorproof.models import load
-from tensorproof.models.constraints import Constraint
+from tensorproof.models.generation.constraints import Constraint
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
 

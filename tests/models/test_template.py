@@ -8,12 +8,12 @@ from models.chats import (
     ids_of_transformers,
 )
 
-from tensorproof.models import sandbox
-from tensorproof.models.checkpoint import ChatTemplate
-from tensorproof.models.template import Template
-from tensorproof.models.text import encode
+from tensorproof.models.formats.checkpoint import ChatTemplate
+from tensorproof.models.text import sandbox
+from tensorproof.models.text.encoding import encode
+from tensorproof.models.text.template import Template
 from tensorproof.models.training import answers
-from tensorproof.models.training.forms import Conversation
+from tensorproof.models.training.schemas import Conversation
 
 TOKENIZER = chat_tokenizer()
 TURNS = ["Say <b>é</b>", "Oui, é", "Oui, é", " 猫 "]

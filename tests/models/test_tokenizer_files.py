@@ -8,15 +8,15 @@ import transformers
 from models.vocabularies import QWEN_WORDS, byte_pairs, llama, random_text
 from tokenizers import normalizers, processors
 
-from tensorproof.models.source import Folder
-from tensorproof.models.text import encode
-from tensorproof.models.tokenizer_files import (
+from tensorproof.models.formats.source import Folder
+from tensorproof.models.formats.tokenizer_files import (
     chat_template_of,
     copy_companions,
     read_plain_special_tokens,
     read_special_tokens,
     read_tokenizer,
 )
+from tensorproof.models.text.encoding import encode
 
 TEXTS = [
     "",

@@ -15,7 +15,7 @@ from processes import run_here
 from training.tiny_runs import TINY
 
 from tensorproof.models import load
-from tensorproof.models.training.design import ARCHITECTURES
+from tensorproof.models.training.new_model import ARCHITECTURES
 
 TEXT = random_text(0, 600, [part for part in PARTS if "\r" not in part])
 TOKENIZERS = {

@@ -21,10 +21,10 @@ from models.chats import (
     text_of_transformers,
 )
 
-from tensorproof.models import finetuning_data
-from tensorproof.models.checkpoint import ChatTemplate
-from tensorproof.models.training import vocabulary
-from tensorproof.models.training.recipe import Recipe
+from tensorproof.models.formats.checkpoint import ChatTemplate
+from tensorproof.models.training import new_tokenizer as vocabulary
+from tensorproof.models.training import pretrained_corpus as finetuning_data
+from tensorproof.models.training.hyperparameters import Recipe
 
 TOKENIZER = chat_tokenizer()
 TOKENIZER.add_tokens(AGENT_TOKENS)

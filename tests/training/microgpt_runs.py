@@ -11,8 +11,8 @@ import pytest
 
 from tensorproof.models import load
 from tensorproof.models.training.data import Batch
-from tensorproof.models.training.design import MICROGPT_RECIPE
-from tensorproof.models.training.step import Trainer
+from tensorproof.models.training.new_model import MICROGPT_RECIPE
+from tensorproof.models.training.trainer import Trainer
 
 GOLDEN_LOSSES = [3.3660, 3.4243, 3.1778, 2.6497]  # of steps 1, 2, 3 and 1000
 # Enough of names.txt for three steps, which therefore need no file.

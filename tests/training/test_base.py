@@ -9,9 +9,9 @@ from training.tiny_runs import CONFIG, TEXT, TINY, as_format_1, contents
 
 from tensorproof import kernels as tp
 from tensorproof.models.config import Rotary
-from tensorproof.models.conversion import write_folder
 from tensorproof.models.gpt import GPT
 from tensorproof.models.loading import open_checkpoint
+from tensorproof.models.quantization.conversion import write_folder
 from tensorproof.models.training.base import _sampled_fingerprint, fingerprint
 from tensorproof.models.training.initial import new_gpt
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from training.tiny_runs import TEXT
 
 from tensorproof.models.training.data import IGNORED, Corpus
-from tensorproof.models.training.recipe import Recipe
-from tensorproof.models.training.vocabulary import FORMATS, read_corpus
+from tensorproof.models.training.hyperparameters import Recipe
+from tensorproof.models.training.new_tokenizer import FORMATS, read_corpus
 
 
 def pairs_in(batches):

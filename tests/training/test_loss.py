@@ -12,11 +12,11 @@ from training.tiny_runs import CONFIG, TEXT
 
 from tensorproof import kernels as tp
 from tensorproof.kernels.plan import intercept
-from tensorproof.models import loss
+from tensorproof.models.training import loss
 from tensorproof.models.training.data import IGNORED, Batch
+from tensorproof.models.training.hyperparameters import Recipe
 from tensorproof.models.training.initial import new_gpt
-from tensorproof.models.training.recipe import Recipe
-from tensorproof.models.training.step import Trainer
+from tensorproof.models.training.trainer import Trainer
 from tensorproof.models.weights import Quantized
 
 WIDE = replace(CONFIG, vocab_size=501, layers=1)

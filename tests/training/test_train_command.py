@@ -10,7 +10,7 @@ from training.tiny_runs import CHATS, TEXT, TINY, contents, log_of
 from tensorproof.files import is_draft
 from tensorproof.kernels.autograd.rule import RULES
 from tensorproof.models import load
-from tensorproof.models.training.design import ARCHITECTURES
+from tensorproof.models.training.new_model import ARCHITECTURES
 
 
 def loss_in_transformers(folder, ids, context):

@@ -17,14 +17,14 @@ from tensorproof.bench.runner import FORMAT, first_ceilings, last_ceilings
 from tensorproof.bench.summary import Report
 from tensorproof.bench.timing import ROUNDS, Timing
 from tensorproof.bench.workloads import Array, log_softmax
-from tensorproof.models.checkpoint import Checkpoint
-from tensorproof.models.conversion import write_folder
-from tensorproof.models.folder import FolderCheckpoint
-from tensorproof.models.generation import continue_tokens
+from tensorproof.models.formats.checkpoint import Checkpoint
+from tensorproof.models.formats.folder import FolderCheckpoint
+from tensorproof.models.formats.source import find_gguf, is_gguf, split_revision
+from tensorproof.models.generation.loop import continue_tokens
+from tensorproof.models.generation.sampling import Sampler
 from tensorproof.models.gpt import GPT
 from tensorproof.models.loading import open_checkpoint
-from tensorproof.models.sampling import Sampler
-from tensorproof.models.source import find_gguf, is_gguf, split_revision
+from tensorproof.models.quantization.conversion import write_folder
 from tensorproof.models.weights import Quantized, bytes_of, parts_of
 
 PROMPT_TOKENS = 256

@@ -43,14 +43,14 @@ class Tensorproof:
         self.description: dict[str, Any] = {}
 
     def tokens(self, prompt: Sequence[int], count: int) -> Iterator[int]:
-        from tensorproof.models.generation import continue_tokens
-        from tensorproof.models.sampling import Sampler
+        from tensorproof.models.generation.loop import continue_tokens
+        from tensorproof.models.generation.sampling import Sampler
 
         return continue_tokens(self._gpt, prompt, count, Sampler(self._gpt.device, temperature=0))
 
     def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Any]:
         from tensorproof import kernels as tp
-        from tensorproof.models import decoder
+        from tensorproof.models.generation import decoder
 
         reader = decoder.Decoder(self._gpt, sum(map(len, parts)))
         for part in parts:

@@ -15,11 +15,11 @@ import numpy as np
 from tensorproof import kernels as tp
 from tensorproof.files import replacing
 from tensorproof.models.config import Rotary
-from tensorproof.models.folder import FolderCheckpoint
-from tensorproof.models.gguf_settings import ARCHITECTURES
+from tensorproof.models.formats.folder import FolderCheckpoint
+from tensorproof.models.formats.gguf.config import ARCHITECTURES
+from tensorproof.models.formats.source import Name
 from tensorproof.models.loading import open_checkpoint
-from tensorproof.models.quantizer import dequantize
-from tensorproof.models.source import Name
+from tensorproof.nn.quantizer import dequantize
 
 FLOAT_TYPES = {"F32": tp.float32, "F16": tp.float16, "BF16": tp.bfloat16}
 

@@ -7,7 +7,7 @@ from tensorproof.bench.libraries import Torch
 from tensorproof.bench.workloads import Array
 from tensorproof.models.config import Config
 from tensorproof.models.training.data import Batch
-from tensorproof.models.training.recipe import Recipe
+from tensorproof.models.training.hyperparameters import Recipe
 
 
 def torch_step(

@@ -15,9 +15,9 @@ from tensorproof.bench.timing import Side, time_sides
 from tensorproof.bench.torch_training import torch_step
 from tensorproof.models.config import Config, parameter_shapes
 from tensorproof.models.training.data import Batch
+from tensorproof.models.training.hyperparameters import Recipe
 from tensorproof.models.training.initial import new_gpt
-from tensorproof.models.training.recipe import Recipe
-from tensorproof.models.training.step import Trainer
+from tensorproof.models.training.trainer import Trainer
 
 CHECKED_STEPS = 4
 # How far a peer's losses may lie from ours, in float32 and in 16 bits.

@@ -27,9 +27,9 @@ def convert(
     from rich import filesize
     from rich.progress import Progress
 
-    from tensorproof.models.conversion import write_folder
     from tensorproof.models.loading import float_dtype, open_checkpoint
-    from tensorproof.models.quantizer import BITS
+    from tensorproof.models.quantization.conversion import write_folder
+    from tensorproof.nn.quantizer import BITS
 
     # Before a download, which can take minutes.
     if bits is not None and bits not in BITS:

@@ -21,7 +21,7 @@ from tensorproof.cli.training_run import (
 )
 
 if TYPE_CHECKING:
-    from tensorproof.models.checkpoint import Checkpoint
+    from tensorproof.models.formats.checkpoint import Checkpoint
     from tensorproof.models.training.loop import Run
     from tensorproof.models.training.ranks import Ranks
     from tensorproof.models.training.store import Store
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 
 def _settings(file: Path, options: dict[str, Any], store: "Store") -> dict[str, Any]:
     from tensorproof.models.loading import float_dtype
-    from tensorproof.models.training.recipe import require_within
-    from tensorproof.models.training.vocabulary import FORMATS
+    from tensorproof.models.training.hyperparameters import require_within
+    from tensorproof.models.training.new_tokenizer import FORMATS
 
     defaults: dict[str, Any] = {
         "format": "chat" if file.suffix.lower() in CHAT_SUFFIXES else "text",
@@ -55,7 +55,7 @@ def _settings(file: Path, options: dict[str, Any], store: "Store") -> dict[str, 
 
 def _targets(base: "Checkpoint", given: list[str] | None, store: "Store") -> list[str]:
     """Empty for all of them, whether that is said by "all-linear" or by each name."""
-    from tensorproof.models.finetuning import all_targets
+    from tensorproof.models.training.new_adapter import all_targets
 
     def meaning(names: list[str]) -> list[str]:
         return [] if "all-linear" in names or set(names) == set(all_targets(base)) else names
@@ -73,15 +73,15 @@ def _targets(base: "Checkpoint", given: list[str] | None, store: "Store") -> lis
 
 def _prepare(model: str, file: Path, out: Path, options: dict[str, Any], ranks: "Ranks") -> "Run":
     from tensorproof.kernels import float64
-    from tensorproof.models.finetuning import RECIPE, NewAdapter
-    from tensorproof.models.finetuning_data import read_corpus
     from tensorproof.models.loading import float_dtype, open_checkpoint
     from tensorproof.models.training.base import confirmed_base
     from tensorproof.models.training.examples import kept_in
+    from tensorproof.models.training.hyperparameters import require_within
     from tensorproof.models.training.loop import Run
+    from tensorproof.models.training.new_adapter import RECIPE, NewAdapter
+    from tensorproof.models.training.pretrained_corpus import read_corpus
     from tensorproof.models.training.reading import require_enough
-    from tensorproof.models.training.recipe import require_within
-    from tensorproof.models.training.step import Trainer
+    from tensorproof.models.training.trainer import Trainer
 
     store = open_store(out, options["resume"])
     settings = _settings(file, options, store)

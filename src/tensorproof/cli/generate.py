@@ -15,7 +15,7 @@ from tensorproof.cli.common import DeviceOption, JsonOption, UsageError, err, wr
 
 if TYPE_CHECKING:
     from tensorproof.models import Model
-    from tensorproof.models.options import Options
+    from tensorproof.models.generation.options import Options
 
 Results = dict[str, Any]
 
@@ -42,7 +42,7 @@ def _continue_each(
     model: "Model", lines: dict[int, str], options: "Options", report: Callable[[Results], None]
 ) -> None:
     """Prints in the file's order. However it ends, what was finished is printed and reported."""
-    from tensorproof.models.options import Request
+    from tensorproof.models.generation.options import Request
 
     numbers, prompts = list(lines), list(lines.values())
     outcomes: dict[int, str | ValueError] = {}

@@ -10,7 +10,7 @@ from tensorproof.cli.model_options import ModelArgument, usage_errors
 from tensorproof.cli.outputs import vacant_folder
 
 if TYPE_CHECKING:
-    from tensorproof.models.merging import Survival
+    from tensorproof.models.lora.merging import Survival
 
 
 def _names(survival: "Survival") -> str:
@@ -48,8 +48,8 @@ def merge(
     device: DeviceOption = "auto",
 ) -> None:
     """Add a LoRA adapter to its base's weights, in a dtype that holds the update."""
-    from tensorproof.models import merging
     from tensorproof.models.loading import float_dtype
+    from tensorproof.models.lora import merging
 
     with usage_errors():
         chosen = float_dtype("--dtype", dtype)

@@ -32,7 +32,7 @@ def perplexity(
     """Measure how well a model predicts a text. Lower is better."""
     from rich.progress import Progress
 
-    from tensorproof.models.perplexity import check_windows
+    from tensorproof.models.generation.perplexity import check_windows
 
     with shared.usage_errors():
         check_windows(window, stride)

@@ -28,7 +28,7 @@ from tensorproof.kernels.devices import why_unusable
 from tensorproof.kernels.dtypes import DType, as_dtype, largest_finite
 
 if TYPE_CHECKING:
-    from tensorproof.models.tracing import Row, Trace
+    from tensorproof.models.tracing.comparison import Row, Trace
 
 
 def _number(value: float) -> str:
@@ -129,7 +129,7 @@ def trace(
     json: JsonOption = None,
 ) -> None:
     """Show each layer's largest value and its error, and the first to overflow or diverge."""
-    from tensorproof.models import tracing
+    from tensorproof.models.tracing import comparison as tracing
 
     with usage_errors():
         imitated = None if imitate is None else as_dtype(imitate)

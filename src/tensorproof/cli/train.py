@@ -65,13 +65,13 @@ def _introduction(
 
 def _prepare(file: Path, out: Path, options: dict[str, Any], ranks: "Ranks") -> "Run":
     from tensorproof.models.loading import float_dtype
-    from tensorproof.models.training.design import MICROGPT, MICROGPT_RECIPE, Design
     from tensorproof.models.training.examples import kept_in
+    from tensorproof.models.training.hyperparameters import Recipe, require_within
     from tensorproof.models.training.loop import Run
+    from tensorproof.models.training.new_model import MICROGPT, MICROGPT_RECIPE, Design
+    from tensorproof.models.training.new_tokenizer import FORMATS, read_corpus
     from tensorproof.models.training.reading import require_enough
-    from tensorproof.models.training.recipe import Recipe, require_within
-    from tensorproof.models.training.step import Trainer
-    from tensorproof.models.training.vocabulary import FORMATS, read_corpus
+    from tensorproof.models.training.trainer import Trainer
 
     store = open_store(out, options["resume"])
     defaults = _default_settings(file, options["family"], options["format"])

@@ -18,9 +18,9 @@ from tensorproof.files import replacing
 from tensorproof.kernels.devices import why_unusable
 
 if TYPE_CHECKING:
+    from tensorproof.models.training.hyperparameters import Recipe
     from tensorproof.models.training.loop import Run
     from tensorproof.models.training.ranks import Ranks
-    from tensorproof.models.training.recipe import Recipe
     from tensorproof.models.training.store import Record, Store
 
 ResumeOption = Annotated[

@@ -11,7 +11,7 @@ from tensorproof.cli.model_options import read_input, usage_errors, write_text
 
 if TYPE_CHECKING:
     from tensorproof.models import Generation
-    from tensorproof.models.options import Options
+    from tensorproof.models.generation.options import Options
 
 TemperatureOption = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
 TopKOption = Annotated[int | None, typer.Option(help="Draw among this many tokens.")]
@@ -56,7 +56,7 @@ def _read_schema(argument: str) -> dict[str, Any]:
 
 def options_in(context: typer.Context) -> "Options":
     """The command's parameters that `Options` names, checked before any model is loaded."""
-    from tensorproof.models.options import Options, Request
+    from tensorproof.models.generation.options import Options, Request
 
     options: Any = {name: context.params[name] for name in Options.__annotations__}
     with usage_errors():

@@ -5,11 +5,10 @@ from typing import Any
 from tensorproof import kernels as tp
 from tensorproof.kernels.devices import resolve_device
 from tensorproof.kernels.dtypes import as_dtype
-from tensorproof.models.checkpoint import Checkpoint
-from tensorproof.models.folder import FolderCheckpoint
-from tensorproof.models.model import Model
-from tensorproof.models.settings import Settings
-from tensorproof.models.source import (
+from tensorproof.models.formats.checkpoint import Checkpoint
+from tensorproof.models.formats.folder import FolderCheckpoint
+from tensorproof.models.formats.shards import INDEX_FILE, WEIGHTS_FILE
+from tensorproof.models.formats.source import (
     CONFIG_FILE,
     WEIGHTS,
     Name,
@@ -20,8 +19,9 @@ from tensorproof.models.source import (
     open_source,
     with_revision,
 )
-from tensorproof.models.tensor_files import INDEX_FILE, WEIGHTS_FILE
-from tensorproof.models.tokenizer_files import TOKENIZER_SETTINGS_FILE
+from tensorproof.models.formats.tokenizer_files import TOKENIZER_SETTINGS_FILE
+from tensorproof.models.model import Model
+from tensorproof.models.settings import Settings
 
 MICROGPT_FILE = "meta.json"
 ADAPTER_FILE = "adapter_config.json"
@@ -59,7 +59,7 @@ def _open(name: Name, adapter: Name | None) -> Checkpoint:
     base: Checkpoint
     own = None
     if is_gguf(name):
-        from tensorproof.models.gguf_file import GgufCheckpoint
+        from tensorproof.models.formats.gguf.checkpoint import GgufCheckpoint
 
         base = GgufCheckpoint(find_gguf(name))
     else:
@@ -73,8 +73,8 @@ def _open(name: Name, adapter: Name | None) -> Checkpoint:
         base = _open_folder(source)
     if own is None and adapter is None:
         return base
-    from tensorproof.models.adapted import AdaptedCheckpoint
-    from tensorproof.models.adapters import open_adapter
+    from tensorproof.models.lora.adapter import open_adapter
+    from tensorproof.models.lora.checkpoint import AdaptedCheckpoint
 
     if own is None:
         assert adapter is not None
@@ -93,13 +93,13 @@ def _open_folder(source: Source) -> Checkpoint:
                 f"{source.name} has no {CONFIG_FILE}, so it is no checkpoint; "
                 f"a GGUF file in it is named {source.name}/FILE.gguf"
             )
-        from tensorproof.models.microgpt import MicrogptCheckpoint
+        from tensorproof.models.formats.microgpt import MicrogptCheckpoint
 
         return MicrogptCheckpoint(source)
     settings = Settings(config_path)
     quantization = settings.section("quantization_config")
     if quantization.values.get("quant_method") == "tensorproof":
-        from tensorproof.models.quantized_folder import QuantizedCheckpoint
+        from tensorproof.models.formats.quantized_folder import QuantizedCheckpoint
 
         return QuantizedCheckpoint(source, settings)
     if method := quantization.values.get("quant_method"):

@@ -5,16 +5,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack, cast, overload
 
 from tensorproof import kernels as tp
-from tensorproof.models.chat import Chat
-from tensorproof.models.checkpoint import Checkpoint
 from tensorproof.models.config import parameter_shapes
-from tensorproof.models.constraints import Constraint
-from tensorproof.models.generation import BatchError, Generation, Row, new_reader, write
+from tensorproof.models.formats.checkpoint import Checkpoint
+from tensorproof.models.generation.chat import Chat
+from tensorproof.models.generation.constraints import Constraint
+from tensorproof.models.generation.loop import BatchError, Generation, Row, new_reader, write
+from tensorproof.models.generation.options import Options, Request
+from tensorproof.models.generation.perplexity import Score, score
+from tensorproof.models.generation.sampling import check_integer
+from tensorproof.models.generation.token_bytes import Vocabulary
 from tensorproof.models.gpt import GPT
-from tensorproof.models.options import Options, Request
-from tensorproof.models.perplexity import Score, score
-from tensorproof.models.sampling import check_integer
-from tensorproof.models.text import (
+from tensorproof.models.text.encoding import (
     TOKENIZER_FILE,
     Detokenizer,
     check_ids,
@@ -23,7 +24,6 @@ from tensorproof.models.text import (
     encode,
     lines_of,
 )
-from tensorproof.models.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tensorproof.models.source import read_json_object
+from tensorproof.models.formats.source import read_json_object
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from tensorproof.models.config import Biased, Config
 from tensorproof.models.families.family import ACTIVATIONS, MOST_LAYERS, Family
-from tensorproof.models.families.rotary import read_rotary
+from tensorproof.models.families.rope import read_rotary
 from tensorproof.models.settings import Settings
 
 QWEN_DEFAULTS = {

@@ -4,7 +4,7 @@ import re
 
 from tensorproof.models.config import EVERY_BIAS, Config
 from tensorproof.models.families.family import ACTIVATIONS, MOST_LAYERS, Family
-from tensorproof.models.families.rotary import read_rotary
+from tensorproof.models.families.rope import read_rotary
 from tensorproof.models.settings import Settings
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate
 
-from tensorproof.models.marks import THINK, Span, unguarded_place
-from tensorproof.models.template import HOLLOW_ANSWER, MARK, Message, Template, Variables
+from tensorproof.models.text.marks import THINK, Span, unguarded_place
+from tensorproof.models.text.template import HOLLOW_ANSWER, MARK, Message, Template, Variables
 from tensorproof.models.training.data import Document
-from tensorproof.models.training.forms import Conversation
+from tensorproof.models.training.schemas import Conversation
 
 
 def learns_questions(conversation: Conversation) -> bool:

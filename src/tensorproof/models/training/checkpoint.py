@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tensorproof import kernels as tp
-from tensorproof.models.checkpoint import converted, refuse_faults
-from tensorproof.models.saving import Entry, write_safetensors
-from tensorproof.models.tensor_files import FLOAT_DTYPES, metadata_of, tensors_in
-from tensorproof.models.training.recipe import Recipe, require_within
-from tensorproof.models.training.step import Trainer
+from tensorproof.models.formats.checkpoint import converted, refuse_faults
+from tensorproof.models.formats.shards import FLOAT_DTYPES, metadata_of, tensors_in
+from tensorproof.models.training.hyperparameters import Recipe, require_within
+from tensorproof.models.training.trainer import Trainer
+from tensorproof.serialization.writer import Entry, write_safetensors
 
 FORMAT = 2
 _METADATA_KEY = "tensorproof.training"

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorproof.models.training.recipe import Recipe
+from tensorproof.models.training.hyperparameters import Recipe
 
 IGNORED = -100
 SHORTEST_BATCH = 16

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from tensorproof.files import replacing
-from tensorproof.models.microgpt import JSON_WEIGHTS
-from tensorproof.models.tensor_files import StoredTensor, tensors_in
+from tensorproof.models.formats.microgpt import JSON_WEIGHTS
+from tensorproof.models.formats.shards import StoredTensor, tensors_in
 
 
 def holds_weights(file: Path) -> bool:

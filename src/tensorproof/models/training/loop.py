@@ -11,8 +11,8 @@ from typing import Any
 from tensorproof.models.training.checkpoint import Saved
 from tensorproof.models.training.data import Batch, Corpus
 from tensorproof.models.training.ranks import Tensors
-from tensorproof.models.training.step import DivergedError, Trainer
 from tensorproof.models.training.store import Record, Store
+from tensorproof.models.training.trainer import DivergedError, Trainer
 
 # The most held-out batches that are scored on the way, and at the end.
 SAMPLED_BATCHES = 20

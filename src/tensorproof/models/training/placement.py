@@ -4,15 +4,15 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tensorproof.models.conversations import (
+from tensorproof.models.text.conversations import (
     MESSAGE_KEYS,
     REASONING_KEYS,
     function_of,
     with_function,
 )
-from tensorproof.models.marks import END_THINK, GUARD, THINK
-from tensorproof.models.template import Message, Template
-from tensorproof.models.training.forms import Conversation, is_metadata
+from tensorproof.models.text.marks import END_THINK, GUARD, THINK
+from tensorproof.models.text.template import Message, Template
+from tensorproof.models.training.schemas import Conversation, is_metadata
 
 
 class LeftOut(NamedTuple):

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorproof.models.pieces import id_runs
+from tensorproof.models.text.pieces import id_runs
 from tensorproof.models.training.data import Corpus, Windows, id_dtype
-from tensorproof.models.training.recipe import Recipe
+from tensorproof.models.training.hyperparameters import Recipe
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from tensorproof.files import is_draft, replacing, replacing_in, sync
-from tensorproof.models.source import CONFIG_FILE
+from tensorproof.models.formats.source import CONFIG_FILE
 from tensorproof.models.training import checkpoint
 from tensorproof.models.training.checkpoint import Saved
 from tensorproof.models.training.exports import digest_of, holds_weights, replaceable
-from tensorproof.models.training.step import Trainer
+from tensorproof.models.training.trainer import Trainer
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 LOG_FILE = "log.jsonl"

@@ -1,0 +1,1 @@
+"""Checkpoints on a disk or on the Hub: finding, checking, reading and writing them."""

@@ -1,0 +1,198 @@
+"""The header of a GGUF file: its metadata, and where its tensors lie.
+
+The `gguf` package's reader makes several arrays for each token, which takes seconds, and it
+believes the counts that it reads. Here each count is held against the file's size first.
+"""
+
+import math
+import struct
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorproof.models.config import Shape
+from tensorproof.models.formats.gguf.types import TYPES, TensorType, type_name
+from tensorproof.models.formats.source import GGUF_MAGIC
+from tensorproof.serialization.pinned import PinnedFile
+
+VERSIONS = (2, 3)
+MOST_HEADER_BYTES = 128 * 2**20
+MOST_ENTRIES = 2**17  # of metadata, and of tensors
+MOST_ITEMS = 2**22  # in all arrays together
+MOST_AXES = 4
+
+_U32, _U64, _FLOAT32, _STRING, _ARRAY = 4, 10, 6, 8, 9
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q"}
+_NUMBERS[12] = "d"
+_LENGTH = struct.Struct("<Q")
+_READ_AHEAD = 2**16
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    file: PinnedFile
+    name: str
+    shape: Shape  # slowest axis first, as everywhere but in the file
+    type: TensorType
+    offset: int
+
+    @property
+    def row_bytes(self) -> int:
+        return self.type.bytes_of(math.prod(self.shape[1:]))
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.type.bytes_of(math.prod(self.shape))
+
+    def rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        """The bytes of these rows."""
+        data = np.empty((stop - start, self.row_bytes), np.uint8)
+        self.file.read_into(data.reshape(-1).data, self.offset + start * self.row_bytes)
+        return data
+
+
+class _Cursor:
+    def __init__(self, file: PinnedFile) -> None:
+        self.file, self.path = file, file.path
+        self.at = len(GGUF_MAGIC)
+        self.within = "the header"
+        self._data = bytearray()  # as much of the file as has been needed
+        self._items = 0
+
+    def require(self, size: int) -> None:
+        if self.at + size > self.file.size:
+            raise ValueError(
+                f"{self.path} is truncated or damaged: {self.within} claims more than the file's "
+                f"{self.file.size:,} bytes"
+            )
+        if self.at + size > MOST_HEADER_BYTES:
+            raise ValueError(f"{self.path}: the header is over the limit of 128 MiB")
+
+    def _fetch(self, end: int) -> int:
+        """Have the file's first `end` bytes at hand. Returns how many are."""
+        if end > (have := len(self._data)):
+            self.require(end - self.at)
+            end = min(end + _READ_AHEAD, self.file.size, MOST_HEADER_BYTES)
+            self._data += self.file.read(have, end - have)
+        return len(self._data)
+
+    def numbers(self, kind: int, count: int) -> list[Any]:
+        if kind not in _NUMBERS:
+            what = "an array of arrays" if kind == _ARRAY else f"of the unknown type {kind}"
+            raise ValueError(f"{self.path}: {self.within} is {what}, which is not supported")
+        size = count * struct.calcsize(f"<{_NUMBERS[kind]}")
+        self._fetch(self.at + size)
+        self.at += size
+        return list(struct.unpack_from(f"<{count}{_NUMBERS[kind]}", self._data, self.at - size))
+
+    def number(self, kind: int) -> Any:
+        return self.numbers(kind, 1)[0]
+
+    def strings(self, count: int) -> list[str]:
+        data, at, end, length_at = self._data, self.at, len(self._data), _LENGTH.unpack_from
+        found = []
+        for _ in range(count):
+            start = at + _LENGTH.size
+            if start > end:
+                end = self._fetch(start)
+            at = start + length_at(data, at)[0]
+            if at > end:
+                end = self._fetch(at)
+            found.append(data[start:at].decode(errors="replace"))
+        self.at = at
+        return found
+
+    def value(self) -> Any:
+        kind = self.number(_U32)
+        if kind == _STRING:
+            return self.strings(1)[0]
+        if kind == _FLOAT32:  # as the decimal that it was rounded from, such as 1e-5
+            return float(str(np.float32(self.number(kind))))
+        if kind != _ARRAY:
+            return self.number(kind)
+        kind, count = self.number(_U32), self.number(_U64)
+        self.require(count)
+        self._items += count
+        if self._items > MOST_ITEMS:
+            raise ValueError(
+                f"{self.path}: {self.within} passes the limit of {MOST_ITEMS:,} items in arrays"
+            )
+        return self.strings(count) if kind == _STRING else self.numbers(kind, count)
+
+    def name(self, taken: dict[str, Any]) -> str:
+        self.within = "the header"
+        name = self.strings(1)[0]
+        self.within = name[:100]
+        if name in taken:
+            raise ValueError(f"{self.path} holds {self.within} twice")
+        return name
+
+    def tensor(self) -> tuple[Shape, TensorType, int]:
+        axes = self.number(_U32)
+        if not 1 <= axes <= MOST_AXES:
+            raise ValueError(f"{self.path} is damaged: {self.within} has {axes} axes")
+        shape = tuple(reversed(self.numbers(_U64, axes)))
+        code = self.number(_U32)
+        if code not in TYPES:
+            raise ValueError(
+                f"{self.path}: {self.within} has the type {type_name(code)}, which is not "
+                f"supported; these are: {', '.join(kind.name for kind in TYPES.values())}"
+            )
+        if shape[-1] % TYPES[code].block_weights:
+            raise ValueError(
+                f"{self.path} is damaged: the rows of {self.within} hold {shape[-1]} weights, "
+                f"which are no whole blocks of {TYPES[code].name}"
+            )
+        return shape, TYPES[code], self.number(_U64)
+
+
+def _parse(cursor: _Cursor) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
+    path, version = cursor.path, cursor.number(_U32)
+    if version and version % 2**24 == 0:
+        raise ValueError(f"{path} is a big-endian GGUF file, which is not supported")
+    if version not in VERSIONS:
+        raise ValueError(f"{path} is in GGUF version {version}; versions 2 and 3 are supported")
+    tensor_count, key_count = cursor.numbers(_U64, 2)
+    cursor.require(_LENGTH.size * (tensor_count + key_count))
+    if max(tensor_count, key_count) > MOST_ENTRIES:
+        raise ValueError(f"{path} is over the limit of {MOST_ENTRIES:,} tensors or metadata keys")
+
+    metadata: dict[str, Any] = {}
+    for _ in range(key_count):
+        key = cursor.name(metadata)
+        metadata[key] = cursor.value()
+    listed: dict[str, tuple[Shape, TensorType, int]] = {}
+    for _ in range(tensor_count):
+        name = cursor.name(listed)
+        listed[name] = cursor.tensor()
+
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
+        raise ValueError(f"{path}: general.alignment must be a power of two")
+    start = cursor.at + -cursor.at % alignment
+    return metadata, {
+        name: GgufTensor(cursor.file, name, shape, kind, start + offset)
+        for name, (shape, kind, offset) in listed.items()
+    }
+
+
+def read_header(file: PinnedFile) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
+    """The metadata, and the tensors, each of which has bytes of its own within the file."""
+    path, size = file.path, file.size
+    if file.read(0, min(len(GGUF_MAGIC), size)) != GGUF_MAGIC:
+        raise ValueError(f"{path} is not a GGUF file: it does not begin with GGUF")
+    metadata, tensors = _parse(_Cursor(file))
+    in_order = sorted(tensors.values(), key=lambda tensor: tensor.offset)
+    for tensor in in_order:
+        if tensor.end > size:
+            raise ValueError(
+                f"{path} is truncated or damaged: {tensor.name} claims to end at byte "
+                f"{tensor.end:,}, and the file has {size:,}"
+            )
+    for first, second in pairwise(in_order):
+        if first.end > second.offset:
+            raise ValueError(f"{path} is damaged: {first.name} and {second.name} overlap")
+    return metadata, tensors

@@ -1,0 +1,96 @@
+"""A base with a LoRA adapter, as one checkpoint."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from tensorproof import kernels as tp
+from tensorproof.lazy import cached_property
+from tensorproof.models.formats.checkpoint import ChatTemplate, Checkpoint
+from tensorproof.models.formats.folder import (
+    GENERATION_FILE,
+    DeferredTemplate,
+    generation_ids,
+    hold_companions,
+)
+from tensorproof.models.formats.source import CONFIG_FILE, Source, read_json_object
+from tensorproof.models.formats.tokenizer_files import read_special_tokens
+from tensorproof.models.gpt import GPT
+from tensorproof.models.lora.adapter import Adapter, fused
+from tensorproof.models.lora.tokenizer_overlay import (
+    adapter_template,
+    adapter_tokenizer,
+    copy_adapter_companions,
+)
+from tensorproof.models.weights import Weight
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+
+class AdaptedCheckpoint(Checkpoint):
+    """What the adapter was saved with, of tokenizer, template and end tokens, wins."""
+
+    def __init__(self, base: Checkpoint, source: Source) -> None:
+        self.base, self.adapter = base, Adapter(source, base)
+        hold_companions(source)
+        self.name, self.config, self.family = base.name, base.config, base.family
+        self._shares_folder = source in base.sources
+        self.sources = base.sources if self._shares_folder else (*base.sources, source)
+        self._template = DeferredTemplate()
+        self.bos, self.eos = base.bos, base.eos
+        if not self._shares_folder:
+            self.bos, self.eos = generation_ids(source, base.bos, base.eos)
+            # Trainers teach a base a new end of turn, and write it down only in the tokenizer.
+            if (end := read_special_tokens(source).get("eos_token")) and self._tokenizer:
+                token = self._tokenizer.token_to_id(end)
+                if token is not None and token not in self.eos:
+                    self.eos = (token, *self.eos)
+
+    @cached_property
+    def _tokenizer(self) -> "Tokenizer | None":
+        if self._shares_folder:
+            return self.base.tokenizer()
+        return adapter_tokenizer(self.adapter.source, self.base)
+
+    def require_bare(self) -> NoReturn:
+        raise ValueError(
+            f"{self.name} holds an adapter beside its weights; first merge the two, with "
+            f"`tensorproof merge {self.name} {self.adapter.name} --out DIR`"
+        )
+
+    def read(self, parameter: str, device: str, dtype: tp.DType | None) -> Weight:
+        self.require_bare()
+
+    def load(self, device: str, dtype: tp.DType | None, compute: tp.DType | None) -> GPT:
+        """The factors have the activations' dtype, whatever the base's weights have."""
+        adapter, wide = self.adapter, tp.float64 if dtype is tp.float64 else tp.float32
+        factors = {module: adapter.factors(module, device, wide) for module in adapter.adapted}
+        gpt = self.base.load(device, dtype, compute)
+        gpt.parameters = {**gpt.parameters, **fused(adapter.modules, factors)}
+        return gpt
+
+    def tokenizer(self) -> "Tokenizer | None":
+        return self._tokenizer
+
+    def chat_template(self) -> ChatTemplate | None:
+        if self._shares_folder:
+            return self.base.chat_template()
+        return self._template.get(lambda: adapter_template(self.adapter.source, self.base))
+
+    def close(self) -> None:
+        self.base.close()
+        self.adapter.close()
+
+    def write_companions(self, folder: Path) -> None:
+        """Put what the adapter brings in place of the base's own, which `folder` holds."""
+        if self._shares_folder:
+            return
+        copy_adapter_companions(self.adapter.source, self.base, folder)
+        if (self.bos, self.eos) == (self.base.bos, self.base.eos):
+            return
+        eos = self.eos[0] if len(self.eos) == 1 else list(self.eos) or None
+        ids = {"bos_token_id": next(iter(self.bos), None), "eos_token_id": eos}
+        for path in (folder / CONFIG_FILE, folder / GENERATION_FILE):
+            values = read_json_object(path) if path.exists() else {}
+            path.write_text(json.dumps(values | ids, indent=2) + "\n")

@@ -1,0 +1,1 @@
+"""Writing a checkpoint again, quantized or in another dtype."""

@@ -1,0 +1,143 @@
+"""Text to token ids and back."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tensorproof.models.text import pieces
+from tensorproof.models.text.alphabet import check_characters, named_failures
+from tensorproof.models.text.alphabet import no_token_for as no_token_for
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding, Tokenizer
+
+TOKENIZER_FILE = "tokenizer.json"
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+# For a prompt, a conversation or a text to score, whose ids are held as a list.
+MOST_CHARACTERS = 2**24
+
+
+def read_text(path: Path | str, descriptor: int | None = None) -> str:
+    """A user's text file, without its byte order mark and with "\\n" for each line ending.
+
+    If it is already open as `descriptor`, `path` only names it.
+    """
+    try:
+        source = path if descriptor is None else descriptor
+        with open(source, encoding="utf-8-sig", closefd=descriptor is None) as file:
+            text = file.read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path} is not UTF-8 text (see line {line}); save it as UTF-8") from error
+    except OSError as error:
+        raise type(error)(f"cannot read {path}: {error.strerror}") from error
+    if "\0" in text:  # as every other byte of UTF-16 is
+        raise ValueError(f"{path} is not UTF-8 text (it holds zero bytes); save it as UTF-8")
+    return text
+
+
+def lines_of(text: str) -> Iterator[str]:
+    """Those that are not blank, without the space around them."""
+    return filter(None, (line[0].strip() for line in re.finditer(".+", text)))
+
+
+def check_text(text: object, what: str) -> None:
+    if not isinstance(text, str):
+        raise TypeError(f"{what} must be a str, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{what} is not valid UTF-8 at character {error.start}") from error
+
+
+def encode(
+    tokenizer: "Tokenizer", text: str, what: str = "the prompt", add_special_tokens: bool = True
+) -> list[int]:
+    check_text(text, what)
+    if len(text) <= pieces.PIECE:
+        ids: list[int] = encoding_of(tokenizer, text, add_special_tokens).ids
+        return ids
+    before, after = pieces.frame_of(tokenizer) if add_special_tokens else ([], [])
+    return [*before, *chain.from_iterable(pieces.id_runs(tokenizer, text)), *after]
+
+
+def check_size(characters: int, what: str) -> None:
+    if characters > MOST_CHARACTERS:
+        raise ValueError(f"{what} has {characters:,} characters; the limit is {MOST_CHARACTERS:,}")
+
+
+def check_ids(ids: Sequence[int], vocabulary: int) -> None:
+    if max(ids, default=0) >= vocabulary:
+        raise ValueError(
+            f"the tokenizer gave the id {max(ids)}, but the model has only {vocabulary} tokens"
+        )
+
+
+def encoding_of(tokenizer: "Tokenizer", text: str, add_special_tokens: bool = True) -> "Encoding":
+    """Of the whole text at once. Raises for a character that the tokenizer has no token for."""
+    check_characters(tokenizer, text)
+    with named_failures(tokenizer, text):
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+
+class Detokenizer:
+    """Turns tokens into text as they arrive, and holds back a character that is not yet whole."""
+
+    def __init__(self, tokenizer: "Tokenizer", prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        # Some tokenizers spell a token differently at the start of a text, so each is decoded
+        # after the ones before it. They must begin with a whole character, of four tokens at most:
+        # one stray byte makes a decoder that falls back on bytes replace its neighbours too.
+        tails = [list(prompt[-count:]) for count in range(4, 8)]
+        whole = (tail for tail in tails if not tokenizer.decode(tail).startswith(REPLACEMENT))
+        self._before = next(whole, tails[0])
+        self._held: list[int] = []
+
+    def _held_text(self) -> str:
+        known = len(self._tokenizer.decode(self._before))
+        text: str = self._tokenizer.decode(self._before + self._held)
+        return text[known:]
+
+    def push(self, token: int) -> str:
+        self._held.append(token)
+        text = self._held_text()
+        if not text or text.endswith(REPLACEMENT):
+            return ""
+        self._before, self._held = self._held, []
+        return text
+
+    def finish(self) -> str:
+        """The text still held, less a last character that was cut short."""
+        text = self._held_text()
+        by_byte = getattr(self._tokenizer.model, "byte_fallback", False)  # as many as the bytes
+        text = text.rstrip(REPLACEMENT) if by_byte else text.removesuffix(REPLACEMENT)
+        self._held = []
+        return text
+
+
+class StopStrings:
+    """Passes text on as far as the first stop string, and holds back what may begin one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.found = False
+        self._stops = stops
+        self._held = ""
+
+    def push(self, piece: str) -> str:
+        text, self._held = self._held + piece, ""
+        # The one that ends first, so that the result does not depend on where the pieces break.
+        places = [(text.find(s) + len(s), text.find(s)) for s in self._stops if s in text]
+        if places:
+            self.found = True
+            return text[: min(places)[1]]
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                self._held = text[start:]
+                return text[:start]
+        return text
+
+    def finish(self) -> str:
+        text, self._held = self._held, ""
+        return text

@@ -1,0 +1,1 @@
+"""Where a model's numbers grow too large, or part from those of a reference run."""
