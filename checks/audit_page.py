@@ -30,7 +30,7 @@ def page(report: dict[str, Any], hardware: str) -> Iterator[str]:
     versions = {name: facts[name] for name in (library, "numpy", "ml_dtypes", "python")}
     counts = ", ".join(f"{summary[s]:,} `{s}`" for s in ("pass", *HEADINGS) if summary[s])
     command = f"tensorproof audit {library} --device {report['device']}"
-    yield f"# Findings for {NAMES[library]}\n"
+    yield f"# Findings for {NAMES.get(library, library)}\n"
     yield f"```sh\n{command} --scripts findings/\n{command} --case CASE\n```\n"
     yield "| | |\n|---|---|"
     yield f"| Versions | {', '.join(f'{name} {number}' for name, number in versions.items())} |"

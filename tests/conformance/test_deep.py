@@ -38,12 +38,8 @@ def conform(*arguments):
 def test_a_short_fuzz_is_clean(device):
     results = fuzzed(partial(DeviceSubject, device, 2), rounds=6)
 
-    assert {result.cell.op for result in results} == set(fuzzing.GENERATORS)
+    assert {result.cell.op for result in results} == set(CONTRACTS)
     assert [result.failures[0] for result in results if result.status != "pass"] == []
-
-
-def test_only_the_making_of_a_key_is_not_fuzzed():
-    assert set(CONTRACTS) - set(fuzzing.GENERATORS) <= {"random.key"}
 
 
 @pytest.mark.parametrize(

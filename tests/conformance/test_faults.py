@@ -8,11 +8,11 @@ from conformance.faults import FAULTS, flushes_subnormals
 from conformance.subjects import ArrayKernel, judge, sound
 from numpy.lib.stride_tricks import as_strided
 
-from tensorproof.conformance.contracts import functions
+from tensorproof.conformance.contracts import activations, functions
 from tensorproof.conformance.matrix.device import DeviceSubject
 from tensorproof.kernels.devices import working_devices
 
-FUNCTIONS = [contract.op for contract in functions.CONTRACTS]
+FUNCTIONS = [c.op for c in (*functions.CONTRACTS, *activations.CONTRACTS) if c.pointwise]
 COMPOSITES = ["softmax", "log_softmax", "logsumexp", "rms_norm", "layer_norm", "rope", "attention"]
 OTHER_BOUNDED = ["add", "divide", "pow", "sum", "mean", "var", "matmul", "random.normal"]
 

@@ -131,11 +131,6 @@ def span(start: int | None = None, stop: int | None = None, step: int | None = N
     return ":".join("" if part is None else str(part) for part in parts)
 
 
-def reduced_axes(x: Name, axis: int | Shape | None) -> Shape:
-    named = range(x.ndim) if axis is None else (axis,) if isinstance(axis, int) else axis
-    return tuple(sorted(a + x.ndim if a < 0 else a for a in named))
-
-
 def unary(prefix: str, *ops: str, **renamed: str) -> dict[str, Spelling]:
     def spelling(name: str) -> Spelling:
         return lambda x: f"{prefix}.{name}({x!r})"

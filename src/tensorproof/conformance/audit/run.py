@@ -22,17 +22,15 @@ from tensorproof.conformance.workers.runner import Depth, Target, host_environme
 from tensorproof.conformance.workers.worker import Setup
 
 _SECONDS_TO_SHRINK_CRASHES = 10.0
-# These take their arguments in a form of our own, so no library lacks anything in having none.
-_OUR_OWN = ("adamw", "quantized_matmul", "quantized_select")
 
 
 def auditable(jobs: Sequence[Job]) -> list[Job]:
     """The jobs that another library can be held to. If there is none, that is a ValueError."""
-    ours = {op for op in CONTRACTS if op in _OUR_OWN or op.endswith("_backward")}
-    kept = [job for job in jobs if job.cell.op not in ours and job.cell.check != GRADIENT]
+    kept = [job for job in jobs if CONTRACTS[job.cell.op].audited and job.cell.check != GRADIENT]
     if not kept:
+        ours = (op for op, c in CONTRACTS.items() if not (c.audited or op.endswith("_backward")))
         raise ValueError(
-            f"an audit leaves out the gradient check, the backward ops, {', '.join(_OUR_OWN)}"
+            f"an audit leaves out the gradient check, the backward ops, {', '.join(ours)}"
         )
     return kept
 

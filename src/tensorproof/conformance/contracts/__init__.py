@@ -1,21 +1,19 @@
-"""Every op's contract: its dtypes, its reference, its bound and its cases.
+"""Every op's contract: its dtypes, reference, bound, cases, gradient and fuzzing.
 
 Nothing here imports the op set or a back end, so a reference cannot share a fault with what it
 judges, and narrowing an op cannot shrink the matrix.
 """
 
-from dataclasses import replace
-
 from tensorproof.conformance.contracts import (
+    activations,
     attention,
-    backward,
-    backward_attention,
-    backward_norms,
     casts,
     creation,
+    cross_entropy,
     elementwise,
     functions,
     indexing,
+    logic,
     matmul,
     movement,
     norms,
@@ -24,10 +22,10 @@ from tensorproof.conformance.contracts import (
     quantized,
     random,
     reductions,
+    rope,
     softmax,
 )
-from tensorproof.conformance.contracts.common.cases import Contract
-from tensorproof.conformance.contracts.gradients import GRADIENTS
+from tensorproof.conformance.contracts.common.contract import Contract
 
 _FAMILIES = (
     creation,
@@ -35,23 +33,22 @@ _FAMILIES = (
     indexing,
     casts,
     elementwise,
+    logic,
     functions,
+    activations,
     reductions,
     order,
     matmul,
     quantized,
     softmax,
+    cross_entropy,
     norms,
+    rope,
     attention,
     random,
-    backward,
-    backward_norms,
-    backward_attention,
     optimizer,
 )
 
 CONTRACTS: dict[str, Contract] = {
-    contract.op: replace(contract, gradient=GRADIENTS.get(contract.op))
-    for family in _FAMILIES
-    for contract in family.CONTRACTS
+    contract.op: contract for family in _FAMILIES for contract in family.CONTRACTS
 }

@@ -2,17 +2,23 @@
 
 from math import nextafter
 
-from tensorproof.conformance.contracts.common.bounds import Exact
+from tensorproof.conformance.contracts.common.bounds import (
+    Exact,
+)
 from tensorproof.conformance.contracts.common.cases import (
+    Case,
     Cases,
     Cell,
-    Contract,
     Input,
     Variant,
     case,
-    checks,
     given,
     in_layouts,
+)
+from tensorproof.conformance.contracts.common.contract import (
+    Contract,
+    Gradient,
+    checks,
 )
 from tensorproof.conformance.contracts.common.data import (
     FEW_SIZES,
@@ -25,7 +31,16 @@ from tensorproof.conformance.contracts.common.data import (
     normal,
     specials,
 )
-from tensorproof.conformance.contracts.common.dtypes import ALL, FLOATS, FORMATS, convert, limits
+from tensorproof.conformance.contracts.common.draft import (
+    Draft,
+)
+from tensorproof.conformance.contracts.common.dtypes import (
+    ALL,
+    FLOATS,
+    FORMATS,
+    convert,
+    limits,
+)
 
 _LARGE_PAIRS = {
     ("float32", "float16"),
@@ -120,6 +135,14 @@ def _errors(cell: Cell) -> Cases:
     yield case("unknown-dtype", _everyday(cell, (3,)), f"{_target(cell)}x").raises(TypeError)
 
 
+def _gradient_cases(cell: Cell) -> Cases:
+    yield case("67", Input(cell.dtype, (67,)), cell.to_dtype)
+
+
+def _fuzz(draft: Draft) -> Case:
+    return case("", draft.tensor("x", draft.shape()[0]), _target(draft.cell))
+
+
 CONTRACTS = (
     Contract(
         "cast",
@@ -127,6 +150,8 @@ CONTRACTS = (
         lambda x, dtype: Exact(convert(x, dtype)),
         checks(_values, _contiguity, _overflow, _special, _errors),
         lambda dtype: [Variant(to_dtype=target) for target in ALL],
+        fuzz=_fuzz,
+        gradient=Gradient(_gradient_cases, is_linear=True),
         pointwise=True,
     ),
 )

@@ -5,14 +5,29 @@ from math import ceil
 
 import numpy as np
 
-from tensorproof.conformance.contracts.common.bounds import Exact
-from tensorproof.conformance.contracts.common.cases import Cases, Cell, Contract, case, label
+from tensorproof.conformance.contracts.common.bounds import (
+    Exact,
+)
+from tensorproof.conformance.contracts.common.cases import (
+    Case,
+    Cases,
+    Cell,
+    case,
+    label,
+)
+from tensorproof.conformance.contracts.common.contract import (
+    Contract,
+)
 from tensorproof.conformance.contracts.common.data import (
     FEW_SIZES,
     LARGE,
     RANK_5,
     extremes,
     specials,
+)
+from tensorproof.conformance.contracts.common.draft import (
+    STEPS,
+    Draft,
 )
 from tensorproof.conformance.contracts.common.dtypes import (
     ALL,
@@ -126,9 +141,34 @@ _FILL_CHECKS = {
     "errors": _fill_errors,
 }
 
+
+def _fuzz_filled(draft: Draft) -> Case:
+    value = (draft.scalar("value"),) if draft.cell.op == "full" else ()
+    return case("", draft.shape()[0], *value, dtype=draft.cell.dtype)
+
+
+def _fuzz_arange(draft: Draft) -> Case:
+    dtype, (count,) = draft.cell.dtype, draft.choose.sizes("count")
+    step: float = STEPS[draft.choose.pick("step", list(STEPS))]
+    if dtype in FLOATS:
+        step *= 0.1 if draft.choose.flag("tenths", 0.5) else 1
+        start = draft.choose.number("start", 0, 10**6) / -8
+        return case("", start, start + count * step, step, dtype=dtype)
+    least, greatest = limits(dtype)
+    count = min(count, (greatest - least) // abs(int(step)))
+    span = count * abs(step)
+    low = least + draft.choose.number("start", 0, int(greatest - least - span))
+    ends = (low, low + span) if step > 0 else (low + span, low)
+    return case("", *ends, step, dtype=dtype)
+
+
 CONTRACTS = (
-    Contract("zeros", ALL, lambda shape, dtype: _full(shape, 0, dtype), _FILL_CHECKS),
-    Contract("ones", ALL, lambda shape, dtype: _full(shape, 1, dtype), _FILL_CHECKS),
+    Contract(
+        "zeros", ALL, lambda shape, dtype: _full(shape, 0, dtype), _FILL_CHECKS, fuzz=_fuzz_filled
+    ),
+    Contract(
+        "ones", ALL, lambda shape, dtype: _full(shape, 1, dtype), _FILL_CHECKS, fuzz=_fuzz_filled
+    ),
     Contract(
         "full",
         ALL,
@@ -139,6 +179,7 @@ CONTRACTS = (
             "special": _filled_with(specials),
             "errors": _fill_errors,
         },
+        fuzz=_fuzz_filled,
     ),
     Contract(
         "arange",
@@ -150,5 +191,6 @@ CONTRACTS = (
             "special": _arange_special,
             "errors": _arange_errors,
         },
+        fuzz=_fuzz_arange,
     ),
 )

@@ -7,18 +7,27 @@ from typing import Any
 
 import numpy as np
 
-from tensorproof.conformance.contracts.common.bounds import Bounded, K, unit
+from tensorproof.conformance.contracts.common.bounds import (
+    Bounded,
+    K,
+    unit,
+)
 from tensorproof.conformance.contracts.common.cases import (
     Case,
     Cases,
     Cell,
-    Contract,
     Input,
     case,
-    checks,
     given,
     in_layouts,
     other_dtypes,
+)
+from tensorproof.conformance.contracts.common.contract import (
+    Cancellation,
+    Contract,
+    Fuzzer,
+    Gradient,
+    checks,
 )
 from tensorproof.conformance.contracts.common.data import (
     LARGE,
@@ -38,86 +47,49 @@ from tensorproof.conformance.contracts.common.dtypes import (
     FORMATS,
     Array,
     Shape,
-    accumulator,
     name_of,
     wide,
 )
+from tensorproof.conformance.contracts.common.pointwise import (
+    GRADIENT_K,
+    POSITIVE,
+    fuzz_unary,
+    unary_gradient_cases,
+)
 
-_TANH_SCALE = math.sqrt(2 / math.pi)
-_TANH_CUBIC = 0.044715
 
-
-def _bounded(op: str, x: Array, value: Any, sensitivity: Any, absolute: Any = 0.0) -> Bounded:
+def within(k: int, x: Array, value: Any, sensitivity: Any, absolute: Any = 0.0) -> Bounded:
     """`sensitivity` is u_acc * x * f'(x). Where that is 0 * inf the function is flat."""
     dtype = name_of(x)
     moved = np.nan_to_num(np.abs(sensitivity), posinf=0)
-    error = K[op] * unit(dtype) * np.abs(value) + moved + absolute
+    error = k * unit(dtype) * np.abs(value) + moved + absolute
     return Bounded(np.asarray(value), dtype, lambda c: error)
 
 
-def _nudge(x: Array) -> Array:
+def nudge(x: Array) -> Array:
     """u_acc * x: one rounding of the argument. Scaling first keeps float64 from overflowing."""
     return unit(name_of(x)) * wide(x)
 
 
 def _plain(
-    op: str, function: Callable[[Array], Any], slope: Callable[[Array, Array], Any]
+    k: int, function: Callable[[Array], Any], derivative: Callable[[Array, Array], Any]
 ) -> Callable[[Array], Bounded]:
     def reference(x: Array) -> Bounded:
         value = function(wide(x))
-        return _bounded(op, x, value, _nudge(x) * slope(wide(x), value))
+        return within(k, x, value, nudge(x) * derivative(wide(x), value))
 
     return reference
 
 
 def _wave(
-    op: str, function: Callable[[Array], Any], slope: Callable[[Array], Any]
+    k: int, function: Callable[[Array], Any], derivative: Callable[[Array], Any]
 ) -> Callable[[Array], Bounded]:
     # However large the argument, the result lies in [-1, 1].
-    return lambda x: _bounded(op, x, function(wide(x)), np.clip(_nudge(x) * slope(wide(x)), -2, 2))
+    return lambda x: within(k, x, function(wide(x)), np.clip(nudge(x) * derivative(wide(x)), -2, 2))
 
 
-def _each(function: Callable[[float], float], x: Array) -> Array:
+def each(function: Callable[[float], float], x: Array) -> Array:
     return np.fromiter(map(function, np.ravel(x).tolist()), np.float64).reshape(np.shape(x))
-
-
-def _logistic(x: Any) -> Array:
-    small = np.exp(-np.abs(x))
-    return np.asarray(np.where(x >= 0, 1, small) / (1 + small))
-
-
-def _tail(x: Array) -> float:
-    """Below this, 1 / (1 + exp(-x)) may be zero, since exp(-x) leaves the accumulator's range."""
-    return FORMATS[accumulator(name_of(x))].smallest_normal
-
-
-def _gated(x: Array, gate: Array) -> Array:
-    return np.where(x == -np.inf, 0.0, x * gate)
-
-
-def _sigmoid(x: Array) -> Bounded:
-    gate = _logistic(wide(x))
-    return _bounded("sigmoid", x, gate, _nudge(x) * gate * _logistic(-wide(x)), _tail(x))
-
-
-def _silu(x: Array) -> Bounded:
-    z = wide(x)
-    gate = _logistic(z)
-    slope = gate * (1 + z * _logistic(-z))
-    return _bounded("silu", x, _gated(z, gate), _nudge(x) * slope, np.clip(-z, 0, 800) * _tail(x))
-
-
-def _gelu(x: Array, approximate: bool = False) -> Bounded:
-    z = wide(x)
-    if approximate:
-        gate = _logistic(2 * _TANH_SCALE * (z + _TANH_CUBIC * z * z * z))
-        density = gate * (1 - gate) * 2 * _TANH_SCALE * (1 + 3 * _TANH_CUBIC * z * z)
-    else:
-        gate = _each(math.erfc, -z / math.sqrt(2)) / 2
-        density = np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
-    # For negative x, 1 + erf cancels and leaves the error of a value near 1, until erf is -1.
-    cancellation = K["gelu"] * unit(name_of(x)) * np.clip(-z, 0, 10) / 2
-    return _bounded("gelu", x, _gated(z, gate), _nudge(x) * (gate + z * density), cancellation)
 
 
 def _small(rng: np.random.Generator, shape: Shape, dtype: str) -> Array:
@@ -181,29 +153,65 @@ class _Function:
             yield case(refused, Input(refused, (3,))).raises(TypeError)
 
 
-def _contract(op: str, reference: Callable[..., Bounded], fill: Fill) -> Contract:
+def function_contract(
+    op: str,
+    reference: Callable[..., Bounded],
+    fill: Fill,
+    gradient: Gradient,
+    fuzz: Fuzzer = fuzz_unary,
+) -> Contract:
     cases = _Function(fill)
     all_checks = checks(cases.values, cases.contiguity, cases.overflow, cases.special, cases.errors)
-    return Contract(op, FLOATS, reference, all_checks, pointwise=True)
+    return Contract(op, FLOATS, reference, all_checks, fuzz=fuzz, gradient=gradient, pointwise=True)
 
 
-def _erf_slope(x: Array, value: Array) -> Any:
+def _erf_derivative(x: Array, value: Array) -> Any:
     return 2 / math.sqrt(math.pi) * np.exp(-x * x)
 
 
+def from_the_result(result: Callable[[Array], Any]) -> Cancellation:
+    """A slope may be taken as 1 - y * y or y - y * y, which leave the error of y * y."""
+
+    def cancellation(g: Array, x: Array) -> Any:
+        return [
+            (x, lambda c: GRADIENT_K * unit(name_of(x)) * np.abs(wide(g)) * result(wide(x)) ** 2)
+        ]
+
+    return cancellation
+
+
+def function_gradient(fill: Fill, cancellation: Cancellation = lambda g, x: ()) -> Gradient:
+    return Gradient(unary_gradient_cases(fill), GRADIENT_K, cancellation=cancellation)
+
+
+_EVERYWHERE, _ABOVE_ZERO = function_gradient(normal(1.5)), function_gradient(POSITIVE)
+
+
 CONTRACTS = (
-    _contract("exp", _plain("exp", np.exp, lambda x, f: f), normal(2)),
-    _contract("log", _plain("log", np.log, lambda x, f: 1 / x), _positive),
-    _contract("log1p", _plain("log1p", np.log1p, lambda x, f: 1 / (1 + x)), uniform(-0.99, 4)),
-    _contract("sqrt", _plain("sqrt", np.sqrt, lambda x, f: 0.5 / f), _positive),
-    _contract(
-        "rsqrt", _plain("rsqrt", lambda x: 1 / np.sqrt(x), lambda x, f: 0.5 * f / x), _positive
+    function_contract("exp", _plain(K["exp"], np.exp, lambda x, f: f), normal(2), _EVERYWHERE),
+    function_contract("log", _plain(K["log"], np.log, lambda x, f: 1 / x), _positive, _ABOVE_ZERO),
+    function_contract(
+        "log1p",
+        _plain(8, np.log1p, lambda x, f: 1 / (1 + x)),
+        uniform(-0.99, 4),
+        function_gradient(uniform(-0.75, 4)),
     ),
-    _contract("sin", _wave("sin", np.sin, np.cos), normal(3)),
-    _contract("cos", _wave("cos", np.cos, np.sin), normal(3)),
-    _contract("tanh", _plain("tanh", np.tanh, lambda x, f: 1 - f * f), normal(2)),
-    _contract("erf", _plain("erf", lambda x: _each(math.erf, x), _erf_slope), normal(1.5)),
-    _contract("sigmoid", _sigmoid, normal(3)),
-    _contract("silu", _silu, normal(3)),
-    _contract("gelu", _gelu, normal(2)),
+    function_contract("sqrt", _plain(2, np.sqrt, lambda x, f: 0.5 / f), _positive, _ABOVE_ZERO),
+    function_contract(
+        "rsqrt",
+        _plain(4, lambda x: 1 / np.sqrt(x), lambda x, f: 0.5 * f / x),
+        _positive,
+        _ABOVE_ZERO,
+    ),
+    function_contract("sin", _wave(8, np.sin, np.cos), normal(3), _EVERYWHERE),
+    function_contract("cos", _wave(8, np.cos, np.sin), normal(3), _EVERYWHERE),
+    function_contract(
+        "tanh",
+        _plain(8, np.tanh, lambda x, f: 1 - f * f),
+        normal(2),
+        function_gradient(normal(2), from_the_result(np.tanh)),
+    ),
+    function_contract(
+        "erf", _plain(8, lambda x: each(math.erf, x), _erf_derivative), normal(1.5), _EVERYWHERE
+    ),
 )

@@ -1,22 +1,39 @@
-"""index_select, take_along_axis and index_add, for every pair of dtype and index dtype."""
+"""index_select and its backward op, take_along_axis and index_add, for every index dtype."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from math import prod
 
 import numpy as np
+from numpy.random import Generator
 
-from tensorproof.conformance.contracts.common.bounds import Bounded, Exact, Expected, unit
+from tensorproof.conformance.contracts.common import values
+from tensorproof.conformance.contracts.common.backward import (
+    every_index,
+    fuzz_backward,
+    stray_indices,
+)
+from tensorproof.conformance.contracts.common.bounds import (
+    Bounded,
+    Exact,
+    Expected,
+    unit,
+)
 from tensorproof.conformance.contracts.common.cases import (
+    MANY,
     Case,
     Cases,
     Cell,
-    Contract,
     Input,
-    Variant,
     case,
-    checks,
     given,
     in_layouts,
     neighbour,
+)
+from tensorproof.conformance.contracts.common.contract import (
+    Contract,
+    Gradient,
+    checks,
 )
 from tensorproof.conformance.contracts.common.data import (
     FEW_SIZES,
@@ -34,10 +51,14 @@ from tensorproof.conformance.contracts.common.data import (
     specials,
     sprinkled,
 )
+from tensorproof.conformance.contracts.common.draft import (
+    MOST_AXES,
+    Draft,
+    resized,
+)
 from tensorproof.conformance.contracts.common.dtypes import (
     ALL,
     FLOATS,
-    INTEGERS,
     NUMERIC,
     SIGNED,
     Array,
@@ -183,13 +204,143 @@ def _errors(cell: Cell) -> Cases:
         yield case("bool", Input("bool", (5, 3)), picks, Input("bool", (2, 3))).raises(TypeError)
 
 
+def _gradient_cases(cell: Cell) -> Cases:
+    """Each index comes more than once, and the last entry is never taken."""
+    calls: dict[str, tuple[Shape, Shape, int]] = {"middle": ((2, 4, 2), (5,), 1)}
+    if cell.index_dtype == "int64":
+        calls |= {"rows": ((4, 3), (2, 3), 0), "no-picks": ((2, 3), (0,), -1)}
+        calls |= {} if cell.op == "index_add" else {"many": ((3,), (MANY,), 0)}
+    for name, (shape, picks, axis) in calls.items():
+        before, after = shape[:axis], shape[axis:][1:]
+        values = [Input(cell.dtype, (*before, *picks, *after))] * (cell.op == "index_add")
+        if cell.op == "take_along_axis":
+            picks = (*before, prod(picks), *(1 for _ in after))
+        index = Input(str(cell.index_dtype), picks, integers(0, shape[axis] - 2))
+        yield case(name, Input(cell.dtype, shape), index, *values, axis=axis)
+    if cell.op == "take_along_axis" and cell.index_dtype == "int64":
+        index = Input("int64", (3, 2), integers(0, 3))
+        yield case("shared-row", Input(cell.dtype, (1, 4)), index)
+
+
+def _fuzz(draft: Draft) -> Case:
+    op, dtype, index_dtype = draft.cell.op, draft.cell.dtype, str(draft.cell.index_dtype)
+    shape, (count,) = draft.shape("picks", ranks=range(1, MOST_AXES), least=1)
+    axis = draft.axis(len(shape))
+    size = shape[axis]
+    if op == "take_along_axis":
+        others = draft.narrowed("index", shape, keep_rank=True)
+        picks = resized(others, axis, count)
+    else:
+        forms = {"vector": (count,), "scalar": (), "matrix": (2, count // 2)}
+        picks = forms[draft.choose.pick("form", list(forms), 0.4)]
+    kinds = values.summable(dtype) if op == "index_add" else None
+    x = draft.tensor("x", shape, kinds)
+    index = draft.tensor("index", picks, values.positions(size), index_dtype)
+    added = [draft.tensor("y", resized(shape, axis, *picks), kinds)] if op == "index_add" else []
+    stray = _stray(draft, index_dtype, size) if prod(picks) else None
+    if stray is None:
+        return draft.bounded(case("", x, index, *added, axis=axis), count + 1)
+    return case("", x, _ending_in(index, stray), *added, axis=axis).raises(IndexError, stray)
+
+
+def _stray(draft: Draft, dtype: str, size: int) -> int | None:
+    """Now and then an index outside the axis, if the dtype has one."""
+    least, greatest = limits(dtype)
+    strays = {"next": size, "greatest": greatest} if size <= greatest else {}
+    strays |= {"minus-one": -1, "least": least} if dtype in SIGNED else {}
+    return strays.get(draft.choose.pick("stray", ("none", *strays), 0.05))
+
+
+def _ending_in(index: Input, value: int) -> Input:
+    def fill(rng: Generator, shape: Shape, dtype: str) -> Array:
+        array = index.fill(rng, shape, dtype)
+        array.flat[-1] = value
+        return array
+
+    return replace(index, fill=fill)
+
+
+def _index_select_backward(gradient: Array, index: Array, length: int, axis: int = 0) -> Expected:
+    axis %= gradient.ndim - index.ndim + 1
+    shape = (*gradient.shape[:axis], length, *gradient.shape[axis + index.ndim :])
+    return _index_add(np.zeros(shape, gradient.dtype), index, gradient, axis)
+
+
+def _backward_call(
+    cell: Cell,
+    name: object,
+    table: Shape,
+    picks: Shape,
+    axis: int = 0,
+    fill: Fill = noise,
+    index_fill: Fill | None = None,
+) -> Case:
+    shape = (*table[:axis], *picks, *table[axis:][1:])
+    index = Input(str(cell.index_dtype), picks, index_fill or integers(0, table[axis] - 1))
+    return case(name, Input(cell.dtype, shape, fill), index, table[axis], axis=axis)
+
+
+def _backward_values(cell: Cell) -> Cases:
+    yield _backward_call(cell, "rows", (40, 67), (3, 19))
+    if cell.index_dtype == "int64":
+        yield _backward_call(cell, "columns", (7, 129), (33,), -1)
+        yield _backward_call(cell, "middle", (3, 11, 5), (2, 7), 1)
+        yield _backward_call(cell, "scalar-index", (9, 5), ())
+        yield _backward_call(cell, "large", (65, 131), (259,))
+        # 16-bit running totals stop growing at 256 or 2,048.
+        yield _backward_call(cell, "ones", (2,), (5000,), fill=constant(1)).exact()
+
+
+def _backward_contiguity(cell: Cell) -> Cases:
+    laid = [*in_layouts(_backward_call(cell, "rows", (9, 19), (7,)))]
+    yield from laid if cell.index_dtype == "int64" else laid[-1:]
+
+
+def _backward_overflow(cell: Cell) -> Cases:
+    top = min(limits(str(cell.index_dtype))[1], 300)
+    heavy, high = among((60000.0, -60000.0, 300.0)), among((top, top // 2 + 1, 0))
+    yield _backward_call(cell, "top-bit", (top + 1, 5), (19,), 0, heavy, high)
+
+
+def _backward_special(cell: Cell) -> Cases:
+    yield _backward_call(
+        cell, "specials", (23, 5), (31,), 0, sprinkled(noise, specials(cell.dtype), 0.5)
+    )
+    if cell.index_dtype == "int64":
+        yield _backward_call(cell, "no-picks", (4, 3), (0,))
+        yield _backward_call(cell, "empty-rows", (4, 0), (3,))
+
+
+def _backward_errors(cell: Cell) -> Cases:
+    yield from stray_indices(
+        cell, lambda name, fill: _backward_call(cell, name, (5, 3), (7,), index_fill=fill)
+    )
+    gradient, index, _ = _backward_call(cell, "sound", (5, 3), (2,)).inputs.args
+    yield case("mismatch", Input(cell.dtype, (4, 3)), index, 5).raises(ValueError, "gradient")
+    yield case("bad-axis", gradient, index, 5, axis=2).raises(ValueError)
+
+
+_BACKWARD_CHECKS = checks(
+    _backward_values, _backward_contiguity, _backward_overflow, _backward_special, _backward_errors
+)
+
+
+def _fuzz_backward(draft: Draft) -> Case:
+    shape, (length,) = draft.shape("length", ranks=range(1, MOST_AXES), least=1, scale=0.1)
+    axis = draft.axis(len(shape))
+    index = draft.tensor("index", (shape[axis],), values.positions(length), draft.cell.index_dtype)
+    return fuzz_backward(draft, case("", index, length, axis=axis), shape)
+
+
 def _contract(op: str, dtypes: tuple[str, ...], reference: Callable[..., Expected]) -> Contract:
     return Contract(
         op,
         dtypes,
         reference,
         checks(_values, _contiguity, _overflow, _special, _errors),
-        lambda dtype: [Variant(index_dtype=index) for index in INTEGERS],
+        every_index,
+        fuzz=_fuzz,
+        gradient=Gradient(_gradient_cases, is_linear=True),
     )
 
 
@@ -197,4 +348,13 @@ CONTRACTS = (
     _contract("index_select", ALL, _index_select),
     _contract("take_along_axis", ALL, _take_along_axis),
     _contract("index_add", NUMERIC, _index_add),
+    Contract(
+        "index_select_backward",
+        FLOATS,
+        _index_select_backward,
+        _BACKWARD_CHECKS,
+        every_index,
+        fuzz=_fuzz_backward,
+        audited=False,
+    ),
 )

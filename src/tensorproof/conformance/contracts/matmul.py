@@ -1,23 +1,33 @@
 """matmul: every pair of float dtypes with every out_dtype, and each integer dtype."""
 
-from math import inf, nan
+from math import inf, nan, prod
 
 import numpy as np
 
-from tensorproof.conformance.contracts.common.bounds import Bounded, Exact, Expected, unit
+from tensorproof.conformance.contracts.common import values
+from tensorproof.conformance.contracts.common.bounds import (
+    Bounded,
+    Exact,
+    Expected,
+    unit,
+)
 from tensorproof.conformance.contracts.common.cases import (
+    MANY,
     PLAIN,
     Case,
     Cases,
     Cell,
-    Contract,
     Input,
     Variant,
     case,
-    checks,
     in_fast_layouts,
     in_layouts,
     neighbour,
+)
+from tensorproof.conformance.contracts.common.contract import (
+    Contract,
+    Gradient,
+    checks,
 )
 from tensorproof.conformance.contracts.common.data import (
     PAST_A_GRID,
@@ -33,6 +43,9 @@ from tensorproof.conformance.contracts.common.data import (
     normal,
     planted,
     sprinkled,
+)
+from tensorproof.conformance.contracts.common.draft import (
+    Draft,
 )
 from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
@@ -246,6 +259,41 @@ def _variants(dtype: str) -> list[Variant]:
     return [Variant(with_dtype=other, to_dtype=to) for other in others for to in (None, *FLOATS)]
 
 
+def _gradient_cases(cell: Cell) -> Cases:
+    shapes: dict[str, tuple[Shape, Shape]] = {"square": ((3, 3), (3, 3))}
+    if cell.is_plain:
+        shapes |= {
+            "broadcast-batches": ((2, 1, 2, 3), (3, 3, 2)),
+            "shared-right": ((2, 3, 2), (2, 4)),
+            "vector-left": ((3,), (2, 3, 2)),
+            "vector-right": ((2, 2, 3), (3,)),
+            "dot": ((5,), (5,)),
+            "no-rows": ((0, 3), (3, 2)),
+        }
+    options = {"out_dtype": cell.to_dtype} if cell.to_dtype else {}
+    for name, (a, b) in shapes.items():
+        yield case(name, Input(cell.dtype, a), Input(cell.with_dtype or cell.dtype, b), **options)
+    if cell.to_dtype is None:
+        weight = Input(cell.with_dtype or cell.dtype, (3, 2), layout="transposed")
+        yield case("transposed", Input(cell.dtype, (2, 4, 3), layout="transposed"), weight)
+        yield case("many-rows", Input(cell.dtype, (5, MANY // 5, 3)), weight).holding(0)
+
+
+def _fuzz(draft: Draft) -> Case:
+    cell = draft.cell
+    batch, (m, k, n) = draft.shape("m", "k", "n", ranks=range(4), scale=24, chance=0.35)
+    draft.choose.afford(prod(batch) * m * n)
+    vectors = draft.choose.pick("vector", ("none", "a", "b", "both"), 0.15)
+    a = (k,) if vectors in ("a", "both") else (*draft.narrowed("a", batch), m, k)
+    b = (k,) if vectors in ("b", "both") else (*draft.narrowed("b", batch), k, n)
+    # With NaN or inf among the values, the reference holds every product at once.
+    finite = cell.dtype in FLOATS and (vectors != "none" or prod(batch) * m * k * n > 10**6)
+    kinds = values.FINITE if finite else values.summable(cell.dtype)
+    operands = draft.tensor("a", a, kinds), draft.tensor("b", b, kinds, cell.with_dtype)
+    options = {"out_dtype": cell.to_dtype} if cell.to_dtype else {}
+    return draft.bounded(case("", *operands, **options), k)
+
+
 CONTRACTS = (
     Contract(
         "matmul",
@@ -253,5 +301,7 @@ CONTRACTS = (
         _matmul,
         checks(_values, _contiguity, _overflow, _special, _errors),
         _variants,
+        fuzz=_fuzz,
+        gradient=Gradient(_gradient_cases, 1, is_linear=True),
     ),
 )

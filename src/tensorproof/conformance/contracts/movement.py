@@ -1,25 +1,33 @@
 """The layout ops. They move bits and compute nothing, so NaN payloads must survive."""
 
 from collections.abc import Callable, Iterable
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from tensorproof.conformance.contracts.common.bounds import Exact
+from tensorproof.conformance.contracts.common.bounds import (
+    Exact,
+)
 from tensorproof.conformance.contracts.common.cases import (
+    MANY,
     PLAIN,
     Case,
     Cases,
     Cell,
-    Contract,
     Input,
     Variant,
     case,
-    checks,
     given,
     in_layouts,
     label,
     neighbour,
+)
+from tensorproof.conformance.contracts.common.contract import (
+    Contract,
+    Fuzzer,
+    Gradient,
+    checks,
 )
 from tensorproof.conformance.contracts.common.data import (
     FEW_SIZES,
@@ -28,9 +36,16 @@ from tensorproof.conformance.contracts.common.data import (
     Fill,
     among,
     any_bits,
+    constant,
     extremes,
     integers,
     specials,
+)
+from tensorproof.conformance.contracts.common.draft import (
+    SOME_AXES,
+    STEPS,
+    Draft,
+    resized,
 )
 from tensorproof.conformance.contracts.common.dtypes import (
     ALL,
@@ -205,11 +220,101 @@ def _update_errors(cell: Cell, x: Input) -> Cases:
     yield case("float-position", x, part, given("float32", 0)).raises(TypeError)
 
 
+def _gradient_cases(cell: Cell) -> Cases:
+    x = Input(cell.dtype, (3, 1, 7))
+    calls: dict[str, dict[str, tuple[Any, ...]]] = {
+        "reshape": {"regrouped": (x, (7, -1)), "copied": (x.laid("scrambled"), (-1,))},
+        "permute": {"rotated": (Input(cell.dtype, (3, 3, 3)), (1, -1, 0))},
+        "broadcast_to": {"wider": (x, (2, 3, 5, 7)), "many": (Input(cell.dtype, (3,)), (MANY, 3))},
+        "squeeze": {"all": (x,)},
+        "expand_dims": {"second": (x, 1)},
+        "contiguous": {"dense": (x,), "scrambled": (x.laid("scrambled"),)},
+    }
+    return (case(name, *arguments) for name, arguments in calls[cell.op].items())
+
+
+def _slice_gradient_cases(cell: Cell) -> Cases:
+    x = Input(cell.dtype, (3, 7))
+    spans = {"inside": (2, 6, 1), "back": (5, 1, -1), "stepped": (1, 7, 2), "far-back": (6, 0, -3)}
+    for name, span in (spans | {"nothing": (3, 1, 1)}).items():
+        yield case(name, x, *span, axis=-1)
+    yield case("transposed", x.laid("transposed"), 1, 2, axis=0)
+
+
+def _concat_gradient_cases(cell: Cell) -> Cases:
+    yield case("last", [Input(cell.dtype, (2, n)) for n in (3, 0, 3, 1)], axis=-1)
+    yield case("one-held", [Input(cell.dtype, (n, 2)) for n in (1, 2, 3)]).holding(1)
+
+
+def _update_gradient_cases(cell: Cell) -> Cases:
+    at = given(cell.index_dtype, 2) if cell.index_dtype else 2
+    yield case("inside", Input(cell.dtype, (2, 6)), Input(cell.dtype, (2, 3)), at, axis=-1)
+
+
+def _fuzz_whole(draft: Draft) -> Case:
+    op, x = draft.cell.op, draft.tensor("x", draft.shape()[0])
+    rank = len(x.shape)
+    if op == "bitcast":
+        return case("", x, draft.cell.to_dtype)
+    if op == "permute":
+        return case("", x, draft.permutation("axes", rank))
+    if op == "expand_dims":
+        return case("", x, axis=draft.axis(rank + 1))
+    if op == "reshape":
+        sizes = [x.shape[axis] for axis in draft.permutation("shuffle", rank, 0.4)]
+        start = draft.choose.number("merge-from", 0, rank)
+        stop = draft.choose.number("merge-to", start, rank)
+        return case("", x, (*sizes[:start], prod(sizes[start:stop]), *sizes[stop:]))
+    return case("", x)
+
+
+def _fuzz_broadcast_to(draft: Draft) -> Case:
+    shape, _ = draft.shape()
+    return case("", draft.tensor("x", draft.narrowed("x", shape)), shape)
+
+
+def _fuzz_slice(draft: Draft) -> Case:
+    shape, _ = draft.shape(ranks=SOME_AXES)
+    axis = draft.axis(len(shape))
+
+    def end(key: str) -> int | None:
+        """Counted from either side, and at times past it."""
+        if not draft.choose.flag(f"with-{key}", 0.7):
+            return None
+        place = draft.choose.number(key, 0, shape[axis] + 2)
+        return -1 - place if draft.choose.flag(f"{key}-from-end", 0.4) else place
+
+    step = STEPS[draft.choose.pick("step", list(STEPS))]
+    return case("", draft.tensor("x", shape), end("start"), end("stop"), step, axis=axis)
+
+
+def _fuzz_concat(draft: Draft) -> Case:
+    shape, _ = draft.shape(ranks=SOME_AXES, scale=0.5)
+    axis = draft.axis(len(shape))
+    parts = [draft.tensor("x", shape)]
+    for name in "yzuvw"[: draft.choose.number("others", 0, 5)]:
+        size = draft.choose.number(f"{name}.size", 0, shape[axis] + 2)
+        parts.append(draft.tensor(name, resized(shape, axis, size)))
+    draft.choose.afford(sum(prod(part.shape) for part in parts))
+    return case("", parts, axis=axis)
+
+
+def _fuzz_slice_update(draft: Draft) -> Case:
+    index, (shape, _) = draft.cell.index_dtype, draft.shape(ranks=SOME_AXES)
+    axis = draft.axis(len(shape))
+    length = draft.choose.number("length", 0, shape[axis])
+    at = draft.choose.number("at", 0, min(shape[axis] - length, limits(index or "int64")[1]))
+    x, part = draft.tensor("x", shape), draft.tensor("y", resized(shape, axis, length))
+    return case("", x, part, Input(index, (), constant(at)) if index else at, axis=axis)
+
+
 def _contract(
     op: str,
     reference: Callable[..., Exact],
     calls: Calls,
     refusals: Calls,
+    fuzz: Fuzzer,
+    gradient_cases: Callable[[Cell], Cases] | None,
     variants: Callable[[str], list[Variant]] = lambda dtype: [PLAIN],
 ) -> Contract:
     def on(cell: Cell, shape: tuple[int, ...], fill: Fill, layout: str = "dense") -> Cases:
@@ -249,7 +354,8 @@ def _contract(
         return refusals(cell, Input(cell.dtype, (3, 4)))
 
     all_checks = checks(values, contiguity, overflow, special, errors)
-    return Contract(op, ALL, reference, all_checks, variants)
+    gradient = Gradient(gradient_cases, is_linear=True) if gradient_cases else None
+    return Contract(op, ALL, reference, all_checks, variants, fuzz=fuzz, gradient=gradient)
 
 
 def _same_size(dtype: str) -> list[Variant]:
@@ -263,33 +369,74 @@ CONTRACTS = (
         lambda x, dtype: _moved(x.view(NUMPY[dtype])),
         _bitcasts,
         _bitcast_errors,
+        _fuzz_whole,
+        None,
         _same_size,
     ),
-    _contract("reshape", lambda x, shape: _moved(x.reshape(shape)), _reshapes, _reshape_errors),
-    _contract("permute", lambda x, axes: _moved(x.transpose(axes)), _permutes, _permute_errors),
-    _contract("slice", _slice, _slices, _slice_errors),
+    _contract(
+        "reshape",
+        lambda x, shape: _moved(x.reshape(shape)),
+        _reshapes,
+        _reshape_errors,
+        _fuzz_whole,
+        _gradient_cases,
+    ),
+    _contract(
+        "permute",
+        lambda x, axes: _moved(x.transpose(axes)),
+        _permutes,
+        _permute_errors,
+        _fuzz_whole,
+        _gradient_cases,
+    ),
+    _contract("slice", _slice, _slices, _slice_errors, _fuzz_slice, _slice_gradient_cases),
     _contract(
         "broadcast_to",
         lambda x, shape: _moved(np.broadcast_to(x, shape)),
         _broadcasts,
         _broadcast_errors,
+        _fuzz_broadcast_to,
+        _gradient_cases,
     ),
-    _contract("squeeze", lambda x, axis=None: _moved(x.squeeze(axis)), _squeezes, _squeeze_errors),
     _contract(
-        "expand_dims", lambda x, axis: _moved(np.expand_dims(x, axis)), _expansions, _expand_errors
+        "squeeze",
+        lambda x, axis=None: _moved(x.squeeze(axis)),
+        _squeezes,
+        _squeeze_errors,
+        _fuzz_whole,
+        _gradient_cases,
     ),
-    _contract("contiguous", lambda x: Exact(x, "bits", dense=True), _copies, _copy_errors),
+    _contract(
+        "expand_dims",
+        lambda x, axis: _moved(np.expand_dims(x, axis)),
+        _expansions,
+        _expand_errors,
+        _fuzz_whole,
+        _gradient_cases,
+    ),
+    _contract(
+        "contiguous",
+        lambda x: Exact(x, "bits", dense=True),
+        _copies,
+        _copy_errors,
+        _fuzz_whole,
+        _gradient_cases,
+    ),
     _contract(
         "concat",
         lambda tensors, axis=0: _moved(np.concatenate(tensors, axis)),
         _concats,
         _concat_errors,
+        _fuzz_concat,
+        _concat_gradient_cases,
     ),
     _contract(
         "slice_update",
         _slice_update,
         _updates,
         _update_errors,
+        _fuzz_slice_update,
+        _update_gradient_cases,
         lambda dtype: [PLAIN, *(Variant(index_dtype=index) for index in INTEGERS)],
     ),
 )

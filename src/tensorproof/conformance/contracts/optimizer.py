@@ -5,20 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from tensorproof.conformance.contracts.common.bounds import Bounded, Growth, unit
+from tensorproof.conformance.contracts.common import values
+from tensorproof.conformance.contracts.common.bounds import (
+    Bounded,
+    Growth,
+    unit,
+)
 from tensorproof.conformance.contracts.common.cases import (
     PLAIN,
     Case,
     Cases,
     Cell,
-    Contract,
     Input,
     Variant,
     case,
-    checks,
     given,
     in_layouts,
     neighbour,
+)
+from tensorproof.conformance.contracts.common.contract import (
+    Contract,
+    checks,
 )
 from tensorproof.conformance.contracts.common.data import (
     Fill,
@@ -28,6 +35,9 @@ from tensorproof.conformance.contracts.common.data import (
     normal,
     sprinkled,
     uniform,
+)
+from tensorproof.conformance.contracts.common.draft import (
+    Draft,
 )
 from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
@@ -169,6 +179,24 @@ def _moments(dtype: str) -> list[Variant]:
     return [PLAIN] if wider == dtype else [PLAIN, Variant(with_dtype=wider)]
 
 
+def _fuzz(draft: Draft) -> Case:
+    (shape, _), choose, moments = draft.shape(), draft.choose, draft.cell.with_dtype
+    return case(
+        "",
+        draft.tensor("parameter", shape, values.SUMMABLE),
+        draft.tensor("gradient", shape, values.SUMMABLE),
+        draft.tensor("first", shape, values.FINITE, moments),
+        draft.tensor(
+            "second", shape, {"positive": uniform(0, 4), "slight": uniform(0, 1e-6)}, moments
+        ),
+        10.0 ** -choose.number("rate", 0, 6),
+        choose.number("step", 1, 5000, 0.7),
+        betas=(1 - 0.1 ** choose.number("beta1", 0, 2), 1 - 0.1 ** choose.number("beta2", 0, 4)),
+        decay=choose.number("decay", 0, 3) / 10,
+        gradient_scale=0.3 if choose.flag("scaled", 0.5) else None,
+    )
+
+
 CONTRACTS = (
     Contract(
         "adamw",
@@ -176,5 +204,7 @@ CONTRACTS = (
         _adamw,
         checks(_values, _contiguity, _overflow, _special, _errors),
         _moments,
+        fuzz=_fuzz,
+        audited=False,
     ),
 )

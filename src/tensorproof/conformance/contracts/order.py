@@ -1,20 +1,24 @@
 """argsort, sort and topk: stable in both directions, with NaN greatest."""
 
-from collections.abc import Callable
 from math import nan
 
 import numpy as np
 
-from tensorproof.conformance.contracts.common.bounds import Exact
+from tensorproof.conformance.contracts.common.bounds import (
+    Exact,
+)
 from tensorproof.conformance.contracts.common.cases import (
     Case,
     Cases,
     Cell,
-    Contract,
     Input,
     case,
-    checks,
     in_layouts,
+)
+from tensorproof.conformance.contracts.common.contract import (
+    Contract,
+    Gradient,
+    checks,
 )
 from tensorproof.conformance.contracts.common.data import (
     FEW_SIZES,
@@ -22,6 +26,7 @@ from tensorproof.conformance.contracts.common.data import (
     Fill,
     among,
     any_bits,
+    apart,
     constant,
     extremes,
     full_range,
@@ -31,7 +36,17 @@ from tensorproof.conformance.contracts.common.data import (
     sprinkled,
     stored,
 )
-from tensorproof.conformance.contracts.common.dtypes import ALL, FLOATS, Array, Shape, comparable
+from tensorproof.conformance.contracts.common.draft import (
+    SOME_AXES,
+    Draft,
+)
+from tensorproof.conformance.contracts.common.dtypes import (
+    ALL,
+    FLOATS,
+    Array,
+    Shape,
+    comparable,
+)
 
 
 def _order(x: Array, axis: int, descending: bool) -> Array:
@@ -119,13 +134,27 @@ def _errors(cell: Cell) -> Cases:
         yield case("k-negative", x, -1).raises(ValueError)
 
 
-_REFERENCES: dict[str, Callable[..., Exact | tuple[Exact, Exact]]] = {
-    "argsort": _argsort,
-    "sort": _sort,
-    "topk": _topk,
-}
+def _gradient_cases(cell: Cell) -> Cases:
+    x, k = Input(cell.dtype, (3, 5), apart), (2,) * (cell.op == "topk")
+    yield case("rows", x, *k)
+    yield case("columns", x, *k, axis=0, **({} if k else {"descending": True}))
 
-CONTRACTS = tuple(
-    Contract(op, ALL, reference, checks(_values, _contiguity, _overflow, _special, _errors))
-    for op, reference in _REFERENCES.items()
+
+def _fuzz(draft: Draft) -> Case:
+    shape, _ = draft.shape(ranks=SOME_AXES)
+    axis = draft.axis(len(shape))
+    x = draft.tensor("x", shape)
+    if draft.cell.op == "topk":
+        most = shape[axis] if draft.choose.flag("many", 0.4) else min(shape[axis], 70)
+        return case("", x, draft.choose.number("k", 0, most), axis=axis)
+    return case("", x, axis=axis, descending=draft.choose.flag("descending", 0.5))
+
+
+_CHECKS = checks(_values, _contiguity, _overflow, _special, _errors)
+
+
+CONTRACTS = (
+    Contract("argsort", ALL, _argsort, _CHECKS, fuzz=_fuzz),
+    Contract("sort", ALL, _sort, _CHECKS, fuzz=_fuzz, gradient=Gradient(_gradient_cases)),
+    Contract("topk", ALL, _topk, _CHECKS, fuzz=_fuzz, gradient=Gradient(_gradient_cases)),
 )

@@ -1,12 +1,40 @@
-"""quantized_matmul and quantized_select: the references and their bounds."""
+"""quantized_matmul and quantized_select: references, gradient and fuzzing."""
 
 from dataclasses import dataclass
+from math import prod
+from typing import Any
 
 import numpy as np
 
 from tensorproof.conformance.contracts import quantized_cases as cases
-from tensorproof.conformance.contracts.common.bounds import Bounded, Exact, Growth, K, Measure, unit
-from tensorproof.conformance.contracts.common.cases import Contract, Variant
+from tensorproof.conformance.contracts.common import values
+from tensorproof.conformance.contracts.common.bounds import (
+    Bounded,
+    Exact,
+    Growth,
+    Measure,
+    unit,
+)
+from tensorproof.conformance.contracts.common.cases import (
+    Case,
+    Cases,
+    Cell,
+    Input,
+    Variant,
+    case,
+)
+from tensorproof.conformance.contracts.common.contract import (
+    Contract,
+    Gradient,
+)
+from tensorproof.conformance.contracts.common.data import (
+    any_bits,
+    constant,
+    normal,
+)
+from tensorproof.conformance.contracts.common.draft import (
+    Draft,
+)
 from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     FORMATS,
@@ -18,6 +46,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
 )
 
 _TOP_LEVEL = 127
+_K = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +85,7 @@ def _on_levels(x: Array, groups: int, dtype: str) -> tuple[Array, Array, Array]:
     grouped = np.abs(x).reshape(*x.shape[:-1], groups, x.shape[-1] // max(groups, 1))
     step = _for_each_weight(grouped.max(-1, initial=0), x.shape[-1]) / _TOP_LEVEL
     ratio = x / np.where(step == 0, 1, step)
-    doubt = K["quantized_matmul"] * unit(dtype) * np.abs(ratio)
+    doubt = _K * unit(dtype) * np.abs(ratio)
     low, high = np.rint(ratio - doubt), np.rint(ratio + doubt)
     is_coarse = step < FORMATS[dtype].smallest_normal
     slack = np.where(is_coarse, 2 * step, (high - low) / 2 * step)
@@ -92,7 +121,7 @@ def _quantized_matmul(
 
     def error(c: Growth) -> Array:
         underflow = c.underflow(summed_in)
-        rounding = c(n + K["quantized_matmul"]) * (unit(summed_in) * size + underflow)
+        rounding = c(n + _K) * (unit(summed_in) * size + underflow)
         return np.asarray(rounding + leeway + underflows * underflow)
 
     return _Factored(np.where(is_finite, left @ weights.T, np.nan), dtype, error)
@@ -129,7 +158,79 @@ def _select_variants(dtype: str) -> list[Variant]:
     return [Variant(index) for index in INTEGERS] + targets
 
 
+def _gradient_cases(cell: Cell) -> Cases:
+    """Only x has a gradient. Rounded activations have no slope that a difference could show."""
+    options = {"out_dtype": cell.to_dtype} if cell.to_dtype else {}
+    per_group = Input(cell.with_dtype or cell.dtype, (19, 2), normal(0.05))
+    for bits, rows, parameters in ((4, (2, 1), [per_group] * 2), (8, (), [per_group])):
+        x, codes = Input(cell.dtype, (*rows, 32)), Input("uint32", (19, bits), any_bits)
+        yield case(f"{bits}-bit", x, codes, *parameters, bits=bits, **options).holding(2, 3)
+
+
+def _cancellation(
+    g: Array, x: Array, codes: Array, scales: Array, *biases: Array, **of: Any
+) -> Any:
+    """A weight is the sum of two terms, which may cancel."""
+    terms = np.abs(wide(scales)) * 2 ** of["bits"] + sum(np.abs(wide(bias)) for bias in biases)
+    size = (np.abs(wide(g)) @ terms).repeat(x.shape[-1] // scales.shape[1], -1)
+    return [(x, lambda c: 2 * unit(name_of(x)) * size)]
+
+
+# Random words count as noise, so that they leave a case the tighter bound.
+_CODES: values.Kinds = {"top": constant(2**32 - 1), "zeros": constant(0), "noise": any_bits}
+
+
+def _fuzz_matrix(draft: Draft, rows: int, size: int, dtype: str) -> tuple[int, list[Input], Any]:
+    """The width, which is `size` rounded up to whole groups, the operands and the options."""
+    bits = 8 if draft.choose.flag("8-bit", 0.5) else 4
+    group = cases.GROUPS[draft.choose.number("group", 0, len(cases.GROUPS) - 1)]
+    groups = -(-size // group)
+    draft.choose.afford(rows * groups * group)
+    roles = ("scales", "biases") if draft.choose.flag("biased", 0.5) else ("scales",)
+    operands = [
+        draft.tensor("codes", (rows, groups * group * bits // 32), _CODES, "uint32"),
+        *(draft.tensor(role, (rows, groups), values.SUMMABLE, dtype) for role in roles),
+    ]
+    target = {"out_dtype": draft.cell.to_dtype} if draft.cell.to_dtype else {}
+    return groups * group, operands, {"bits": bits, **target}
+
+
+def _fuzz_matmul(draft: Draft) -> Case:
+    batch, (k, n) = draft.shape("k", "n", ranks=range(4), scale=24)
+    draft.choose.afford(prod(batch) * n)
+    width, matrix, options = _fuzz_matrix(draft, n, k, draft.cell.with_dtype or draft.cell.dtype)
+    if draft.choose.flag("int8", 0.5):
+        options["activation_bits"] = 8
+    x = draft.tensor("x", (*batch, width), values.SUMMABLE)
+    return draft.bounded(case("", x, *matrix, **options))
+
+
+def _fuzz_select(draft: Draft) -> Case:
+    picks, (rows, k) = draft.shape("rows", "k", ranks=range(4), least=1)
+    width, matrix, options = _fuzz_matrix(draft, rows, k, draft.cell.dtype)
+    draft.choose.afford(prod(picks) * width)
+    index = draft.tensor("index", picks, values.positions(rows), draft.cell.index_dtype)
+    return case("", index, *matrix, **options)
+
+
 CONTRACTS = (
-    Contract("quantized_matmul", FLOATS, _quantized_matmul, cases.MATMUL, _matmul_variants),
-    Contract("quantized_select", FLOATS, _quantized_select, cases.SELECT, _select_variants),
+    Contract(
+        "quantized_matmul",
+        FLOATS,
+        _quantized_matmul,
+        cases.MATMUL,
+        _matmul_variants,
+        fuzz=_fuzz_matmul,
+        gradient=Gradient(_gradient_cases, 1, is_linear=True, cancellation=_cancellation),
+        audited=False,
+    ),
+    Contract(
+        "quantized_select",
+        FLOATS,
+        _quantized_select,
+        cases.SELECT,
+        _select_variants,
+        fuzz=_fuzz_select,
+        audited=False,
+    ),
 )

@@ -11,9 +11,11 @@ from tensorproof.conformance.contracts.common.cases import (
     Cell,
     Input,
     case,
-    checks,
     in_layouts,
     neighbour,
+)
+from tensorproof.conformance.contracts.common.contract import (
+    checks,
 )
 from tensorproof.conformance.contracts.common.data import (
     Fill,

@@ -5,19 +5,28 @@ from math import inf, nan, pi, prod
 
 import numpy as np
 
-from tensorproof.conformance.contracts.common.bounds import Bounded, Exact, Expected, K, unit
+from tensorproof.conformance.contracts.common import values
+from tensorproof.conformance.contracts.common.bounds import (
+    Bounded,
+    Exact,
+    Expected,
+    K,
+    unit,
+)
 from tensorproof.conformance.contracts.common.cases import (
     Case,
     Cases,
     Cell,
-    Contract,
     Input,
     case,
-    checks,
     given,
     in_layouts,
     label,
     other_dtypes,
+)
+from tensorproof.conformance.contracts.common.contract import (
+    Contract,
+    checks,
 )
 from tensorproof.conformance.contracts.common.data import (
     FEW_SIZES,
@@ -32,6 +41,10 @@ from tensorproof.conformance.contracts.common.data import (
     normal,
     planted,
     sprinkled,
+)
+from tensorproof.conformance.contracts.common.draft import (
+    SOME_AXES,
+    Draft,
 )
 from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
@@ -97,7 +110,7 @@ def _normal(key: Array, shape: Shape, dtype: str) -> Bounded:
     radius, angle = np.sqrt(-2 * np.log1p(-draws[..., 0])), 2 * pi * draws[..., 1]
     value = np.asarray(radius * np.cos(angle))
     # The angle is rounded as a constant, as a product, and in the cosine's own reduction.
-    size = K["random.normal"] * np.abs(value) + 3 * radius * np.abs(angle * np.sin(angle))
+    size = 16 * np.abs(value) + 3 * radius * np.abs(angle * np.sin(angle))
     return Bounded(value, dtype, lambda c: unit(dtype) * size)
 
 
@@ -169,6 +182,19 @@ def _special(cell: Cell) -> Cases:
     yield _draw(cell, "no-distribution", (67, 19), fill=sprinkled(noise, (nan, inf), 0.03))
 
 
+def _fuzz(draft: Draft) -> Case:
+    op = draft.cell.op
+    if op == "random.key":
+        return case("", draft.choose.number("key", 0, 2**64 - 1))
+    key = draft.tensor("key", (2,), {"any-bits": any_bits}, "uint32")
+    if op == "random.split":
+        return case("", key, *draft.choose.sizes("count", scale=0.25))
+    if op == "random.categorical":
+        shape, _ = draft.shape(ranks=SOME_AXES, least=1, scale=0.25)
+        return case("", key, draft.tensor("x", shape, values.LOGITS))
+    return case("", key, draft.shape(scale=0.25)[0], dtype=draft.cell.dtype)
+
+
 def _contract(op: str, dtypes: tuple[str, ...], reference: Callable[..., Expected]) -> Contract:
     def errors(cell: Cell) -> Cases:
         yield _draw(cell, "signed-key", (3,), Input("int32", (2,))).raises(TypeError)
@@ -181,7 +207,7 @@ def _contract(op: str, dtypes: tuple[str, ...], reference: Callable[..., Expecte
             yield _draw(cell._replace(dtype=refused), refused, (3,)).raises(TypeError)
 
     return Contract(
-        op, dtypes, reference, checks(_values, _contiguity, _overflow, _special, errors)
+        op, dtypes, reference, checks(_values, _contiguity, _overflow, _special, errors), fuzz=_fuzz
     )
 
 
@@ -195,6 +221,7 @@ CONTRACTS = (
             "overflow": _seeds(2**31, 2**32 - 1, 2**32, 2**53 + 1, 2**63, 2**64 - 1),
             "errors": _key_errors,
         },
+        fuzz=_fuzz,
     ),
     _contract("random.split", ("uint32",), _split),
     _contract("random.bits", UNSIGNED, _bits),

@@ -1,6 +1,7 @@
 """Every input of the functions and casts of 16 bits, and every pair of 8-bit operands."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 
 import numpy as np
 
@@ -15,7 +16,6 @@ from tensorproof.conformance.contracts.common.dtypes import (
     bits_of,
     wide,
 )
-from tensorproof.conformance.deep.computing import arity
 
 CHECK = "exhaustive"
 _PATTERNS = 2**16
@@ -29,7 +29,7 @@ def cells(op: str, check: str) -> Iterator[Cell]:
 
 def cases(cell: Cell) -> Cases:
     dtype, target, bits = cell.dtype, cell.to_dtype, bit_width(cell.dtype)
-    if bits == 16 and (target or arity(cell.op) == 1):
+    if bits == 16 and (target or _arity(cell.op) == 1):
         x = _listed(dtype, _PATTERNS, lambda: _patterns().view(NUMPY[dtype]))
         yield case("every-input", x, *([target] if target else []))
         if cell.op == "gelu":
@@ -37,10 +37,17 @@ def cases(cell: Cell) -> Cases:
     elif target in FLOATS and bit_width(target) == 16 and dtype in FLOATS:
         count = 6 * int(bits_of(np.array(np.inf, NUMPY[target])))
         yield case("every-tie", _listed(dtype, count, lambda: _ties(target, dtype)), target)
-    elif bits == 8 and dtype != "bool" and not target and arity(cell.op) == 2:
+    elif bits == 8 and dtype != "bool" and not target and _arity(cell.op) == 2:
         low = _listed(dtype, _PATTERNS, lambda: _patterns().astype(dtype))
         high = _listed(dtype, _PATTERNS, lambda: (_patterns() >> 8).astype(dtype))
         yield case("every-pair", high, low)
+
+
+@cache
+def _arity(op: str) -> int:
+    """The number of operands of an op that works element by element."""
+    contract = CONTRACTS[op]
+    return len(next(iter(contract.cases(next(contract.cells())))).inputs.args)
 
 
 def _listed(dtype: str, count: int, make: Callable[[], Array]) -> Input:

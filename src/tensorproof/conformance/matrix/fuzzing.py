@@ -1,6 +1,6 @@
 """The fuzzer's cells, and the way between a fuzzed case and its name."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from random import Random
 
@@ -14,25 +14,17 @@ from tensorproof.conformance.contracts.common.choices import (
     parse,
 )
 from tensorproof.conformance.contracts.common.draft import Draft
-from tensorproof.conformance.deep import backward, computing, moving, quantized
 
 CHECK = "fuzz"
-GENERATORS: dict[str, Callable[[Draft], Case]] = {
-    **moving.GENERATORS,
-    **computing.GENERATORS,
-    **quantized.GENERATORS,
-    **backward.GENERATORS,
-}
 
 
 def cells(op: str, check: str) -> Iterator[Cell]:
-    if op in GENERATORS:
-        yield from (c._replace(check=check) for c in CONTRACTS[op].cells() if c.check == "values")
+    return (c._replace(check=check) for c in CONTRACTS[op].cells() if c.check == "values")
 
 
 def build(cell: Cell, source: Random | Made) -> tuple[Case, Choices]:
     choices = Choices(source)
-    case = GENERATORS[cell.op](Draft(cell, choices))
+    case = CONTRACTS[cell.op].fuzz(Draft(cell, choices))
     return replace(case, name=name_of(choices.made)), choices
 
 

@@ -17,36 +17,9 @@ from tensorproof.conformance.contracts.common.dtypes import (
     wide,
 )
 
-# The published k: the relative error, in units of u_acc, that an op may add of its own.
-K = {
-    "add": 0,
-    "subtract": 0,
-    "multiply": 0,
-    "remainder": 1,
-    "divide": 2,
-    "sqrt": 2,
-    "mean": 2,
-    "floor_divide": 4,
-    "rsqrt": 4,
-    "rope": 4,
-    "quantized_matmul": 4,
-    "exp": 8,
-    "log": 8,
-    "log1p": 8,
-    "sin": 8,
-    "cos": 8,
-    "tanh": 8,
-    "erf": 8,
-    "pow": 8,
-    "var": 8,
-    "sigmoid": 16,
-    "silu": 16,
-    "gelu": 16,
-    "rms_norm": 16,
-    "layer_norm": 16,
-    "attention": 16,
-    "random.normal": 16,
-}
+# An op's k is the relative error, in units of u_acc, that it may add of its own. Each stands in its
+# family, but for these, on which the bounds of other families build.
+K = {"divide": 2, "mean": 2, "exp": 8, "log": 8, "var": 8}
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,16 +1,29 @@
-"""Contracts, cells and cases: the vocabulary in which each family states its rules."""
+"""Cells and cases: the vocabulary in which each family states its rules."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 from itertools import count
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tensorproof.conformance.contracts.common.bounds import GROWTH, Data, Expected, Growth
-from tensorproof.conformance.contracts.common.data import Fill, noise, stored
-from tensorproof.conformance.contracts.common.dtypes import ALL, FLOATS, Array, Shape
+from tensorproof.conformance.contracts.common.bounds import (
+    GROWTH,
+    Data,
+    Growth,
+)
+from tensorproof.conformance.contracts.common.data import (
+    Fill,
+    noise,
+    stored,
+)
+from tensorproof.conformance.contracts.common.dtypes import (
+    ALL,
+    FLOATS,
+    Array,
+    Shape,
+)
 from tensorproof.conformance.contracts.common.layouts import (
     Operand,
     lay_out,
@@ -21,6 +34,10 @@ from tensorproof.conformance.contracts.common.layouts import (
 FORWARD_CHECKS = ("values", "contiguity", "overflow", "special", "errors")
 GRADIENT = "gradient"
 CHECKS = (*FORWARD_CHECKS, GRADIENT)
+
+
+# A 16-bit running total of this many cotangents is far from their sum.
+MANY = 515
 
 
 class Variant(NamedTuple):
@@ -168,51 +185,6 @@ def label(shape: Shape) -> str:
 
 Cases: TypeAlias = Iterator[Case]
 
-Cancellation: TypeAlias = Callable[..., Iterable[tuple[Array | None, Callable[[Growth], Any]]]]
-"""Takes the cotangent and the op's arguments. Pairs an operand with more E for its gradient."""
-
-
-@dataclass(frozen=True)
-class Gradient:
-    """What the `gradient` check needs besides an op's reference. See `gradients.differences`."""
-
-    cases: Callable[[Cell], Iterable[Case]]
-    k: int = 0
-    is_linear: bool = False
-    """In each element, so that one long step gives the slope."""
-    cancellation: Cancellation = field(default=lambda *arguments, **options: ())
-
-
-@dataclass(frozen=True)
-class Contract:
-    """One op's rule. `reference` takes the op's own arguments, with NumPy arrays for tensors."""
-
-    op: str
-    dtypes: Sequence[str]
-    reference: Callable[..., Expected | tuple[Expected, ...]]
-    checks: Mapping[str, Callable[[Cell], Iterable[Case]]]
-    variants: Callable[[str], Sequence[Variant]] = field(default=lambda dtype: (PLAIN,))
-    pointwise: bool = False
-    gradient: Gradient | None = None
-
-    def cells(self) -> Iterator[Cell]:
-        for dtype in self.dtypes:
-            for variant in self.variants(dtype):
-                for check in self.checks:
-                    yield Cell(self.op, dtype, check, *variant)
-                if self.gradient and dtype in FLOATS and variant.to_dtype in (None, *FLOATS):
-                    yield Cell(self.op, dtype, GRADIENT, *variant)
-
-    def cases(self, cell: Cell) -> Iterable[Case]:
-        if self.gradient and cell.check == GRADIENT:
-            return self.gradient.cases(cell)
-        return self.checks[cell.check](cell)
-
-
-def checks(*makers: Callable[[Cell], Iterable[Case]]) -> dict[str, Any]:
-    """Name five case makers by the checks, in their usual order."""
-    return dict(zip(FORWARD_CHECKS, makers, strict=True))
-
 
 def in_layouts(dense: Case, choose: Callable[[Shape], Sequence[str]] = layouts_for) -> Cases:
     """The case with each operand in each layout, one at a time, and then with all at once."""
@@ -249,3 +221,7 @@ def other_dtypes(cell: Cell, allowed: Sequence[str]) -> list[str]:
 def neighbour(dtype: str, allowed: Sequence[str] = ALL) -> str:
     """Another dtype, for mixing with `dtype`."""
     return allowed[(allowed.index(dtype) + 1) % len(allowed)]
+
+
+def any_float_parameters(dtype: str) -> list[Variant]:
+    return [Variant(with_dtype=None if other == dtype else other) for other in FLOATS]

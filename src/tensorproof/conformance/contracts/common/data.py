@@ -94,6 +94,11 @@ def any_bits(rng: Generator, shape: Shape, dtype: str) -> Array:
     return words.view(NUMPY[dtype])[: prod(shape)].reshape(shape)
 
 
+def apart(rng: np.random.Generator, shape: Shape, dtype: str) -> Array:
+    """No two alike in any dtype, so that a small step changes no order."""
+    return stored(rng.permutation(prod(shape)).reshape(shape) / 8 - 1, dtype)
+
+
 def full_range(rng: Generator, shape: Shape, dtype: str) -> Array:
     """Integers of every size, or everyday floats."""
     return (noise if dtype in FLOATS else any_bits)(rng, shape, dtype)

@@ -12,8 +12,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorproof.conformance.contracts.common.bounds import GROWTH, Bounded, Expected, Growth, unit
-from tensorproof.conformance.contracts.common.cases import Arguments, Contract
+from tensorproof.conformance.contracts.common.bounds import (
+    GROWTH,
+    Bounded,
+    Expected,
+    Growth,
+    unit,
+)
+from tensorproof.conformance.contracts.common.cases import (
+    Arguments,
+)
+from tensorproof.conformance.contracts.common.contract import (
+    Contract,
+)
 from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     Array,

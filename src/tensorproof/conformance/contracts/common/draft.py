@@ -9,10 +9,19 @@ from zlib import crc32
 import numpy as np
 from numpy.random import Generator
 
-from tensorproof.conformance.contracts.common.cases import Case, Cell, Input
+from tensorproof.conformance.contracts.common.cases import (
+    Case,
+    Cell,
+    Input,
+)
 from tensorproof.conformance.contracts.common.choices import Choices
-from tensorproof.conformance.contracts.common.data import Fill
-from tensorproof.conformance.contracts.common.dtypes import Array, Shape
+from tensorproof.conformance.contracts.common.data import (
+    Fill,
+)
+from tensorproof.conformance.contracts.common.dtypes import (
+    Array,
+    Shape,
+)
 from tensorproof.conformance.contracts.common.layouts import (
     Broadcast,
     Operand,
@@ -26,6 +35,8 @@ from tensorproof.conformance.contracts.common.values import WHOLE, Kinds, anythi
 
 SKIP = "skip"
 MOST_AXES = 5
+SOME_AXES = range(1, MOST_AXES + 1)
+STEPS = {"one": 1, "two": 2, "seven": 7, "back": -1, "back-three": -3}
 _STRIDES = {"one": 1, "two": 2, "three": 3, "back": -1, "back-two": -2, "zero": 0}
 # Past this many terms, a sum of the largest whole products may round in float32.
 _EXACT_TERMS = 2**24 // 16
@@ -159,3 +170,8 @@ class Draft:
         self._repeats |= repeats
         steps += [Broadcast(shape)] * repeats
         return (tuple(base[axis] for axis in order), tuple(steps)), f"({', '.join(notes)})"
+
+
+def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
+    axis %= len(shape)
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])

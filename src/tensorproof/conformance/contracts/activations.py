@@ -1,0 +1,234 @@
+"""sigmoid, silu and gelu, with their backward ops. The bounds are those of `functions`."""
+
+import math
+from math import inf, nan
+from typing import Any
+
+import numpy as np
+
+from tensorproof.conformance.contracts.common.backward import (
+    as_in_backward,
+    fuzz_backward,
+    unfit_gradients,
+)
+from tensorproof.conformance.contracts.common.bounds import (
+    Bounded,
+    unit,
+)
+from tensorproof.conformance.contracts.common.cases import (
+    Case,
+    Cases,
+    Cell,
+    Input,
+    case,
+    in_layouts,
+)
+from tensorproof.conformance.contracts.common.contract import (
+    Contract,
+    Gradient,
+    checks,
+)
+from tensorproof.conformance.contracts.common.data import (
+    Fill,
+    among,
+    any_bits,
+    extremes,
+    noise,
+    normal,
+    specials,
+    uniform,
+)
+from tensorproof.conformance.contracts.common.draft import (
+    Draft,
+)
+from tensorproof.conformance.contracts.common.dtypes import (
+    FLOATS,
+    FORMATS,
+    Array,
+    Shape,
+    accumulator,
+    name_of,
+    wide,
+)
+from tensorproof.conformance.contracts.common.pointwise import (
+    unary_gradient_cases,
+)
+from tensorproof.conformance.contracts.functions import (
+    each,
+    from_the_result,
+    function_contract,
+    function_gradient,
+    nudge,
+    within,
+)
+
+_TANH_SCALE = math.sqrt(2 / math.pi)
+
+_TANH_CUBIC = 0.044715
+
+_K = 16
+
+
+def _logistic(x: Any) -> Array:
+    small = np.exp(-np.abs(x))
+    return np.asarray(np.where(x >= 0, 1, small) / (1 + small))
+
+
+def _tail(x: Array) -> float:
+    """Below this, 1 / (1 + exp(-x)) may be zero, since exp(-x) leaves the accumulator's range."""
+    return FORMATS[accumulator(name_of(x))].smallest_normal
+
+
+def _gated(x: Array, gate: Array) -> Array:
+    return np.where(x == -np.inf, 0.0, x * gate)
+
+
+def _sigmoid(x: Array) -> Bounded:
+    gate = _logistic(wide(x))
+    return within(_K, x, gate, nudge(x) * gate * _logistic(-wide(x)), _tail(x))
+
+
+def _silu(x: Array) -> Bounded:
+    z = wide(x)
+    gate = _logistic(z)
+    slope = gate * (1 + z * _logistic(-z))
+    return within(_K, x, _gated(z, gate), nudge(x) * slope, np.clip(-z, 0, 800) * _tail(x))
+
+
+def _gelu(x: Array, approximate: bool = False) -> Bounded:
+    z = wide(x)
+    if approximate:
+        gate = _logistic(2 * _TANH_SCALE * (z + _TANH_CUBIC * z * z * z))
+        density = gate * (1 - gate) * 2 * _TANH_SCALE * (1 + 3 * _TANH_CUBIC * z * z)
+    else:
+        gate = each(math.erfc, -z / math.sqrt(2)) / 2
+        density = np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    # For negative x, 1 + erf cancels and leaves the error of a value near 1, until erf is -1.
+    cancellation = _K * unit(name_of(x)) * np.clip(-z, 0, 10) / 2
+    return within(_K, x, _gated(z, gate), nudge(x) * (gate + z * density), cancellation)
+
+
+def _through_gate(gradient: Array, gate: Any, opening: Any, slack: Any) -> Bounded:
+    """The slope of `x * gate(x)` has two terms, which cancel where the function is least."""
+    dtype, pull = name_of(gradient), wide(gradient)
+    error = _K * unit(dtype) * (gate + np.abs(opening)) + slack
+    return Bounded(
+        np.asarray(pull * (gate + opening)),
+        dtype,
+        lambda c: np.abs(pull) * error + c.underflow(dtype),
+    )
+
+
+def _level(x: Array) -> Array:
+    """Past 800 each slope is its limit, even in float64."""
+    return np.asarray(np.clip(wide(x), -800, 800))
+
+
+def _silu_backward(gradient: Array, x: Array) -> Bounded:
+    z = _level(x)
+    gate = _logistic(z)
+    opening = z * gate * _logistic(-z)
+    # As in silu: one rounding of the argument, and a gate that leaves the accumulator's range.
+    moved = unit(name_of(x)) * np.abs(z * opening)
+    return _through_gate(gradient, gate, opening, moved + (1 + abs(z)) * _tail(x))
+
+
+def _gelu_backward(gradient: Array, x: Array, approximate: bool = False) -> Bounded:
+    z, u = _level(x), unit(name_of(x))
+    # For negative x, 1 + erf cancels and leaves the error of a value near 1.
+    slack = _K * u / 2 * (z < 0)
+    if approximate:
+        linear, cubic = 2 * _TANH_SCALE * z, _TANH_CUBIC * z * z
+        gate, stretch = _logistic(linear * (1 + cubic)), linear * (1 + 3 * cubic)
+        opening = gate * _logistic(-linear * (1 + cubic)) * stretch
+        # So does 1 - tanh^2, on both sides, until tanh is 1.
+        slack = slack + 2 * u * np.abs(stretch) * (np.abs(z) < 8)
+    else:
+        gate = each(math.erfc, -z / math.sqrt(2)) / 2
+        opening = z * np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    return _through_gate(gradient, gate, opening, slack)
+
+
+def _backward_calls(
+    cell: Cell, name: object, shape: Shape, fill: Fill = noise, pull: Fill = noise
+) -> list[Case]:
+    operands = Input(cell.dtype, shape, pull), Input(cell.dtype, shape, fill)
+    tanh_form = [case(f"{name}-tanh", *operands, approximate=True)] * (cell.op == "gelu_backward")
+    return [case(name, *operands), *tanh_form]
+
+
+def _backward_values(cell: Cell) -> Cases:
+    for size in (1, 67, 4097):
+        yield from _backward_calls(cell, size, (size,), normal(2))
+    yield from _backward_calls(cell, "to-12", (2049,), uniform(-12, 12))
+
+
+def _backward_contiguity(cell: Cell) -> Cases:
+    yield from in_layouts(_backward_calls(cell, "5x37", (5, 37))[0])
+
+
+def _backward_overflow(cell: Cell) -> Cases:
+    fills = {"extremes": among(extremes(cell.dtype)), "any": any_bits, "to-120": uniform(-120, 120)}
+    for name, fill in fills.items():
+        yield from _backward_calls(cell, name, (259,), fill)
+    yield from _backward_calls(cell, "past-65504", (67,), pull=uniform(55000, 65000))
+
+
+def _backward_special(cell: Cell) -> Cases:
+    yield from _backward_calls(cell, "specials", (3, 67), among(specials(cell.dtype)))
+    yield from _backward_calls(
+        cell, "bad-gradients", (67,), uniform(0, 3), among((nan, inf, -inf, 0.0))
+    )
+    yield from _backward_calls(cell, "0d", ())
+    yield from _backward_calls(cell, "empty", (3, 0))
+
+
+def _backward_errors(cell: Cell) -> Cases:
+    yield from unfit_gradients(_backward_calls(cell, "sound", (3,))[0])
+    yield case("integers", *[Input("int32", (3,))] * 2).raises(TypeError)
+
+
+_BACKWARD_CHECKS = checks(
+    _backward_values, _backward_contiguity, _backward_overflow, _backward_special, _backward_errors
+)
+
+
+def _fuzz(draft: Draft) -> Case:
+    shape, _ = draft.shape()
+    tanh_form = draft.cell.op.startswith("gelu") and draft.choose.flag("tanh", 0.5)
+    return case("", draft.tensor("x", shape), **({"approximate": True} if tanh_form else {}))
+
+
+def _fuzz_backward(draft: Draft) -> Case:
+    forward = _fuzz(draft)
+    return fuzz_backward(draft, forward, forward.inputs.args[0].shape)
+
+
+CONTRACTS = (
+    function_contract(
+        "sigmoid",
+        _sigmoid,
+        normal(3),
+        function_gradient(normal(3), from_the_result(lambda x: 1 / (1 + np.exp(-x)))),
+    ),
+    function_contract(
+        "silu",
+        _silu,
+        normal(3),
+        Gradient(unary_gradient_cases(normal(2)), cancellation=as_in_backward(_silu_backward)),
+    ),
+    function_contract(
+        "gelu",
+        _gelu,
+        normal(2),
+        Gradient(
+            unary_gradient_cases(normal(2), tanh={"approximate": True}),
+            cancellation=as_in_backward(_gelu_backward),
+        ),
+        _fuzz,
+    ),
+    *(
+        Contract(op, FLOATS, reference, _BACKWARD_CHECKS, fuzz=_fuzz_backward, audited=False)
+        for op, reference in (("silu_backward", _silu_backward), ("gelu_backward", _gelu_backward))
+    ),
+)

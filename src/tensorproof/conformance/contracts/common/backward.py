@@ -1,0 +1,78 @@
+"""What the backward ops share. Each takes the result's gradient, then its op's arguments."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from tensorproof.conformance.contracts.common import values
+from tensorproof.conformance.contracts.common.bounds import (
+    Bounded,
+)
+from tensorproof.conformance.contracts.common.cases import (
+    Arguments,
+    Case,
+    Cases,
+    Cell,
+    Input,
+    Variant,
+    case,
+    neighbour,
+)
+from tensorproof.conformance.contracts.common.contract import (
+    Cancellation,
+)
+from tensorproof.conformance.contracts.common.data import (
+    Fill,
+    integers,
+    planted,
+)
+from tensorproof.conformance.contracts.common.draft import (
+    Draft,
+)
+from tensorproof.conformance.contracts.common.dtypes import (
+    FLOATS,
+    INTEGERS,
+    SIGNED,
+    Array,
+    Shape,
+    limits,
+)
+
+
+def with_gradient(forward: Case, gradient: Input) -> Case:
+    """The backward op's case for a call of the forward op."""
+    args, kwargs = forward.inputs.args, forward.inputs.kwargs
+    return replace(forward, inputs=Arguments((gradient, *args), kwargs))
+
+
+def unfit_gradients(sound: Case) -> Cases:
+    """The call with a gradient of another shape, and of another dtype, than the result's."""
+    gradient, *others = sound.inputs.args
+    longer = Input(gradient.dtype, (2, *gradient.shape))
+    mixed = Input(neighbour(gradient.dtype, FLOATS), gradient.shape)
+    yield case("other-shape", longer, *others, **sound.inputs.kwargs).raises(ValueError, "gradient")
+    yield case("other-dtype", mixed, *others, **sound.inputs.kwargs).raises(TypeError)
+
+
+def stray_indices(cell: Cell, make: Callable[[str, Fill], Case]) -> Cases:
+    """Calls on an axis of 5 entries, whose last index lies outside it."""
+    index = str(cell.index_dtype)
+    for value in (5, -1 if index in SIGNED else limits(index)[1]):
+        yield make(f"index_{value}", planted(integers(0, 4), -1, value)).raises(IndexError, value)
+
+
+def every_index(dtype: str) -> list[Variant]:
+    return [Variant(index_dtype=index) for index in INTEGERS]
+
+
+def fuzz_backward(draft: Draft, forward: Case, result: Shape) -> Case:
+    return draft.bounded(with_gradient(forward, draft.tensor("gradient", result, values.FINITE)))
+
+
+def as_in_backward(reference: Callable[..., Bounded]) -> Cancellation:
+    """The bound of an op's own backward op, for its first operand. The value is not taken."""
+
+    def cancellation(g: Array, x: Array, *others: Any, **options: Any) -> Any:
+        return [(x, reference(g, x, *others, **options).error)]
+
+    return cancellation

@@ -1,1 +1,0 @@
-"""Random calls of each op."""
