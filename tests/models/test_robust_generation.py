@@ -76,7 +76,7 @@ def instants(trials, action, within):
 
 
 # The lines of the decoding loop are few beside those of the ops, so they get trials of their own.
-LOOP = tuple(os.path.join(MODELS, f"{name}.py") for name in ("decoder", "generation", "chat"))
+LOOP = tuple(os.path.join(MODELS, "generation", f"{n}.py") for n in ("decoder", "loop", "chat"))
 TRIALS = [
     pytest.param(40, LOOP, id="loop"),
     pytest.param(15, PACKAGE, id="anywhere"),
