@@ -25,7 +25,7 @@ file(GLOB kernel_sources CONFIGURE_DEPENDS ${native}/kernels/*.cpp)
 
 nanobind_add_module(_native NOMINSIZE ${runtime_sources})
 target_link_libraries(_native PRIVATE Python::NumPy Threads::Threads)
-target_compile_options(_native PRIVATE -Wall)
+target_compile_options(_native PRIVATE -Wall -Werror=switch)
 
 # Every kernel is compiled once for each instruction set, into a namespace of that name.
 function(add_instruction_set name)
@@ -34,7 +34,7 @@ function(add_instruction_set name)
   # Only an explicit multiply_add may fuse, so that results do not depend on the optimiser.
   # Bits are copied as integers whatever their dtype, which strict aliasing would forbid.
   target_compile_options(kernels_${name} PRIVATE ${ARGN} -ffp-contract=off -fno-math-errno
-                         -fno-trapping-math -fno-strict-aliasing -Wall -Wno-psabi)
+                         -fno-trapping-math -fno-strict-aliasing -Wall -Werror=switch -Wno-psabi)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     # Interleaves independent chains of operations, as Clang does unasked.
     target_compile_options(kernels_${name} PRIVATE -fschedule-insns -fsched-pressure)

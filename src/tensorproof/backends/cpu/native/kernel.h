@@ -56,5 +56,7 @@ struct KernelEntry {
 
 // `bits` holds the index as a 64-bit integer of its own signedness.
 [[noreturn]] void throw_out_of_range(std::uint64_t bits, bool is_signed, Index size);
+[[noreturn]] void throw_unhandled(DType dtype);
+[[noreturn]] void throw_unhandled_size(Index bytes);
 
 }  // namespace tp

@@ -44,6 +44,25 @@ struct OutOfRange {
   std::size_t step = 0;
 };
 
+const char* name_of(DType dtype) {
+  switch (dtype) {
+    case DType::Bool: return "bool";
+    case DType::U8: return "uint8";
+    case DType::U16: return "uint16";
+    case DType::U32: return "uint32";
+    case DType::U64: return "uint64";
+    case DType::I8: return "int8";
+    case DType::I16: return "int16";
+    case DType::I32: return "int32";
+    case DType::I64: return "int64";
+    case DType::F16: return "float16";
+    case DType::BF16: return "bfloat16";
+    case DType::F32: return "float32";
+    case DType::F64: return "float64";
+  }
+  return "a dtype that `DType` in kernel.h lacks";
+}
+
 class DictRequest final : public Request {
  public:
   explicit DictRequest(nb::dict parameters) : parameters_(std::move(parameters)) {}
@@ -288,6 +307,14 @@ Kernel::~Kernel() = default;
 
 void throw_out_of_range(std::uint64_t bits, bool is_signed, Index size) {
   throw OutOfRange{bits, is_signed, size};
+}
+
+void throw_unhandled(DType dtype) {
+  throw std::logic_error(std::string("this native kernel does not handle ") + name_of(dtype));
+}
+
+void throw_unhandled_size(Index bytes) {
+  throw std::logic_error("no native kernel moves elements of " + std::to_string(bytes) + " bytes");
 }
 
 }  // namespace tp

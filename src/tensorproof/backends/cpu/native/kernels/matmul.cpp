@@ -76,16 +76,18 @@ struct Tiny : Matmul<A> {
 };
 
 Kernel* tiny(const Request& request) {
-  return request.dtype("dtype") == DType::F32 ? plain<Tiny<float>>(request)
-                                              : plain<Tiny<double>>(request);
+  const DType dtype = request.dtype("dtype");
+  if (dtype == DType::F32) return new Tiny<float>(request);
+  if (dtype == DType::F64) return new Tiny<double>(request);
+  throw_unhandled(dtype);
 }
 
 Kernel* packed(const Request& request) {
-  switch (request.dtype("dtype")) {
-    case DType::F32: return new Packed<float>(request);
-    case DType::F64: return new Packed<double>(request);
-    default: return new Packed<std::uint64_t>(request);
-  }
+  const DType dtype = request.dtype("dtype");
+  if (dtype == DType::F32) return new Packed<float>(request);
+  if (dtype == DType::F64) return new Packed<double>(request);
+  if (dtype == DType::I64 || dtype == DType::U64) return new Packed<std::uint64_t>(request);
+  throw_unhandled(dtype);
 }
 
 template <bool DenseInDepth>

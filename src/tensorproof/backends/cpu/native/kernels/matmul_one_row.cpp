@@ -57,11 +57,11 @@ struct OneRow : Matmul<float> {
 };
 
 Kernel* one_row(const Request& request) {
-  switch (request.dtype("b_dtype")) {
-    case DType::F16: return plain<OneRow<Half>>(request);
-    case DType::BF16: return plain<OneRow<BFloat16>>(request);
-    default: return plain<OneRow<float>>(request);
-  }
+  const DType dtype = request.dtype("b_dtype");
+  if (dtype == DType::F16) return new OneRow<Half>(request);
+  if (dtype == DType::BF16) return new OneRow<BFloat16>(request);
+  if (dtype == DType::F32) return new OneRow<float>(request);
+  throw_unhandled(dtype);
 }
 
 }  // namespace

@@ -109,7 +109,10 @@ struct Pairs {
 };
 
 struct PackedPairs : Packed<float> {
-  using Packed::Packed;
+  explicit PackedPairs(const Request& r) : Packed(r) {
+    if (r.dtype("a_dtype") != DType::BF16) throw_unhandled(r.dtype("a_dtype"));
+    if (r.dtype("b_dtype") != DType::BF16) throw_unhandled(r.dtype("b_dtype"));
+  }
 
   void run(char* const* data) const override {
     bool alarm = false;

@@ -68,8 +68,10 @@ struct AdamW : Kernel {
 Kernel* adamw(const Request& request) {
   return with_float(request.dtype("dtype"), [&](auto t) -> Kernel* {
     using T = decltype(t);
-    if (request.dtype("first_dtype") == request.dtype("dtype")) return new AdamW<T, T>(request);
-    return new AdamW<T, Wide<T>>(request);
+    const DType moments = request.dtype("first_dtype");
+    if (moments == request.dtype("dtype")) return new AdamW<T, T>(request);
+    if (moments == DType::F32 && kIsShortFloat<T>) return new AdamW<T, Wide<T>>(request);
+    throw_unhandled(moments);
   });
 }
 

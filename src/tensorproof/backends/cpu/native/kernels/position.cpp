@@ -151,6 +151,7 @@ template <template <class, bool> class K>
 Kernel* search(const Request& request) {
   return with_number(request.dtype("dtype"), [&](auto t) -> Kernel* {
     if (request.is("op", "argmax")) return new K<decltype(t), true>(request);
+    if (!request.is("op", "argmin")) request.refuse();
     return new K<decltype(t), false>(request);
   });
 }

@@ -76,6 +76,7 @@ Quantized::Quantized(const Request& r)
       group_shift(__builtin_ctzll(group * bits / 32)),
       has_biases(r.integer("has_biases")),
       scale_size(size_of(r.dtype("scale_dtype"))) {
+  if (bits != 4 && bits != 8) r.refuse();
   with_float(r.dtype("scale_dtype"), [&](auto t) {
     using T = decltype(t);
     if constexpr (std::is_same_v<T, double>) {

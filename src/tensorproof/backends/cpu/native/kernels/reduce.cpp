@@ -294,6 +294,7 @@ Kernel* reduction(const Request& request) {
       if (request.is("op", "var")) return new K<T, Spread<T>, T>(request);
       if (request.is("op", "unrounded_mean")) return new K<T, Sum<T>, Wide<T>>(request);
     }
+    if (!request.is("op", "sum") && !request.is("op", "mean")) request.refuse();
     return new K<T, Sum<T>, Grown>(request);
   });
 }

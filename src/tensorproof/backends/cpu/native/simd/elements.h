@@ -220,19 +220,33 @@ void cast_run(To* __restrict to, const From* __restrict from, Index count) {
 }
 
 // These call `visit` with a value of the C++ type that stands for a dtype, or for an item size.
+// The switches name every dtype, so that a new one does not compile until each has its case.
 template <class Visit>
 auto with_float(DType dtype, Visit visit) {
   switch (dtype) {
     case DType::F16: return visit(Half{});
     case DType::BF16: return visit(BFloat16{});
     case DType::F32: return visit(float{});
-    default: return visit(double{});
+    case DType::F64: return visit(double{});
+    case DType::Bool:
+    case DType::U8:
+    case DType::U16:
+    case DType::U32:
+    case DType::U64:
+    case DType::I8:
+    case DType::I16:
+    case DType::I32:
+    case DType::I64: break;
   }
+  throw_unhandled(dtype);
 }
 
+// A bool goes as the uint8 0 or 1.
 template <class Visit>
 auto with_integer(DType dtype, Visit visit) {
   switch (dtype) {
+    case DType::Bool:
+    case DType::U8: return visit(std::uint8_t{});
     case DType::U16: return visit(std::uint16_t{});
     case DType::U32: return visit(std::uint32_t{});
     case DType::U64: return visit(std::uint64_t{});
@@ -240,11 +254,14 @@ auto with_integer(DType dtype, Visit visit) {
     case DType::I16: return visit(std::int16_t{});
     case DType::I32: return visit(std::int32_t{});
     case DType::I64: return visit(std::int64_t{});
-    default: return visit(std::uint8_t{});
+    case DType::F16:
+    case DType::BF16:
+    case DType::F32:
+    case DType::F64: break;
   }
+  throw_unhandled(dtype);
 }
 
-// A bool goes as the uint8 0 or 1.
 template <class Visit>
 auto with_number(DType dtype, Visit visit) {
   return dtype >= DType::F16 ? with_float(dtype, visit) : with_integer(dtype, visit);
@@ -261,8 +278,9 @@ auto with_size(Index bytes, Visit visit) {
     case 1: return visit(std::uint8_t{});
     case 2: return visit(std::uint16_t{});
     case 4: return visit(std::uint32_t{});
-    default: return visit(std::uint64_t{});
+    case 8: return visit(std::uint64_t{});
   }
+  throw_unhandled_size(bytes);
 }
 
 inline Index size_of(DType dtype) {
