@@ -42,7 +42,7 @@ bool answer(void* context) {
   int visits[4] = {};
   const Job job{visits, -1};
   tp::run_tasks(4, visit, &job);
-  require(std::count(visits, visits + 4, 1) == 4, "a listener's task did not run once");
+  require(std::count(visits, visits + 4, 1) == 4, "a poller's task did not run once");
   return ++interruption.asked == interruption.stop_at;
 }
 
@@ -53,7 +53,7 @@ void visit_slowly(const void* context, tp::Index task) {
     std::this_thread::yield();
     tp::stop_if_asked();
   }
-  require(*area == char(100 + task), "a listener used the working area of a task");
+  require(*area == char(100 + task), "a poller used the working area of a task");
   ++static_cast<const Job*>(context)->visits[task];
 }
 
@@ -64,7 +64,7 @@ void stop_once(std::mt19937& random) {
   Interruption interruption{0, int(random() % 30)};
   bool has_stopped = false;
   try {
-    const tp::Listener listener(answer, &interruption, 0);
+    const tp::InterruptPoller poller(answer, &interruption, 0);
     tp::run_tasks(count, visit_slowly, &job);
   } catch (const tp::Stopped&) {
     has_stopped = true;

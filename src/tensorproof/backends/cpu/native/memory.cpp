@@ -60,14 +60,14 @@ void give_back(char* data, std::size_t bytes) {
 }
 
 // Freed blocks, oldest first.
-class Spares {
+class BlockCache {
  public:
   std::mutex mutex;
 
   char* take(std::size_t bytes) {
     std::lock_guard<std::mutex> lock(mutex);
     for (int i = count_ - 1; i >= 0; --i) {
-      if (spares_[i].bytes == bytes) return remove(i);
+      if (blocks_[i].bytes == bytes) return remove(i);
     }
     return nullptr;
   }
@@ -76,37 +76,37 @@ class Spares {
     if (kExact || bytes > kKeptBytes) return give_back(data, bytes);
     std::lock_guard<std::mutex> lock(mutex);
     while (count_ == kKeptBlocks || total_ + bytes > kKeptBytes) {
-      const std::size_t oldest = spares_[0].bytes;
+      const std::size_t oldest = blocks_[0].bytes;
       give_back(remove(0), oldest);
     }
-    spares_[count_++] = {data, bytes};
+    blocks_[count_++] = {data, bytes};
     total_ += bytes;
   }
 
  private:
-  struct Spare {
+  struct FreeBlock {
     char* data;
     std::size_t bytes;
   };
 
   char* remove(int i) {
-    const Spare removed = spares_[i];
-    std::copy(spares_ + i + 1, spares_ + count_--, spares_ + i);
+    const FreeBlock removed = blocks_[i];
+    std::copy(blocks_ + i + 1, blocks_ + count_--, blocks_ + i);
     total_ -= removed.bytes;
     return removed.data;
   }
 
-  Spare spares_[kKeptBlocks];
+  FreeBlock blocks_[kKeptBlocks];
   int count_ = 0;
   std::size_t total_ = 0;
 };
 
 // Never destroyed, since arrays are freed until the very end. The lock is held across a fork, or
 // the child could inherit it from a thread that it does not have.
-Spares* const spares = [] {
-  const auto unlock = [] { spares->mutex.unlock(); };
-  pthread_atfork([] { spares->mutex.lock(); }, unlock, unlock);
-  return new Spares;
+BlockCache* const block_cache = [] {
+  const auto unlock = [] { block_cache->mutex.unlock(); };
+  pthread_atfork([] { block_cache->mutex.lock(); }, unlock, unlock);
+  return new BlockCache;
 }();
 
 thread_local std::unique_ptr<Block> area;
@@ -115,12 +115,12 @@ thread_local std::size_t area_size = 0;
 }  // namespace
 
 Block::Block(std::size_t bytes) : capacity_(kExact ? bytes : size_class(bytes)) {
-  data = spares->take(capacity_);
+  data = block_cache->take(capacity_);
   if (data == nullptr) data = obtain(capacity_);
   if (data == nullptr) throw std::bad_alloc();
 }
 
-Block::~Block() { spares->keep(data, capacity_); }
+Block::~Block() { block_cache->keep(data, capacity_); }
 
 char* scratch(std::size_t bytes) {
   if (kExact || !area || bytes > area_size) {

@@ -31,8 +31,8 @@ namespace {
 // NumPy has its own cache for blocks this small.
 constexpr std::size_t kSmallBytes = 1024;
 constexpr int kMaxSlotsPerStep = 12;
-// Each look for a signal needs the interpreter's lock, which a busy thread keeps for 5 ms.
-constexpr std::int64_t kNanosecondsBetweenLooks = 200'000'000;
+// Each poll for a signal needs the interpreter's lock, which a busy thread keeps for 5 ms.
+constexpr std::int64_t kPollNanoseconds = 200'000'000;
 
 // Python handles signals on this thread alone.
 unsigned long main_thread = 0;
@@ -227,8 +227,8 @@ class Program {
     for (const Buffer& buffer : buffers_) slots.emplace_back(empty(buffer.shape, buffer.dtype));
     try {
       Unlocked unlocked(releases_lock_);
-      Listener listener(Unlocked::handle_signals, &unlocked, kNanosecondsBetweenLooks);
-      run(slots, listener);
+      InterruptPoller poller(Unlocked::handle_signals, &unlocked, kPollNanoseconds);
+      run(slots, poller);
     } catch (const Stopped&) {
       throw nb::python_error();
     }
@@ -258,12 +258,12 @@ class Program {
     char* data;
   };
 
-  void run(const std::vector<Slot>& slots, Listener& listener) const {
+  void run(const std::vector<Slot>& slots, InterruptPoller& poller) const {
     const StandardArithmetic arithmetic;
     for (const Step& step : steps_) {
-      listener.is_deaf = !step.may_stop_before;
-      if (&step != steps_.data() && listener.has_heard()) throw Stopped{};
-      listener.is_deaf = !step.may_stop_inside;
+      poller.is_masked = !step.may_stop_before;
+      if (&step != steps_.data() && poller.is_interrupted()) throw Stopped{};
+      poller.is_masked = !step.may_stop_inside;
       char* data[kMaxSlotsPerStep] = {};
       char** next = data;
       for (const auto& [slot, offset] : step.operands) *next++ = slots[slot].data + offset;

@@ -28,17 +28,17 @@ constexpr int kSpinsBetweenYields = 256;
 
 std::atomic<int> wanted_threads{1};
 thread_local std::uint64_t jobs_split_here = 0;
-thread_local Listener* listener = nullptr;
+thread_local InterruptPoller* poller = nullptr;
 // In a worker, its pool's flag.
 thread_local const std::atomic<bool>* job_is_stopping = nullptr;
 
 bool is_asked_to_stop() {
-  if (listener != nullptr) return listener->has_heard();
+  if (poller != nullptr) return poller->is_interrupted();
   return job_is_stopping != nullptr && job_is_stopping->load(std::memory_order_relaxed);
 }
 
 // Right to a few milliseconds, and several times as quick to read as the exact clock.
-std::int64_t rough_nanoseconds() {
+std::int64_t coarse_nanoseconds() {
   timespec now;
 #if defined(CLOCK_MONOTONIC_COARSE)
   clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
@@ -117,15 +117,15 @@ class alignas(128) Share {
 class Pool {
  public:
   // False, with nothing done, while another job has the pool: another thread's, or the one whose
-  // listener makes this call.
+  // poller makes this call.
   bool try_run(int threads, Index count, void (*task)(const void*, Index), const void* context) {
     if (is_taken_.exchange(true, std::memory_order_acquire)) return false;
-    hire(threads - 1);
+    spawn_workers(threads - 1);
     is_stopping_.store(false, std::memory_order_relaxed);
     task_ = task;
     context_ = context;
     unfinished_.store(count, std::memory_order_relaxed);
-    sharers_.store(threads, std::memory_order_relaxed);
+    participants_.store(threads, std::memory_order_relaxed);
     for (int i = 0; i < threads; ++i)
       shares_[i].reset(count * i / threads, count * (i + 1) / threads);
     job_number_.fetch_add(1);
@@ -148,7 +148,7 @@ class Pool {
  private:
   void stop() { is_stopping_.store(true, std::memory_order_relaxed); }
 
-  void hire(int wanted) {
+  void spawn_workers(int wanted) {
     if (workers_ >= wanted) return;
     // Workers inherit this mask, which leaves Ctrl-C to the interpreter's threads.
     sigset_t all, previous;
@@ -166,14 +166,14 @@ class Pool {
     const StandardArithmetic arithmetic;
     job_is_stopping = &is_stopping_;
     for (std::uint64_t seen = 0;;) {
-      const auto has_news = [&] { return job_number_.load() != seen; };
+      const auto has_new_job = [&] { return job_number_.load() != seen; };
       const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-      while (!spin_briefly_until(has_news) && std::chrono::steady_clock::now() < deadline) {
+      while (!spin_briefly_until(has_new_job) && std::chrono::steady_clock::now() < deadline) {
       }
-      if (!has_news() || self >= thread_count()) {
+      if (!has_new_job() || self >= thread_count()) {
         std::unique_lock<std::mutex> lock(sleep_);
         sleepers_.fetch_add(1);
-        wake_.wait(lock, [&] { return has_news() && self < thread_count(); });
+        wake_.wait(lock, [&] { return has_new_job() && self < thread_count(); });
         sleepers_.fetch_sub(1);
       }
       seen = job_number_.load();
@@ -182,11 +182,11 @@ class Pool {
   }
 
   void work(int self) {
-    const int sharers = sharers_.load(std::memory_order_relaxed);
-    if (self >= sharers) return;
-    for (int turn = 0; turn < sharers; ++turn) {
+    const int participants = participants_.load(std::memory_order_relaxed);
+    if (self >= participants) return;
+    for (int turn = 0; turn < participants; ++turn) {
       Index done = 0;
-      for (Index task; shares_[(self + turn) % sharers].claim(turn == 0, task); ++done) {
+      for (Index task; shares_[(self + turn) % participants].claim(turn == 0, task); ++done) {
         try {
           is_asked_to_stop() ? stop() : task_(context_, task);
         } catch (const Stopped&) {
@@ -202,7 +202,7 @@ class Pool {
 
   Share shares_[kMaxThreads];
   alignas(128) std::atomic<std::uint64_t> job_number_{0};
-  std::atomic<int> sharers_{0};
+  std::atomic<int> participants_{0};
   std::atomic<bool> is_stopping_{false};
   void (*task_)(const void*, Index) = nullptr;
   const void* context_ = nullptr;
@@ -232,23 +232,24 @@ StandardArithmetic::~StandardArithmetic() {
   if (previous_ & kUnusualModes) set_float_mode(previous_);
 }
 
-Listener::Listener(bool (*ask)(void*), void* context, std::int64_t interval_nanoseconds)
-    : outer_(std::exchange(listener, this)),
+InterruptPoller::InterruptPoller(bool (*ask)(void*), void* context,
+                                 std::int64_t interval_nanoseconds)
+    : outer_(std::exchange(poller, this)),
       ask_(ask),
       context_(context),
       interval_(interval_nanoseconds) {}
 
-Listener::~Listener() { listener = outer_; }
+InterruptPoller::~InterruptPoller() { poller = outer_; }
 
-bool Listener::has_heard() {
-  if (is_deaf || answer_) return answer_;
-  const std::int64_t now = rough_nanoseconds();
+bool InterruptPoller::is_interrupted() {
+  if (is_masked || answer_) return answer_;
+  const std::int64_t now = coarse_nanoseconds();
   if (due_ == 0) due_ = now + interval_;
   if (now < due_) return false;
   const OtherScratch for_its_kernels;
-  is_deaf = true;
+  is_masked = true;
   answer_ = ask_(context_);
-  is_deaf = false;
+  is_masked = false;
   due_ = 0;
   return answer_;
 }

@@ -22,17 +22,17 @@ struct Stopped {};
 
 // While one lives, work that this thread has begun calls `ask` once in each interval, on this
 // thread, and ends with `Stopped` once the answer is true. `ask` may run kernels of its own.
-class Listener {
+class InterruptPoller {
  public:
-  Listener(bool (*ask)(void*), void* context, std::int64_t interval_nanoseconds);
-  ~Listener();
-  bool has_heard();
+  InterruptPoller(bool (*ask)(void*), void* context, std::int64_t interval_nanoseconds);
+  ~InterruptPoller();
+  bool is_interrupted();
 
   // While this is set, nothing is asked.
-  bool is_deaf = false;
+  bool is_masked = false;
 
  private:
-  Listener* const outer_;
+  InterruptPoller* const outer_;
   bool (*const ask_)(void*);
   void* const context_;
   const std::int64_t interval_;

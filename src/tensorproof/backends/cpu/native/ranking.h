@@ -7,7 +7,7 @@ namespace tp {
 
 constexpr Index kEntriesAtOnce = 1 << 20;
 
-// One row is one task however long it is, so a pass over it listens for Ctrl-C. Static, so that
+// One row is one task however long it is, so a pass over it polls for Ctrl-C. Static, so that
 // each instruction set keeps its own copy.
 template <class Body>
 [[gnu::always_inline]] static inline void each_entry(Index count, Body body) {
@@ -24,13 +24,13 @@ struct Ranked {
   Index position;
 };
 
-// Both take entries in order of position, and as many spare ones to work in.
+// Both take entries in order of position, and as many temporary ones to work in.
 
 // Leaves only the `k` that rank first, still in order of position, and returns the last of them in
 // rank.
-Ranked keep_first(Ranked* entries, Ranked* spare, Index count, Index k);
+Ranked keep_first(Ranked* entries, Ranked* temporary, Index count, Index k);
 
 // Returns whichever of the two arrays ends up with the result.
-Ranked* sort_by_key(Ranked* entries, Ranked* spare, Index count);
+Ranked* sort_by_key(Ranked* entries, Ranked* temporary, Index count);
 
 }  // namespace tp

@@ -10,7 +10,7 @@ namespace {
 template <class T>
 struct Tiled : Attention<T> {
   using Base = Attention<T>;
-  using Base::Base, Base::N, Base::kHidden, Base::queries, Base::width, Base::value_width;
+  using Base::Base, Base::N, Base::kMasked, Base::queries, Base::width, Base::value_width;
   using typename Base::A, typename Base::V;
   static constexpr Index kPanel = kTileColumns<A>;
   static constexpr Index kQueries = 64, kKeys = 16 * kTileRows;
@@ -39,7 +39,7 @@ struct Tiled : Attention<T> {
     for (int i = 0; i * N < panel.count; ++i) {
       A* column = scores + i * N;
       const Index count = this->reach(i * N, present, seen);
-      this->hide_future(column, kPanel, count, seen + i * N);
+      this->apply_causal_mask(column, kPanel, count, seen + i * N);
       const auto score = [&](Index at, auto)
                              TP_LAMBDA { return read<V>(column + at / N * kPanel); };
       const V peak = larger(fold_vectors<Peak<A>>(0, count * N, score), panel.peak[i]);
@@ -61,7 +61,7 @@ struct Tiled : Attention<T> {
   void start(Panel& panel, Matrix<T> q) const {
     pack(panel.queries, kPanel, q.from(panel.first, 0).transposed(), width, panel.count);
     for (int i = 0; i * N < panel.count; ++i) {
-      panel.peak[i] = splat(kHidden);
+      panel.peak[i] = splat(kMasked);
       panel.total[i] = V{};
       for (Index d = 0; d < width; ++d) {
         A* at = panel.queries + d * kPanel + i * N;
@@ -103,18 +103,18 @@ struct Tiled : Attention<T> {
     }
     const Matrix<T> k = this->k.template of<T>(data[1], b, h / this->group);
     const Matrix<T> v = this->v.template of<T>(data[2], b, h / this->group);
-    for (Index key = 0, limit = this->horizon(live, last - 1); key < limit; key += kKeys) {
+    for (Index key = 0, limit = this->key_limit(live, last - 1); key < limit; key += kKeys) {
       if (key > 0) stop_if_asked();
       const Index present = smaller(kKeys, limit - key);
       const Matrix<A> keys = widened_block(k.from(key, 0), present, width, key_buffer);
       const Matrix<A> values = widened_block(v.from(key, 0), present, value_width, value_buffer);
       for (Panel* panel = panels; panel < end; ++panel) {
         const Index count =
-            smaller(present, this->horizon(live, panel->first + panel->count - 1) - key);
+            smaller(present, this->key_limit(live, panel->first + panel->count - 1) - key);
         if (count <= 0) continue;
         const Index lanes = rounded_up(panel->count, N);
-        const Index seen = this->horizon(live, panel->first) - key;
-        this->each_stair(count, seen, [&](Index lane, Index j, Index length) TP_LAMBDA {
+        const Index seen = this->key_limit(live, panel->first) - key;
+        this->each_causal_tile(count, seen, [&](Index lane, Index j, Index length) TP_LAMBDA {
           multiply_panel(keys.from(j, 0), length, panel->queries + lane, kPanel, width,
                          scores + j * kPanel + lane, kPanel, lanes - lane, false);
           Base::mark_overflow(scores + j * kPanel + lane, kPanel, length, lanes - lane);
@@ -124,7 +124,7 @@ struct Tiled : Attention<T> {
                            panel->first, key, true);
         }
         weigh(*panel, scores, count, seen, key == 0);
-        this->each_stair(count, seen, [&](Index lane, Index j, Index length) TP_LAMBDA {
+        this->each_causal_tile(count, seen, [&](Index lane, Index j, Index length) TP_LAMBDA {
           multiply_panel(values.from(j, 0).transposed(), value_width, scores + j * kPanel + lane,
                          kPanel, length, panel->mixed + lane, kPanel, lanes - lane, true);
         });
@@ -155,7 +155,7 @@ struct Tiled : Attention<T> {
 template <class T>
 struct FewQueries : Attention<T> {
   using Base = Attention<T>;
-  using Base::Base, Base::N, Base::kHidden, Base::queries, Base::width, Base::value_width,
+  using Base::Base, Base::N, Base::kMasked, Base::queries, Base::width, Base::value_width,
       Base::group;
   using typename Base::A, typename Base::V;
   static constexpr Index kKeys = 512, kMostRows = 16, kMostSegments = 16, kSegmentUnit = 128;
@@ -163,7 +163,7 @@ struct FewQueries : Attention<T> {
   const Index q_stride = rounded_up(width, N), mixed_stride = rounded_up(value_width, N);
 
   struct Running {
-    A peak = kHidden;
+    A peak = kMasked;
     double total = 0;
   };
 
@@ -218,8 +218,8 @@ struct FewQueries : Attention<T> {
           this->apply_mask(own, mask_buffer, kKeys, 1, count, data[3], b,
                            first_head + row / queries, row % queries, key, false);
         }
-        for (Index j = larger<Index>(this->horizon(live, row % queries) - key, 0); j < count; ++j)
-          own[j] = kHidden;
+        for (Index j = larger<Index>(this->key_limit(live, row % queries) - key, 0); j < count; ++j)
+          own[j] = kMasked;
         weigh(running[row], own, count, mixed + row * mixed_stride);
       }
       multiply_by_columns(Matrix<A>{scores, kKeys, 1}, rows, v.at(key, 0), v.down, value_width,
@@ -230,7 +230,7 @@ struct FewQueries : Attention<T> {
 
   void join(T* out, Index row, Index segments, Partials partials) const {
     const Running* running = partials.running + row;
-    A peak = kHidden, shares[kMostSegments] = {};
+    A peak = kMasked, shares[kMostSegments] = {};
     for (Index s = 0; s < segments; ++s)
       peak = larger(shares[s] = running[s * all_rows].peak, peak);
     for (Index s = 0; s < segments; s += N)

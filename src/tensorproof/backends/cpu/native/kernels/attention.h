@@ -29,7 +29,7 @@ struct Attention : Kernel {
   using A = Wide<T>;
   using V = Vec<A>;
   static constexpr int N = kLanes<A>;
-  static constexpr A kHidden = -kInfinity<A>;
+  static constexpr A kMasked = -kInfinity<A>;
 
   const Loop axes;
   const Strides q{axes, 0}, k{axes, 1}, v{axes, 2}, mask{axes, 3};
@@ -56,7 +56,7 @@ struct Attention : Kernel {
   }
 
   // Query i sees the keys below this, which may be negative.
-  Index horizon(Index live, Index i) const { return causal ? i + 1 + live - queries : live; }
+  Index key_limit(Index live, Index i) const { return causal ? i + 1 + live - queries : live; }
 
   // A score that overflowed to -inf would pass for a hidden key, so it becomes NaN.
   static TP_INLINE V nan_unless_finite(V score) { return multiply_add(score, V{}, score); }
@@ -82,25 +82,25 @@ struct Attention : Kernel {
       for (Index at = row * stride; at < row * stride + columns; at += N) {
         const V score = read<V>(scores + at), entry = read<V>(buffer + at);
         const V sum = score + entry;
-        write(scores + at, is_bool ? (entry != 0 ? score : splat(kHidden))
-                                   : (entry == kHidden ? sum : nan_unless_finite(sum)));
+        write(scores + at, is_bool ? (entry != 0 ? score : splat(kMasked))
+                                   : (entry == kMasked ? sum : nan_unless_finite(sum)));
       }
     }
   }
 
-  // Under a causal mask, queries leave out unseen keys in groups of this many: the stairs.
-  static constexpr Index kStair = kTileColumns<A> < 16 ? kTileColumns<A> : 16;
+  // Under a causal mask, queries leave out unseen keys in tiles of this many queries.
+  static constexpr Index kCausalTile = kTileColumns<A> < 16 ? kTileColumns<A> : 16;
 
-  // How many of `count` keys the stair with query `lane` sees, if query 0 sees the first `seen`.
+  // How many of `count` keys the tile with query `lane` sees, if query 0 sees the first `seen`.
   TP_INLINE Index reach(Index lane, Index count, Index seen) const {
-    const Index last = lane - lane % kStair + kStair - 1;
+    const Index last = lane - lane % kCausalTile + kCausalTile - 1;
     return causal ? larger<Index>(smaller(seen + last, count), 0) : count;
   }
 
   // Calls `visit(lane, key, length)` on runs of keys that only the queries from `lane` on see.
   template <class Visit>
-  TP_INLINE void each_stair(Index count, Index seen, Visit visit) const {
-    for (Index lane = 0, done = 0; done < count; lane += kStair) {
+  TP_INLINE void each_causal_tile(Index count, Index seen, Visit visit) const {
+    for (Index lane = 0, done = 0; done < count; lane += kCausalTile) {
       const Index end = reach(lane, count, seen);
       if (end > done) visit(lane, done, end - done);
       done = end;
@@ -109,15 +109,16 @@ struct Attention : Kernel {
 
   // Hides the future in a column of `count` vectors of scores, which has a query in each lane. Lane
   // 0 sees the first `seen` keys, and each next lane one more.
-  TP_INLINE void hide_future(A* column, Index stride, Index count, Index seen) const {
+  TP_INLINE void apply_causal_mask(A* column, Index stride, Index count, Index seen) const {
     for (Index j = larger<Index>(seen, 0); causal && j < count; ++j) {
-      const int blind = int(smaller<Index>(j - seen + 1, N));
-      write(column + j * stride, padded(splat(kHidden), blind, read<V>(column + j * stride)));
+      const int masked_lanes = int(smaller<Index>(j - seen + 1, N));
+      write(column + j * stride,
+            padded(splat(kMasked), masked_lanes, read<V>(column + j * stride)));
     }
   }
 
   // While a query has seen nothing its scores are not shifted, since -inf less itself is NaN.
-  static TP_INLINE V shift_for(V peak) { return peak == kHidden ? V{} : peak; }
+  static TP_INLINE V shift_for(V peak) { return peak == kMasked ? V{} : peak; }
 };
 
 }  // namespace tp::TP_ISA

@@ -10,8 +10,8 @@ namespace {
 template <class T>
 struct AttentionBackward : Attention<T> {
   using Base = Attention<T>;
-  using Base::Base, Base::N, Base::kHidden, Base::queries, Base::keys, Base::width,
-      Base::value_width, Base::group, Base::kStair;
+  using Base::Base, Base::N, Base::kMasked, Base::queries, Base::keys, Base::width,
+      Base::value_width, Base::group, Base::kCausalTile;
   using typename Base::A, typename Base::V;
   static constexpr Index kPanel = kTileColumns<A>, kQueries = 64, kKeys = 16 * kTileRows;
   // An odd number of cache lines, so that a column of the strip falls on all the cache's sets.
@@ -23,15 +23,15 @@ struct AttentionBackward : Attention<T> {
   const Index totals_size = keys * (k_stride + v_stride);
   const Index key_heads = this->heads / group, units = this->batches * key_heads;
   const Index blocks = blocks_of(kQueries, queries);
-  // Where the heads of k are few, their queries are dealt into parts that keep totals of their own.
+  // Where the heads of k are few, their queries are split into parts that keep totals of their own.
   // That depends on the shape alone, so the result does not depend on the threads.
   const Index parts = smaller(blocks_of(units, kWantedTasks), blocks_of(2, group* blocks));
 
   struct Area {
-    A *k, *v;                    // [keys][stride]
-    A *q, *gradient, *of_q;      // [kQueries][stride]
-    A *q_panels, *pull_panels;   // [kQueries / kPanel][width][kPanel]
-    A *weights, *pulls, *peaks;  // [keys][kStride] twice, and [keys / kKeys][kQueries]
+    A *k, *v;                        // [keys][stride]
+    A *q, *gradient, *of_q;          // [kQueries][stride]
+    A *q_panels, *gradient_panels;   // [kQueries / kPanel][width][kPanel]
+    A *weights, *d_weights, *peaks;  // [keys][kStride] twice, and [keys / kKeys][kQueries]
     A *mask, *totals;
     Index size;
   };
@@ -60,49 +60,50 @@ struct AttentionBackward : Attention<T> {
   // A block of queries of one head. The arrays have a query in each lane.
   struct Queries {
     Index batch, head, first, count, live;
-    V peak[kQueries / N], total[kQueries / N], pull[kQueries / N];
+    V peak[kQueries / N], total[kQueries / N], delta_sum[kQueries / N];
   };
 
   // How many keys of the block from `key` on are seen by the queries before `end`.
   Index seen_by(const Queries& own, Index end, Index key) const {
     const Index last = own.first + smaller(end, own.count) - 1;
-    return larger<Index>(smaller(this->horizon(own.live, last) - key, kKeys), 0);
+    return larger<Index>(smaller(this->key_limit(own.live, last) - key, kKeys), 0);
   }
 
   // Turns a column of scores into weights relative to the running peak, which it leaves in `peaks`.
-  static TP_INLINE void weigh(Queries& own, Index i, A* scores, const A* pulls, Index count,
+  static TP_INLINE void weigh(Queries& own, Index i, A* scores, const A* d_weights, Index count,
                               A* peaks) {
     const auto score = [&](Index at, auto) TP_LAMBDA { return read<V>(scores + at / N * kStride); };
     const V peak = larger(fold_vectors<Peak<A>>(0, count * N, score), own.peak[i]);
     const V shift = Base::shift_for(peak), decay = exp_of_small(own.peak[i] - shift);
-    V total{}, pull{};
+    V total{}, delta_sum{};
     _Pragma("GCC unroll 4") for (Index at = 0; at < count * kStride; at += kStride) {
       const V weight = exp_of_small(read<V>(scores + at) - shift);
       write(scores + at, weight);
       total += weight;
-      pull = multiply_add(weight, read<V>(pulls + at), pull);
+      delta_sum = multiply_add(weight, read<V>(d_weights + at), delta_sum);
     }
     write(peaks, own.peak[i] = peak);
     own.total[i] = multiply_add(own.total[i], decay, total);
-    own.pull[i] = multiply_add(own.pull[i], decay, pull);
+    own.delta_sum[i] = multiply_add(own.delta_sum[i], decay, delta_sum);
   }
 
-  // The scores of a block of keys, and the gradients of their weights: the pulls.
+  // The scores of a block of keys, and the gradients of their weights.
   void score(char* const* data, const Area& area, Queries& own, Index key) const {
     for (Index at = 0; at < own.count; at += kPanel) {
       const Index count = seen_by(own, at + kPanel, key), present = smaller(kPanel, own.count - at);
       if (count == 0) continue;
       const Index lanes = rounded_up(present, N);
-      A *scores = area.weights + key * kStride + at, *pulls = area.pulls + key * kStride + at;
-      const Index seen = this->horizon(own.live, own.first + at) - key;
-      this->each_stair(count, seen, [&](Index lane, Index j, Index length) TP_LAMBDA {
+      A *scores = area.weights + key * kStride + at,
+        *d_weights = area.d_weights + key * kStride + at;
+      const Index seen = this->key_limit(own.live, own.first + at) - key;
+      this->each_causal_tile(count, seen, [&](Index lane, Index j, Index length) TP_LAMBDA {
         multiply_panel(Matrix<A>{area.k + (key + j) * k_stride, k_stride, 1}, length,
                        area.q_panels + at * width + lane, kPanel, width,
                        scores + j * kStride + lane, kStride, lanes - lane, false);
         Base::mark_overflow(scores + j * kStride + lane, kStride, length, lanes - lane);
         multiply_panel(Matrix<A>{area.v + (key + j) * v_stride, v_stride, 1}, length,
-                       area.pull_panels + at * value_width + lane, kPanel, value_width,
-                       pulls + j * kStride + lane, kStride, lanes - lane, false);
+                       area.gradient_panels + at * value_width + lane, kPanel, value_width,
+                       d_weights + j * kStride + lane, kStride, lanes - lane, false);
       });
       if (this->has_mask) {
         this->apply_mask(scores, area.mask, kStride, count, present, data[3], own.batch, own.head,
@@ -110,8 +111,8 @@ struct AttentionBackward : Attention<T> {
       }
       for (Index lane = 0; lane < lanes; lane += N) {
         const Index reach = this->reach(lane, count, seen);
-        this->hide_future(scores + lane, kStride, reach, seen + lane);
-        weigh(own, (at + lane) / N, scores + lane, pulls + lane, reach,
+        this->apply_causal_mask(scores + lane, kStride, reach, seen + lane);
+        weigh(own, (at + lane) / N, scores + lane, d_weights + lane, reach,
               area.peaks + key / kKeys * kQueries + at + lane);
       }
     }
@@ -125,31 +126,32 @@ struct AttentionBackward : Attention<T> {
     }
   }
 
-  // Completes a block of weights, turns its pulls into the scores' gradients, and passes both on.
+  // Completes a block of weights, turns their gradients into the scores', and passes both on.
   void spread(const Area& area, const Queries& own, Index key, A* totals) const {
-    A *const weights = area.weights + key * kStride, *const pulls = area.pulls + key * kStride;
+    A *const weights = area.weights + key * kStride, *const d_weights =
+                                                         area.d_weights + key * kStride;
     const A scale = this->scale;
     for (Index at = 0; at < own.count; at += N) {
-      const Index count = seen_by(own, at - at % kStair + kStair, key), i = at / N;
+      const Index count = seen_by(own, at - at % kCausalTile + kCausalTile, key), i = at / N;
       if (count == 0) continue;
       // The peak weighs 1, so only a query that saw nothing is raised, and its weights are 0.
-      const V total = larger(splat(A(1)), own.total[i]), mean_pull = own.pull[i] / total;
+      const V total = larger(splat(A(1)), own.total[i]), delta = own.delta_sum[i] / total;
       const V peak = read<V>(area.peaks + key / kKeys * kQueries + at);
       const V share = exp_of_small(peak - Base::shift_for(own.peak[i])) / total;
       for (Index j = at; j < count * kStride; j += kStride) {
         const V weight = read<V>(weights + j) * share;
         write(weights + j, weight);
-        write(pulls + j, weight * (read<V>(pulls + j) - mean_pull) * scale);
+        write(d_weights + j, weight * (read<V>(d_weights + j) - delta) * scale);
       }
     }
-    // The keys that a stair is the first to see are seen by all the queries from there on.
-    for (Index at = 0, done = 0; at < own.count; at += kStair) {
-      const Index count = seen_by(own, at + kStair, key), later = own.count - at;
+    // The keys that a tile is the first to see are seen by all the queries from there on.
+    for (Index at = 0, done = 0; at < own.count; at += kCausalTile) {
+      const Index count = seen_by(own, at + kCausalTile, key), later = own.count - at;
       if (count == 0) continue;
-      add_product(area.of_q + at * k_stride, {pulls + at, 1, kStride}, smaller(kStair, later),
-                  area.k + key * k_stride, k_stride, count);
+      add_product(area.of_q + at * k_stride, {d_weights + at, 1, kStride},
+                  smaller(kCausalTile, later), area.k + key * k_stride, k_stride, count);
       if (count == done) continue;
-      add_product(totals + (key + done) * k_stride, {pulls + done * kStride + at, kStride, 1},
+      add_product(totals + (key + done) * k_stride, {d_weights + done * kStride + at, kStride, 1},
                   count - done, area.q + at * k_stride, k_stride, later);
       add_product(totals + keys * k_stride + (key + done) * v_stride,
                   {weights + done * kStride + at, kStride, 1}, count - done,
@@ -168,16 +170,16 @@ struct AttentionBackward : Attention<T> {
       const Index present = smaller(kPanel, own.count - at);
       A* const panel = area.q_panels + at * width;
       pack(panel, kPanel, Matrix<A>{area.q + at * k_stride, 1, k_stride}, width, present);
-      pack(area.pull_panels + at * value_width, kPanel,
+      pack(area.gradient_panels + at * value_width, kPanel,
            Matrix<A>{area.gradient + at * v_stride, 1, v_stride}, value_width, present);
       for (Index lane = 0; lane < present; lane += N) {
-        own.peak[(at + lane) / N] = splat(kHidden);
+        own.peak[(at + lane) / N] = splat(kMasked);
         for (A* feature = panel + lane; feature < panel + width * kPanel; feature += kPanel)
           write(feature, read<V>(feature) * this->scale);
       }
     }
     std::memset(area.of_q, 0, own.count * k_stride * sizeof(A));
-    const Index limit = this->horizon(own.live, own.first + own.count - 1);
+    const Index limit = this->key_limit(own.live, own.first + own.count - 1);
     for (Index key = 0; key < limit; key += kKeys) {
       stop_if_asked();
       score(data, area, own, key);

@@ -1,4 +1,4 @@
-// What every kernel uses: walking loops, and splitting work between threads.
+// What every kernel uses: strided loops, and splitting work between threads.
 #pragma once
 
 #include "../kernel.h"
@@ -61,7 +61,7 @@ class Cursor {
 // which is what it takes to hand it to another thread.
 constexpr double kTaskCost = 24576;
 constexpr int kTasksPerThread = 16;
-// Some milliseconds. Ctrl-C is heard between tasks.
+// Some milliseconds. Ctrl-C is noticed between tasks.
 constexpr double kLongestTask = 1 << 26;
 constexpr double kMostTasks = 1 << 30;
 

@@ -33,7 +33,7 @@ struct Copy : Kernel {
   }
 };
 
-// data: source, target. The source is dense down the target's columns. Squares are turned in
+// data: source, target. The source is dense down the target's columns. Squares are transposed in
 // registers, and visited in tiles that use whole cache lines on both sides.
 template <class T>
 struct Transpose : Kernel {

@@ -61,7 +61,7 @@ inline Index even_blocks(Index total, Index most, Index unit) {
   return rounded_up(blocks_of(blocks_of(most, total), total), unit);
 }
 
-// data: a, b, c. `batches` walks all three.
+// data: a, b, c. `batches` indexes all three.
 template <class A>
 struct Matmul : Kernel {
   const Loop batches;
@@ -105,7 +105,8 @@ struct Matmul : Kernel {
 // Each task packs a block of b that stays in its second-level cache, and passes the rows of a over
 // it, six at a time from the first. Tasks share nothing, so none waits for another.
 //
-// A feed says how operands become the words that its tiles multiply, `kTerms` of the depth in each.
+// A `Packing` says how operands become the words that its tiles multiply, `kTerms` of the depth in
+// each.
 template <class A>
 struct Packed : Matmul<A> {
   using Base = Matmul<A>;
@@ -120,13 +121,13 @@ struct Packed : Matmul<A> {
 
   explicit Packed(const Request& r) : Base(r) {}
 
-  template <class Feed>
-  static void pack_panels(const Feed& feed, A* block, const Piece& piece, Index first,
+  template <class Packing>
+  static void pack_panels(const Packing& packing, A* block, const Piece& piece, Index first,
                           Index count) {
-    const Operand<A>& b = feed.b;
+    const Operand<A>& b = packing.b;
     char* const source = b.at(piece.b, first, 0);
     const Index width = piece.columns;
-    const Index words = blocks_of(Feed::kTerms, count);
+    const Index words = blocks_of(Packing::kTerms, count);
     // Where rows of b are dense, a few whole ones are read at a time, and not a strip of each.
     const Index together = b.across == 1 ? 8 : count;
     for (Index k = 0; k < count; k += together) {
@@ -135,8 +136,9 @@ struct Packed : Matmul<A> {
         for (Index at = 0; at < width * b.size; at += 64) prefetch(b.at(source, later, 0), at);
       }
       for (Index column = 0; column < width; column += kPanel) {
-        feed.pack_right(block + column * words + k / Feed::kTerms * kPanel, b.at(source, k, column),
-                        smaller(together, count - k), smaller(kPanel, width - column));
+        packing.pack_right(block + column * words + k / Packing::kTerms * kPanel,
+                           b.at(source, k, column), smaller(together, count - k),
+                           smaller(kPanel, width - column));
       }
     }
   }
@@ -159,36 +161,37 @@ struct Packed : Matmul<A> {
     static constexpr auto multiply = multiply_panel<A>;
   };
 
-  template <class Feed>
-  void compute(const Feed& feed, const Piece& piece, A* area, Index width,
+  template <class Packing>
+  void compute(const Packing& packing, const Piece& piece, A* area, Index width,
                Index block_words) const {
-    const Index block_depth = block_words * Feed::kTerms, band_stride = block_words + 16;
+    const Index block_depth = block_words * Packing::kTerms, band_stride = block_words + 16;
     A* const block = area;
     A* const band = block + block_words * width;
     A* const totals = band + kBandRows * band_stride;
     // A transposing pack wants whole vectors of rows; any other is best used while it is hot.
     const Index band_rows = a.across == 1 ? kTileRows : kBandRows;
     for (Index k = 0; k < depth; k += block_depth) {
-      const Index count = smaller(block_depth, depth - k), words = blocks_of(Feed::kTerms, count);
-      feed.pack_block(block, piece, k, count);
+      const Index count = smaller(block_depth, depth - k),
+                  words = blocks_of(Packing::kTerms, count);
+      packing.pack_block(block, piece, k, count);
       for (Index row = 0; row < piece.rows; row += kTileRows) {
-        if (feed.has_given_up()) return;
+        if (packing.has_given_up()) return;
         // By the band, since the first pass down a wide output waits for a fresh page in each row.
         if (row % kBandRows == 0 && k + row > 0) stop_if_asked();
         const Index height = smaller<Index>(kTileRows, piece.rows - row);
         Matrix<A> left{as<A>(a.at(piece.a, row, k)), a.down, 1};
-        if (!feed.left_is_ready()) {
+        if (!packing.left_is_ready()) {
           if (row % band_rows == 0) {
-            feed.pack_left(band, band_stride, a.at(piece.a, row, k),
-                           smaller(band_rows, piece.rows - row), count);
+            packing.pack_left(band, band_stride, a.at(piece.a, row, k),
+                              smaller(band_rows, piece.rows - row), count);
           }
           left = {band + row % band_rows * band_stride, band_stride, 1};
         }
         Matrix<A> out{as<A>(c.at(piece.c, row, 0)), c.down, 1};
         if (!c.is_ready()) out = {totals + (depth > block_depth ? row * width : 0), width, 1};
         for (Index column = 0; column < piece.columns; column += kPanel) {
-          Feed::multiply(left, height, block + column * words, kPanel, words, out.data + column,
-                         out.down, smaller(kPanel, piece.columns - column), k > 0);
+          Packing::multiply(left, height, block + column * words, kPanel, words, out.data + column,
+                            out.down, smaller(kPanel, piece.columns - column), k > 0);
         }
         if (!c.is_ready() && k + count == depth) {
           c.unpack_from(c.at(piece.c, row, 0), out.data, width, height, piece.columns);
@@ -219,19 +222,20 @@ struct Packed : Matmul<A> {
     }
   }
 
-  template <class Feed>
-  void run_with(const Feed& feed, char* const* data) const {
-    const Index words = even_blocks(blocks_of(Feed::kTerms, depth), kMostWords, 16);
+  template <class Packing>
+  void run_with(const Packing& packing, char* const* data) const {
+    const Index words = even_blocks(blocks_of(Packing::kTerms, depth), kMostWords, 16);
     const Index fitting = smaller<Index>(kBlockBytes / sizeof(A) / words, 1024) / kPanel * kPanel;
     Index width = even_blocks(columns, fitting, kPanel);
     Index height = even_blocks(rows, c.is_ready() ? 4096 : 768, kTileRows);
     balance(height, width);
-    const Index room = rounded_up(width, kPanel);
+    const Index padded_width = rounded_up(width, kPanel);
     const Index totals =
-        c.is_ready() ? 0 : (depth > words * Feed::kTerms ? height : kTileRows) * room;
+        c.is_ready() ? 0 : (depth > words * Packing::kTerms ? height : kTileRows) * padded_width;
     const double cost = (smaller(height, rows) / 16.0 + 1) * smaller(width, columns) * depth + 256;
-    this->each_piece(data, height, width, cost, words * room + kBandRows * (words + 16) + totals,
-                     [&](const Piece& piece, A* area) { compute(feed, piece, area, room, words); });
+    this->each_piece(
+        data, height, width, cost, words * padded_width + kBandRows * (words + 16) + totals,
+        [&](const Piece& piece, A* area) { compute(packing, piece, area, padded_width, words); });
   }
 
   void run(char* const* data) const override { run_with(Widening{a, b}, data); }

@@ -39,10 +39,10 @@ struct OneRow : Matmul<float> {
 
   void run(char* const* data) const override {
     parallel_ranges(part, kStreams * (depth + 32.0), [&](Index begin, Index end) {
-      const Index length = end - begin, room = rounded_up(depth, N);
-      float* const x = as<float>(scratch((room + kStreams * length) * sizeof(float)));
-      float* const results = x + room;
-      a.pack_into(x, room, data[0], 1, depth);
+      const Index length = end - begin, padded_depth = rounded_up(depth, N);
+      float* const x = as<float>(scratch((padded_depth + kStreams * length) * sizeof(float)));
+      float* const results = x + padded_depth;
+      a.pack_into(x, padded_depth, data[0], 1, depth);
       for (Index i = 0; i < length; ++i) {
         float sums[kStreams + N];
         multiply(x, as<B>(data[1]), begin + i, sums);

@@ -26,12 +26,12 @@ struct DotOfPairs {
 };
 
 // Reads bfloat16s, and reports when it ends if one was too small.
-class Watch {
+class CheckedLoader {
  public:
-  explicit Watch(bool* alarm) : alarm_(alarm) {}
-  ~Watch() {
+  explicit CheckedLoader(bool* may_underflow) : may_underflow_(may_underflow) {}
+  ~CheckedLoader() {
     const bool too_small = any((I32)(least_ < kSmallestSafe - 1) != 0);
-    if (too_small) __atomic_store_n(alarm_, true, __ATOMIC_RELAXED);
+    if (too_small) __atomic_store_n(may_underflow_, true, __ATOMIC_RELAXED);
   }
 
   template <class Count>
@@ -43,7 +43,7 @@ class Watch {
   }
 
  private:
-  bool* const alarm_;
+  bool* const may_underflow_;
   Halves least_ = ~Halves{};
 };
 
@@ -51,50 +51,51 @@ class Watch {
 struct Pairs {
   static constexpr Index kTerms = 2;
   const Operand<float>&a, &b;
-  bool* alarm;
+  bool* may_underflow;
 
   bool left_is_ready() const { return false; }
-  bool has_given_up() const { return __atomic_load_n(alarm, __ATOMIC_RELAXED); }
+  bool has_given_up() const { return __atomic_load_n(may_underflow, __ATOMIC_RELAXED); }
 
   void pack_left(float* to, Index stride, char* from, Index height, Index count) const {
-    Watch watch(alarm);
+    CheckedLoader loader(may_underflow);
     for (Index row = 0; row < height; ++row) {
       const BFloat16* source = as<BFloat16>(from) + row * a.down;
       each_vector<std::uint16_t>(count, [&](Index at, auto n) TP_LAMBDA {
         prefetch(source + at, kTileRows * a.down * 2);
-        write(to + row * stride + at / 2, watch.load(source + at, n));
+        write(to + row * stride + at / 2, loader.load(source + at, n));
       });
     }
   }
 
   void pack_right(float* to, char* from, Index count, Index width) const {
     const Matrix<BFloat16> source{as<BFloat16>(from), b.down, b.across};
-    b.across == 1 ? weave_rows(to, source, count, width) : turn_columns(to, source, count, width);
+    b.across == 1 ? interleave_rows(to, source, count, width)
+                  : transpose_columns(to, source, count, width);
   }
 
   void pack_block(float* block, const Matmul<float>::Piece& piece, Index first, Index count) const {
     Packed<float>::pack_panels(*this, block, piece, first, count);
   }
 
-  void weave_rows(float* to, Matrix<BFloat16> from, Index count, Index width) const {
-    Watch watch(alarm);
+  void interleave_rows(float* to, Matrix<BFloat16> from, Index count, Index width) const {
+    CheckedLoader loader(may_underflow);
     for (Index k = 0; k < count; k += 2, to += kPanel) {
       each_vector<std::uint16_t>(width, [&](Index at, auto n) TP_LAMBDA {
-        const Halves first = watch.load(from.at(k, at), n);
-        const Halves second = k + 1 < count ? watch.load(from.at(k + 1, at), n) : Halves{};
-        write(to + at, shuffle<Woven<2 * N, 2 * N, false>>(first, second));
-        write(to + at + N, shuffle<Woven<2 * N, 2 * N, true>>(first, second));
+        const Halves first = loader.load(from.at(k, at), n);
+        const Halves second = k + 1 < count ? loader.load(from.at(k + 1, at), n) : Halves{};
+        write(to + at, shuffle<Interleave<2 * N, 2 * N, false>>(first, second));
+        write(to + at + N, shuffle<Interleave<2 * N, 2 * N, true>>(first, second));
       });
     }
   }
 
-  void turn_columns(float* to, Matrix<BFloat16> from, Index count, Index width) const {
-    Watch watch(alarm);
+  void transpose_columns(float* to, Matrix<BFloat16> from, Index count, Index width) const {
+    CheckedLoader loader(may_underflow);
     for (Index column = 0; column < width; column += N) {
       each_vector<std::uint16_t>(count, [&](Index k, auto n) TP_LAMBDA {
         F32 square[N];
         TP_UNROLL for (int i = 0; i < N; ++i) {
-          square[i] = column + i < width ? (F32)watch.load(from.at(k, column + i), n) : F32{};
+          square[i] = column + i < width ? (F32)loader.load(from.at(k, column + i), n) : F32{};
         }
         transpose(square);
         TP_UNROLL for (int i = 0; i < N; ++i) {
@@ -115,9 +116,9 @@ struct PackedPairs : Packed<float> {
   }
 
   void run(char* const* data) const override {
-    bool alarm = false;
-    run_with(Pairs{a, b, &alarm}, data);
-    if (alarm) Packed::run(data);
+    bool may_underflow = false;
+    run_with(Pairs{a, b, &may_underflow}, data);
+    if (may_underflow) Packed::run(data);
   }
 };
 

@@ -37,9 +37,9 @@ struct Norm : Kernel {
       const Vec<A> deviation = load(x + at, n) - mean;
       return deviation * deviation;
     });
-    const double spread = squares / length + A(eps);
-    return {mean, A(1 / __builtin_sqrt(spread)),
-            spread >= kSmallestNormal<A> && spread < kInfinity<double>};
+    const double variance = squares / length + A(eps);
+    return {mean, A(1 / __builtin_sqrt(variance)),
+            variance >= kSmallestNormal<A> && variance < kInfinity<double>};
   }
 
   TP_INLINE void apply(T* out, const T* x, Index count, Moments m, const A* weight,
@@ -78,10 +78,10 @@ struct Norm : Kernel {
           const Vec<A> deviation = element(row, at, n) - means[row];
           return deviation * deviation;
         });
-    const Vec<A> spreads = squares / A(width) + A(eps), scales = 1 / sqrt(spreads);
+    const Vec<A> variances = squares / A(width) + A(eps), scales = 1 / sqrt(variances);
     for (int row = 0; row < count; ++row)
       apply(out + row * width, x[row], width, {means[row], scales[row]}, weight, bias);
-    for (unsigned rest = ~lanes_in_range(spreads) & ((1u << count) - 1); rest; rest &= rest - 1) {
+    for (unsigned rest = ~lanes_in_range(variances) & ((1u << count) - 1); rest; rest &= rest - 1) {
       const int row = __builtin_ctz(rest);
       rescaled(out + row * width, x[row], data);
     }

@@ -40,15 +40,18 @@ struct NormBackward : Kernel {
   TP_NOINLINE void rescaled(T* out, const T* x, const T* gradient, const A* weight,
                             A* block) const {
     const RescaledRow row(x, length, centres, eps);
-    const auto pull = [&](Index i) { return cast<double>(gradient[i]) * (weight ? weight[i] : 1); };
-    double drift = 0, stretch = 0;
-    for (Index i = 0; i < length; ++i) drift += pull(i), stretch += pull(i) * row.unit(x[i]);
-    drift = centres ? drift / length : 0, stretch /= length;
+    const auto d_unit = [&](Index i) {
+      return cast<double>(gradient[i]) * (weight ? weight[i] : 1);
+    };
+    double mean_term = 0, variance_term = 0;
+    for (Index i = 0; i < length; ++i)
+      mean_term += d_unit(i), variance_term += d_unit(i) * row.unit(x[i]);
+    mean_term = centres ? mean_term / length : 0, variance_term /= length;
     for (Index i = 0; i < length; ++i) {
-      const double unit = row.unit(x[i]), slope = cast<double>(gradient[i]);
-      out[i] = cast<T>((pull(i) - drift - unit * stretch) * (row.scale * row.factor));
-      block[i] += A(slope * unit);
-      if (centres) block[stride + i] += A(slope);
+      const double unit = row.unit(x[i]), dy = cast<double>(gradient[i]);
+      out[i] = cast<T>((d_unit(i) - mean_term - unit * variance_term) * (row.scale * row.factor));
+      block[i] += A(dy * unit);
+      if (centres) block[stride + i] += A(dy);
     }
   }
 
@@ -56,7 +59,7 @@ struct NormBackward : Kernel {
              A* block) const {
     const Index width = length, ahead = together * width * sizeof(T);
     const auto value = [&](int i, Index at, auto n) TP_LAMBDA { return load(x[i] + at, n); };
-    const auto pull = [&](int i, Index at, auto n) TP_LAMBDA {
+    const auto d_unit = [&](int i, Index at, auto n) TP_LAMBDA {
       return weight ? load(gradient[i] + at, n) * load(weight + at, n) : load(gradient[i] + at, n);
     };
     const V means = centres ? row_means(count, value) : V{};
@@ -65,9 +68,10 @@ struct NormBackward : Kernel {
       return deviation * deviation;
     });
     const unsigned in_range = lanes_in_range(variances + A(eps));
-    const V scales = 1 / sqrt(variances + A(eps)), drifts = centres ? row_means(count, pull) : V{};
-    const V stretches = row_means(count, [&](int i, Index at, auto n) TP_LAMBDA {
-      return (value(i, at, n) - means[i]) * scales[i] * pull(i, at, n);
+    const V scales = 1 / sqrt(variances + A(eps)),
+            mean_terms = centres ? row_means(count, d_unit) : V{};
+    const V variance_terms = row_means(count, [&](int i, Index at, auto n) TP_LAMBDA {
+      return (value(i, at, n) - means[i]) * scales[i] * d_unit(i, at, n);
     });
     A *const of_weight = block, *const of_bias = centres ? block + stride : nullptr;
     for (int i = 0; i < count; ++i, out += width) {
@@ -76,14 +80,15 @@ struct NormBackward : Kernel {
         rescaled(out, own_x, own_gradient, weight, block);
         continue;
       }
-      const A mean = means[i], scale = scales[i], drift = drifts[i], stretch = stretches[i];
+      const A mean = means[i], scale = scales[i], mean_term = mean_terms[i],
+              variance_term = variance_terms[i];
       each_vector<A>(width, [&](Index at, auto n) TP_LAMBDA {
         prefetch(own_x + at, ahead), prefetch(own_gradient + at, ahead);
-        const V unit = (load(own_x + at, n) - mean) * scale, slope = load(own_gradient + at, n);
-        const V pulled = weight ? slope * load(weight + at, n) : slope;
-        store(out + at, multiply_add(unit, splat(-stretch), pulled - drift) * scale, n);
-        write(of_weight + at, multiply_add(slope, unit, read<V>(of_weight + at)));
-        if (of_bias) write(of_bias + at, slope + read<V>(of_bias + at));
+        const V unit = (load(own_x + at, n) - mean) * scale, dy = load(own_gradient + at, n);
+        const V d_units = weight ? dy * load(weight + at, n) : dy;
+        store(out + at, multiply_add(unit, splat(-variance_term), d_units - mean_term) * scale, n);
+        write(of_weight + at, multiply_add(dy, unit, read<V>(of_weight + at)));
+        if (of_bias) write(of_bias + at, dy + read<V>(of_bias + at));
       });
     }
   }

@@ -51,9 +51,9 @@ struct AdamW : Kernel {
       const V old1 = splat(A(beta1)), new1 = splat(A(1 - beta1)), old2 = splat(A(beta2)),
               new2 = splat(A(1 - beta2)), floor = splat(A(eps));
       each_vector<A>(smaller(end * kGrain, length) - first, [=](Index at, auto n) TP_LAMBDA {
-        const V slope = load(gradient + at, n) * scale;
-        const V mean = multiply_add(slope, new1, load(means + at, n) * old1);
-        const V square = multiply_add(slope * new2, slope, load(squares + at, n) * old2);
+        const V grad = load(gradient + at, n) * scale;
+        const V mean = multiply_add(grad, new1, load(means + at, n) * old1);
+        const V square = multiply_add(grad * new2, grad, load(squares + at, n) * old2);
         // A square that overflowed would stop the parameter in silence, so it gives NaN.
         const V marked = multiply_add(square, V{}, floor);
         const V move = mean / multiply_add(sqrt(square), splat(unbias), marked) * stride;

@@ -48,7 +48,7 @@ void sort_by_counting(Ranked* entries, Index count) {
   }
 }
 
-// For entries in order of position, with as much room again behind them.
+// For entries in order of position, with as much space again behind them.
 const Ranked* in_order(Ranked* entries, Index count) {
   if (count <= kFewEntries) {
     Ranked* const sorted = entries + count;
@@ -94,8 +94,8 @@ struct Argsort : Kernel {
   }
 };
 
-// data: input, dense values, dense int64 positions. A bar that at least k elements reach turns away
-// whole vectors at one comparison, and only the few that pass are sorted.
+// data: input, dense values, dense int64 positions. A threshold that at least k elements reach
+// turns away whole vectors at one comparison, and only the few that pass are sorted.
 template <class T>
 struct TopK : Kernel {
   using A = Wide<T>;
@@ -104,18 +104,18 @@ struct TopK : Kernel {
   static constexpr A kLeast = extreme_value<A>(false);
   static constexpr Index kMostGroups = 1024;
   const Loop rows;
-  const Index length, k, room, groups;
+  const Index length, k, capacity, groups;
 
   explicit TopK(const Request& r)
       : rows(r.loop("rows")),
         length(r.integer("length")),
         k(r.integer("k")),
-        room(smaller(length, 3 * k + 32)),
+        capacity(smaller(length, 3 * k + 32)),
         groups(rounded_up(2 * k, N)) {}
 
   // Each of `groups` interleaved groups holds its own maximum, so k elements reach the k-th
   // greatest of those. With twice k groups, few more do.
-  A first_bar(const T* x) const {
+  A first_threshold(const T* x) const {
     if (groups > smaller(kMostGroups, length / 2)) return kLeast;
     V maxima[kMostGroups / N];
     const Index vectors = groups / N;
@@ -123,38 +123,38 @@ struct TopK : Kernel {
     for (Index at = 0; at + groups <= length; at += groups) {
       for (Index i = 0; i < vectors; ++i) maxima[i] = larger(load(x + at + i * N), maxima[i]);
     }
-    V bar = splat(kLeast);
+    V threshold = splat(kLeast);
     for (Index i = 0; i < vectors; ++i) {
       Mask<V> reaching{};
       for (Index j = 0; j < groups; ++j)
         reaching -= maxima[i] <= reinterpret_cast<const A*>(maxima)[j];
-      bar = larger(bar, reaching >= Element<Mask<V>>(k) ? maxima[i] : splat(kLeast));
+      threshold = larger(threshold, reaching >= Element<Mask<V>>(k) ? maxima[i] : splat(kLeast));
     }
-    return fold(bar, [](V a, V b) TP_LAMBDA { return larger(a, b); });
+    return fold(threshold, [](V a, V b) TP_LAMBDA { return larger(a, b); });
   }
 
-  // The candidates, in order of position. When they fill the room, the best k raise the bar, and
-  // from then on a tie with it comes too late.
+  // The candidates, in order of position. When they fill the buffer, the best k raise the
+  // threshold, and from then on a tie with it comes too late.
   Index collect(Ranked* entries, const T* x) const {
     if (length <= k + N / 2) {
       each_entry(length, [&](Index i) TP_LAMBDA { entries[i] = {~ascending_key(x[i]), i}; });
       return length;
     }
-    A bar = first_bar(x);
+    A threshold = first_threshold(x);
     bool ties_pass = true;
     Index count = 0;
     each_vector<A>(length, [&](Index at, auto n) TP_LAMBDA {
       const V v = load(x + at, n);
-      unsigned passing = ~lane_bits(v < bar) & lane_bits(padded(~Mask<V>{}, n, Mask<V>{}));
+      unsigned passing = ~lane_bits(v < threshold) & lane_bits(padded(~Mask<V>{}, n, Mask<V>{}));
       if (passing == 0) return;
-      if (!ties_pass) passing &= is_nan(bar) ? 0 : ~lane_bits(v == bar);
+      if (!ties_pass) passing &= is_nan(threshold) ? 0 : ~lane_bits(v == threshold);
       for (; passing != 0; passing &= passing - 1) {
         const Index position = at + __builtin_ctz(passing);
         entries[count++] = {~ascending_key(x[position]), position};
         if (count % kEntriesAtOnce == 0) stop_if_asked();
       }
-      if (count > room) {
-        bar = cast<A>(x[keep_first(entries, entries + count, count, k).position]);
+      if (count > capacity) {
+        threshold = cast<A>(x[keep_first(entries, entries + count, count, k).position]);
         count = k;
         ties_pass = false;
       }
@@ -164,7 +164,7 @@ struct TopK : Kernel {
 
   void run(char* const* data) const override {
     parallel_ranges(rows.count, length + 128.0 * k, [&](Index begin, Index end) {
-      const Block memory(2 * (room + N) * sizeof(Ranked));
+      const Block memory(2 * (capacity + N) * sizeof(Ranked));
       Ranked* entries = as<Ranked>(memory.data);
       Cursor<1> at(rows, begin);
       for (Index row = begin; row < end; ++row, at.advance()) {

@@ -12,7 +12,7 @@ void widen_scales(float* to, const char* from, Index count) {
 }
 
 template <class T>
-void turn_scales(float* to, char* from, Index groups, Index count, Index rows) {
+void transpose_scales(float* to, char* from, Index groups, Index count, Index rows) {
   constexpr Index kPanel = kTileColumns<float>;
   if (rows < kPanel) std::memset(to, 0, count * kPanel * sizeof(float));
   pack(to, kPanel, Matrix<T>{as<T>(from), 1, groups}, count, rows);
@@ -82,7 +82,7 @@ Quantized::Quantized(const Request& r)
     if constexpr (std::is_same_v<T, double>) {
       r.refuse();
     } else {
-      widen = widen_scales<T>, turn = turn_scales<T>;
+      widen = widen_scales<T>, pack_scales = transpose_scales<T>;
     }
   });
 }

@@ -20,8 +20,8 @@ struct Quantized {
   const bool has_biases;
   const Index scale_size;
   void (*widen)(float* to, const char* from, Index count);
-  // Turns `count` scales of each of `rows` dense rows into a panel with a row for each group.
-  void (*turn)(float* to, char* from, Index groups, Index count, Index rows);
+  // Transposes `count` scales of each of `rows` dense rows into a panel with a row for each group.
+  void (*pack_scales)(float* to, char* from, Index groups, Index count, Index rows);
 
   explicit Quantized(const Request& request);
 

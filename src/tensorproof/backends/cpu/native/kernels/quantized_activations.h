@@ -11,16 +11,16 @@ struct Alternate {
   static constexpr int from(int lane) { return 2 * lane + First; }
 };
 
-// Deals the elements of N vectors out in turn: element `i * N + j` goes to lane i of vector j.
+// Deinterleaves N vectors: element `i * N + j` goes to lane i of vector j.
 template <int N>
-TP_INLINE void deal(U32* vectors) {
+TP_INLINE void deinterleave(U32* vectors) {
   TP_UNROLL for (int round = 0; round < __builtin_ctz(N); ++round) {
-    U32 dealt[N];
+    U32 separated[N];
     TP_UNROLL for (int i = 0; i < N / 2; ++i) {
-      dealt[i] = shuffle<Alternate<0>>(vectors[2 * i], vectors[2 * i + 1]);
-      dealt[i + N / 2] = shuffle<Alternate<1>>(vectors[2 * i], vectors[2 * i + 1]);
+      separated[i] = shuffle<Alternate<0>>(vectors[2 * i], vectors[2 * i + 1]);
+      separated[i + N / 2] = shuffle<Alternate<1>>(vectors[2 * i], vectors[2 * i + 1]);
     }
-    TP_UNROLL for (int i = 0; i < N; ++i) vectors[i] = dealt[i];
+    TP_UNROLL for (int i = 0; i < N; ++i) vectors[i] = separated[i];
   }
 }
 
@@ -114,7 +114,7 @@ class Activations {
     TP_UNROLL for (int i = 0; i < Dot::kCodesInWord; ++i) {
       vectors[i] = read<U32>(elements + i * kWordLanes);
     }
-    deal<Dot::kCodesInWord>(vectors);
+    deinterleave<Dot::kCodesInWord>(vectors);
     TP_UNROLL for (int p = 0; p < Dot::kPlanes; ++p) {
       U32 plane{};
       TP_UNROLL for (int t = 0; t < Dot::kTerms; ++t) {

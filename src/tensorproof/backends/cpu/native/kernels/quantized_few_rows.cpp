@@ -108,18 +108,18 @@ struct FewRows : Kernel {
 
   void run(char* const* data) const override {
     const X x(w, as<float>(data[kX]), rows);
-    const Index room = kBandColumns * w.groups + N, band_words = kBandColumns * w.words;
+    const Index scale_count = kBandColumns * w.groups + N, band_words = kBandColumns * w.words;
     const double cost = kBandColumns * w.depth * (rows + 1) / 4.0;
     parallel_ranges(blocks_of(kBandColumns, columns), cost, [&](Index begin, Index end) {
-      float* const scales = as<float>(scratch((2 * room + band_words) * sizeof(float)));
-      float* const biases = w.has_biases ? scales + room : nullptr;
+      float* const scales = as<float>(scratch((2 * scale_count + band_words) * sizeof(float)));
+      float* const biases = w.has_biases ? scales + scale_count : nullptr;
       for (Index first = begin * kBandColumns; first < end * kBandColumns; first += kBandColumns) {
         const Index count = smaller<Index>(kBandColumns, columns - first);
         const Word* codes = as<Word>(data[kCodes]) + first * w.words;
         if (count < kBandColumns) {
-          std::memset(scales, 0, (2 * room + band_words) * sizeof(float));
+          std::memset(scales, 0, (2 * scale_count + band_words) * sizeof(float));
           codes = static_cast<Word*>(
-              std::memcpy(scales + 2 * room, codes, count * w.words * sizeof(Word)));
+              std::memcpy(scales + 2 * scale_count, codes, count * w.words * sizeof(Word)));
         }
         w.widen(scales, w.scales_at(data[kScales], first), count * w.groups);
         if (biases) w.widen(biases, w.scales_at(data[kBiases], first), count * w.groups);

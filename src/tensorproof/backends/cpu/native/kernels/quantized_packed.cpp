@@ -23,9 +23,10 @@ struct PackedCodes : Packed<float> {
       const int shift = w.group_shift;
       const Index first_group = first_word >> shift;
       const Index groups = ((first_word + words - 1) >> shift) - first_group + 1;
-      w.turn(scales, w.scales_at(data[kScales], row, first_group), w.groups, groups, rows);
+      w.pack_scales(scales, w.scales_at(data[kScales], row, first_group), w.groups, groups, rows);
       if (w.has_biases) {
-        w.turn(own_biases, w.scales_at(data[kBiases], row, first_group), w.groups, groups, rows);
+        w.pack_scales(own_biases, w.scales_at(data[kBiases], row, first_group), w.groups, groups,
+                      rows);
       }
       const float* const biases = w.has_biases ? own_biases : scales;
       const float factor = w.offset_factor();

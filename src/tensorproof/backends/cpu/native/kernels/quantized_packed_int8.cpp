@@ -94,9 +94,10 @@ struct PackedIntegers : Kernel {
 
   void fill(const Panel& panel, char* const* data, Index column, Index width) const {
     const Index first = panel.first_word >> w.group_shift, count = panel.words >> w.group_shift;
-    w.turn(panel.scales, w.scales_at(data[kScales], column, first), w.groups, count, width);
+    w.pack_scales(panel.scales, w.scales_at(data[kScales], column, first), w.groups, count, width);
     if (w.has_biases) {
-      w.turn(panel.biases, w.scales_at(data[kBiases], column, first), w.groups, count, width);
+      w.pack_scales(panel.biases, w.scales_at(data[kBiases], column, first), w.groups, count,
+                    width);
     }
     each_word_across(as<Word>(data[kCodes]) + column * w.words + panel.first_word, w.words, width,
                      panel.words, [to = panel.planes](Index word, Index lane, U32 codes) TP_LAMBDA {
@@ -108,20 +109,20 @@ struct PackedIntegers : Kernel {
   }
 
   void run(char* const* data) const override {
-    constexpr Index kPlaneRoom = kBlockWords * Dot::kPlanes * kPanel;
-    constexpr Index kScaleRoom = kBlockDepth / 16 * kPanel;
+    constexpr Index kPlaneSize = kBlockWords * Dot::kPlanes * kPanel;
+    constexpr Index kScaleSize = kBlockDepth / 16 * kPanel;
     const X x(w, as<float>(data[kX]), rows, kRowUnit);
     const Index most = even_blocks(rows, kBlockRows, kTileRows),
                 panels = blocks_of(kPanel, columns);
     const double cost = (most / 32.0 + 0.5) * kPanel * w.depth;
     parallel_ranges(blocks_of(most, rows) * panels, cost, [&](Index begin, Index end) {
-      char* const area = scratch((kPlaneRoom + 2 * kScaleRoom + most * kPanel) * sizeof(Word));
-      float *const scales = as<float>(area) + kPlaneRoom, *const totals = scales + 2 * kScaleRoom;
+      char* const area = scratch((kPlaneSize + 2 * kScaleSize + most * kPanel) * sizeof(Word));
+      float *const scales = as<float>(area) + kPlaneSize, *const totals = scales + 2 * kScaleSize;
       for (Index i = begin; i < end; ++i) {
         const Index row = i / panels * most, height = smaller(most, rows - row);
         const Index column = i % panels * kPanel, width = smaller(kPanel, columns - column);
         for (Index word = 0; word < w.words; word += kBlockWords) {
-          const Panel panel{as<Word>(area), scales, scales + w.has_biases * kScaleRoom, word,
+          const Panel panel{as<Word>(area), scales, scales + w.has_biases * kScaleSize, word,
                             smaller(kBlockWords, w.words - word)};
           fill(panel, data, column, width);
           multiply(x, row, rounded_up(height, kRowUnit), panel, totals);

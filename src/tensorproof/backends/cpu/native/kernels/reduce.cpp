@@ -8,14 +8,14 @@ namespace {
 
 // The sum of the squared distances from a centre.
 template <class T>
-struct Spread : Sum<T> {};
+struct Variance : Sum<T> {};
 
 // Tells whether a result overflowed or underflowed, on any thread, from the flags that the
 // processor keeps anyway. A partial product that comes back into range leaves no other trace.
 template <bool IsOn>
-struct RangeWatch {
+struct RangeMonitor {
   static constexpr int kFlags = FE_OVERFLOW | FE_UNDERFLOW;
-  bool was_left = false;
+  bool is_out_of_range = false;
 
   template <class Body>
   void ranges(Index count, double cost, Body body) {
@@ -23,7 +23,7 @@ struct RangeWatch {
       if constexpr (IsOn) {
         if (std::fetestexcept(kFlags)) std::feclearexcept(kFlags);
         [&]() TP_NOINLINE { body(begin, end); }();
-        if (std::fetestexcept(kFlags)) __atomic_store_n(&was_left, true, __ATOMIC_RELAXED);
+        if (std::fetestexcept(kFlags)) __atomic_store_n(&is_out_of_range, true, __ATOMIC_RELAXED);
       } else {
         body(begin, end);
       }
@@ -31,18 +31,18 @@ struct RangeWatch {
   }
 };
 
-// data: input, dense output, and for a spread each output's centre as A. `groups` walks the input
-// over the kept axes; in each group `length` entries, `step` apart and of `width` dense elements
-// each, become one.
+// data: input, dense output, and for a variance each output's centre as A. `groups` indexes the
+// input over the kept axes; in each group `length` entries, `step` apart and of `width` dense
+// elements each, become one.
 template <class T, class Fold, class Out>
 struct Reduction : Kernel {
   using A = typename Fold::Value;
   using Partial = Total<Fold>;
   static constexpr int N = kLanes<A>;
   static constexpr Fold combine{};
-  static constexpr bool kIsSpread = std::is_same_v<Fold, Spread<T>>;
+  static constexpr bool kIsVariance = std::is_same_v<Fold, Variance<T>>;
   static constexpr bool kIsFloatProduct = kIsFloat<T> && std::is_same_v<Fold, Product<T>>;
-  using Watch = RangeWatch<kIsFloatProduct>;
+  using Monitor = RangeMonitor<kIsFloatProduct>;
 
   const Loop groups;
   const Index length, step, width;
@@ -58,7 +58,7 @@ struct Reduction : Kernel {
         divisor(divides ? Partial(r.real("divisor")) : 1) {}
 
   static const A* centres_from(char* const* data, Index output) {
-    return kIsSpread ? as<A>(data[2]) + output : nullptr;
+    return kIsVariance ? as<A>(data[2]) + output : nullptr;
   }
 
   template <class Centre>
@@ -68,13 +68,13 @@ struct Reduction : Kernel {
 
   TP_INLINE Partial finished(Partial total) const { return divides ? total / divisor : total; }
 
-  virtual void reduce(char* const* data, Watch& watch) const = 0;
+  virtual void reduce(char* const* data, Monitor& monitor) const = 0;
 
   void run(char* const* data) const override {
-    Watch watch;
-    reduce(data, watch);
+    Monitor monitor;
+    reduce(data, monitor);
     if constexpr (kIsFloatProduct) {
-      if (watch.was_left) multiply_apart(as<T>(data[0]), as<Out>(data[1]));
+      if (monitor.is_out_of_range) multiply_apart(as<T>(data[0]), as<Out>(data[1]));
     }
   }
 
@@ -103,8 +103,8 @@ struct Reduction : Kernel {
   }
 
   // `partials` is [groups, segments, width].
-  void join_segments(Out* out, Partial* partials, Index segments, Watch& watch) const {
-    watch.ranges(groups.count, 0, [&](Index begin, Index end) {
+  void join_segments(Out* out, Partial* partials, Index segments, Monitor& monitor) const {
+    monitor.ranges(groups.count, 0, [&](Index begin, Index end) {
       for (Index group = begin; group < end; ++group) {
         Partial* totals = partials + group * segments * width;
         for (Index s = 1; s < segments; ++s) {
@@ -126,11 +126,11 @@ struct Reduction : Kernel {
 template <class T, class Fold, class Out>
 struct Rows : Reduction<T, Fold, Out> {
   using Base = Reduction<T, Fold, Out>;
-  using Base::Base, Base::groups, Base::length, Base::N, Base::kIsSpread, Base::centres_from;
-  using typename Base::A, typename Base::Partial, typename Base::Watch;
+  using Base::Base, Base::groups, Base::length, Base::N, Base::kIsVariance, Base::centres_from;
+  using typename Base::A, typename Base::Partial, typename Base::Monitor;
 
   static TP_NOINLINE Partial long_row(const T* x, Index count, const A* centre) {
-    if constexpr (kIsSpread) {
+    if constexpr (kIsVariance) {
       return fold_terms<Fold>(count, [x, centre = *centre](Index at, auto n) TP_LAMBDA {
         return Base::squared_distance(load(x + at, n), centre);
       });
@@ -139,13 +139,13 @@ struct Rows : Reduction<T, Fold, Out> {
     }
   }
 
-  void short_rows(const T* x, Out* out, const A* centres, Watch& watch) const {
-    watch.ranges(blocks_of(N, groups.count), N * (length + 8.0), [&](Index begin, Index end) {
+  void short_rows(const T* x, Out* out, const A* centres, Monitor& monitor) const {
+    monitor.ranges(blocks_of(N, groups.count), N * (length + 8.0), [&](Index begin, Index end) {
       each_row_group<N>(x, groups, begin, end, [&](const T* const* rows, Index first, int count) {
         const Vec<A> totals =
             fold_together<Fold>(count, length, [&](int row, Index at, auto n) TP_LAMBDA {
               const Vec<A> term = load_as<A>(rows[row] + at, n);
-              return kIsSpread ? Base::squared_distance(term, centres[first + row]) : term;
+              return kIsVariance ? Base::squared_distance(term, centres[first + row]) : term;
             });
         A results[N];
         write(results, this->divides ? totals / A(this->divisor) : totals);
@@ -154,14 +154,14 @@ struct Rows : Reduction<T, Fold, Out> {
     });
   }
 
-  void reduce(char* const* data, Watch& watch) const override {
+  void reduce(char* const* data, Monitor& monitor) const override {
     const T* x = as<T>(data[0]);
     Out* out = as<Out>(data[1]);
-    if (length <= kShortRow) return short_rows(x, out, centres_from(data, 0), watch);
+    if (length <= kShortRow) return short_rows(x, out, centres_from(data, 0), monitor);
     const Index piece = segment_length(groups.count, length, 16384);
     const Index segments = blocks_of(piece, length);
     if (segments == 1) {
-      return watch.ranges(groups.count, length / 2.0, [&](Index begin, Index end) {
+      return monitor.ranges(groups.count, length / 2.0, [&](Index begin, Index end) {
         Cursor<1> at(groups, begin);
         for (Index row = begin; row < end; ++row, at.advance()) {
           const Partial total = long_row(x + at[0], length, centres_from(data, row));
@@ -171,14 +171,14 @@ struct Rows : Reduction<T, Fold, Out> {
     }
     const Block memory(groups.count * segments * sizeof(Partial));
     Partial* partials = as<Partial>(memory.data);
-    watch.ranges(groups.count * segments, piece / 2.0, [&](Index begin, Index end) {
+    monitor.ranges(groups.count * segments, piece / 2.0, [&](Index begin, Index end) {
       for (Index i = begin; i < end; ++i) {
         const Index start = i % segments * piece;
         partials[i] = long_row(x + Cursor<1>(groups, i / segments)[0] + start,
                                smaller(piece, length - start), centres_from(data, i / segments));
       }
     });
-    this->join_segments(out, partials, segments, watch);
+    this->join_segments(out, partials, segments, monitor);
   }
 };
 
@@ -186,8 +186,8 @@ template <class T, class Fold, class Out>
 struct Columns : Reduction<T, Fold, Out> {
   using Base = Reduction<T, Fold, Out>;
   using Base::Base, Base::groups, Base::length, Base::step, Base::width, Base::N, Base::combine,
-      Base::kIsSpread;
-  using typename Base::A, typename Base::Partial, typename Base::Watch;
+      Base::kIsVariance;
+  using typename Base::A, typename Base::Partial, typename Base::Monitor;
 
   static constexpr Index kStrip = 2048;
   static constexpr Index kRowsPerBlock = 64;
@@ -197,7 +197,7 @@ struct Columns : Reduction<T, Fold, Out> {
                                      const A* centres) {
     const auto term_at = [&](Index row, Index at, auto n) TP_LAMBDA {
       const Vec<A> term = load_as<A>(x + row * step + at, n);
-      return kIsSpread ? Base::squared_distance(term, read<Vec<A>>(centres + at, n)) : term;
+      return kIsVariance ? Base::squared_distance(term, read<Vec<A>>(centres + at, n)) : term;
     };
     for (Index at = 0; at < columns; at += N) write(block + at, splat(Fold::kIdentity));
     Index row = 0;
@@ -230,8 +230,8 @@ struct Columns : Reduction<T, Fold, Out> {
     const Index joined = step == columns && columns <= kStrip / 32 && rows >= 4 * N ? N : 1;
     const Index whole = rows / joined;
     for (Index i = 0; i < joined * columns; ++i) totals[i] = Fold::kIdentity;
-    alignas(64) A repeated[kIsSpread ? kStrip : 1];
-    for (Index i = 0; kIsSpread && i < joined; ++i)
+    alignas(64) A repeated[kIsVariance ? kStrip : 1];
+    for (Index i = 0; kIsVariance && i < joined; ++i)
       std::memcpy(repeated + i * columns, centres, columns * sizeof(A));
     fold_into(totals, x, whole, joined * columns, joined * step, repeated);
     for (Index i = joined * columns - 1; i >= columns; --i)
@@ -250,7 +250,7 @@ struct Columns : Reduction<T, Fold, Out> {
     cast_run(out, block, columns);
   }
 
-  void reduce(char* const* data, Watch& watch) const override {
+  void reduce(char* const* data, Monitor& monitor) const override {
     Out* out = as<Out>(data[1]);
     const Index strips = blocks_of(kStrip, width), strip = smaller(kStrip, width);
     const Index shortest = larger<Index>(2, 512 / strip) * kRowsPerBlock;
@@ -259,7 +259,7 @@ struct Columns : Reduction<T, Fold, Out> {
     const Block memory(segments > 1 ? groups.count * segments * width * sizeof(Partial) : 0);
     Partial* partials = as<Partial>(memory.data);
     const double cost = smaller(piece, length) * (strip / 2.0 + 4) + strip;
-    watch.ranges(groups.count * segments * strips, cost, [&](Index begin, Index end) {
+    monitor.ranges(groups.count * segments * strips, cost, [&](Index begin, Index end) {
       alignas(64) Partial whole[kStrip];
       for (Index i = begin; i < end; ++i) {
         const Index column = i % strips * kStrip, columns = smaller(kStrip, width - column);
@@ -278,7 +278,7 @@ struct Columns : Reduction<T, Fold, Out> {
         }
       }
     });
-    if (segments > 1) this->join_segments(out, partials, segments, watch);
+    if (segments > 1) this->join_segments(out, partials, segments, monitor);
   }
 };
 
@@ -291,7 +291,7 @@ Kernel* reduction(const Request& request) {
     if (request.is("op", "min")) return new K<T, Minimum<T>, T>(request);
     if (request.is("op", "prod")) return new K<T, Product<T>, Grown>(request);
     if constexpr (kIsFloat<T>) {
-      if (request.is("op", "var")) return new K<T, Spread<T>, T>(request);
+      if (request.is("op", "var")) return new K<T, Variance<T>, T>(request);
       if (request.is("op", "unrounded_mean")) return new K<T, Sum<T>, Wide<T>>(request);
     }
     if (!request.is("op", "sum") && !request.is("op", "mean")) request.refuse();

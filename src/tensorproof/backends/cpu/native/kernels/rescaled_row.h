@@ -10,9 +10,9 @@ constexpr A kSmallestNormal = A(sizeof(A) == 4 ? 0x1p-126 : 0x1p-1022);
 
 // A bit for each lane whose variance plus eps can be trusted. A subnormal one has lost digits.
 template <class V>
-TP_INLINE unsigned lanes_in_range(V spreads) {
-  return lane_bits(spreads >= kSmallestNormal<Element<V>>) &
-         lane_bits(spreads < kInfinity<Element<V>>);
+TP_INLINE unsigned lanes_in_range(V variances) {
+  return lane_bits(variances >= kSmallestNormal<Element<V>>) &
+         lane_bits(variances < kInfinity<Element<V>>);
 }
 
 // The moments of a row times `factor`, a power of two that brings its largest element near 2^40.
@@ -29,10 +29,10 @@ struct RescaledRow {
     for (Index i = 0; centres && i < length; ++i) mean += cast<double>(x[i]) * factor;
     mean /= length;
     for (Index i = 0; i < length; ++i) squares += deviation(x[i]) * deviation(x[i]);
-    double spread = squares / length + eps * factor * factor;
-    // Only a constant row has no spread now, and the factor may have taken eps from it.
-    if (spread < kSmallestNormal<double>) mean /= factor, factor = 1, spread = eps;
-    scale = 1 / __builtin_sqrt(spread);
+    double variance = squares / length + eps * factor * factor;
+    // Only a constant row has no variance now, and the factor may have taken eps from it.
+    if (variance < kSmallestNormal<double>) mean /= factor, factor = 1, variance = eps;
+    scale = 1 / __builtin_sqrt(variance);
   }
 
   template <class T>

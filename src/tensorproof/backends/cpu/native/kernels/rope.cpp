@@ -28,8 +28,8 @@ struct Rope : Kernel {
         interleaved(r.integer("interleaved")),
         table(r, "table_dtype") {}
 
-  TP_INLINE void turn_halves(T* out, const T* x, const A* cosines, const A* sines,
-                             Index count) const {
+  TP_INLINE void rotate_halves(T* out, const T* x, const A* cosines, const A* sines,
+                               Index count) const {
     each_vector<A>(count, [&](Index at, auto n) TP_LAMBDA {
       const V a = load(x + at, n), b = load(x + pairs + at, n);
       const V cosine = load(cosines + at, n), sine = load(sines + at, n);
@@ -38,8 +38,8 @@ struct Rope : Kernel {
     });
   }
 
-  TP_INLINE void turn_neighbours(T* out, const T* x, const A* cosines, const A* sines,
-                                 Index count) const {
+  TP_INLINE void rotate_neighbours(T* out, const T* x, const A* cosines, const A* sines,
+                                   Index count) const {
     const auto is_second = (lane_numbers<Mask<V>>() & 1) != 0;
     each_vector<A>(2 * count, [&](Index at, auto n) TP_LAMBDA {
       const int angles = int(smaller<Index>(N / 2, count - at / 2));
@@ -60,9 +60,9 @@ struct Rope : Kernel {
         const A* cosines = table.run(cosine_buffer, data[1], at[1] + start, count);
         const A* sines = table.run(sine_buffer, data[2], at[2] + start, count);
         if (interleaved) {
-          turn_neighbours(out + 2 * start, x + 2 * start, cosines, sines, count);
+          rotate_neighbours(out + 2 * start, x + 2 * start, cosines, sines, count);
         } else {
-          turn_halves(out + start, x + start, cosines, sines, count);
+          rotate_halves(out + start, x + start, cosines, sines, count);
         }
       }
       if (width > 2 * pairs)

@@ -1,6 +1,6 @@
 // Elementwise ops on floats. 16-bit elements widen as they load, and round once as they store.
 #include "../simd/binary_functions.h"
-#include "../simd/slopes.h"
+#include "../simd/derivatives.h"
 #include "spans.h"
 
 namespace tp::TP_ISA {
@@ -106,9 +106,9 @@ Span find(const Request& request) {
   TP_UNARY("silu", scaled_sigmoid(above_minus_infinity(a), a))
   TP_UNARY("gelu", gelu(a))
   TP_UNARY("gelu_by_tanh", gelu_by_tanh(a))
-  TP_BINARY("silu_backward", a * silu_slope(b))
-  TP_BINARY("gelu_backward", a * gelu_slope(b))
-  TP_BINARY("gelu_backward_by_tanh", a * gelu_by_tanh_slope(b))
+  TP_BINARY("silu_backward", a * silu_derivative(b))
+  TP_BINARY("gelu_backward", a * gelu_derivative(b))
+  TP_BINARY("gelu_backward_by_tanh", a * gelu_by_tanh_derivative(b))
   return nullptr;
 }
 

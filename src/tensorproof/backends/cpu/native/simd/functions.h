@@ -82,8 +82,8 @@ TP_INLINE F32 log(F32 x) {
 TP_INLINE F32 log1p(F32 x) {
   const F32 sum = x + 1.0f, logarithm = log(sum);
   // To first order, what rounding took from the sum is missing from its logarithm.
-  const F32 mended = logarithm + (x - (sum - 1.0f)) / sum;
-  return sum == 1.0f ? x : (magnitude(logarithm) < kInfinity<float> ? mended : logarithm);
+  const F32 corrected = logarithm + (x - (sum - 1.0f)) / sum;
+  return sum == 1.0f ? x : (magnitude(logarithm) < kInfinity<float> ? corrected : logarithm);
 }
 
 TP_INLINE F32 tanh(F32 x) {
@@ -117,7 +117,7 @@ TP_INLINE F32 tail_ratio(F32 a) {
 TP_INLINE F32 normal_tail(F32 a) { return exp_of_small(a * a * -0.5f) * tail_ratio(a); }
 
 // The sine of x, plus `quarter_turns` right angles.
-TP_INLINE F32 turned_sine(F32 x, unsigned quarter_turns) {
+TP_INLINE F32 shifted_sine(F32 x, unsigned quarter_turns) {
   const F32 shifted = multiply_add(x, splat(0.636619747f), splat(kRounder));
   // Near a multiple of pi / 2 the remainder cancels, so it is taken in float64, in two parts.
   const auto n = convert<double>(shifted - kRounder);
@@ -137,8 +137,8 @@ TP_INLINE F32 turned_sine(F32 x, unsigned quarter_turns) {
   };
   return far ? each_lane(exact, x) : result;
 }
-TP_INLINE F32 sin(F32 x) { return x == 0.0f ? x : turned_sine(x, 0); }
-TP_INLINE F32 cos(F32 x) { return turned_sine(x, 1); }
+TP_INLINE F32 sin(F32 x) { return x == 0.0f ? x : shifted_sine(x, 0); }
+TP_INLINE F32 cos(F32 x) { return shifted_sine(x, 1); }
 
 #define TP_FROM_C_LIBRARY(name)                                        \
   TP_INLINE F64 name(F64 x) {                                          \
@@ -197,9 +197,9 @@ constexpr double kGeluLinear = 1.5957691216057308, kGeluCubic = kGeluLinear * 0.
 
 template <class V>
 TP_INLINE V gelu_by_tanh(V x) {
-  const V slope =
+  const V factor =
       multiply_add(x * x, splat(Element<V>(kGeluCubic)), splat(Element<V>(kGeluLinear)));
-  return scaled_sigmoid(above_minus_infinity(x), x * slope);
+  return scaled_sigmoid(above_minus_infinity(x), x * factor);
 }
 
 }  // namespace tp::TP_ISA

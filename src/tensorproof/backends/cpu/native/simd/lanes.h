@@ -21,7 +21,7 @@ struct Blocks {
 // Within each group of lanes, alternately from the two vectors: one instruction on any processor
 // if the group is 16 bytes.
 template <int N, int Group, bool Second>
-struct Woven {
+struct Interleave {
   static constexpr int from(int lane) {
     return lane / Group * Group + lane % Group / 2 + (Second ? Group / 2 : 0) + (lane % 2) * N;
   }
@@ -80,12 +80,13 @@ TP_INLINE void transpose(V* rows) {
   TP_UNROLL for (int first = 0; first < N; first += kGroup) {
     V* group = rows + first;
     TP_UNROLL for (int round = 0; round < __builtin_ctz(kGroup); ++round) {
-      V woven[kGroup];
+      V interleaved[kGroup];
       TP_UNROLL for (int i = 0; i < kGroup / 2; ++i) {
-        woven[2 * i] = shuffle<Woven<N, kGroup, false>>(group[i], group[i + kGroup / 2]);
-        woven[2 * i + 1] = shuffle<Woven<N, kGroup, true>>(group[i], group[i + kGroup / 2]);
+        interleaved[2 * i] = shuffle<Interleave<N, kGroup, false>>(group[i], group[i + kGroup / 2]);
+        interleaved[2 * i + 1] =
+            shuffle<Interleave<N, kGroup, true>>(group[i], group[i + kGroup / 2]);
       }
-      TP_UNROLL for (int i = 0; i < kGroup; ++i) group[i] = woven[i];
+      TP_UNROLL for (int i = 0; i < kGroup; ++i) group[i] = interleaved[i];
     }
   }
   swap_blocks<kGroup>(rows);
