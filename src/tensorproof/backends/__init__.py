@@ -22,7 +22,7 @@ __all__ = [
 
 register_device("cuda", "tensorproof.backends.cuda:load")
 register_device("metal", "tensorproof.backends.mlx:load_metal")
-register_device("cpu", "tensorproof.backends.cpu:load")
+register_device("cpu", "tensorproof.backends.cpu.loader:load")
 register_device("numpy", "tensorproof.backends.numpy:load")
 register_device("mlx-cpu", "tensorproof.backends.mlx:load_cpu", automatic=False)
 
