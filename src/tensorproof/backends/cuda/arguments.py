@@ -11,11 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorproof.backends.planning import Loops, split_innermost
-from tensorproof.kernels import dtypes
-from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.spec import MAX_RANK, Shape, merge_axes
 
-Value: TypeAlias = "int | float | DType | tuple[Value, ...]"
+Value: TypeAlias = "int | float | tuple[Value, ...]"
 Struct: TypeAlias = tuple[Value, ...]
 
 
@@ -32,7 +30,7 @@ def _packed(value: Value) -> bytes:
         return b"".join(map(_packed, value))
     if isinstance(value, float):
         return struct.pack("d", value)
-    return struct.pack("Q", dtypes.ALL.index(value) if isinstance(value, DType) else value % 2**64)
+    return struct.pack("Q", value % 2**64)
 
 
 def ceil_div(amount: int, per: int) -> int:

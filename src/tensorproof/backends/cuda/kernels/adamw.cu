@@ -19,13 +19,13 @@ struct AdamW {
   int64 size;
   Decay first, second;
   double eps, decay;
-  Kind rate_kind, step_kind, scale_kind;
+  DTypeCode rate_dtype, step_dtype, scale_dtype;
 };
 
-TP_DEVICE double read_number(const void* at, Kind kind) {
-  if (kind >= kFloat16) return read_float<double>(at, kind, 0);
-  const uint64 whole = read_integer(at, kind, 0);
-  return is_signed(kind) ? double(int64(whole)) : double(whole);
+TP_DEVICE double read_number(const void* at, DTypeCode dtype) {
+  if (dtype >= kFloat16) return read_float<double>(at, dtype, 0);
+  const uint64 whole = read_integer(at, dtype, 0);
+  return is_signed(dtype) ? double(int64(whole)) : double(whole);
 }
 
 // All arrays are dense, and M is the moments' type.
@@ -42,9 +42,9 @@ __global__ void __launch_bounds__(kThreads)
   const auto values = load<V>(parameter + at, live), slopes = load<V>(gradient + at, live);
   const auto means = load<V>(first + at, live), squares = load<V>(second + at, live);
 
-  const double rate = read_float<double>(rates, call.rate_kind, 0);
-  const double step = read_number(steps, call.step_kind);
-  const F scale = scales ? read_float<F>(scales, call.scale_kind, 0) : F(1);
+  const double rate = read_float<double>(rates, call.rate_dtype, 0);
+  const double step = read_number(steps, call.step_dtype);
+  const F scale = scales ? read_float<F>(scales, call.scale_dtype, 0) : F(1);
   const F stride = F(rate) / call.first.correction<F>(step), kept = F(1 - rate * call.decay);
   const F unbias = 1 / math::sqrt(call.second.correction<F>(step));
   const F old1 = F(call.first.beta), new1 = F(1 - call.first.beta);

@@ -19,14 +19,14 @@ struct Attention {
   int64 queries, keys, width, value_width, causal;
   double scale;
   HeadSteps q, k, v, mask;  // the mask's last axis is the keys
-  Kind mask_kind, length_kind;
+  DTypeCode mask_dtype, length_dtype;
   int64 length_step;
 
   // A bad length leaves no key alive.
   TP_DEVICE int64 live_keys(const void* lengths, int64 batch, const Blame& blame) const {
     if (!lengths) return keys;
-    const uint64 length = read_integer(lengths, length_kind, batch * length_step);
-    return blame.accepts(length, keys + 1, is_signed(length_kind)) ? length : 0;
+    const uint64 length = read_integer(lengths, length_dtype, batch * length_step);
+    return blame.accepts(length, keys + 1, is_signed(length_dtype)) ? length : 0;
   }
 
   // Not positive for a query that comes before the first key.
@@ -47,8 +47,8 @@ struct Attention {
 
   template <class F>
   TP_DEVICE F masked(F score, const void* masks, int64 at) const {
-    if (mask_kind == kBool) return static_cast<const bool*>(masks)[at] ? score : -infinity<F>();
-    const F entry = read_float<F>(masks, mask_kind, at);
+    if (mask_dtype == kBool) return static_cast<const bool*>(masks)[at] ? score : -infinity<F>();
+    const F entry = read_float<F>(masks, mask_dtype, at);
     return entry == -infinity<F>() ? score + entry : nan_unless_finite(score + entry);
   }
 };

@@ -1,7 +1,7 @@
 // The flag that a bad index raises. bad_index.py reads it with the next result.
 #pragma once
 
-#include "kinds.cuh"
+#include "dtype_codes.cuh"
 
 namespace tp {
 
@@ -26,6 +26,6 @@ struct Blame {
   }
 };
 
-TP_DEVICE bool is_signed(Kind integer) { return integer >= kInt8; }
+TP_DEVICE bool is_signed(DTypeCode integer) { return integer >= kInt8; }
 
 }  // namespace tp

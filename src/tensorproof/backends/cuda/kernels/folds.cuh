@@ -2,16 +2,16 @@
 // last. The States of a long reduction's parts meet as Totals, which keep growing past 2^24 terms.
 #pragma once
 
+#include "dtype_codes.cuh"
 #include "functions.cuh"
 #include "keys.cuh"
-#include "kinds.cuh"
 #include "walks.cuh"
 
 namespace tp {
 
 struct FoldSettings {
   int64 seeks_least;
-  Kind out_kind, centre_kind;
+  DTypeCode out_dtype, centre_dtype;
   double divisor;
 };
 
@@ -24,7 +24,7 @@ struct FoldTarget {
 
   template <class F>
   TP_DEVICE F centre() const {
-    return read_float<F>(centres, settings.centre_kind, at);
+    return read_float<F>(centres, settings.centre_dtype, at);
   }
 };
 
@@ -56,7 +56,7 @@ struct sum {
   TP_DEVICE static void write(const FoldTarget& to, Total total) {
     if constexpr (kIsFloat<T>) {
       const double divisor = to.settings.divisor;
-      write_float(to.out, to.settings.out_kind, to.at, divisor == 1 ? total : total / divisor);
+      write_float(to.out, to.settings.out_dtype, to.at, divisor == 1 ? total : total / divisor);
     } else {
       static_cast<uint64*>(to.out)[to.at] = total;
     }
@@ -90,7 +90,7 @@ struct float_prod {
   }
   TP_DEVICE static void write(const FoldTarget& to, Total total) {
     const int power = int(total.exponent < -4096 ? -4096 : lesser<int64>(total.exponent, 4096));
-    write_float(to.out, to.settings.out_kind, to.at, ::ldexp(total.fraction, power));
+    write_float(to.out, to.settings.out_dtype, to.at, ::ldexp(total.fraction, power));
   }
 };
 
@@ -119,7 +119,7 @@ struct logsumexp : sum<T> {
   }
   TP_DEVICE Wide<T> of(T x, int64) const { return math::exp(widen(x) - shift); }
   TP_DEVICE static void write(const FoldTarget& to, double total) {
-    write_float(to.out, to.settings.out_kind, to.at,
+    write_float(to.out, to.settings.out_dtype, to.at,
                 math::log(Wide<T>(total)) + logsumexp(to).shift);
   }
 };

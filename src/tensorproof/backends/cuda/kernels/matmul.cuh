@@ -1,14 +1,14 @@
 // What the matmul kernels know of c = a @ b.
 #pragma once
 
+#include "dtype_codes.cuh"
 #include "functions.cuh"
-#include "kinds.cuh"
 #include "teams.cuh"
 
 namespace tp {
 
 struct Matrix {
-  Kind kind;
+  DTypeCode dtype;
   int64 down, across;
 };
 
@@ -44,7 +44,7 @@ struct ProductTile {
     if (i >= product.rows || j >= product.columns) return;
     const int64 at = c + i * product.c.down + j * product.c.across;
     if constexpr (kIsFloat<S>) {
-      write_float(out, product.c.kind, at, sum);
+      write_float(out, product.c.dtype, at, sum);
     } else {
       static_cast<S*>(out)[at] = sum;
     }
@@ -57,7 +57,7 @@ TP_DEVICE Pack<F, 4> read_a(const void* a, const Product& product, const Tile& t
                             int64 k) {
   const int64 i = tile.first_row + row, at = tile.a + i * product.a.down + k * product.a.across;
   const Live live = i < product.rows ? live_places<4>(k, tile.end) : 0;
-  return with_float(product.a.kind, [&](auto type) {
+  return with_float(product.a.dtype, [&](auto type) {
     const auto read = load<4>(static_cast<const decltype(type)*>(a) + at, live, product.a.across);
     return make_pack<F, 4>([&](int j) { return convert<F>(read[j]); });
   });

@@ -8,8 +8,9 @@ constexpr int kSide = 64, kSlab = 16, kPerThread = 4;
 
 // Stages a slab of `lines` rows of a, or columns of b, with zeros outside the matrix.
 template <class S>
-TP_DEVICE void stage_slab(S (&slab)[kSlab][kSide + 1], const void* base, Kind kind, int64 corner,
-                          int64 line_step, int64 depth_step, int64 lines, int64 depth) {
+TP_DEVICE void stage_slab(S (&slab)[kSlab][kSide + 1], const void* base, DTypeCode dtype,
+                          int64 corner, int64 line_step, int64 depth_step, int64 lines,
+                          int64 depth) {
   for (int n = threadIdx.x; n < kSlab * kSide; n += kThreads) {
     const int k = depth_step == 1 ? n % kSlab : n / kSide;
     const int line = depth_step == 1 ? n / kSlab : n % kSide;
@@ -17,9 +18,9 @@ TP_DEVICE void stage_slab(S (&slab)[kSlab][kSide + 1], const void* base, Kind ki
     if (line >= lines || k >= depth) {
       slab[k][line] = 0;
     } else if constexpr (kIsFloat<S>) {
-      slab[k][line] = read_float<S>(base, kind, at);
+      slab[k][line] = read_float<S>(base, dtype, at);
     } else {
-      slab[k][line] = read_integer(base, kind, at);
+      slab[k][line] = read_integer(base, dtype, at);
     }
   }
 }
@@ -38,9 +39,9 @@ __global__ void __launch_bounds__(kThreads, kFewBlocks)
   S sums[kPerThread * kPerThread] = {};
   for (int64 first = tile.start; first < tile.end; first += kSlab) {
     __syncthreads();
-    stage_slab(left, a, of_a.kind, tile.a + tile.first_row * of_a.down + first * of_a.across,
+    stage_slab(left, a, of_a.dtype, tile.a + tile.first_row * of_a.down + first * of_a.across,
                of_a.down, of_a.across, product.rows - tile.first_row, tile.end - first);
-    stage_slab(right, b, of_b.kind, tile.b + tile.first_column * of_b.across + first * of_b.down,
+    stage_slab(right, b, of_b.dtype, tile.b + tile.first_column * of_b.across + first * of_b.down,
                of_b.across, of_b.down, product.columns - tile.first_column, tile.end - first);
     __syncthreads();
 #pragma unroll 4

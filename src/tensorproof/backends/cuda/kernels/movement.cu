@@ -41,13 +41,13 @@ __global__ void __launch_bounds__(kThreads)
 // The position is read on the device, so that one launch serves every step of decoding.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    write_at(T* target, const T* source, const void* position, Blame blame, Kind position_kind,
-             int64 places, int64 place_step, PackWalk<2> walk) {
+    write_at(T* target, const T* source, const void* position, Blame blame,
+             DTypeCode position_dtype, int64 places, int64 place_step, PackWalk<2> walk) {
   constexpr int V = kPack<T>;
   Offsets<2> at;
   if (const Live live = walk.place<V>(at)) {
-    const uint64 start = read_integer(position, position_kind, 0);
-    if (!blame.accepts(start, places, is_signed(position_kind))) return;
+    const uint64 start = read_integer(position, position_dtype, 0);
+    if (!blame.accepts(start, places, is_signed(position_dtype))) return;
     store(target + at.of[0] + int64(start) * place_step,
           load<V>(source + at.of[1], live, walk.steps[1]), live, walk.steps[0]);
   }

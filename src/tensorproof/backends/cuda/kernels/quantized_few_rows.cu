@@ -22,7 +22,7 @@ TP_DEVICE float level_of(uint32 word, int j, float zero) {
 template <int Bits, int Rows>
 __global__ void __launch_bounds__(kDotThreads, Rows == 1 ? 2 * kFewBlocks : kFewBlocks)
     quantized_dot(void* out, const void* a, const uint32* codes, const void* scales,
-                  const void* biases, Product product, Kind scale_kind, int64 group_shift) {
+                  const void* biases, Product product, DTypeCode scale_dtype, int64 group_shift) {
   constexpr int C = kCodedColumnsPerWarp, P = kRunsInFlight, kQuads = kRunLength / 4;
   constexpr int kPerWord = 32 / Bits, kWords = kRunLength / kPerWord;
   constexpr int kChunk = P * kWarp * kRunLength;
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kDotThreads, Rows == 1 ? 2 * kFewBlocks : kFew
     }
     float scale[P][C], bias[P][C];
     // One branch around all the loads, so that none waits for another.
-    with_float(scale_kind, [&](auto type) {
+    with_float(scale_dtype, [&](auto type) {
       using S = decltype(type);
       if constexpr (!kSame<S, double>) {
 #pragma unroll

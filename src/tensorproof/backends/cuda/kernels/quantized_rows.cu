@@ -19,7 +19,7 @@ TP_DEVICE Pack<F, 4> weights_at(const uint32* codes, const void* scales, const v
   const int64 bit = column * bits, group = column >> matrix.group_shift;
   const uint32 word = codes[row * matrix.codes.down + bit / 32 * matrix.codes.across] >> bit % 32;
   const auto of_group = [&](const void* base, const Matrix& layout) {
-    return read_float<F>(base, layout.kind, row * layout.down + group * layout.across);
+    return read_float<F>(base, layout.dtype, row * layout.down + group * layout.across);
   };
   const F scale = of_group(scales, matrix.scales);
   const F bias = biases ? of_group(biases, matrix.biases) : F(-0.0);  // which keeps a zero's sign
@@ -31,17 +31,17 @@ TP_DEVICE Pack<F, 4> weights_at(const uint32* codes, const void* scales, const v
 template <class F>
 __global__ void __launch_bounds__(kThreads)
     quantized_select(void* out, const void* indices, const uint32* codes, const void* scales,
-                     const void* biases, Blame blame, Coded matrix, Kind out_kind, Kind index_kind,
-                     int64 count, Divisor quads, Walk<1> walk) {
+                     const void* biases, Blame blame, Coded matrix, DTypeCode out_dtype,
+                     DTypeCode index_dtype, int64 count, Divisor quads, Walk<1> walk) {
   int64 n = thread_number();
   const int64 column = 4 * quads.peel(n);
   if (n >= count) return;
-  const uint64 row = read_integer(indices, index_kind, walk.at(n).of[0]);
+  const uint64 row = read_integer(indices, index_dtype, walk.at(n).of[0]);
   Pack<F, 4> weights{};
-  if (blame.accepts(row, matrix.rows, is_signed(index_kind))) {
+  if (blame.accepts(row, matrix.rows, is_signed(index_dtype))) {
     weights = weights_at<F>(codes, scales, biases, matrix, row, column);
   }
-  with_float(out_kind, [&](auto type) {
+  with_float(out_dtype, [&](auto type) {
     using T = decltype(type);
     store(static_cast<T*>(out) + 4 * thread_number(),
           make_pack<T, 4>([&](int j) { return convert<T>(weights[j]); }), kAllLive<4>);

@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kLargestTeam)
 }
 
 struct Targets {
-  Kind kind;
+  DTypeCode dtype;
   int64 count, can_ignore;
   uint64 ignored;
 
@@ -91,19 +91,19 @@ struct Targets {
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     row_losses(void* out, const Exponentials<Wide<T>>* partials, const T* x, const void* chosen,
-               Blame blame, Kind out_kind, int64 classes, int64 parts, Targets targets,
+               Blame blame, DTypeCode out_dtype, int64 classes, int64 parts, Targets targets,
                Walk<2> walk) {
   const int64 row = thread_number();
   if (row >= targets.count) return;
   const Offsets<2> at = walk.at(row);
-  const uint64 target = read_integer(chosen, targets.kind, at.of[1]);
+  const uint64 target = read_integer(chosen, targets.dtype, at.of[1]);
   Wide<T> loss = 0;
-  if (targets.counts(target) && blame.accepts(target, classes, is_signed(targets.kind))) {
+  if (targets.counts(target) && blame.accepts(target, classes, is_signed(targets.dtype))) {
     auto all = partials[row * parts];
     for (int64 part = 1; part < parts; ++part) all.absorb(partials[row * parts + part]);
     loss = math::log(all.divisor()) - (widen(x[at.of[0] + target]) - shift_for(all.peak));
   }
-  write_float(out, out_kind, row, loss);
+  write_float(out, out_dtype, row, loss);
 }
 
 // One block.
@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kLargestTeam)
   double total = 0, counted = 0;
   for (int64 row = threadIdx.x; row < targets.count; row += blockDim.x) {
     total += losses[row];
-    counted += targets.counts(read_integer(chosen, targets.kind, walk.at(row).of[1]));
+    counted += targets.counts(read_integer(chosen, targets.dtype, walk.at(row).of[1]));
   }
   total = merge_team(total, blockDim.x, Plus{});
   counted = merge_team(counted, blockDim.x, Plus{});
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kLargestTeam)
     count_targets(F* out, const void* chosen, Targets targets, Walk<2> walk) {
   int64 counted = 0;
   for (int64 row = threadIdx.x; row < targets.count; row += blockDim.x) {
-    counted += targets.counts(read_integer(chosen, targets.kind, walk.at(row).of[1]));
+    counted += targets.counts(read_integer(chosen, targets.dtype, walk.at(row).of[1]));
   }
   counted = merge_team(counted, blockDim.x, Plus{});
   if (threadIdx.x == 0) *out = F(counted);
@@ -144,9 +144,9 @@ __global__ void __launch_bounds__(kLargestTeam)
   const auto all = pooled(partials, tile, rows);
   if (!tile.exists) return;
   const Offsets<2> at = walk.at(tile.row);
-  const uint64 target = read_integer(chosen, targets.kind, at.of[1]);
+  const uint64 target = read_integer(chosen, targets.dtype, at.of[1]);
   const bool counts =
-      targets.counts(target) && blame.accepts(target, rows.length, is_signed(targets.kind));
+      targets.counts(target) && blame.accepts(target, rows.length, is_signed(targets.dtype));
   const F share = widen(gradient[at.of[0]]) / (counted ? *counted : F(1));
   const F scale = 1 / all.divisor();
   for (int n = 0; n < tile.tiles; ++n) {

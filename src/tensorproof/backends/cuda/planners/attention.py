@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor
+from tensorproof.backends.cuda.dtype_codes import BOOL_CODE, float_code, integer_code
 from tensorproof.backends.cuda.launch_shapes import FILLING_BLOCKS, WARP, pack_of, power_of_two
 from tensorproof.backends.cuda.program import Program, planner
 from tensorproof.backends.planning import View
@@ -32,8 +33,8 @@ def _described(program: Program, operands: Sequence[View]) -> Struct:
         *(program.call.attributes["causal"], float(program.call.attributes["scale"])),
         *(q.strides, k.strides, v.strides),
         mask.spec.broadcast_to((batch, heads, queries, keys)).strides if mask else (0,) * 4,
-        mask.spec.dtype if mask else 0,
-        (lengths.spec.dtype, lengths.spec.strides[0]) if lengths else (0, 0),
+        BOOL_CODE if not mask or mask.spec.dtype is dtypes.bool_ else float_code(mask.spec.dtype),
+        (integer_code(lengths.spec.dtype), lengths.spec.strides[0]) if lengths else (0, 0),
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor, walk
+from tensorproof.backends.cuda.dtype_codes import float_code
 from tensorproof.backends.cuda.instances import as_number
 from tensorproof.backends.cuda.launch_shapes import (
     FILLING_BLOCKS,
@@ -68,7 +69,10 @@ def fold(
     """Run one of the folds in folds.cuh."""
     x, outputs = source.x, out.spec.size
     which = f"fold::{name}", as_number(x.spec.dtype)
-    settings = seeks_least, out.spec.dtype, (centres or out).spec.dtype, float(divided_by)
+    # The dtype of an integer result is part of the fold, which then reads no code.
+    out_code = float_code(out.spec.dtype) if out.spec.dtype.is_float else 0
+    centre_code = float_code(centres.spec.dtype) if centres else 0
+    settings = seeks_least, out_code, centre_code, float(divided_by)
     if source.width == 1:
         rows = cut_rows(source.groups, source.length, x.spec.dtype, 2**62, LONGEST_PART)
         kernel, threads = "reduce_rows", rows.threads

@@ -2,6 +2,7 @@
 
 from tensorproof.backends.cuda.arguments import ceil_div, pack_walk
 from tensorproof.backends.cuda.array import DeviceArray
+from tensorproof.backends.cuda.dtype_codes import integer_code
 from tensorproof.backends.cuda.instances import bits_of
 from tensorproof.backends.cuda.launch_shapes import pack_of
 from tensorproof.backends.cuda.planners.indexing import checked_indices
@@ -52,7 +53,7 @@ def write(program: Program) -> Kernel:
         ("write_at", bits_of(dtype)),
         count,
         [x, values, at],
-        at.spec.dtype,
+        integer_code(at.spec.dtype),
         places,
         x.spec.strides[axis],
         packs,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tensorproof.backends.cuda import cublas
 from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor, walk
 from tensorproof.backends.cuda.catalog import FEW_ROWS
+from tensorproof.backends.cuda.dtype_codes import number_code
 from tensorproof.backends.cuda.instances import Instance, ignoring_sign
 from tensorproof.backends.cuda.launch_shapes import FILLING_BLOCKS, THREADS, pack_of, power_of_two
 from tensorproof.backends.cuda.planners.folding import LONGEST_PART, arrange, fold
@@ -95,7 +96,7 @@ def multiply_by_tiles(program: Program, product: Product, tiling: Tiling, out: V
     matrices = zip(views, (product.a, product.b, product.c), strict=True)
     described: Struct = (
         *(product.rows, product.columns, product.depth, part_depth, out.spec.size),
-        *((view.spec.dtype, matrix.down, matrix.across) for view, matrix in matrices),
+        *((number_code(view.spec.dtype), matrix.down, matrix.across) for view, matrix in matrices),
         *(divisor(row_tiles), divisor(column_tiles), divisor(parts), walk(product.batches, 3)),
     )
     pointers = [target, *views[:2], *tiling.more_pointers]

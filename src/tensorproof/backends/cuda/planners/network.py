@@ -1,6 +1,7 @@
 """Softmax, the norms and the loss with their gradients, and rope."""
 
 from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor, pack_walk, walk
+from tensorproof.backends.cuda.dtype_codes import float_code, integer_code
 from tensorproof.backends.cuda.launch_shapes import (
     FILLING_THREADS,
     LARGEST_TEAM,
@@ -44,7 +45,7 @@ def softmax(program: Program) -> Kernel:
 def _targets(program: Program, chosen: View) -> Struct:
     """The `Targets` of softmax.cu."""
     ignored = program.call.attributes["ignore_index"]
-    return chosen.spec.dtype, chosen.spec.size, ignored is not None, ignored or 0
+    return integer_code(chosen.spec.dtype), chosen.spec.size, ignored is not None, ignored or 0
 
 
 @planner("cross_entropy", dtypes.FLOATS)
@@ -62,7 +63,7 @@ def cross_entropy(program: Program) -> Kernel | Decline:
         ("row_losses", call.dtype),
         count,
         [losses, _sum_exponentials(program, logits, rows), logits, chosen],
-        *(losses.spec.dtype, rows.length, rows.parts, targets, places),
+        *(float_code(losses.spec.dtype), rows.length, rows.parts, targets, places),
         checks_indices=True,
     )
     if losses is not out:

@@ -3,6 +3,7 @@
 from tensorproof.backends.cuda import cublas
 from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor, walk
 from tensorproof.backends.cuda.catalog import FEW_QUANTIZED_ROWS
+from tensorproof.backends.cuda.dtype_codes import float_code, integer_code
 from tensorproof.backends.cuda.planners.indexing import checked_indices
 from tensorproof.backends.cuda.planners.matmul import Tiling, multiply_by_tiles
 from tensorproof.backends.cuda.program import Program, planner
@@ -24,8 +25,10 @@ def _operands(program: Program) -> list[View | None]:
 def _coded(program: Program) -> Struct:
     """The `Coded` of quantized_rows.cu."""
     bits, group = program.call.attributes["bits"], program.call.attributes["group"]
+    encoders = integer_code, float_code, float_code
     layouts: list[Struct] = [
-        (v.spec.dtype, *v.spec.strides) if v else (0, 0, 0) for v in _operands(program)
+        (code(v.spec.dtype), *v.spec.strides) if v else (0, 0, 0)
+        for code, v in zip(encoders, _operands(program), strict=True)
     ]
     return bits, group.bit_length() - 1, program.named["codes"].spec.shape[0], *layouts
 
@@ -41,7 +44,8 @@ def quantized_select(program: Program) -> Kernel:
         ("quantized_select", call.attributes["accumulator"]),
         out.spec.size // 4,
         [out, index, *_operands(program)],
-        *(_coded(program), out.spec.dtype, chosen.dtype, chosen.size, divisor(depth // 4)),
+        *(_coded(program), float_code(out.spec.dtype), integer_code(chosen.dtype)),
+        *(chosen.size, divisor(depth // 4)),
         walk(loops_over(chosen.shape, chosen)),
         checks_indices=True,
     )
@@ -76,6 +80,7 @@ def _stream_codes(program: Program, x: View, rows: int, out: View) -> None:
     codes, scales, *biases = map(program.dense, program.inputs[1:])
     as_weights = codes.viewed_as(codes.spec.view((x.spec.shape[-1], out.spec.shape[-1]), (0, 0)))
     height = next(n for n in FEW_QUANTIZED_ROWS if n >= min(rows, FEW_QUANTIZED_ROWS[-1]))
+    group_shift = program.call.attributes["group"].bit_length() - 1
     tiling = Tiling(
         ("quantized_dot", program.call.attributes["bits"], height),
         threads=128,
@@ -83,7 +88,7 @@ def _stream_codes(program: Program, x: View, rows: int, out: View) -> None:
         columns=16,
         shortest_part=4096,
         more_pointers=(scales, biases[0] if biases else None),
-        more_values=(scales.spec.dtype, program.call.attributes["group"].bit_length() - 1),
+        more_values=(float_code(scales.spec.dtype), group_shift),
     )
     multiply_by_tiles(program, describe_product(x, as_weights, out), tiling, out)
 
