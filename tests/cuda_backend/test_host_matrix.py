@@ -68,7 +68,9 @@ FAULTS = {
         "contiguous/float32/contiguity",
     ),
     "no barrier between the warps of a sum": (
-        cuda_host.Edit("teams.cuh", "value;\n  __syncthreads();\n  return", "value;\n  return"),
+        cuda_host.Edit(
+            "thread_groups.cuh", "value;\n  __syncthreads();\n  return", "value;\n  return"
+        ),
         "softmax/float32/values",
     ),
     "the wrong stride in a transposition": (
@@ -76,7 +78,7 @@ FAULTS = {
         "contiguous/float32/contiguity",
     ),
     "a gather that takes its source for dense": (
-        cuda_host.Edit("indexing.cu", "axis_step, live, walk.steps[1])", "axis_step, live, 1)"),
+        cuda_host.Edit("indexing.cu", "axis_step, live, indexer.steps[1])", "axis_step, live, 1)"),
         "index_select/float64/by-uint32/contiguity",
     ),
 }

@@ -30,10 +30,10 @@ class BareGPT:
             qkv = self.linear(self.norm(x, f"{block}.attention_norm"), f"{block}.qkv")
             q, k, v = mx.split(qkv.reshape(1, 3 * heads, 1, width), 3, 1)
             keys[:, :, at : at + 1], values[:, :, at : at + 1] = k, v
-            heard = mx.fast.scaled_dot_product_attention(
+            attention_output = mx.fast.scaled_dot_product_attention(
                 q, keys[:, :, : at + 1], values[:, :, : at + 1], scale=width**-0.5
             )
-            x = x + self.linear(heard.reshape(1, 1, -1), f"{block}.attention_out")
+            x = x + self.linear(attention_output.reshape(1, 1, -1), f"{block}.attention_out")
             h = self.linear(self.norm(x, f"{block}.mlp_norm"), f"{block}.mlp_in")
             # mlx.nn.gelu_approx, which the CPU stream could fuse only with a C++ compiler.
             h = 0.5 * h * (1 + mx.tanh(math.sqrt(2 / math.pi) * (h + 0.044715 * h**3)))

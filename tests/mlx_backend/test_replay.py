@@ -80,15 +80,15 @@ def test_a_tensor_can_be_both_a_constant_and_an_argument(traced):
 
 
 def test_a_function_that_two_threads_ran_leaves_no_graph_for_the_next(traced):
-    x, site = mx.array([3.0]), backend_for(traced)._main
+    x, context = mx.array([3.0]), backend_for(traced)._main
 
     def run(function):
-        with mx.stream(site.stream):
+        with mx.stream(context.stream):
             return function(x).item()
 
     with ThreadPoolExecutor(1) as other:
         for n in range(8):
-            function = site.fuse(lambda x: x + n)  # noqa: B023
+            function = context.fuse(lambda x: x + n)  # noqa: B023
             assert run(function) == other.submit(run, function).result() == 3 + n
             del function
 

@@ -12,7 +12,7 @@ from tensorproof.kernels.spec import Shape, Spec, merge_axes
 
 Loops: TypeAlias = list[tuple[int, Shape]]
 
-# Past this, walking a transposed operand by element misses the cache more than a copy costs.
+# Past this, reading a transposed operand by element misses the cache more than a copy costs.
 _TRANSPOSED_FROM_ELEMENTS = 4096
 
 

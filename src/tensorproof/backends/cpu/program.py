@@ -84,9 +84,9 @@ class Program(Planning):
         if source.spec.size == 0:
             return
         dtype = source.spec.dtype
-        turned = as_transposition(source.spec, target.spec, _SMALLEST_TRANSPOSE)
-        if turned and at is None:
-            self.step("transpose", [source, target], dtype=dtype, **turned._asdict())
+        transposition = as_transposition(source.spec, target.spec, _SMALLEST_TRANSPOSE)
+        if transposition and at is None:
+            self.step("transpose", [source, target], dtype=dtype, **transposition._asdict())
             return
         # In the target's own order, so that it is written front to back.
         specs = [view.spec.permuted(memory_order(target.spec)) for view in (source, target)]

@@ -77,11 +77,11 @@ def native_replay(recording: Recording, device: str) -> Replay | None:
     joined = _native.Program(instruction_set_of(device), len(outside), True)
     places: dict[Any, tuple[int, int]] = {value: (slot, 0) for slot, value in enumerate(outside)}
 
-    inside: dict[Any, placement.Life] = dict(placement.lives(recording))
+    inside: dict[Any, placement.LiveRange] = dict(placement.live_ranges(recording))
     for i, step, program in working:
         for slot, spec in program.buffers.items():
             if slot not in program.results:
-                inside[i, slot] = placement.Life(i, i, spec.nbytes)
+                inside[i, slot] = placement.LiveRange(i, i, spec.nbytes)
         for value, spec in zip(step.results, step.plan.call.outputs, strict=True):
             if not step.plan.is_view and value not in inside:
                 places[value] = (joined.add_buffer(spec.shape, spec.dtype.numpy), 0)

@@ -43,16 +43,16 @@ def divisor(value: int) -> Struct:
     return value, (2**shift - value) * 2**64 // value + 1, shift
 
 
-def walk(loops: Loops, operands: int = 1) -> Struct:
-    """A `Walk`."""
+def strided_indexer(loops: Loops, operands: int = 1) -> Struct:
+    """A `StridedIndexer`."""
     used: Struct = tuple((divisor(length), *steps) for length, steps in reversed(loops))
     return len(loops), used, (0,) * (MAX_RANK - len(loops)) * (3 + operands)
 
 
-def pack_walk(
+def pack_indexer(
     shape: Shape, strides: Sequence[Shape], pack: int, *, along_rows: bool = False
 ) -> tuple[int, Struct]:
-    """The number of threads that a `PackWalk` takes, and the struct.
+    """The number of threads that a `PackIndexer` takes, and the struct.
 
     With `along_rows` the last operand stays the same within a pack, if need be by packs of one.
     """
@@ -62,4 +62,4 @@ def pack_walk(
     rows, width, steps = split_innermost(loops, len(strides))
     packs_per_row = ceil_div(width, pack)
     packs = math.prod(length for length, _ in rows) * packs_per_row
-    return packs, (packs, width, divisor(packs_per_row), steps, walk(rows, len(strides)))
+    return packs, (packs, width, divisor(packs_per_row), steps, strided_indexer(rows, len(strides)))

@@ -17,19 +17,19 @@ class BadIndexRecord:
         self._runtime = runtime
         self._memory = runtime.allocate(8 * _FIELDS)
         self._users: list[IndexUser] = []
-        self._blames: dict[IndexUser, Any] = {}
+        self._checkers: dict[IndexUser, Any] = {}
         self._lock = threading.Lock()
         self.may_be_set = False
         """Set after each launch that checks indices. It spares other reads a second transfer."""
         self._clear()
 
-    def blame(self, user: IndexUser) -> Any:
-        """The `Blame` argument of a kernel that checks the indices of `user`."""
-        if user not in self._blames:
+    def checker(self, user: IndexUser) -> Any:
+        """The `IndexChecker` argument of a kernel that checks the indices of `user`."""
+        if user not in self._checkers:
             with self._lock:
                 self._users.append(user)
-                self._blames[user] = encoded((self._memory.ptr, len(self._users)))
-        return self._blames[user]
+                self._checkers[user] = encoded((self._memory.ptr, len(self._users)))
+        return self._checkers[user]
 
     def check(self) -> None:
         """Raise for the first bad index since the last check, if there was one."""

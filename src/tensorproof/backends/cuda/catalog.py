@@ -78,7 +78,7 @@ _BY_SOURCE: dict[str, Iterable[Instance]] = {
     "matmul_few_rows": _all("matmul_dot matmul_outer", FLOATS, FEW_ROWS),
     "matmul_tiles": _all("matmul_tiles", (dtypes.uint64, *_WIDE)),
     "quantized_few_rows": _all("quantized_dot", (4, 8), FEW_QUANTIZED_ROWS),
-    "quantized_rows": _all("quantized_select quantized_expand round_to_levels", _WIDE),
+    "quantized_rows": _all("quantized_select quantized_expand fake_quantize", _WIDE),
 }
 
 # A program uses few dtypes, and should not wait for the others to compile. These sources are cut

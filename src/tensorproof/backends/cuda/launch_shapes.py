@@ -1,4 +1,4 @@
-"""How work is cut into blocks and teams.
+"""How work is cut into blocks and thread groups.
 
 It follows from the shapes, and never from the size of the GPU, so that the order of a sum
 is the same on all of them.
@@ -7,7 +7,7 @@ is the same on all of them.
 import math
 from dataclasses import dataclass
 
-from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor, walk
+from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor, strided_indexer
 from tensorproof.backends.planning import Loops, loops_over
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.spec import Spec
@@ -15,7 +15,7 @@ from tensorproof.kernels.spec import Spec
 # The kernels' headers have the same four.
 WARP = 32
 THREADS = 256
-LARGEST_TEAM = 512
+MAX_GROUP_SIZE = 512
 PACKS_PER_TILE = 4
 
 FILLING_BLOCKS = 1024
@@ -23,7 +23,7 @@ FILLING_BLOCKS = 1024
 FILLING_THREADS = 1 << 16
 """With fewer, a kernel waits on the memory's latency rather than on its bandwidth."""
 
-# A second launch costs about as much as a team takes for these.
+# A second launch costs about as much as a thread group takes for these.
 _MOST_TILES_UNSPLIT = 4
 
 
@@ -42,7 +42,7 @@ class Rows:
 
     starts: Loops
     length: int
-    team: int
+    group_size: int
     tiles_per_part: int
     parts: int
 
@@ -56,34 +56,34 @@ class Rows:
 
     @property
     def threads(self) -> int:
-        return max(self.team, THREADS)
+        return max(self.group_size, THREADS)
 
     @property
     def blocks(self) -> int:
-        return ceil_div(self.count * self.parts * self.team, self.threads)
+        return ceil_div(self.count * self.parts * self.group_size, self.threads)
 
     @property
     def struct(self) -> Struct:
-        sizes = self.count, self.length, self.team, self.tiles_per_part
-        return *sizes, divisor(self.parts), walk(self.starts)
+        sizes = self.count, self.length, self.group_size, self.tiles_per_part
+        return *sizes, divisor(self.parts), strided_indexer(self.starts)
 
 
 def cut_rows(
     starts: Loops, length: int, dtype: DType, most_parts: int, longest_part: int | None = None
 ) -> Rows:
     count, packs = math.prod(n for n, _ in starts), ceil_div(length, pack_of(dtype))
-    team = power_of_two(ceil_div(packs, PACKS_PER_TILE))
-    if team <= LARGEST_TEAM:
-        while team < min(packs, THREADS) and count * team < FILLING_THREADS:
-            team *= 2
-        return Rows(starts, length, team, 1, 1)
-    team = THREADS if most_parts > 1 else LARGEST_TEAM
+    group_size = power_of_two(ceil_div(packs, PACKS_PER_TILE))
+    if group_size <= MAX_GROUP_SIZE:
+        while group_size < min(packs, THREADS) and count * group_size < FILLING_THREADS:
+            group_size *= 2
+        return Rows(starts, length, group_size, 1, 1)
+    group_size = THREADS if most_parts > 1 else MAX_GROUP_SIZE
     # One pack more leaves room to follow the alignment of any row.
-    tiles = ceil_div(packs + 1, team * PACKS_PER_TILE)
+    tiles = ceil_div(packs + 1, group_size * PACKS_PER_TILE)
     parts = 1 if tiles <= _MOST_TILES_UNSPLIT else ceil_div(FILLING_BLOCKS, count)
     parts = max(parts, ceil_div(length, longest_part or length))
     tiles_per_part = ceil_div(tiles, min(parts, most_parts))
-    return Rows(starts, length, team, tiles_per_part, ceil_div(tiles, tiles_per_part))
+    return Rows(starts, length, group_size, tiles_per_part, ceil_div(tiles, tiles_per_part))
 
 
 def rows_of(x: Spec, most_parts: int) -> Rows:

@@ -4,7 +4,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorproof.backends.cuda.arguments import Value, ceil_div, divisor, encoded, pack_walk, walk
+from tensorproof.backends.cuda.arguments import (
+    Value,
+    ceil_div,
+    divisor,
+    encoded,
+    pack_indexer,
+    strided_indexer,
+)
 from tensorproof.backends.cuda.array import DeviceArray
 from tensorproof.backends.cuda.catalog import UNIT_OF
 from tensorproof.backends.cuda.gpu import Gpu
@@ -61,7 +68,7 @@ class Program(Planning):
         threads: int = THREADS,
         checks_indices: bool = False,
     ) -> None:
-        """A kernel takes its pointers, a `Blame` if it checks indices, and then its values.
+        """A kernel takes its pointers, an `IndexChecker` if it checks indices, and then its values.
 
         None, or a view of no elements, is a null pointer.
         """
@@ -77,8 +84,8 @@ class Program(Planning):
             start(grid, block, (*[addresses[slot] + at for slot, at in places], *constants), 0)
 
         def checking(addresses: list[int]) -> None:
-            blame = record.blame(index_user(call))
-            start(grid, block, (*[addresses[s] + at for s, at in places], blame, *constants), 0)
+            checker = record.checker(index_user(call))
+            start(grid, block, (*[addresses[s] + at for s, at in places], checker, *constants), 0)
             record.may_be_set = True
 
         self._steps.append(checking if checks_indices else plain)
@@ -106,7 +113,7 @@ class Program(Planning):
         shape, order = out.spec.shape, memory_order(out.spec)
         specs = [view.spec.broadcast_to(shape).permuted(order) for view in (out, *inputs)]
         strides: list[Shape] = [spec.strides for spec in specs]
-        count, packs = pack_walk(specs[0].shape, strides, pack_of(inputs[-1].spec.dtype))
+        count, packs = pack_indexer(specs[0].shape, strides, pack_of(inputs[-1].spec.dtype))
         self.launch_threads(instance, count, [out, *inputs], packs)
 
     def copy(self, source: View, target: View) -> None:
@@ -114,22 +121,24 @@ class Program(Planning):
         dtype, target_dtype = source.spec.dtype, target.spec.dtype
         if source.spec.size == 0:
             return
-        turned = as_transposition(source.spec, target.spec, _SMALLEST_TRANSPOSE)
-        if turned is None or dtype is not target_dtype:
+        transposition = as_transposition(source.spec, target.spec, _SMALLEST_TRANSPOSE)
+        if transposition is None or dtype is not target_dtype:
             self.elementwise(cast_instance(dtype, target_dtype), target, source)
             return
-        down, across = (ceil_div(side, _TRANSPOSE_TILE) for side in (turned.height, turned.width))
+        down, across = (
+            ceil_div(side, _TRANSPOSE_TILE) for side in (transposition.height, transposition.width)
+        )
         self.launch(
             ("transpose", bits_of(dtype)),
-            source.spec.size // (turned.height * turned.width) * down * across,
+            source.spec.size // (transposition.height * transposition.width) * down * across,
             [target, source],
-            turned.height,
-            turned.width,
-            turned.target_step,
-            turned.source_step,
+            transposition.height,
+            transposition.width,
+            transposition.target_step,
+            transposition.source_step,
             divisor(down),
             divisor(across),
-            walk([(n, steps[::-1]) for n, steps in turned.batches], 2),
+            strided_indexer([(n, steps[::-1]) for n, steps in transposition.batches], 2),
         )
 
     def converted(self, view: View, dtype: DType) -> View:

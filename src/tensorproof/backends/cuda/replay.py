@@ -54,13 +54,15 @@ class GraphReplay:
     def _place(self) -> tuple[Memory, dict[Hashable, int]]:
         """The arena, and the address of each constant, result and scratch buffer."""
         steps = self._recording.steps
-        lives: dict[Hashable, placement.Life] = dict(placement.lives(self._recording).items())
+        lives: dict[Hashable, placement.LiveRange] = dict(
+            placement.live_ranges(self._recording).items()
+        )
         for i, launches in self._working:
             for value in self._returned_bytes.keys() & steps[i].results:
-                lives[value] = placement.Life(i, len(steps), self._returned_bytes[value])
+                lives[value] = placement.LiveRange(i, len(steps), self._returned_bytes[value])
             for slot, nbytes in enumerate(launches.buffer_bytes, len(steps[i].operands)):
                 if slot not in launches.results:
-                    lives[i, slot] = placement.Life(i, i, nbytes)
+                    lives[i, slot] = placement.LiveRange(i, i, nbytes)
         offsets, nbytes = placement.pack(lives.items(), ALIGNMENT)
         arena = self._gpu.runtime.allocate(nbytes)
         addresses = {name: arena.ptr + offset for name, offset in offsets.items()}

@@ -10,7 +10,7 @@ from tensorproof.backends.mlx import planners  # noqa: F401
 from tensorproof.backends.mlx.arrays import Array, addressable, upload
 from tensorproof.backends.mlx.pending import Pending
 from tensorproof.backends.mlx.replay import compiled_replay
-from tensorproof.backends.mlx.table import Site, build_table
+from tensorproof.backends.mlx.table import StreamContext, build_table
 from tensorproof.backends.numpy import NumpyBackend
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.backend import Backend
@@ -25,15 +25,15 @@ class MlxBackend(Backend):
 
     def __init__(self) -> None:
         self._pending = Pending()
-        self._processor = self._site_on(mx.cpu)
-        self._main = self._main_site()
+        self._processor = self._context_on(mx.cpu)
+        self._main = self._main_context()
         self.table = build_table(self._main, float64=self._processor)
 
-    def _site_on(self, device: mx.DeviceType) -> Site:
+    def _context_on(self, device: mx.DeviceType) -> StreamContext:
         # An array of an ordinary stream can be evaluated only by the thread that made it.
-        return Site(mx.new_thread_unsafe_stream(device), device == mx.gpu, self._pending)
+        return StreamContext(mx.new_thread_unsafe_stream(device), device == mx.gpu, self._pending)
 
-    def _main_site(self) -> Site:
+    def _main_context(self) -> StreamContext:
         return self._processor
 
     def from_numpy(self, array: HostArray) -> Array:
@@ -73,11 +73,11 @@ class MetalBackend(MlxBackend):
     device = "metal"
     flushes_subnormals = True
 
-    def _main_site(self) -> Site:
+    def _main_context(self) -> StreamContext:
         if not mx.metal.is_available():
             raise DeviceError("MLX finds no Metal GPU; mlx-cpu runs the same back end without one")
         self._gpu = mx.device_info(mx.gpu)
-        return self._site_on(mx.gpu)
+        return self._context_on(mx.gpu)
 
     def replayer(self, recording: Recording) -> Replay | None:
         return compiled_replay(recording, self._main)

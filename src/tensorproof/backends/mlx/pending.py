@@ -23,7 +23,7 @@ _TF32 = "MLX_ENABLE_TF32"
 
 T = TypeVar("T")
 Check: TypeAlias = tuple[Array, int, IndexUser]
-"""Indices, the size that they must stay below, and whom to blame."""
+"""Indices, the size that they must stay below, and the op that uses them."""
 
 
 class Trace(NamedTuple):

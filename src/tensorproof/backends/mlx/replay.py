@@ -8,12 +8,12 @@ import mlx.core as mx
 from tensorproof.backends.mlx.arrays import Array
 from tensorproof.backends.mlx.pending import Trace, out_of_range
 from tensorproof.backends.mlx.planners.elementwise import INEXACT_IF_FUSED
-from tensorproof.backends.mlx.table import Site, new_bytes, touches_float64
+from tensorproof.backends.mlx.table import StreamContext, new_bytes, touches_float64
 from tensorproof.kernels.capturing.recording import Recording, Replay, step_by_step
 from tensorproof.kernels.dispatch import Call
 from tensorproof.kernels.errors import IndexUser
 
-# mx.compile walks a graph by recursion, and overflows a stack of 8 MiB some way past a chain of
+# mx.compile traverses a graph by recursion, and overflows a stack of 8 MiB some way past a chain of
 # 20,000 of its ops. One of our steps is a few of those.
 LONGEST_CHAIN = 2048
 
@@ -41,12 +41,12 @@ def _positions(recording: Recording) -> set[tuple[int, int]]:
     return found
 
 
-def compiled_replay(recording: Recording, site: Site) -> Replay | None:
+def compiled_replay(recording: Recording, context: StreamContext) -> Replay | None:
     if not all(can_be_fused(step.plan.call) for step in recording.steps):
         return None
     if _longest_chain(recording) > LONGEST_CHAIN:
         return None
-    pending, plainly, positions = site.pending, step_by_step(recording), _positions(recording)
+    pending, plainly, positions = context.pending, step_by_step(recording), _positions(recording)
     # mx.compile would write a constant of one element into a kernel's text, which loses the sign
     # of a zero and takes a new kernel for each value. As an argument it does neither.
     scalars = {value: array for value, array in recording.constants.items() if array.size == 1}
@@ -55,7 +55,7 @@ def compiled_replay(recording: Recording, site: Site) -> Replay | None:
     nbytes = sum(new_bytes(step.plan.call) for step in recording.steps)
     limits: list[tuple[int, IndexUser]] = []
 
-    @site.fuse
+    @context.fuse
     def traced(*arrays: Array) -> tuple[list[Array], list[Array]]:
         """The results, and the indices that are still to be judged."""
         known = dict(zip(map(id, arrays[count:]), scalars.values(), strict=True))
@@ -67,7 +67,7 @@ def compiled_replay(recording: Recording, site: Site) -> Replay | None:
         return [*outputs, *contents], [index for index, _, _ in trace.checks]
 
     def replay(inputs: Sequence[Array]) -> tuple[Sequence[Array], Sequence[Array]]:
-        with pending.lock, mx.stream(site.stream):
+        with pending.lock, mx.stream(context.stream):
             needed = [inputs[place] for place, _ in positions]
             if pending.is_full or any(pending.values_of(array) is None for array in needed):
                 pending.evaluate()

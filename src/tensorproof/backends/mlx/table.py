@@ -39,7 +39,7 @@ def _compiled(compute: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @dataclass(frozen=True)
-class Site:
+class StreamContext:
     """Where a kernel runs."""
 
     stream: mx.Stream
@@ -59,8 +59,8 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """A planner's answer. `compute` runs with the site's stream as MLX's default."""
+class Lowering:
+    """A planner's answer. `compute` runs with the context's stream as MLX's default."""
 
     compute: Callable[..., Any]
     name: str = ""
@@ -69,7 +69,7 @@ class Recipe:
     """The temporary arrays that are as large as an operand."""
 
 
-Planner: TypeAlias = Callable[[Call, Site], Recipe | Decline]
+Planner: TypeAlias = Callable[[Call, StreamContext], Lowering | Decline]
 
 _planners: list[tuple[Iterable[str] | str, Iterable[DType], bool, Planner]] = []
 
@@ -88,7 +88,7 @@ def copies_as(dtype: DType, *operands: Spec) -> tuple[Spec, ...]:
     return tuple(spec.like(dtype=dtype) for spec in operands if spec.dtype is not dtype)
 
 
-def build_table(main: Site, float64: Site) -> KernelTable:
+def build_table(main: StreamContext, float64: StreamContext) -> KernelTable:
     table = KernelTable()
     for ops, served, gpu_only, plan in _planners:
         if main.is_gpu or not gpu_only:
@@ -104,16 +104,18 @@ def new_bytes(call: Call) -> int:
     return 0 if call.op in _WITHOUT_NEW_MEMORY else sum(spec.nbytes for spec in call.outputs)
 
 
-def _build(plan: Planner, main: Site, float64: Site, call: Call) -> Kernel | Decline:
+def _build(
+    plan: Planner, main: StreamContext, float64: StreamContext, call: Call
+) -> Kernel | Decline:
     for output in call.outputs:
         addressable(output.shape, call.op)
-    site = float64 if touches_float64(call) else main
+    context = float64 if touches_float64(call) else main
     is_trivial = call.output.size == 0 and call.index_parameter is None
-    recipe = _nothing(call) if is_trivial else plan(call, site)
-    if isinstance(recipe, Decline):
-        return recipe
+    lowering = _nothing(call) if is_trivial else plan(call, context)
+    if isinstance(lowering, Decline):
+        return lowering
 
-    compute, stream, pending = recipe.compute, site.stream, site.pending
+    compute, stream, pending = lowering.compute, context.stream, context.pending
     nbytes = new_bytes(call)
 
     def run(*arrays: Any) -> Any:
@@ -122,18 +124,18 @@ def _build(plan: Planner, main: Site, float64: Site, call: Call) -> Kernel | Dec
             pending.add(result, nbytes)
         return result
 
-    name = f"mlx.{recipe.name or call.op}"
-    notes = [f"makes a temporary {spec}" for spec in recipe.copies]
-    if site is not main:
+    name = f"mlx.{lowering.name or call.op}"
+    notes = [f"makes a temporary {spec}" for spec in lowering.copies]
+    if context is not main:
         notes.append("Metal has no float64, so the processor works on the same memory")
-    temporary_bytes = sum(spec.nbytes for spec in recipe.copies)
+    temporary_bytes = sum(spec.nbytes for spec in lowering.copies)
     return Kernel(
-        name, run, tuple(notes), temporary_bytes, "" if site is main else "the CPU stream"
+        name, run, tuple(notes), temporary_bytes, "" if context is main else "the CPU stream"
     )
 
 
-def _nothing(call: Call) -> Recipe:
+def _nothing(call: Call) -> Lowering:
     """Results without elements, which MLX's ops would each treat in their own way."""
     if len(call.outputs) == 1:
-        return Recipe(lambda *_: zeros(call.output), "empty")
-    return Recipe(lambda *_: tuple(map(zeros, call.outputs)), "empty")
+        return Lowering(lambda *_: zeros(call.output), "empty")
+    return Lowering(lambda *_: tuple(map(zeros, call.outputs)), "empty")

@@ -124,8 +124,8 @@ def _multiply_in_cuts(program: Program, whole: Product, cuts: int, accumulator: 
 def _add_rows(program: Program, rows: View, out: View) -> None:
     (count, size), dtype = rows.spec.shape, rows.spec.dtype
     total = out if out.spec.dtype is dtype else program.buffer(out.spec.like(dtype=dtype))
-    walk = {"groups": [], "length": count, "step": size, "width": size}
-    program.step("reduce_columns", [rows, total], op="sum", dtype=dtype, **walk)
+    layout = {"groups": [], "length": count, "step": size, "width": size}
+    program.step("reduce_columns", [rows, total], op="sum", dtype=dtype, **layout)
     if total is not out:
         program.elementwise("cast", [total], out)
 

@@ -6,7 +6,7 @@ from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Decline, Kernel
 from tensorproof.kernels.dtypes import DType
 
-# Narrower columns would leave most of each vector empty, so they are turned into rows.
+# Narrower columns would leave most of each vector empty, so they are transposition into rows.
 _NARROWEST_COLUMNS = 8
 # With more, queries fill enough of a vector's lanes for the tiled kernel to win.
 _MOST_FEW_QUERIES = 8

@@ -17,7 +17,7 @@ _NARROWEST_LOCATED_COLUMNS = 16
 def _arranged(
     program: Program, ordered: bool, takes_columns: Callable[[int, int], bool]
 ) -> tuple[View, dict[str, Any]]:
-    """The input with its reduced axes last, copied if no kernel could walk it, and the walk.
+    """The input with its reduced axes last, copied if no kernel could index it, and its layout.
 
     `takes_columns(length, width)` says whether the op has a kernel for such columns.
     """
@@ -26,13 +26,15 @@ def _arranged(
     if not ordered:
         axes = sorted(axes, key=lambda axis: -x.spec.strides[axis])
     x = x.with_last(*axes)
-    walk = as_rows_or_columns(x.spec, len(axes))
-    if walk is None or (walk["width"] > 1 and not takes_columns(walk["length"], walk["width"])):
+    layout = as_rows_or_columns(x.spec, len(axes))
+    if layout is None or (
+        layout["width"] > 1 and not takes_columns(layout["length"], layout["width"])
+    ):
         x = program.dense(x)
         groups = program.call.output.size
         length = x.spec.size // groups
-        walk = {"groups": [(groups, (length,))], "length": length, "step": 1, "width": 1}
-    return x, walk
+        layout = {"groups": [(groups, (length,))], "length": length, "step": 1, "width": 1}
+    return x, layout
 
 
 def _locates_in_columns(length: int, width: int) -> bool:
@@ -44,35 +46,35 @@ def _locates_in_columns(length: int, width: int) -> bool:
 def reduction(program: Program) -> Kernel:
     call = program.call
     locates = call.op.startswith("arg")
-    x, walk = _arranged(program, locates, _locates_in_columns if locates else lambda *_: True)
+    x, layout = _arranged(program, locates, _locates_in_columns if locates else lambda *_: True)
     out = program.buffer(call.output)
-    kernel = ("locate" if locates else "reduce") + ("_rows" if walk["width"] == 1 else "_columns")
-    divisor = walk["length"] if call.op == "mean" else None
-    program.step(kernel, [x, out], op=call.op, dtype=call.dtype, divisor=divisor, **walk)
+    kernel = ("locate" if locates else "reduce") + ("_rows" if layout["width"] == 1 else "_columns")
+    divisor = layout["length"] if call.op == "mean" else None
+    program.step(kernel, [x, out], op=call.op, dtype=call.dtype, divisor=divisor, **layout)
     return program.finish(out)
 
 
 @planner("var", dtypes.FLOATS)
 def variance(program: Program) -> Kernel:
     call = program.call
-    x, walk = _arranged(program, ordered=False, takes_columns=lambda *_: True)
+    x, layout = _arranged(program, ordered=False, takes_columns=lambda *_: True)
     means = program.buffer(call.output.like(dtype=dtypes.accumulator(call.dtype)))
     out = program.buffer(call.output)
-    kernel = "reduce_rows" if walk["width"] == 1 else "reduce_columns"
-    walk |= {"dtype": call.dtype}
-    freedom = walk["length"] - call.attributes["correction"]
+    kernel = "reduce_rows" if layout["width"] == 1 else "reduce_columns"
+    layout |= {"dtype": call.dtype}
+    freedom = layout["length"] - call.attributes["correction"]
     divisor = freedom if freedom > 0 else math.nan
-    program.step(kernel, [x, means], op="unrounded_mean", divisor=walk["length"], **walk)
-    program.step(kernel, [x, out, means], op="var", divisor=divisor, **walk)
+    program.step(kernel, [x, means], op="unrounded_mean", divisor=layout["length"], **layout)
+    program.step(kernel, [x, out, means], op="var", divisor=divisor, **layout)
     return program.finish(out)
 
 
 @planner("logsumexp", dtypes.FLOATS)
 def logsumexp(program: Program) -> Kernel:
-    x, walk = _arranged(program, ordered=False, takes_columns=lambda *_: False)
+    x, layout = _arranged(program, ordered=False, takes_columns=lambda *_: False)
     out = program.buffer(program.call.output)
     program.step(
-        "logsumexp", [x, out], dtype=x.spec.dtype, rows=walk["groups"], length=walk["length"]
+        "logsumexp", [x, out], dtype=x.spec.dtype, rows=layout["groups"], length=layout["length"]
     )
     return program.finish(out)
 

@@ -1,7 +1,7 @@
 // A step of AdamW, in one pass over the parameter, its gradient and its moments.
 #include "bad_index.cuh"
 #include "functions.cuh"
-#include "walks.cuh"
+#include "strided_indexing.cuh"
 
 namespace tp {
 
@@ -37,9 +37,9 @@ __global__ void __launch_bounds__(kThreads)
   using F = Wide<T>;
   constexpr int V = kPack<T>;
   const int64 at = thread_number() * V;
-  const Live live = live_places<V>(at, call.size);
+  const PackMask live = live_places<V>(at, call.size);
   if (!live) return;
-  const auto values = load<V>(parameter + at, live), slopes = load<V>(gradient + at, live);
+  const auto values = load<V>(parameter + at, live), grads = load<V>(gradient + at, live);
   const auto means = load<V>(first + at, live), squares = load<V>(second + at, live);
 
   const double rate = read_float<double>(rates, call.rate_dtype, 0);
@@ -54,9 +54,9 @@ __global__ void __launch_bounds__(kThreads)
   Pack<M, V> new_means{}, new_squares{};
 #pragma unroll
   for (int j = 0; j < V; ++j) {
-    const F slope = widen(slopes[j]) * scale;
-    const F mean = math::fma(slope, new1, widen(means[j]) * old1);
-    const F square = math::fma(slope * new2, slope, widen(squares[j]) * old2);
+    const F grad = widen(grads[j]) * scale;
+    const F mean = math::fma(grad, new1, widen(means[j]) * old1);
+    const F square = math::fma(grad * new2, grad, widen(squares[j]) * old2);
     // A square that overflowed would stop the parameter in silence, so it gives NaN.
     const F floor = math::fma(square, F(0), F(call.eps));
     const F move = mean / math::fma(math::sqrt(square), unbias, floor) * stride;

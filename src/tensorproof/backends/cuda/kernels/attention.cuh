@@ -23,10 +23,10 @@ struct Attention {
   int64 length_step;
 
   // A bad length leaves no key alive.
-  TP_DEVICE int64 live_keys(const void* lengths, int64 batch, const Blame& blame) const {
+  TP_DEVICE int64 live_keys(const void* lengths, int64 batch, const IndexChecker& checker) const {
     if (!lengths) return keys;
     const uint64 length = read_integer(lengths, length_dtype, batch * length_step);
-    return blame.accepts(length, keys + 1, is_signed(length_dtype)) ? length : 0;
+    return checker.accepts(length, keys + 1, is_signed(length_dtype)) ? length : 0;
   }
 
   // Not positive for a query that comes before the first key.

@@ -4,7 +4,7 @@
 
 namespace tp {
 
-// The operands. A pull is a query's gradient times a value.
+// The operands. A weight's gradient, `d_weight`, is its query's output gradient times a value.
 template <class F>
 struct Operands {
   const F *gradient, *q, *k, *v;
@@ -14,13 +14,13 @@ struct Operands {
 // What a query's whole row of scores says of each one.
 template <class F>
 struct RowSummary {
-  F shift, inverse_total, mean_pull;
+  F shift, inverse_total, delta;
 
-  // Turns a score into its weight, and a pull into the gradient of q . k.
-  TP_DEVICE void differentiate(F& score, F& pull, F scale) const {
+  // Turns a score into its weight, and `d_weight` into the gradient of q . k.
+  TP_DEVICE void differentiate(F& score, F& d_weight, F scale) const {
     const bool is_hidden = score == -infinity<F>();
     score = math::exp(score - shift) * inverse_total;
-    pull = is_hidden ? 0 : score * (pull - mean_pull) * scale;
+    d_weight = is_hidden ? 0 : score * (d_weight - delta) * scale;
   }
 };
 
@@ -61,25 +61,25 @@ struct QueryTile : Head<F> {
                       const Divisor& tiles, int64 n)
       : Head<F>{call, operands, steps} {
     // The last queries see the most keys, so they start first.
-    first_query = (tiles.value - 1 - tiles.peel(n)) * kQueryTile<F>;
+    first_query = (tiles.value - 1 - tiles.divmod(n)) * kQueryTile<F>;
     own_query = first_query + Tiles<F, 1>::down() * kQueriesPerThread<F>;
-    this->key_head = this->head = call.heads.peel(n);
-    call.heads_per_key.peel(this->key_head);
+    this->key_head = this->head = call.heads.divmod(n);
+    call.heads_per_key.divmod(this->key_head);
     this->batch = n;
   }
 
-  TP_DEVICE void limit(const void* lengths, const Blame& blame) {
-    this->live = this->call.live_keys(lengths, this->batch, blame);
+  TP_DEVICE void limit(const void* lengths, const IndexChecker& checker) {
+    this->live = this->call.live_keys(lengths, this->batch, checker);
     end = this->call.keys_seen_by(first_query + kQueryTile<F> - 1, this->live);
   }
 
   template <int N>
   TP_DEVICE void meet(Tiles<F, 1>& tiles, int64 first_key, F (&scores)[N][4],
-                      F (&pulls)[N][4]) const {
+                      F (&d_weights)[N][4]) const {
     tiles.multiply(scores, this->queries(first_query), this->keys(first_key), this->call.width);
     tiles.template score<false>(scores, this->call, this->operands.masks,
                                 this->corner(first_query, first_key));
-    tiles.multiply(pulls, this->gradients(first_query), this->values(first_key),
+    tiles.multiply(d_weights, this->gradients(first_query), this->values(first_key),
                    this->call.value_width);
   }
 };
@@ -87,41 +87,43 @@ struct QueryTile : Head<F> {
 template <class F>
 __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
     attention_summaries(RowSummary<F>* summaries, const F* gradient, const F* q, const F* k,
-                        const F* v, const void* masks, const void* lengths, Blame blame,
+                        const F* v, const void* masks, const void* lengths, IndexChecker checker,
                         Attention call, HeadSteps gradient_steps, Divisor query_tiles) {
   constexpr int N = kQueriesPerThread<F>;
   __shared__ Tiles<F, 1> tiles;
   const Operands<F> operands{gradient, q, k, v, masks};
   QueryTile<F> tile(call, operands, gradient_steps, query_tiles, blockIdx.x);
-  tile.limit(lengths, blame);
+  tile.limit(lengths, checker);
 
   // Each thread sums its own keys, and the threads of a query meet at the end.
   Exponentials<F> seen[N];
-  F pulled[N] = {};
+  F delta_sums[N] = {};
 #pragma unroll
   for (auto& one : seen) one = Exponentials<F>::none();
   for (int64 first_key = 0; first_key < tile.end; first_key += kKeyTile) {
-    F scores[N][4] = {}, pulls[N][4] = {};
-    tile.meet(tiles, first_key, scores, pulls);
+    F scores[N][4] = {}, d_weights[N][4] = {};
+    tile.meet(tiles, first_key, scores, d_weights);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       F peak = -infinity<F>();
 #pragma unroll
       for (F score : scores[i]) peak = Larger{}(peak, score);
-      pulled[i] *= seen[i].raise_peak(peak);
+      delta_sums[i] *= seen[i].raise_peak(peak);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const F weight = seen[i].weight(scores[i][j]);
         seen[i].total += weight;
-        if (scores[i][j] != -infinity<F>()) pulled[i] = math::fma(weight, pulls[i][j], pulled[i]);
+        if (scores[i][j] != -infinity<F>())
+          delta_sums[i] = math::fma(weight, d_weights[i][j], delta_sums[i]);
       }
     }
   }
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    const F factor = seen[i].raise_peak(merge_lanes(seen[i].peak, 1, kThreadsPerQuery, Larger{}));
-    seen[i].total = merge_lanes(seen[i].total, 1, kThreadsPerQuery, Plus{});
-    const F mean = merge_lanes(pulled[i] * factor, 1, kThreadsPerQuery, Plus{}) / seen[i].divisor();
+    const F factor = seen[i].raise_peak(reduce_lanes(seen[i].peak, 1, kThreadsPerQuery, Larger{}));
+    seen[i].total = reduce_lanes(seen[i].total, 1, kThreadsPerQuery, Plus{});
+    const F mean =
+        reduce_lanes(delta_sums[i] * factor, 1, kThreadsPerQuery, Plus{}) / seen[i].divisor();
     if (tiles.across() == 0 && tile.own_query + i < call.queries) {
       summaries[tile.row(tile.own_query + i)] = {shift_for(seen[i].peak), 1 / seen[i].divisor(),
                                                  mean};
@@ -148,15 +150,15 @@ template <class F>
 __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
     attention_query_gradient(F* out, const RowSummary<F>* summaries, const F* gradient, const F* q,
                              const F* k, const F* v, const void* masks, const void* lengths,
-                             Blame blame, Attention call, HeadSteps gradient_steps,
+                             IndexChecker checker, Attention call, HeadSteps gradient_steps,
                              Divisor query_tiles, Divisor bands) {
   constexpr int N = kQueriesPerThread<F>;
   __shared__ Tiles<F, 1> tiles;
   const Operands<F> operands{gradient, q, k, v, masks};
   int64 n = blockIdx.x;
-  const int64 first_feature = bands.peel(n) * kKeyTile;
+  const int64 first_feature = bands.divmod(n) * kKeyTile;
   QueryTile<F> tile(call, operands, gradient_steps, query_tiles, n);
-  tile.limit(lengths, blame);
+  tile.limit(lengths, checker);
 
   // Their addresses, held through the loop, would leave too few registers before sm_90.
   __shared__ RowSummary<F> own[kQueryTile<F>];
@@ -167,15 +169,16 @@ __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
 
   F sums[1][N][4] = {};
   for (int64 first_key = 0; first_key < tile.end; first_key += kKeyTile) {
-    F scores[N][4] = {}, pulls[N][4] = {};
-    tile.meet(tiles, first_key, scores, pulls);
+    F scores[N][4] = {}, d_weights[N][4] = {};
+    tile.meet(tiles, first_key, scores, d_weights);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const auto summary = own[tiles.down() * N + i];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) summary.differentiate(scores[i][j], pulls[i][j], F(call.scale));
+      for (int j = 0; j < 4; ++j)
+        summary.differentiate(scores[i][j], d_weights[i][j], F(call.scale));
     }
-    tiles.mix(sums, pulls, tile.keys(first_key), first_feature, call.width);
+    tiles.mix(sums, d_weights, tile.keys(first_key), first_feature, call.width);
   }
   const int64 lines = call.queries - tile.first_query;
   write_tile(out + tile.row(tile.first_query) * call.width, sums[0], lines, lines, first_feature,
@@ -188,17 +191,17 @@ template <class F>
 __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
     attention_key_gradients(F* of_k, F* of_v, const RowSummary<F>* summaries, const F* gradient,
                             const F* q, const F* k, const F* v, const void* masks,
-                            const void* lengths, Blame blame, Attention call,
+                            const void* lengths, IndexChecker checker, Attention call,
                             HeadSteps gradient_steps, Divisor key_tiles, Divisor bands,
                             Divisor key_heads) {
   constexpr int N = kQueriesPerThread<F>;
   __shared__ Tiles<F, 1> tiles;
   const Operands<F> operands{gradient, q, k, v, masks};
   int64 batch = blockIdx.x;
-  const int64 first_feature = bands.peel(batch) * kKeyTile;
-  const int64 first_key = key_tiles.peel(batch) * kQueryTile<F>;
-  const int64 first_row = batch * call.keys + first_key, key_head = key_heads.peel(batch);
-  const int64 live = call.live_keys(lengths, batch, blame), group = call.heads_per_key.value;
+  const int64 first_feature = bands.divmod(batch) * kKeyTile;
+  const int64 first_key = key_tiles.divmod(batch) * kQueryTile<F>;
+  const int64 first_row = batch * call.keys + first_key, key_head = key_heads.divmod(batch);
+  const int64 live = call.live_keys(lengths, batch, checker), group = call.heads_per_key.value;
   const int64 blind = call.causal ? first_key - (live - call.queries) : 0;
   const int64 start = first_key >= live ? call.queries : blind > 0 ? blind : 0;
 
@@ -206,20 +209,22 @@ __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
   for (int64 number = key_head * group; number < (key_head + 1) * group; ++number) {
     const Head<F> head{call, operands, gradient_steps, batch, number, key_head, live};
     for (int64 first_query = start; first_query < call.queries; first_query += kKeyTile) {
-      F scores[N][4] = {}, pulls[N][4] = {};
+      F scores[N][4] = {}, d_weights[N][4] = {};
       tiles.multiply(scores, head.keys(first_key), head.queries(first_query), call.width);
       tiles.template score<true>(scores, call, masks, head.corner(first_query, first_key));
-      tiles.multiply(pulls, head.values(first_key), head.gradients(first_query), call.value_width);
+      tiles.multiply(d_weights, head.values(first_key), head.gradients(first_query),
+                     call.value_width);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int64 query = first_query + 4 * tiles.across() + j;
         RowSummary<F> summary{};
         if (query < call.queries) summary = summaries[head.row(query)];
 #pragma unroll
-        for (int i = 0; i < N; ++i) summary.differentiate(scores[i][j], pulls[i][j], F(call.scale));
+        for (int i = 0; i < N; ++i)
+          summary.differentiate(scores[i][j], d_weights[i][j], F(call.scale));
       }
       tiles.mix(value_sums, scores, head.gradients(first_query), first_feature, call.value_width);
-      tiles.mix(key_sums, pulls, head.queries(first_query), first_feature, call.width);
+      tiles.mix(key_sums, d_weights, head.queries(first_query), first_feature, call.width);
     }
   }
   const int64 lines = call.keys - first_key, alive = live - first_key;

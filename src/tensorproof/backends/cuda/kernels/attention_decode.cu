@@ -4,29 +4,29 @@
 
 namespace tp {
 
-// A team takes a key at a time, with a pack of its features for each member. With several parts,
-// each leaves its unnormalised values in `partials` and its exponentials in `sums`.
+// A thread group takes a key at a time, with a pack of its features for each member. With several
+// parts, each leaves its unnormalised values in `partials` and its exponentials in `sums`.
 template <class T>
 __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
     attention_decode(T* out, Wide<T>* partials, Exponentials<Wide<T>>* sums, const T* q, const T* k,
-                     const T* v, const void* masks, const void* lengths, Blame blame,
-                     Attention call, int64 team_size, Divisor queries, Divisor parts) {
+                     const T* v, const void* masks, const void* lengths, IndexChecker checker,
+                     Attention call, int64 threads_per_key, Divisor queries, Divisor parts) {
   using F = Wide<T>;
   constexpr int V = kPack<T>, kKeysInFlight = 4;
-  const int team = int(team_size), teams = kAttentionThreads / team;
-  const int feature = threadIdx.x % team * V, own_team = threadIdx.x / team;
+  const int group_size = int(threads_per_key), thread_groups = kAttentionThreads / group_size;
+  const int feature = threadIdx.x % group_size * V, own_group = threadIdx.x / group_size;
   int64 batch = blockIdx.x;
-  const int64 part = parts.peel(batch), row = batch;
-  const int64 query = queries.peel(batch), head = call.heads.peel(batch);
+  const int64 part = parts.divmod(batch), row = batch;
+  const int64 query = queries.divmod(batch), head = call.heads.divmod(batch);
   int64 key_head = head;
-  call.heads_per_key.peel(key_head);
-  const int64 visible = call.keys_seen_by(query, call.live_keys(lengths, batch, blame));
+  call.heads_per_key.divmod(key_head);
+  const int64 visible = call.keys_seen_by(query, call.live_keys(lengths, batch, checker));
   int64 share = (visible > 0 ? visible : 0) + parts.value - 1;
-  parts.peel(share);
+  parts.divmod(share);
   const int64 end = lesser(visible, (part + 1) * share);
 
-  const Live scored = live_places<V>(feature, call.width);
-  const Live mixes = live_places<V>(feature, call.value_width);
+  const PackMask scored = live_places<V>(feature, call.width);
+  const PackMask mixes = live_places<V>(feature, call.value_width);
   q += call.q.at(batch, head) + query * call.q.time + feature * call.q.feature;
   k += call.k.at(batch, key_head) + feature * call.k.feature;
   v += call.v.at(batch, key_head) + feature * call.v.feature;
@@ -35,22 +35,22 @@ __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
 
   F mixed[V] = {};
   auto seen = Exponentials<F>::none();
-  for (int64 first = part * share; first < end; first += kKeysInFlight * teams) {
+  for (int64 first = part * share; first < end; first += kKeysInFlight * thread_groups) {
     Pack<T> keys[kKeysInFlight], values[kKeysInFlight];
 #pragma unroll
     for (int i = 0; i < kKeysInFlight; ++i) {
-      const int64 key = first + i * teams + own_team;
+      const int64 key = first + i * thread_groups + own_group;
       keys[i] = load<V>(k + key * call.k.time, key < end ? scored : 0, call.k.feature);
       values[i] = load<V>(v + key * call.v.time, key < end ? mixes : 0, call.v.feature);
     }
     F scores[kKeysInFlight], peak = -infinity<F>();
 #pragma unroll
     for (int i = 0; i < kKeysInFlight; ++i) {
-      const int64 key = first + i * teams + own_team;
+      const int64 key = first + i * thread_groups + own_group;
       F score = 0;
 #pragma unroll
       for (int j = 0; j < V; ++j) score = math::fma(widen(asked[j]), widen(keys[i][j]), score);
-      score = call.scaled(merge_lanes(score, 1, team, Plus{}));
+      score = call.scaled(reduce_lanes(score, 1, group_size, Plus{}));
       if (masks && key < end) score = call.masked(score, masks, mask_row + key * call.mask.feature);
       scores[i] = key < end ? score : -infinity<F>();
       peak = Larger{}(peak, scores[i]);
@@ -67,11 +67,11 @@ __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
     }
   }
 
-  const F factor = seen.raise_peak(merge_across_teams(seen.peak, team, Larger{}));
-  seen.total = merge_across_teams(seen.total, team, Plus{});
+  const F factor = seen.raise_peak(reduce_across_groups(seen.peak, group_size, Larger{}));
+  seen.total = reduce_across_groups(seen.total, group_size, Plus{});
 #pragma unroll
-  for (F& one : mixed) one = merge_across_teams(one * factor, team, Plus{});
-  if (own_team > 0) return;
+  for (F& one : mixed) one = reduce_across_groups(one * factor, group_size, Plus{});
+  if (own_group > 0) return;
   if (parts.value == 1) {
     store(out + row * call.value_width + feature,
           make_pack<T, V>([&](int j) { return convert<T>(mixed[j] / seen.divisor()); }), mixes);
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kThreads)
                    int64 parts, Divisor value_width) {
   using F = Wide<T>;
   int64 row = thread_number();
-  const int64 feature = value_width.peel(row);
+  const int64 feature = value_width.divmod(row);
   if (row >= rows) return;
   auto all = Exponentials<F>::none();
   for (int64 n = row * parts; n < (row + 1) * parts; ++n) {

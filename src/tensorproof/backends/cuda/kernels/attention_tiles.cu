@@ -8,7 +8,7 @@ namespace tp {
 template <class T, int Bands>
 __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
     attention_tiles(T* out, const T* q, const T* k, const T* v, const void* masks,
-                    const void* lengths, Blame blame, Attention call, Divisor query_tiles,
+                    const void* lengths, IndexChecker checker, Attention call, Divisor query_tiles,
                     Divisor value_tiles) {
   using F = Wide<T>;
   constexpr int N = kQueriesPerThread<F>;
@@ -16,13 +16,13 @@ __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
 
   const int across = tiles.across(), down = tiles.down();
   int64 batch = blockIdx.x;
-  const int64 first_feature = value_tiles.peel(batch) * Bands * kKeyTile;
+  const int64 first_feature = value_tiles.divmod(batch) * Bands * kKeyTile;
   // The last queries see the most keys, so they start first.
-  const int64 first_query = (query_tiles.value - 1 - query_tiles.peel(batch)) * kQueryTile<F>;
-  const int64 own_query = first_query + down * N, head = call.heads.peel(batch);
+  const int64 first_query = (query_tiles.value - 1 - query_tiles.divmod(batch)) * kQueryTile<F>;
+  const int64 own_query = first_query + down * N, head = call.heads.divmod(batch);
   int64 key_head = head;
-  call.heads_per_key.peel(key_head);
-  const int64 live = call.live_keys(lengths, batch, blame);
+  call.heads_per_key.divmod(key_head);
+  const int64 live = call.live_keys(lengths, batch, checker);
   const int64 end = call.keys_seen_by(first_query + kQueryTile<F> - 1, live);
 
   F mixed[Bands][N][4] = {};
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
       F peak = -infinity<F>();
 #pragma unroll
       for (F score : scores[i]) peak = Larger{}(peak, score);
-      const F factor = seen[i].raise_peak(merge_lanes(peak, 1, kThreadsPerQuery, Larger{}));
+      const F factor = seen[i].raise_peak(reduce_lanes(peak, 1, kThreadsPerQuery, Larger{}));
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         seen[i].total += scores[i][j] = seen[i].weight(scores[i][j]);
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
   out += ((batch * call.heads.value + head) * call.queries + own_query) * call.value_width;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    seen[i].total = merge_lanes(seen[i].total, 1, kThreadsPerQuery, Plus{});
+    seen[i].total = reduce_lanes(seen[i].total, 1, kThreadsPerQuery, Plus{});
     const F scale = 1 / seen[i].divisor();
 #pragma unroll
     for (int band = 0; band < Bands; ++band) {

@@ -10,7 +10,7 @@ struct BadIndex {
   uint64 value, size, is_signed;
 };
 
-struct Blame {
+struct IndexChecker {
   BadIndex* record;
   uint64 user;
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "functions.cuh"
-#include "teams.cuh"
+#include "thread_groups.cuh"
 
 namespace tp {
 
@@ -36,9 +36,9 @@ struct Exponentials {
     total += other.total;
   }
 
-  TP_DEVICE void pool(int team) {
-    raise_peak(merge_team(peak, team, Larger{}));
-    total = merge_team(total, team, Plus{});
+  TP_DEVICE void pool(int group_size) {
+    raise_peak(reduce_group(peak, group_size, Larger{}));
+    total = reduce_group(total, group_size, Plus{});
   }
 
   // Terms that are all -inf weigh nothing, and 0 / 1 is the zero that they must give.

@@ -5,7 +5,7 @@
 #include "dtype_codes.cuh"
 #include "functions.cuh"
 #include "keys.cuh"
-#include "walks.cuh"
+#include "strided_indexing.cuh"
 
 namespace tp {
 

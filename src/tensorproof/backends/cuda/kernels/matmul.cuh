@@ -3,7 +3,7 @@
 
 #include "dtype_codes.cuh"
 #include "functions.cuh"
-#include "teams.cuh"
+#include "thread_groups.cuh"
 
 namespace tp {
 
@@ -18,7 +18,7 @@ struct Product {
   int64 rows, columns, depth, part_depth, part_step;
   Matrix a, b, c;
   Divisor row_tiles, column_tiles, parts;
-  Walk<3> batches;
+  StridedIndexer<3> batches;
 };
 
 template <int Rows, int Columns>
@@ -28,9 +28,9 @@ struct ProductTile {
 
   TP_DEVICE explicit ProductTile(const Product& product) {
     int64 n = blockIdx.x;
-    first_row = product.row_tiles.peel(n) * Rows;
-    first_column = product.column_tiles.peel(n) * Columns;
-    const int64 part = product.parts.peel(n);
+    first_row = product.row_tiles.divmod(n) * Rows;
+    first_column = product.column_tiles.divmod(n) * Columns;
+    const int64 part = product.parts.divmod(n);
     start = part * product.part_depth;
     end = lesser(product.depth, start + product.part_depth);
     const Offsets<3> at = product.batches.at(n);
@@ -56,7 +56,7 @@ template <class F, class Tile>
 TP_DEVICE Pack<F, 4> read_a(const void* a, const Product& product, const Tile& tile, int row,
                             int64 k) {
   const int64 i = tile.first_row + row, at = tile.a + i * product.a.down + k * product.a.across;
-  const Live live = i < product.rows ? live_places<4>(k, tile.end) : 0;
+  const PackMask live = i < product.rows ? live_places<4>(k, tile.end) : 0;
   return with_float(product.a.dtype, [&](auto type) {
     const auto read = load<4>(static_cast<const decltype(type)*>(a) + at, live, product.a.across);
     return make_pack<F, 4>([&](int j) { return convert<F>(read[j]); });
@@ -89,7 +89,7 @@ TP_DEVICE void write_dots(void* out, const Product& product, const Tile& tile,
   F own = 0;
 #pragma unroll
   for (int n = 0; n < Rows * C; ++n) {
-    const F sum = merge_lanes(sums[n / C][n % C], 1, kWarp, Plus{});
+    const F sum = reduce_lanes(sums[n / C][n % C], 1, kWarp, Plus{});
     if (n == lane) own = sum;
   }
   if (lane < Rows * C) tile.write(out, product, lane / C, column + lane % C, own);

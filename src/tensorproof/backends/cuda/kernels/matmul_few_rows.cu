@@ -50,19 +50,19 @@ __global__ void __launch_bounds__(kDotThreads, kFewBlocks)
 constexpr int kPacksAcross = 8;
 
 // b is dense along its rows, as weights stored [K, N] are. A block takes a strip of eight packs,
-// and its teams of eight take turns along the depth.
+// and its thread groups of eight take turns along the depth.
 template <class B, int Rows>
 __global__ void __launch_bounds__(kThreads)
     matmul_outer(void* out, const void* a, const B* b, Product product) {
   using F = Wide<B>;
   constexpr int V = kPack<B>, kStrip = kPacksAcross * V, kWarps = kThreads / kWarp;
-  constexpr int kQuads = sizeof(B) == 8 ? 1 : 2, kTeams = kThreads / kPacksAcross;
-  constexpr int kChunk = 4 * kQuads * kTeams;
+  constexpr int kQuads = sizeof(B) == 8 ? 1 : 2, kThreadGroups = kThreads / kPacksAcross;
+  constexpr int kChunk = 4 * kQuads * kThreadGroups;
   __shared__ Pack<F, 4> staged[Rows][kChunk / 4];
   __shared__ F of_warp[kWarps][Rows][kStrip];
   const ProductTile<Rows, kStrip> tile(product);
-  const int team = threadIdx.x / kPacksAcross, column = threadIdx.x % kPacksAcross * V;
-  const Live live = live_places<V>(tile.first_column + column, product.columns);
+  const int group_size = threadIdx.x / kPacksAcross, column = threadIdx.x % kPacksAcross * V;
+  const PackMask live = live_places<V>(tile.first_column + column, product.columns);
   b += tile.b + tile.first_column + column;
 
   F sums[Rows][V] = {};
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kThreads)
     Pack<B> weights[4 * kQuads];
 #pragma unroll
     for (int i = 0; i < 4 * kQuads; ++i) {
-      const int64 k = first + team * 4 * kQuads + i;
+      const int64 k = first + group_size * 4 * kQuads + i;
       weights[i] = load<V>(b + k * product.b.down, k < tile.end ? live : 0);
     }
     __syncthreads();
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int n = 0; n < kQuads * Rows; ++n) {
       const int row = n % Rows, quad = n / Rows;
-      const Pack<F, 4> x = staged[row][team * kQuads + quad];
+      const Pack<F, 4> x = staged[row][group_size * kQuads + quad];
 #pragma unroll
       for (int m = 0; m < 4 * V; ++m) {
         const int j = m % V, i = m / V;
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kThreads)
 
 #pragma unroll
   for (int n = 0; n < Rows * V; ++n) {
-    const F sum = merge_lanes(sums[n / V][n % V], kPacksAcross, kWarp, Plus{});
+    const F sum = reduce_lanes(sums[n / V][n % V], kPacksAcross, kWarp, Plus{});
     if (threadIdx.x % kWarp < kPacksAcross)
       of_warp[threadIdx.x / kWarp][n / V][column + n % V] = sum;
   }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "functions.cuh"
-#include "teams.cuh"
+#include "thread_groups.cuh"
 
 namespace tp {
 
@@ -22,17 +22,18 @@ struct Moments {
 
   // Threads that share a barrier or a shuffle must go the same way, so they all try again if one
   // of their rows needs it.
-  TP_DEVICE bool starts_again(F variance, double eps, bool exists, int team) {
+  TP_DEVICE bool starts_again(F variance, double eps, bool exists, int group_size) {
     const F spread = variance + F(eps);
     if (exists) factor = spread < kSmallestNormal ? kGrow : math::is_finite(spread) ? 1 : kShrink;
     const bool needed = factor != 1;
-    if (!(team > kWarp ? __syncthreads_or(needed) : __any_sync(kWholeWarp, needed))) return false;
+    if (!(group_size > kWarp ? __syncthreads_or(needed) : __any_sync(kWholeWarp, needed)))
+      return false;
     mean = 0;
     return true;
   }
 
   TP_DEVICE void set_variance(F variance, double eps) {
-    // A constant row has only eps for a spread, which must not vanish under the factor.
+    // A constant row has only eps for a variance, which must not vanish under the factor.
     const F applied = factor < 1 && variance == 0 ? F(1) : factor;
     F floor = F(eps);
     if (applied != 1) floor = F(eps * applied * applied);

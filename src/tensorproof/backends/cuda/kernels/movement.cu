@@ -1,23 +1,23 @@
 // Copies that are more than elementwise. T is the unsigned integer of the elements' size.
 #include "bad_index.cuh"
-#include "walks.cuh"
+#include "strided_indexing.cuh"
 
 namespace tp {
 
 constexpr int kTile = 64;
 
-// The source is dense down its columns and the target along its rows. A tile turns in shared
-// memory, so that both sides are coalesced.
+// The source is dense down its columns and the target along its rows. A tile is transposed in
+// shared memory, so that both sides are coalesced.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     transpose(T* __restrict__ target, const T* __restrict__ source, int64 height, int64 width,
               int64 target_step, int64 source_step, Divisor tiles_down, Divisor tiles_across,
-              Walk<2> batches) {
+              StridedIndexer<2> batches) {
   // An odd number of words in a row keeps a column's elements in different banks.
   __shared__ T tile[kTile][kTile + (sizeof(T) < 4 ? 4 / sizeof(T) : 1)];
   constexpr int kLines = kThreads / kTile;
   int64 n = blockIdx.x;
-  const int64 left = tiles_across.peel(n) * kTile, top = tiles_down.peel(n) * kTile;
+  const int64 left = tiles_across.divmod(n) * kTile, top = tiles_down.divmod(n) * kTile;
   const Offsets<2> at = batches.at(n);
   const int rows = int(lesser<int64>(kTile, height - top));
   const int columns = int(lesser<int64>(kTile, width - left));
@@ -41,15 +41,15 @@ __global__ void __launch_bounds__(kThreads)
 // The position is read on the device, so that one launch serves every step of decoding.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    write_at(T* target, const T* source, const void* position, Blame blame,
-             DTypeCode position_dtype, int64 places, int64 place_step, PackWalk<2> walk) {
+    write_at(T* target, const T* source, const void* position, IndexChecker checker,
+             DTypeCode position_dtype, int64 places, int64 place_step, PackIndexer<2> indexer) {
   constexpr int V = kPack<T>;
   Offsets<2> at;
-  if (const Live live = walk.place<V>(at)) {
+  if (const PackMask live = indexer.place<V>(at)) {
     const uint64 start = read_integer(position, position_dtype, 0);
-    if (!blame.accepts(start, places, is_signed(position_dtype))) return;
+    if (!checker.accepts(start, places, is_signed(position_dtype))) return;
     store(target + at.of[0] + int64(start) * place_step,
-          load<V>(source + at.of[1], live, walk.steps[1]), live, walk.steps[0]);
+          load<V>(source + at.of[1], live, indexer.steps[1]), live, indexer.steps[0]);
   }
 }
 

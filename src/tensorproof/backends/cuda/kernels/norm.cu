@@ -7,7 +7,7 @@ namespace tp {
 
 // Wider parameters take more registers than two of the largest blocks leave. 0 asks for nothing.
 template <class T, class W>
-__global__ void __launch_bounds__(kLargestTeam, sizeof(W) > sizeof(T) ? 1 : 0)
+__global__ void __launch_bounds__(kMaxGroupSize, sizeof(W) > sizeof(T) ? 1 : 0)
     norm(T* out, const T* x, const W* weight, const W* bias, int64 centres, double eps, Rows rows) {
   using F = Wide<T>;
   constexpr int V = kPack<T>;
@@ -50,10 +50,10 @@ __global__ void __launch_bounds__(kLargestTeam, sizeof(W) > sizeof(T) ? 1 : 0)
       total += part;
     }
     if (pass == kOutput) return;
-    const F average = merge_team(total, tile.team, Plus{}) / F(rows.length);
+    const F average = reduce_group(total, tile.group_size, Plus{}) / F(rows.length);
     if (pass == kMean) {
       moments.mean = average;
-    } else if (is_first_try && moments.starts_again(average, eps, tile.exists, tile.team)) {
+    } else if (is_first_try && moments.starts_again(average, eps, tile.exists, tile.group_size)) {
       is_first_try = false, pass = first_pass - 1;
     } else {
       moments.set_variance(average, eps);

@@ -6,7 +6,7 @@ namespace tp {
 
 // For the normalised row y and the weighted gradient p, it is (p - mean(p) - y mean(p y)) / sigma.
 template <class T>
-__global__ void __launch_bounds__(kLargestTeam, 1)
+__global__ void __launch_bounds__(kMaxGroupSize, 1)
     norm_backward(T* out, Moments<Wide<T>>* of_rows, const T* gradient, const T* x,
                   const Wide<T>* weight, int64 centres, double eps, Rows rows) {
   using F = Wide<T>;
@@ -15,9 +15,9 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
   gradient += tile.row * tile.length;
   auto moments = Moments<F>::unmeasured();
   bool is_first_try = true;
-  F drift = 0, stretch = 0;
+  F mean_term = 0, variance_term = 0;
   // A loop rather than four passes in turn, so that the code to read a tile exists once.
-  enum { kMean, kVariance, kPulls, kOutput };
+  enum { kMean, kVariance, kGradientSums, kOutput };
   const int first_pass = centres ? kMean : kVariance;
 #pragma unroll 1
   for (int pass = first_pass; pass <= kOutput; ++pass) {
@@ -30,14 +30,14 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
         if (!tile.live[p]) continue;
         const auto unit = [&](int j) { return moments.unit(widen(tile.packs[p][j])); };
         auto terms = make_pack<F, V>(unit);
-        if (pass >= kPulls) {
+        if (pass >= kGradientSums) {
           const auto given = load<V>(gradient + tile.column(p), tile.live[p]);
           const auto gains = load<V>(weight + tile.column(p), weight ? tile.live[p] : 0, 1, F(1));
           terms = make_pack<F, V>([&](int j) { return widen(given[j]) * gains[j]; });
         }
         if (pass == kOutput) {
           tile.write(out, p, [&](int j) {
-            return convert<T>(math::fma(-unit(j), stretch, terms[j] - drift) *
+            return convert<T>(math::fma(-unit(j), variance_term, terms[j] - mean_term) *
                               moments.inverse_sigma());
           });
           continue;
@@ -52,16 +52,16 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
     }
     if (pass == kOutput) break;
     if (centres && pass != kVariance) {
-      (pass == kMean ? moments.mean : drift) =
-          merge_team(plain, tile.team, Plus{}) / F(rows.length);
+      (pass == kMean ? moments.mean : mean_term) =
+          reduce_group(plain, tile.group_size, Plus{}) / F(rows.length);
     }
     if (pass == kMean) continue;
-    stretch = merge_team(crossed, tile.team, Plus{}) / F(rows.length);
+    variance_term = reduce_group(crossed, tile.group_size, Plus{}) / F(rows.length);
     if (pass != kVariance) continue;
-    if (is_first_try && moments.starts_again(stretch, eps, tile.exists, tile.team)) {
+    if (is_first_try && moments.starts_again(variance_term, eps, tile.exists, tile.group_size)) {
       is_first_try = false, pass = first_pass - 1;
     } else {
-      moments.set_variance(stretch, eps);
+      moments.set_variance(variance_term, eps);
     }
   }
   if (tile.leads()) of_rows[tile.row] = moments;
@@ -76,9 +76,9 @@ __global__ void __launch_bounds__(kThreads)
   using F = Wide<T>;
   constexpr int V = kPack<T>;
   int64 part = thread_number();
-  const int64 column = packs.peel(part) * V, end = lesser(rows, (part + 1) * part_rows);
+  const int64 column = packs.divmod(part) * V, end = lesser(rows, (part + 1) * part_rows);
   if (part * part_rows >= rows) return;
-  const Live live = live_places<V>(column, width);
+  const PackMask live = live_places<V>(column, width);
   F crossed[V] = {}, plain[V] = {};
 #pragma unroll 2
   for (int64 row = part * part_rows; row < end; ++row) {

@@ -97,29 +97,29 @@ TP_DEVICE F gated(F x, F gate) {
   return x == -infinity<F>() ? F(-0.0) : x * gate;
 }
 
-// Past 800 each activation's slope is its limit even in float64, and no power of it overflows.
+// Past 800 each activation's derivative is its limit even in float64, and no power of it overflows.
 template <class F>
-TP_DEVICE F levelled(F x) {
+TP_DEVICE F clamped(F x) {
   return lesser_of(greater_of(x, F(-800)), F(800));
 }
 
-// The slope of x * logistic(argument), where `stretch` is x times the argument's slope.
+// The derivative of x * logistic(argument), where `stretch` is x times the argument's derivative.
 template <class F>
-TP_DEVICE F gated_slope(F argument, F stretch) {
+TP_DEVICE F gated_derivative(F argument, F stretch) {
   return logistic(argument) * math::fma(stretch, logistic(-argument), F(1));
 }
 
 template <class F>
-TP_DEVICE F gelu_slope(F x) {
+TP_DEVICE F gelu_derivative(F x) {
   const F gate = math::fma(math::erf(x * F(0.70710678118654752)), F(0.5), F(0.5));
   return math::fma(x * F(0.39894228040143268), math::exp(x * x * F(-0.5)), gate);
 }
 
 template <class F>
-TP_DEVICE F gelu_tanh_slope(F x) {
+TP_DEVICE F gelu_tanh_derivative(F x) {
   const F linear = x * F(1.5957691216057307);
-  return gated_slope(math::fma(x * x, F(0.044715), F(1)) * linear,
-                     math::fma(x * x, F(0.134145), F(1)) * linear);
+  return gated_derivative(math::fma(x * x, F(0.044715), F(1)) * linear,
+                          math::fma(x * x, F(0.134145), F(1)) * linear);
 }
 
 #define TP_OPERATION(name, parameters, result) \
@@ -178,9 +178,9 @@ TP_UNARY(gelu_tanh,
          gated(x, logistic(math::fma(x* x, T(0.044715), T(1)) * x * T(1.5957691216057307))));
 
 // The gradient comes first.
-TP_BINARY(silu_backward, (a * gated_slope(levelled(b), levelled(b))));
-TP_BINARY(gelu_backward, (a * gelu_slope(levelled(b))));
-TP_BINARY(gelu_tanh_backward, (a * gelu_tanh_slope(levelled(b))));
+TP_BINARY(silu_backward, (a * gated_derivative(clamped(b), clamped(b))));
+TP_BINARY(gelu_backward, (a * gelu_derivative(clamped(b))));
+TP_BINARY(gelu_tanh_backward, (a * gelu_tanh_derivative(clamped(b))));
 
 #undef TP_BINARY
 #undef TP_UNARY

@@ -39,23 +39,23 @@ TP_DEVICE Pack<T, V> make_pack(Make make) {
 }
 
 // The places of a pack that hold elements, a bit each.
-using Live = uint32;
+using PackMask = uint32;
 template <int V>
-constexpr Live kAllLive = (1u << V) - 1;
+constexpr PackMask kAllLive = (1u << V) - 1;
 
-TP_DEVICE bool has(Live live, int j) { return live >> j & 1; }
+TP_DEVICE bool has(PackMask live, int j) { return live >> j & 1; }
 
 // For a pack that starts at `first`, which is above -V, in a row of `length`.
 template <int V>
-TP_DEVICE Live live_places(int64 first, int64 length) {
+TP_DEVICE PackMask live_places(int64 first, int64 length) {
   const int64 left = length - first;
-  const Live before_end = left >= V ? kAllLive<V> : left > 0 ? (1u << int(left)) - 1 : 0;
+  const PackMask before_end = left >= V ? kAllLive<V> : left > 0 ? (1u << int(left)) - 1 : 0;
   return first < 0 ? before_end & kAllLive<V> << int(-first) : before_end;
 }
 
 // Places that are not live are not read, and hold `padding`.
 template <int V, class T>
-TP_DEVICE Pack<T, V> load(const T* at, Live live, int64 step = 1, T padding = T{}) {
+TP_DEVICE Pack<T, V> load(const T* at, PackMask live, int64 step = 1, T padding = T{}) {
   if (step == 1 && live == kAllLive<V> && Pack<T, V>::is_aligned(at)) {
     return *reinterpret_cast<const Pack<T, V>*>(at);
   }
@@ -63,7 +63,7 @@ TP_DEVICE Pack<T, V> load(const T* at, Live live, int64 step = 1, T padding = T{
 }
 
 template <int V, class T>
-TP_DEVICE void store(T* at, const Pack<T, V>& pack, Live live, int64 step = 1) {
+TP_DEVICE void store(T* at, const Pack<T, V>& pack, PackMask live, int64 step = 1) {
   if (step == 1 && live == kAllLive<V> && Pack<T, V>::is_aligned(at)) {
     *reinterpret_cast<Pack<T, V>*>(at) = pack;
     return;

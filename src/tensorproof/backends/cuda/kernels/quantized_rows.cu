@@ -6,7 +6,7 @@
 namespace tp {
 
 // `down` leads to the next row of each, and `across` to the next word or group.
-struct Coded {
+struct QuantizedMatrix {
   int64 bits, group_shift, rows;
   Matrix codes, scales, biases;
 };
@@ -14,7 +14,7 @@ struct Coded {
 // The four weights from `column` on. The product is rounded, and then the sum.
 template <class F>
 TP_DEVICE Pack<F, 4> weights_at(const uint32* codes, const void* scales, const void* biases,
-                                const Coded& matrix, int64 row, int64 column) {
+                                const QuantizedMatrix& matrix, int64 row, int64 column) {
   const int bits = int(matrix.bits), zero = biases ? 0 : 1 << (bits - 1);
   const int64 bit = column * bits, group = column >> matrix.group_shift;
   const uint32 word = codes[row * matrix.codes.down + bit / 32 * matrix.codes.across] >> bit % 32;
@@ -31,14 +31,15 @@ TP_DEVICE Pack<F, 4> weights_at(const uint32* codes, const void* scales, const v
 template <class F>
 __global__ void __launch_bounds__(kThreads)
     quantized_select(void* out, const void* indices, const uint32* codes, const void* scales,
-                     const void* biases, Blame blame, Coded matrix, DTypeCode out_dtype,
-                     DTypeCode index_dtype, int64 count, Divisor quads, Walk<1> walk) {
+                     const void* biases, IndexChecker checker, QuantizedMatrix matrix,
+                     DTypeCode out_dtype, DTypeCode index_dtype, int64 count, Divisor quads,
+                     StridedIndexer<1> indexer) {
   int64 n = thread_number();
-  const int64 column = 4 * quads.peel(n);
+  const int64 column = 4 * quads.divmod(n);
   if (n >= count) return;
-  const uint64 row = read_integer(indices, index_dtype, walk.at(n).of[0]);
+  const uint64 row = read_integer(indices, index_dtype, indexer.at(n).of[0]);
   Pack<F, 4> weights{};
-  if (blame.accepts(row, matrix.rows, is_signed(index_dtype))) {
+  if (checker.accepts(row, matrix.rows, is_signed(index_dtype))) {
     weights = weights_at<F>(codes, scales, biases, matrix, row, column);
   }
   with_float(out_dtype, [&](auto type) {
@@ -52,25 +53,25 @@ __global__ void __launch_bounds__(kThreads)
 template <class F>
 __global__ void __launch_bounds__(kThreads)
     quantized_expand(F* out, const uint32* codes, const void* scales, const void* biases,
-                     Coded matrix, int64 first, int64 count, Divisor quads) {
+                     QuantizedMatrix matrix, int64 first, int64 count, Divisor quads) {
   int64 n = thread_number();
-  const int64 column = 4 * quads.peel(n);
+  const int64 column = 4 * quads.divmod(n);
   if (n >= count) return;
   store(out + 4 * thread_number(), weights_at<F>(codes, scales, biases, matrix, first + n, column),
         kAllLive<4>);
 }
 
-// A thread takes four elements, and a team of threads one group.
+// A thread takes four elements, and `threads_per_group` threads one quantization group.
 template <class F>
 __global__ void __launch_bounds__(kThreads)
-    round_to_levels(F* out, const F* x, int64 size, int64 team) {
+    fake_quantize(F* out, const F* x, int64 size, int64 threads_per_group) {
   const int64 first = 4 * thread_number();
-  const Live live = live_places<4>(first, size);
+  const PackMask live = live_places<4>(first, size);
   const Pack<F, 4> values = load<4>(x + first, live);
   F peak = 0;
 #pragma unroll
   for (int j = 0; j < 4; ++j) peak = Larger{}(peak, math::fabs(values[j]));
-  const F step = merge_lanes(peak, 1, int(team), Larger{}) / 127;
+  const F step = reduce_lanes(peak, 1, int(threads_per_group), Larger{}) / 127;
   const auto rounded = [&](int j) {
     // A subnormal step is coarse, and can put the peak past the last level.
     return op::clip::of(math::rint(values[j] / (step == 0 ? 1 : step)), F(-127), F(127)) * step;

@@ -1,6 +1,6 @@
 // Random numbers from Threefry-2x32 with 20 rounds (Salmon et al., 2011).
 #include "functions.cuh"
-#include "walks.cuh"
+#include "strided_indexing.cuh"
 
 namespace tp {
 

@@ -1,18 +1,18 @@
-// Dense rows, each cut into parts, with a team of threads for each part. A team takes its part a
-// tile at a time, and holds the tile in registers.
+// Dense rows, each cut into parts, with a thread group for each part. A thread group takes its part
+// a tile at a time, and holds the tile in registers.
 #pragma once
 
-#include "teams.cuh"
+#include "thread_groups.cuh"
 
 namespace tp {
 
-constexpr int kLargestTeam = 512;
+constexpr int kMaxGroupSize = 512;
 constexpr int kPacksPerTile = 4;
 
 struct Rows {
-  int64 count, length, team, tiles_per_part;
+  int64 count, length, group_size, tiles_per_part;
   Divisor parts;
-  Walk<1> starts;
+  StridedIndexer<1> starts;
 };
 
 template <class T>
@@ -20,16 +20,17 @@ struct RowTile {
   static constexpr int V = kPack<T>;
   const T* start;
   int64 row, part, length, own_first, first;
-  int team, tiles, member;
-  bool exists;  // a team past the last row still meets every barrier, on a row of no elements
+  int group_size, tiles, member;
+  // A thread group past the last row still meets every barrier, on a row of no elements.
+  bool exists;
   Pack<T> packs[kPacksPerTile];
-  Live live[kPacksPerTile];
+  PackMask live[kPacksPerTile];
 
   TP_DEVICE RowTile(const T* x, const Rows& rows, int64 thread = thread_number())
-      : team(int(rows.team)), tiles(int(rows.tiles_per_part)) {
-    member = int(thread) & (team - 1);
-    row = thread >> __popc(team - 1);
-    part = rows.parts.peel(row);
+      : group_size(int(rows.group_size)), tiles(int(rows.tiles_per_part)) {
+    member = int(thread) & (group_size - 1);
+    row = thread >> __popc(group_size - 1);
+    part = rows.parts.divmod(row);
     exists = row < rows.count;
     length = exists ? rows.length : 0;
     start = exists ? x + rows.starts.at(row).of[0] : x;
@@ -39,8 +40,8 @@ struct RowTile {
     own_first = part * per_part + member * V - (has_room ? lead : 0);
   }
 
-  TP_DEVICE int tile_length() const { return team * kPacksPerTile * V; }
-  TP_DEVICE int64 column(int p) const { return first + p * team * V; }
+  TP_DEVICE int tile_length() const { return group_size * kPacksPerTile * V; }
+  TP_DEVICE int64 column(int p) const { return first + p * group_size * V; }
   TP_DEVICE bool leads() const { return exists && member == 0; }
 
   TP_DEVICE void read(int tile, T padding = T{}) {

@@ -1,7 +1,7 @@
 // The running sum of dense [outer, length, width] elements, kept in 64 bits. A long axis is cut
 // into parts, and takes three passes: with no `out`, a kernel writes each part's total to
 // `totals`; those are scanned; and then each part starts from the total before its own.
-#include "teams.cuh"
+#include "thread_groups.cuh"
 
 namespace tp {
 
@@ -14,9 +14,9 @@ using Scanned = If<kIsFloat<T>, T, uint64>;
 template <class S>
 constexpr S kNothing = S(-0.0);
 
-// The sum over the members before this one. The whole team's is left in `value`.
+// The sum over the members before this one. The whole thread group's is left in `value`.
 template <class S>
-TP_DEVICE S scan_team(S& value, int size) {
+TP_DEVICE S scan_group(S& value, int size) {
   __shared__ S of_warp[kThreads / kWarp];
   S before = kNothing<S>;
   for (int distance = 1; distance < lesser(size, kWarp); distance *= 2) {
@@ -40,22 +40,23 @@ TP_DEVICE S scan_team(S& value, int size) {
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     scan_rows(Scanned<T>* out, RunningTotal<T>* totals, const T* x, int64 rows, int64 length,
-              int64 part_length, int64 team, Divisor parts) {
+              int64 part_length, int64 group_size, Divisor parts) {
   using Total = RunningTotal<T>;
   constexpr int V = kPack<T>;
-  const int64 job = thread_number() >> __popc(int(team) - 1), member = thread_number() & (team - 1);
+  const int64 job = thread_number() >> __popc(int(group_size) - 1),
+              member = thread_number() & (group_size - 1);
   int64 row = job;
-  const int64 part = parts.peel(row), start = part * part_length;
+  const int64 part = parts.divmod(row), start = part * part_length;
   const int64 end = row < rows ? lesser(length, start + part_length) : 0;
   Total carry = out && part > 0 && row < rows ? totals[job - 1] : kNothing<Total>;
-  for (int64 done = 0; done < part_length; done += team * V) {
+  for (int64 done = 0; done < part_length; done += group_size * V) {
     const int64 column = start + done + member * V;
-    const Live live = live_places<V>(column, end);
+    const PackMask live = live_places<V>(column, end);
     const auto terms = load<V>(x + row * length + column, live);
     Total sums[V], own = kNothing<Total>;
 #pragma unroll
     for (int j = 0; j < V; ++j) sums[j] = own += convert<Total>(terms[j]);
-    const Total before = carry + scan_team(own, int(team));
+    const Total before = carry + scan_group(own, int(group_size));
     carry += own;
     if (!out) continue;
     const auto finish = [&](int j) { return convert<Scanned<T>>(before + sums[j]); };
@@ -72,7 +73,7 @@ __global__ void __launch_bounds__(kThreads)
   using Total = RunningTotal<T>;
   const int64 job = thread_number();
   int64 group = job;
-  const int64 column = width.peel(group), part = parts.peel(group), start = part * part_length;
+  const int64 column = width.divmod(group), part = parts.divmod(group), start = part * part_length;
   if (group >= outer) return;
   Total total = out && part > 0 ? totals[job - width.value] : kNothing<Total>;
   int64 at = (group * length + start) * width.value + column;

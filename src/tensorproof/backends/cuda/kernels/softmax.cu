@@ -29,18 +29,18 @@ TP_DEVICE void write_shares(T* out, const RowTile<T>& tile, Exponentials<Wide<T>
 }
 
 template <class T, bool AsLog>
-__global__ void __launch_bounds__(kLargestTeam) softmax_rows(T* out, const T* x, Rows rows) {
+__global__ void __launch_bounds__(kMaxGroupSize) softmax_rows(T* out, const T* x, Rows rows) {
   RowTile<T> tile(x, rows);
-  Exponentials<Wide<T>> all{merge_team(read_exponents(tile, 0), tile.team, Larger{}), 0};
+  Exponentials<Wide<T>> all{reduce_group(read_exponents(tile, 0), tile.group_size, Larger{}), 0};
   Wide<T> weights[kPacksPerTile][kPack<T>];
   tile.each(
       [&](int p, int j) { all.total += weights[p][j] = all.weight(widen(tile.packs[p][j])); });
-  all.total = merge_team(all.total, tile.team, Plus{});
+  all.total = reduce_group(all.total, tile.group_size, Plus{});
   write_shares(out, tile, all, AsLog, [&](int p, int j) { return weights[p][j]; });
 }
 
 template <class T>
-__global__ void __launch_bounds__(kLargestTeam)
+__global__ void __launch_bounds__(kMaxGroupSize)
     sum_exponentials(Exponentials<Wide<T>>* partials, const T* x, Rows rows) {
   RowTile<T> tile(x, rows);
   auto own = Exponentials<Wide<T>>::none();
@@ -50,11 +50,11 @@ __global__ void __launch_bounds__(kLargestTeam)
     tile.each([&](int p, int j) { total += own.weight(widen(tile.packs[p][j])); });
     own.total += total;
   }
-  own.pool(tile.team);
+  own.pool(tile.group_size);
   if (tile.leads()) partials[tile.row * rows.parts.value + tile.part] = own;
 }
 
-// A row has no more parts than a team has members.
+// A row has no more parts than a thread group has members.
 template <class T>
 TP_DEVICE Exponentials<Wide<T>> pooled(const Exponentials<Wide<T>>* partials,
                                        const RowTile<T>& tile, const Rows& rows) {
@@ -62,12 +62,12 @@ TP_DEVICE Exponentials<Wide<T>> pooled(const Exponentials<Wide<T>>* partials,
   if (tile.exists && tile.member < rows.parts.value) {
     all = partials[tile.row * rows.parts.value + tile.member];
   }
-  all.pool(tile.team);
+  all.pool(tile.group_size);
   return all;
 }
 
 template <class T, bool AsLog>
-__global__ void __launch_bounds__(kLargestTeam)
+__global__ void __launch_bounds__(kMaxGroupSize)
     softmax_parts(T* out, const Exponentials<Wide<T>>* partials, const T* x, Rows rows) {
   // From the end, which is what the kernel before this one left in the cache.
   RowTile<T> tile(x, rows, int64(gridDim.x - 1 - blockIdx.x) * blockDim.x + threadIdx.x);
@@ -87,18 +87,18 @@ struct Targets {
   TP_DEVICE bool counts(uint64 target) const { return !can_ignore || target != ignored; }
 };
 
-// The walk is over the rows of logits and the targets. A bad target has no loss.
+// The indexer is over the rows of logits and the targets. A bad target has no loss.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     row_losses(void* out, const Exponentials<Wide<T>>* partials, const T* x, const void* chosen,
-               Blame blame, DTypeCode out_dtype, int64 classes, int64 parts, Targets targets,
-               Walk<2> walk) {
+               IndexChecker checker, DTypeCode out_dtype, int64 classes, int64 parts,
+               Targets targets, StridedIndexer<2> indexer) {
   const int64 row = thread_number();
   if (row >= targets.count) return;
-  const Offsets<2> at = walk.at(row);
+  const Offsets<2> at = indexer.at(row);
   const uint64 target = read_integer(chosen, targets.dtype, at.of[1]);
   Wide<T> loss = 0;
-  if (targets.counts(target) && blame.accepts(target, classes, is_signed(targets.dtype))) {
+  if (targets.counts(target) && checker.accepts(target, classes, is_signed(targets.dtype))) {
     auto all = partials[row * parts];
     for (int64 part = 1; part < parts; ++part) all.absorb(partials[row * parts + part]);
     loss = math::log(all.divisor()) - (widen(x[at.of[0] + target]) - shift_for(all.peak));
@@ -108,45 +108,46 @@ __global__ void __launch_bounds__(kThreads)
 
 // One block.
 template <class T>
-__global__ void __launch_bounds__(kLargestTeam)
+__global__ void __launch_bounds__(kMaxGroupSize)
     total_loss(T* out, const Wide<T>* losses, const void* chosen, int64 as_mean, Targets targets,
-               Walk<2> walk) {
+               StridedIndexer<2> indexer) {
   double total = 0, counted = 0;
   for (int64 row = threadIdx.x; row < targets.count; row += blockDim.x) {
     total += losses[row];
-    counted += targets.counts(read_integer(chosen, targets.dtype, walk.at(row).of[1]));
+    counted += targets.counts(read_integer(chosen, targets.dtype, indexer.at(row).of[1]));
   }
-  total = merge_team(total, blockDim.x, Plus{});
-  counted = merge_team(counted, blockDim.x, Plus{});
+  total = reduce_group(total, blockDim.x, Plus{});
+  counted = reduce_group(counted, blockDim.x, Plus{});
   if (threadIdx.x == 0) *out = convert<T>(as_mean && counted > 0 ? total / counted : total);
 }
 
 // One block.
 template <class F>
-__global__ void __launch_bounds__(kLargestTeam)
-    count_targets(F* out, const void* chosen, Targets targets, Walk<2> walk) {
+__global__ void __launch_bounds__(kMaxGroupSize)
+    count_targets(F* out, const void* chosen, Targets targets, StridedIndexer<2> indexer) {
   int64 counted = 0;
   for (int64 row = threadIdx.x; row < targets.count; row += blockDim.x) {
-    counted += targets.counts(read_integer(chosen, targets.dtype, walk.at(row).of[1]));
+    counted += targets.counts(read_integer(chosen, targets.dtype, indexer.at(row).of[1]));
   }
-  counted = merge_team(counted, blockDim.x, Plus{});
+  counted = reduce_group(counted, blockDim.x, Plus{});
   if (threadIdx.x == 0) *out = F(counted);
 }
 
-// The walk is over the gradient and the targets. A row with an ignored or a bad target gets zeros.
+// The indexer is over the gradient and the targets. A row with an ignored or a bad target gets
+// zeros.
 template <class T>
-__global__ void __launch_bounds__(kLargestTeam)
+__global__ void __launch_bounds__(kMaxGroupSize)
     loss_backward(T* out, const Exponentials<Wide<T>>* partials, const T* x, const T* gradient,
-                  const void* chosen, const Wide<T>* counted, Blame blame, Targets targets,
-                  Walk<2> walk, Rows rows) {
+                  const void* chosen, const Wide<T>* counted, IndexChecker checker, Targets targets,
+                  StridedIndexer<2> indexer, Rows rows) {
   using F = Wide<T>;
   RowTile<T> tile(x, rows);
   const auto all = pooled(partials, tile, rows);
   if (!tile.exists) return;
-  const Offsets<2> at = walk.at(tile.row);
+  const Offsets<2> at = indexer.at(tile.row);
   const uint64 target = read_integer(chosen, targets.dtype, at.of[1]);
   const bool counts =
-      targets.counts(target) && blame.accepts(target, rows.length, is_signed(targets.dtype));
+      targets.counts(target) && checker.accepts(target, rows.length, is_signed(targets.dtype));
   const F share = widen(gradient[at.of[0]]) / (counted ? *counted : F(1));
   const F scale = 1 / all.divisor();
   for (int n = 0; n < tile.tiles; ++n) {

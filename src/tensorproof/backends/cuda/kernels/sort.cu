@@ -1,7 +1,7 @@
 // Sorting. An item is an element's key with its position, so no two tie and any sort is stable.
 // Tiles are sorted in shared memory and then merged in pairs.
 #include "keys.cuh"
-#include "teams.cuh"
+#include "thread_groups.cuh"
 
 namespace tp {
 
@@ -64,12 +64,12 @@ TP_DEVICE void sort_shared(I* items, int count, int span) {
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     sort_tiles(ItemOf<T>* out, const T* x, int64 rows, int64 length, int64 step, int64 descending,
-               int64 span, int64 per_block, Divisor tiles, Walk<1> starts) {
+               int64 span, int64 per_block, Divisor tiles, StridedIndexer<1> starts) {
   __shared__ ItemOf<T> items[kSortTile];
   const auto each = [&](auto visit) {
     for (int n = threadIdx.x; n < int(per_block); n += kThreads) {
       int64 row = (blockIdx.x * per_block + n) >> __popc(int(span) - 1);
-      const int64 position = tiles.peel(row) * span + (n & (span - 1));
+      const int64 position = tiles.divmod(row) * span + (n & (span - 1));
       visit(items[n], row, position, row < rows && position < length);
     }
   };
@@ -84,16 +84,17 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // Keeps the first `k` items, in descending order, of each tile. The k-th best of the threads' bests
-// is a bar that all of those meet, and only the items of k threads can, so few are left to sort.
+// is a threshold that all of those meet, and only the items of k threads can, so few are left to
+// sort.
 template <class T>
 __global__ void __launch_bounds__(kThreads, kFewBlocks)
     select_tiles(ItemOf<T>* out, const T* x, int64 length, int64 step, int64 k, Divisor tiles,
-                 Walk<1> starts) {
+                 StridedIndexer<1> starts) {
   using I = ItemOf<T>;
   __shared__ I items[kSortTile];
-  __shared__ int finalists;
+  __shared__ int candidates;
   int64 row = blockIdx.x;
-  const int64 first = tiles.peel(row) * kThreads * kOfferedPerThread + threadIdx.x;
+  const int64 first = tiles.divmod(row) * kThreads * kOfferedPerThread + threadIdx.x;
   x += starts.at(row).of[0];
   I own[kOfferedPerThread], best = I::padding();
 #pragma unroll
@@ -103,20 +104,20 @@ __global__ void __launch_bounds__(kThreads, kFewBlocks)
     best = lesser(best, own[i]);
   }
   items[threadIdx.x] = best;
-  if (threadIdx.x == 0) finalists = 0;
+  if (threadIdx.x == 0) candidates = 0;
   sort_shared(items, kThreads, kThreads);
-  const I bar = items[k - 1];
+  const I threshold = items[k - 1];
   __syncthreads();
 
   // They arrive in any order, which the sort makes up for.
 #pragma unroll
   for (const I& item : own) {
-    if (item < I::padding() && !(bar < item)) items[atomicAdd(&finalists, 1)] = item;
+    if (item < I::padding() && !(threshold < item)) items[atomicAdd(&candidates, 1)] = item;
   }
   __syncthreads();
   int count = 1;
-  while (count < finalists || count < k) count *= 2;
-  for (int n = finalists + threadIdx.x; n < count; n += kThreads) items[n] = I::padding();
+  while (count < candidates || count < k) count *= 2;
+  for (int n = candidates + threadIdx.x; n < count; n += kThreads) items[n] = I::padding();
   sort_shared(items, count, count);
   if (threadIdx.x < k) out[blockIdx.x * k + threadIdx.x] = items[threadIdx.x];
 }
@@ -127,7 +128,7 @@ __global__ void __launch_bounds__(kThreads)
     merge_runs(I* __restrict__ out, const I* __restrict__ items, int64 rows, int64 length,
                int64 run, Divisor shares) {
   int64 row = thread_number();
-  const int64 first = shares.peel(row) * kMergedPerThread;
+  const int64 first = shares.divmod(row) * kMergedPerThread;
   if (row >= rows) return;
   const int64 start = first & -(2 * run), before = first - start;
   const int64 left_length = lesser(run, length - start);
@@ -154,10 +155,10 @@ __global__ void __launch_bounds__(kThreads)
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     read_sorted(int64* positions, T* values, const ItemOf<T>* items, const T* x, int64 rows,
-                int64 items_per_row, int64 step, Divisor kept, Walk<1> starts) {
+                int64 items_per_row, int64 step, Divisor kept, StridedIndexer<1> starts) {
   const int64 n = thread_number();
   int64 row = n;
-  const int64 place = kept.peel(row);
+  const int64 place = kept.divmod(row);
   if (row >= rows) return;
   const int64 position = items[row * items_per_row + place].position;
   if (positions) positions[n] = position;

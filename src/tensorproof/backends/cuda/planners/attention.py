@@ -50,9 +50,9 @@ def attention(program: Program) -> Kernel | Decline:
     out = program.buffer(call.output)
     inputs = [*program.inputs[:3], program.named.get("mask"), program.named.get("key_length")]
     widest = max(call.operands[0].shape[3], call.output.shape[3])
-    team = power_of_two(ceil_div(widest, pack_of(call.dtype)))
-    if call.output.shape[2] <= _MOST_FEW_QUERIES and team <= WARP:
-        _decode(program, out, inputs, team)
+    group_size = power_of_two(ceil_div(widest, pack_of(call.dtype)))
+    if call.output.shape[2] <= _MOST_FEW_QUERIES and group_size <= WARP:
+        _decode(program, out, inputs, group_size)
     else:
         _tiles(program, out, inputs)
     return program.finish(out)
@@ -73,10 +73,10 @@ def _tiles(program: Program, out: View, inputs: list[View | None]) -> None:
     )
 
 
-def _decode(program: Program, out: View, inputs: list[View | None], team: int) -> None:
+def _decode(program: Program, out: View, inputs: list[View | None], group_size: int) -> None:
     dtype, (batch, heads, queries, value_width) = out.spec.dtype, out.spec.shape
     rows, keys = batch * heads * queries, program.call.operands[1].shape[2]
-    rounds = ceil_div(keys, _KEYS_IN_FLIGHT * _THREADS // team)
+    rounds = ceil_div(keys, _KEYS_IN_FLIGHT * _THREADS // group_size)
     parts, partials, sums = 1, None, None
     if rounds > _MOST_ROUNDS_UNSPLIT and rows < FILLING_BLOCKS:
         parts = min(ceil_div(FILLING_BLOCKS, rows), rounds // 2, _MOST_PARTS)
@@ -86,7 +86,7 @@ def _decode(program: Program, out: View, inputs: list[View | None], team: int) -
         ("attention_decode", dtype),
         rows * parts,
         [out, partials, sums, *inputs],
-        *(_described(program, program.inputs[:3]), team, divisor(queries), divisor(parts)),
+        *(_described(program, program.inputs[:3]), group_size, divisor(queries), divisor(parts)),
         threads=_THREADS,
         checks_indices=True,
     )

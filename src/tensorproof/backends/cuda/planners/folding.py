@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor, walk
+from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor, strided_indexer
 from tensorproof.backends.cuda.dtype_codes import float_code
 from tensorproof.backends.cuda.instances import as_number
 from tensorproof.backends.cuda.launch_shapes import (
@@ -41,7 +41,7 @@ class Arranged:
 
 
 def arrange(program: Program, x: View, axes: tuple[int, ...], in_order: bool = False) -> Arranged:
-    """It copies `x` if no kernel could walk it. Unless `in_order`, the axes may change places."""
+    """It copies `x` if no kernel could index it. Unless `in_order`, the axes may change places."""
     ordered = axes if in_order else sorted(axes, key=lambda axis: -x.spec.strides[axis])
     x = x.with_last(*ordered)
     kept = x.spec.ndim - len(axes)
@@ -85,21 +85,27 @@ def fold(
     pointers = [out, partials, x, centres]
     program.launch((kernel, *which), blocks, pointers, settings, layout, threads=threads)
     if partials:
-        team = min(THREADS, power_of_two(parts))
+        group_size = min(THREADS, power_of_two(parts))
         joining, pointers = ("reduce_parts", *which), [out, partials, centres]
-        program.launch_threads(joining, outputs * team, pointers, settings, outputs, parts, team)
+        program.launch_threads(
+            joining, outputs * group_size, pointers, settings, outputs, parts, group_size
+        )
 
 
 def _cut_columns(source: Arranged) -> tuple[int, int, Struct]:
     """The blocks, the parts and the `Columns` of reduce.cu."""
     length, packs = source.length, ceil_div(source.width, _COLUMNS_PER_THREAD)
     is_flat = length <= _MOST_ROWS_OF_ONE_THREAD and packs >= THREADS
-    team = THREADS if is_flat else min(WARP, power_of_two(packs))
-    strips = ceil_div(packs, team)
+    group_size = THREADS if is_flat else min(WARP, power_of_two(packs))
+    strips = ceil_div(packs, group_size)
     blocks = math.prod(n for n, _ in source.groups) * strips
-    shortest_part = 4 * _ROWS_IN_FLIGHT * THREADS // team
+    shortest_part = 4 * _ROWS_IN_FLIGHT * THREADS // group_size
     part_length = ceil_div(length, ceil_div(FILLING_BLOCKS, blocks))
     part_length = min(max(part_length, shortest_part), LONGEST_PART)
     parts = ceil_div(length, part_length)
-    sizes = length, source.step, source.width, team, part_length
-    return blocks * parts, parts, (*sizes, divisor(strips), divisor(parts), walk(source.groups))
+    sizes = length, source.step, source.width, group_size, part_length
+    return (
+        blocks * parts,
+        parts,
+        (*sizes, divisor(strips), divisor(parts), strided_indexer(source.groups)),
+    )

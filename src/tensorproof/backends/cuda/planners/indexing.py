@@ -1,6 +1,6 @@
 """Gathering and scattering."""
 
-from tensorproof.backends.cuda.arguments import pack_walk, walk
+from tensorproof.backends.cuda.arguments import pack_indexer, strided_indexer
 from tensorproof.backends.cuda.instances import bits_of, ignoring_sign
 from tensorproof.backends.cuda.launch_shapes import pack_of
 from tensorproof.backends.cuda.planners.order import sort_rows
@@ -22,7 +22,7 @@ def checked_indices(program: Program, index: View, size: int) -> View:
             [out, index],
             spec.size,
             size,
-            walk(loops_over(spec.shape, spec)),
+            strided_indexer(loops_over(spec.shape, spec)),
             checks_indices=True,
         )
     return out
@@ -42,7 +42,7 @@ def gather(program: Program) -> Kernel:
     else:
         source, chosen = replace_axis(x.spec.strides, axis, 0), index.spec.strides
     strides = [out.spec.strides, source, chosen]
-    count, packs = pack_walk(out.spec.shape, strides, pack_of(call.dtype))
+    count, packs = pack_indexer(out.spec.shape, strides, pack_of(call.dtype))
     program.launch_threads(
         ("gather", bits_of(call.dtype), index.spec.dtype),
         count,
@@ -93,7 +93,7 @@ def _add_runs(program: Program, out: View, x: View | None, index: View, values: 
         values, terms = program.dense(values), values.spec.like(flat)
     along_axis = replace_axis((0,) * len(shape), axis, 1)
     strides = [out.spec.strides, (x or out).spec.strides, replace_axis(terms.strides, axis, 0)]
-    threads, packs = pack_walk(shape, [*strides, along_axis], pack_of(dtype), along_rows=True)
+    threads, packs = pack_indexer(shape, [*strides, along_axis], pack_of(dtype), along_rows=True)
     program.launch_threads(
         ("add_runs", ignoring_sign(dtype)),
         threads,

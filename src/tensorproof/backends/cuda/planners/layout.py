@@ -1,6 +1,6 @@
 """Views, copies, and outputs that follow from their positions."""
 
-from tensorproof.backends.cuda.arguments import ceil_div, pack_walk
+from tensorproof.backends.cuda.arguments import ceil_div, pack_indexer
 from tensorproof.backends.cuda.array import DeviceArray
 from tensorproof.backends.cuda.dtype_codes import integer_code
 from tensorproof.backends.cuda.instances import bits_of
@@ -48,7 +48,7 @@ def write(program: Program) -> Kernel:
         return program.finish(x)
     values = program.untransposed(values)
     strides = [x.spec.strides, values.spec.strides]
-    count, packs = pack_walk(values.spec.shape, strides, pack_of(dtype))
+    count, packs = pack_indexer(values.spec.shape, strides, pack_of(dtype))
     program.launch_threads(
         ("write_at", bits_of(dtype)),
         count,

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from tensorproof.backends.cuda import cublas
-from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor, walk
+from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor, strided_indexer
 from tensorproof.backends.cuda.catalog import FEW_ROWS
 from tensorproof.backends.cuda.dtype_codes import number_code
 from tensorproof.backends.cuda.instances import Instance, ignoring_sign
@@ -97,7 +97,12 @@ def multiply_by_tiles(program: Program, product: Product, tiling: Tiling, out: V
     described: Struct = (
         *(product.rows, product.columns, product.depth, part_depth, out.spec.size),
         *((number_code(view.spec.dtype), matrix.down, matrix.across) for view, matrix in matrices),
-        *(divisor(row_tiles), divisor(column_tiles), divisor(parts), walk(product.batches, 3)),
+        *(
+            divisor(row_tiles),
+            divisor(column_tiles),
+            divisor(parts),
+            strided_indexer(product.batches, 3),
+        ),
     )
     pointers = [target, *views[:2], *tiling.more_pointers]
     values = described, *tiling.more_values

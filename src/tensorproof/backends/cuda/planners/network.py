@@ -1,10 +1,16 @@
 """Softmax, the norms and the loss with their gradients, and rope."""
 
-from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor, pack_walk, walk
+from tensorproof.backends.cuda.arguments import (
+    Struct,
+    ceil_div,
+    divisor,
+    pack_indexer,
+    strided_indexer,
+)
 from tensorproof.backends.cuda.dtype_codes import float_code, integer_code
 from tensorproof.backends.cuda.launch_shapes import (
     FILLING_THREADS,
-    LARGEST_TEAM,
+    MAX_GROUP_SIZE,
     THREADS,
     Rows,
     pack_of,
@@ -16,7 +22,7 @@ from tensorproof.backends.planning import View, loops_over
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Decline, Kernel
 
-# One team gathers the sums of a row's parts, a part for each member.
+# One thread group gathers the sums of a row's parts, a part for each member.
 _MOST_PARTS = THREADS
 # With fewer, writing and joining the parts would cost a good share of reading their rows.
 _FEWEST_ROWS_IN_A_PART = 16
@@ -57,7 +63,7 @@ def cross_entropy(program: Program) -> Kernel | Decline:
     logits, out = program.dense_rows(logits), program.buffer(call.output)
     rows = rows_of(logits.spec, _MOST_PARTS)
     targets = _targets(program, chosen)
-    places = walk(loops_over(chosen.spec.shape, logits.spec, chosen.spec), 2)
+    places = strided_indexer(loops_over(chosen.spec.shape, logits.spec, chosen.spec), 2)
     losses = out if reduction == "none" else program.scratch(dtypes.accumulator(call.dtype), count)
     program.launch_threads(
         ("row_losses", call.dtype),
@@ -68,7 +74,7 @@ def cross_entropy(program: Program) -> Kernel | Decline:
     )
     if losses is not out:
         instance, values = ("total_loss", call.dtype), (reduction == "mean", targets, places)
-        program.launch(instance, 1, [out, losses, chosen], *values, threads=LARGEST_TEAM)
+        program.launch(instance, 1, [out, losses, chosen], *values, threads=MAX_GROUP_SIZE)
     return program.finish(out)
 
 
@@ -79,12 +85,12 @@ def cross_entropy_backward(program: Program) -> Kernel | Decline:
         return Decline("there are no logits")
     logits, out = program.dense_rows(logits), program.buffer(call.output)
     rows, shape = rows_of(logits.spec, _MOST_PARTS), chosen.spec.shape
-    places = walk(loops_over(shape, gradient.spec.broadcast_to(shape), chosen.spec), 2)
+    places = strided_indexer(loops_over(shape, gradient.spec.broadcast_to(shape), chosen.spec), 2)
     targets, counted = _targets(program, chosen), None
     if call.attributes["reduction"] == "mean":
         counted = program.scratch(dtypes.accumulator(call.dtype))
         counting = "count_targets", counted.spec.dtype
-        program.launch(counting, 1, [counted, chosen], targets, places, threads=LARGEST_TEAM)
+        program.launch(counting, 1, [counted, chosen], targets, places, threads=MAX_GROUP_SIZE)
     program.launch(
         ("loss_backward", call.dtype),
         rows.blocks,
@@ -161,9 +167,9 @@ def rope(program: Program) -> Kernel:
         spacing, gap = (2, 1) if call.attributes["interleaved"] else (1, pairs)
         strides = [(*v.spec.strides[:-1], v.spec.strides[-1] * spacing) for v in (out, x)]
         strides += [table.spec.broadcast_to(shape).strides for table in (cos, sin)]
-        count, packs = pack_walk(shape, strides, pack_of(call.dtype))
+        count, packs = pack_indexer(shape, strides, pack_of(call.dtype))
         instance, gaps = ("rope", call.dtype, cos.spec.dtype), (gap, gap * x.spec.strides[-1])
         program.launch_threads(instance, count, [out, x, cos, sin], *gaps, packs)
-    unturned = (*leading, width - 2 * pairs)
-    program.copy(*(view.part(unturned, 2 * pairs * view.spec.strides[-1]) for view in (x, out)))
+    unrotated = (*leading, width - 2 * pairs)
+    program.copy(*(view.part(unrotated, 2 * pairs * view.spec.strides[-1]) for view in (x, out)))
     return program.finish(out)

@@ -1,6 +1,6 @@
 """argsort, sort and topk."""
 
-from tensorproof.backends.cuda.arguments import ceil_div, divisor, walk
+from tensorproof.backends.cuda.arguments import ceil_div, divisor, strided_indexer
 from tensorproof.backends.cuda.instances import as_number, bits_of, item_of
 from tensorproof.backends.cuda.launch_shapes import THREADS, power_of_two
 from tensorproof.backends.cuda.program import Program, planner
@@ -30,7 +30,7 @@ def sort_rows(
     """Sort along the last axis, and write the first `kept` of each row to the dense outputs."""
     dtype, (*_, length), (*_, step) = x.spec.dtype, x.spec.shape, x.spec.strides
     rows, kept = x.spec.size // length, kept or length
-    starts = walk(loops_over(x.spec.shape[:-1], x.spec))
+    starts = strided_indexer(loops_over(x.spec.shape[:-1], x.spec))
 
     def new_items(per_row: int) -> View:
         return program.scratch(dtypes.uint64, rows, per_row, 2 if dtype.itemsize == 8 else 1)
@@ -46,7 +46,7 @@ def sort_rows(
             selecting, rows * tiles, [source, x], length, step, kept, divisor(tiles), starts
         )
         length, source_type = tiles * kept, item_of(dtype)
-        source_step, source_starts = 1, walk([(rows, (length,))])
+        source_step, source_starts = 1, strided_indexer([(rows, (length,))])
 
     span = min(_SORT_TILE, power_of_two(length))
     per_block, tiles = max(span, 2 * THREADS), ceil_div(length, span)

@@ -1,7 +1,7 @@
 """Products with, and rows of, quantized matrices."""
 
 from tensorproof.backends.cuda import cublas
-from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor, walk
+from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor, strided_indexer
 from tensorproof.backends.cuda.catalog import FEW_QUANTIZED_ROWS
 from tensorproof.backends.cuda.dtype_codes import float_code, integer_code
 from tensorproof.backends.cuda.planners.indexing import checked_indices
@@ -22,8 +22,8 @@ def _operands(program: Program) -> list[View | None]:
     return [program.named.get(name) for name in ("codes", "scales", "biases")]
 
 
-def _coded(program: Program) -> Struct:
-    """The `Coded` of quantized_rows.cu."""
+def _quantized_matrix(program: Program) -> Struct:
+    """The `QuantizedMatrix` of quantized_rows.cu."""
     bits, group = program.call.attributes["bits"], program.call.attributes["group"]
     encoders = integer_code, float_code, float_code
     layouts: list[Struct] = [
@@ -44,9 +44,9 @@ def quantized_select(program: Program) -> Kernel:
         ("quantized_select", call.attributes["accumulator"]),
         out.spec.size // 4,
         [out, index, *_operands(program)],
-        *(_coded(program), float_code(out.spec.dtype), integer_code(chosen.dtype)),
+        *(_quantized_matrix(program), float_code(out.spec.dtype), integer_code(chosen.dtype)),
         *(chosen.size, divisor(depth // 4)),
-        walk(loops_over(chosen.shape, chosen)),
+        strided_indexer(loops_over(chosen.shape, chosen)),
         checks_indices=True,
     )
     return program.finish(out)
@@ -61,7 +61,7 @@ def quantized_matmul(program: Program) -> Kernel | Decline:
     if max(rows, x.spec.shape[-1], out.spec.shape[-1]) > cublas.MAX_SIZE:
         return Decline("cuBLAS's sizes are 32-bit")
     if call.attributes["activation_bits"]:
-        x = _on_levels(program, program.dense(program.converted(x, wide)))
+        x = _fake_quantized(program, program.dense(program.converted(x, wide)))
     if rows <= _MOST_FEW_ROWS and wide is dtypes.float32:
         _stream_codes(program, x, rows, out)
     else:
@@ -70,9 +70,11 @@ def quantized_matmul(program: Program) -> Kernel | Decline:
     return program.finish(out)
 
 
-def _on_levels(program: Program, x: View) -> View:
-    rounded, size, team = program.buffer(x.spec), x.spec.size, program.call.attributes["group"] // 4
-    program.launch_threads(("round_to_levels", x.spec.dtype), size // 4, [rounded, x], size, team)
+def _fake_quantized(program: Program, x: View) -> View:
+    rounded, size = program.buffer(x.spec), x.spec.size
+    instance = "fake_quantize", x.spec.dtype
+    threads_per_group = program.call.attributes["group"] // 4
+    program.launch_threads(instance, size // 4, [rounded, x], size, threads_per_group)
     return rounded
 
 
@@ -104,7 +106,7 @@ def _expand_for_cublas(program: Program, x: View, rows: int, out: View) -> None:
             ("quantized_expand", wide),
             count * depth // 4,
             [weights, *_operands(program)],
-            *(_coded(program), first, count, divisor(depth // 4)),
+            *(_quantized_matrix(program), first, count, divisor(depth // 4)),
         )
         run = program.gpu.blas.gemm(
             transpose_a=False,

@@ -82,10 +82,12 @@ def cumsum(program: Program) -> Kernel:
 
 def _scan(program: Program, x: View, out: View, outer: int, length: int, width: int) -> None:
     dtype = as_number(x.spec.dtype)
-    team = min(THREADS, power_of_two(ceil_div(length, pack_of(dtype)))) if width == 1 else width
-    step = team * pack_of(dtype) if width == 1 else 1
+    group_size = (
+        min(THREADS, power_of_two(ceil_div(length, pack_of(dtype)))) if width == 1 else width
+    )
+    step = group_size * pack_of(dtype) if width == 1 else 1
     steps = ceil_div(length, step)
-    steps_per_part = ceil_div(steps, ceil_div(FILLING_THREADS, outer * team))
+    steps_per_part = ceil_div(steps, ceil_div(FILLING_THREADS, outer * group_size))
     if steps_per_part < steps < 2 * _FEWEST_STEPS_IN_A_PART:
         steps_per_part = steps
     part_length = step * max(steps_per_part, 1 if width == 1 else _FEWEST_STEPS_IN_A_PART)
@@ -93,9 +95,9 @@ def _scan(program: Program, x: View, out: View, outer: int, length: int, width: 
 
     def launch(target: View | None, totals: View | None) -> None:
         instance = "scan_rows" if width == 1 else "scan_columns", dtype
-        across: int | Struct = team if width == 1 else divisor(width)
+        across: int | Struct = group_size if width == 1 else divisor(width)
         sizes = outer, length, part_length, across, divisor(parts)
-        program.launch_threads(instance, outer * parts * team, [target, totals, x], *sizes)
+        program.launch_threads(instance, outer * parts * group_size, [target, totals, x], *sizes)
 
     running = None
     if parts > 1:

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from tensorproof.backends.mlx.arrays import GPU_FLOATS, Array
 from tensorproof.backends.mlx.planners.indexing import checker
-from tensorproof.backends.mlx.table import Recipe, Site, copies_as, planner
+from tensorproof.backends.mlx.table import Lowering, StreamContext, copies_as, planner
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Call, Decline
 from tensorproof.kernels.spec import Spec
@@ -39,7 +39,7 @@ def _marked(q: Array, key: Array, reach: float) -> Array:
 
 
 @planner("attention", GPU_FLOATS)
-def attention(call: Call, site: Site) -> Recipe | Decline:
+def attention(call: Call, context: StreamContext) -> Lowering | Decline:
     specs = dict(zip(call.names, call.operands, strict=True))
     q, k, v = call.operands[:3]
     if 0 in (q.size, k.size, v.size):
@@ -49,14 +49,14 @@ def attention(call: Call, site: Site) -> Recipe | Decline:
 
     queries, keys = q.shape[2], k.shape[2]
     causal, scale = call.attributes["causal"] and queries > 1, call.attributes["scale"]
-    skips_hidden = site.is_gpu and has_decoding_kernel(q, v)
+    skips_hidden = context.is_gpu and has_decoding_kernel(q, v)
     is_plain = len(specs) == 3 and (not causal or queries <= keys)
-    checked = checker(call, site, keys + 1) if "key_length" in specs else None
-    once = site.pending.once
+    checked = checker(call, context, keys + 1) if "key_length" in specs else None
+    once = context.pending.once
     if scale and not 2.0**-60 < abs(scale) < 2.0**60:
         return Decline(f"with a scale of {scale:g}, a score may overflow unseen on the way")
     # Twice what a term of a score can add up to, in base 2 as well.
-    marked = site.fuse(partial(_marked, reach=4 * q.shape[3] * max(abs(scale), 1)))
+    marked = context.fuse(partial(_marked, reach=4 * q.shape[3] * max(abs(scale), 1)))
 
     def limits(key_length: Array) -> tuple[Array, Array, Array]:
         """The visible keys, the live values, and the queries that see any key."""
@@ -96,6 +96,6 @@ def attention(call: Call, site: Site) -> Recipe | Decline:
     copies = copies_as(dtypes.float32, q, k, v)
     if checked is not None and not skips_hidden:
         copies += (v.like(dtype=dtypes.float32),)
-    if not (site.is_gpu and q.shape[3] == v.shape[3] in _DECODING_WIDTHS[:3]):
+    if not (context.is_gpu and q.shape[3] == v.shape[3] in _DECODING_WIDTHS[:3]):
         copies += (q.like((*q.shape[:3], keys), dtypes.float32),)
-    return Recipe(compute, "fast.attention", copies)
+    return Lowering(compute, "fast.attention", copies)

@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from tensorproof.backends.mlx.arrays import GPU_FLOATS, Array
 from tensorproof.backends.mlx.pending import Trace
-from tensorproof.backends.mlx.table import Recipe, Site, planner
+from tensorproof.backends.mlx.table import Lowering, StreamContext, planner
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Call, Decline
 from tensorproof.kernels.op import OPS
@@ -39,17 +39,17 @@ _OF_INTEGERS = ("bits", "split")
 
 @planner(_OF_INTEGERS, dtypes.UNSIGNED, gpu_only=True)
 @planner([op for op in _ATTRIBUTES if op not in _OF_INTEGERS], GPU_FLOATS, gpu_only=True)
-def compiled_body(call: Call, site: Site) -> Recipe | Decline:
-    if not site.is_gpu:
+def compiled_body(call: Call, context: StreamContext) -> Lowering | Decline:
+    if not context.is_gpu:
         return Decline("only the GPU stream compiles")
     body, attributes = OPS[call.op].body, _ATTRIBUTES[call.op](call)
     assert body is not None
 
     def trace(*arrays: Array) -> Array:
         # To whatever watches ops this is one kernel, on the first call as on the others.
-        with site.pending.tracing(Trace({}, (), [], {})):
+        with context.pending.tracing(Trace({}, (), [], {})):
             tensors = map(Tensor, call.operands, arrays)
             result = run_with(interceptor, None, body, *tensors, *attributes)
         return mx.reshape(result._array, call.output.shape)
 
-    return Recipe(site.fuse(trace), f"compile({call.op})")
+    return Lowering(context.fuse(trace), f"compile({call.op})")

@@ -6,7 +6,7 @@ from functools import partial
 import mlx.core as mx
 
 from tensorproof.backends.mlx.arrays import MLX, NARROW_FLOATS, UNSIGNED_OF_SIZE, Array, scalar
-from tensorproof.backends.mlx.table import Recipe, Site, planner
+from tensorproof.backends.mlx.table import Lowering, StreamContext, planner
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Call
 from tensorproof.kernels.dtypes import DType
@@ -54,13 +54,15 @@ def rounding(source: DType, target: DType) -> Callable[[Array], Array]:
 
 
 @planner("cast", dtypes.ALL)
-def cast(call: Call, site: Site) -> Recipe:
+def cast(call: Call, context: StreamContext) -> Lowering:
     source, target = call.dtype, call.output.dtype
     if source.is_float and target.is_integer:
-        return Recipe(site.fuse(partial(_saturated, source=source, target=target)), "saturate")
+        return Lowering(context.fuse(partial(_saturated, source=source, target=target)), "saturate")
     if source.is_integer and source.itemsize >= 4 and target is dtypes.bfloat16:
-        return Recipe(site.fuse(lambda x: _integer_rounded_to_odd(x, source).astype(mx.bfloat16)))
+        return Lowering(
+            context.fuse(lambda x: _integer_rounded_to_odd(x, source).astype(mx.bfloat16))
+        )
     if target in NARROW_FLOATS and source is not dtypes.float64:
         # float32 holds every value that does not overflow the target anyway.
-        return Recipe(lambda x: x.astype(mx.float32).astype(MLX[target]))
-    return Recipe(rounding(source, target))
+        return Lowering(lambda x: x.astype(mx.float32).astype(MLX[target]))
+    return Lowering(rounding(source, target))

@@ -7,7 +7,7 @@ from functools import partial
 import mlx.core as mx
 
 from tensorproof.backends.mlx.arrays import MLX, Array
-from tensorproof.backends.mlx.table import Recipe, Site, planner
+from tensorproof.backends.mlx.table import Lowering, StreamContext, planner
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Call
 from tensorproof.kernels.dtypes import DType
@@ -24,38 +24,40 @@ INEXACT_IF_FUSED = ("remainder", "floor_divide", "pow", "log1p")
 
 
 @planner(_AS_IN_MLX.split(), dtypes.ALL)
-def as_in_mlx(call: Call, site: Site) -> Recipe:
-    return Recipe(getattr(mx, call.op))
+def as_in_mlx(call: Call, context: StreamContext) -> Lowering:
+    return Lowering(getattr(mx, call.op))
 
 
 @planner("bitwise_invert", dtypes.BOOL + dtypes.INTEGERS)
-def invert(call: Call, site: Site) -> Recipe:
-    return Recipe(mx.logical_not if call.dtype is dtypes.bool_ else mx.bitwise_invert)
+def invert(call: Call, context: StreamContext) -> Lowering:
+    return Lowering(mx.logical_not if call.dtype is dtypes.bool_ else mx.bitwise_invert)
 
 
 @planner("isfinite", dtypes.ALL)
-def isfinite(call: Call, site: Site) -> Recipe:
+def isfinite(call: Call, context: StreamContext) -> Lowering:
     if call.dtype.is_float:
-        return Recipe(site.fuse(lambda x: mx.abs(x) < math.inf))
-    return Recipe(lambda x: mx.ones(x.shape, mx.bool_))
+        return Lowering(context.fuse(lambda x: mx.abs(x) < math.inf))
+    return Lowering(lambda x: mx.ones(x.shape, mx.bool_))
 
 
-def _computed_in(wide: DType, call: Call, site: Site, function: Callable[..., Array]) -> Recipe:
+def _computed_in(
+    wide: DType, call: Call, context: StreamContext, function: Callable[..., Array]
+) -> Lowering:
     working, result = MLX[wide], MLX[call.dtype]
 
     def compute(*operands: Array) -> Array:
         return function(*(x.astype(working) for x in operands)).astype(result)
 
-    return Recipe(compute if call.op in INEXACT_IF_FUSED else site.fuse(compute))
+    return Lowering(compute if call.op in INEXACT_IF_FUSED else context.fuse(compute))
 
 
 @planner([*_APPROXIMATED_ON_THE_CPU, "log", "log1p", "sqrt", "rsqrt", "tanh"], dtypes.FLOATS)
-def function(call: Call, site: Site) -> Recipe:
-    widen = site.accurate if call.op in _APPROXIMATED_ON_THE_CPU else dtypes.accumulator
+def function(call: Call, context: StreamContext) -> Lowering:
+    widen = context.accurate if call.op in _APPROXIMATED_ON_THE_CPU else dtypes.accumulator
     wide = widen(call.dtype)
     if wide is call.dtype:
-        return Recipe(getattr(mx, call.op))
-    return _computed_in(wide, call, site, getattr(mx, call.op))
+        return Lowering(getattr(mx, call.op))
+    return _computed_in(wide, call, context, getattr(mx, call.op))
 
 
 def _float_power(base: Array, exponent: Array) -> Array:
@@ -64,20 +66,20 @@ def _float_power(base: Array, exponent: Array) -> Array:
 
 
 @planner("pow", dtypes.FLOATS)
-def float_power(call: Call, site: Site) -> Recipe:
-    return _computed_in(dtypes.accumulator(call.dtype), call, site, _float_power)
+def float_power(call: Call, context: StreamContext) -> Lowering:
+    return _computed_in(dtypes.accumulator(call.dtype), call, context, _float_power)
 
 
 @planner(["sigmoid", "silu", "gelu"], dtypes.FLOATS)
-def activation(call: Call, site: Site) -> Recipe:
+def activation(call: Call, context: StreamContext) -> Lowering:
     wide = dtypes.accumulator(call.dtype)
-    lowest, slope = -dtypes.largest_finite(wide), math.sqrt(8 / math.pi)
+    lowest, linear = -dtypes.largest_finite(wide), math.sqrt(8 / math.pi)
 
     def gate(x: Array) -> Array:
         if call.op == "silu":
             return mx.sigmoid(x)
         if call.attributes["approximate"]:
-            return mx.sigmoid(x * (x * x * (slope * 0.044715) + slope))
+            return mx.sigmoid(x * (x * x * (linear * 0.044715) + linear))
         return mx.erf(x * math.sqrt(0.5)) * 0.5 + 0.5
 
     def gated(x: Array) -> Array:
@@ -85,7 +87,7 @@ def activation(call: Call, site: Site) -> Recipe:
         return mx.maximum(x, lowest) * gate(x)
 
     return _computed_in(
-        wide, call, site, (lambda x: mx.sigmoid(x)) if call.op == "sigmoid" else gated
+        wide, call, context, (lambda x: mx.sigmoid(x)) if call.op == "sigmoid" else gated
     )
 
 
@@ -110,9 +112,9 @@ def _float_floor_divide(a: Array, b: Array) -> Array:
 
 
 @planner(["floor_divide", "remainder"], dtypes.FLOATS)
-def float_division(call: Call, site: Site) -> Recipe:
+def float_division(call: Call, context: StreamContext) -> Lowering:
     divide = _float_remainder if call.op == "remainder" else _float_floor_divide
-    return _computed_in(dtypes.accumulator(call.dtype), call, site, divide)
+    return _computed_in(dtypes.accumulator(call.dtype), call, context, divide)
 
 
 def _integer_division(a: Array, b: Array, *, is_signed: bool, wants_remainder: bool) -> Array:
@@ -125,10 +127,10 @@ def _integer_division(a: Array, b: Array, *, is_signed: bool, wants_remainder: b
 
 
 @planner(["floor_divide", "remainder"], dtypes.INTEGERS)
-def integer_division(call: Call, site: Site) -> Recipe:
+def integer_division(call: Call, context: StreamContext) -> Lowering:
     is_signed, wants_remainder = call.dtype in dtypes.SIGNED, call.op == "remainder"
     divide = partial(_integer_division, is_signed=is_signed, wants_remainder=wants_remainder)
-    return Recipe(site.fuse(divide))
+    return Lowering(context.fuse(divide))
 
 
 def _signed_power(base: Array, exponent: Array) -> Array:
@@ -139,5 +141,5 @@ def _signed_power(base: Array, exponent: Array) -> Array:
 
 
 @planner("pow", dtypes.INTEGERS)
-def integer_power(call: Call, site: Site) -> Recipe:
-    return Recipe(site.fuse(_signed_power) if call.dtype in dtypes.SIGNED else mx.power)
+def integer_power(call: Call, context: StreamContext) -> Lowering:
+    return Lowering(context.fuse(_signed_power) if call.dtype in dtypes.SIGNED else mx.power)

@@ -8,20 +8,20 @@ import mlx.core as mx
 
 from tensorproof.backends.mlx.arrays import MLX, UNSIGNED_OF_SIZE, Array, along, scalar, zeros
 from tensorproof.backends.mlx.pending import out_of_range
-from tensorproof.backends.mlx.table import Recipe, Site, copies_as, planner
+from tensorproof.backends.mlx.table import Lowering, StreamContext, copies_as, planner
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Call
 from tensorproof.kernels.plan import index_user
 
 
-def checker(call: Call, site: Site, size: int) -> Callable[[Array], Array]:
+def checker(call: Call, context: StreamContext, size: int) -> Callable[[Array], Array]:
     """A function from the call's indices to ones that are safe to use on an axis of `size`.
 
     Indices that have their values are judged at once, which costs MLX nothing. Lazy ones are
     clamped, and judged when they have been evaluated.
     """
     assert call.index_dtype is not None
-    pending, unsigned = site.pending, UNSIGNED_OF_SIZE[call.index_dtype.itemsize]
+    pending, unsigned = context.pending, UNSIGNED_OF_SIZE[call.index_dtype.itemsize]
     last = scalar(max(0, min(size, dtypes.integer_range(unsigned).stop) - 1), unsigned)
 
     def checked(index: Array) -> Array:
@@ -37,16 +37,16 @@ def checker(call: Call, site: Site, size: int) -> Callable[[Array], Array]:
 
 
 @planner(["index_select", "take_along_axis"], dtypes.ALL)
-def gather(call: Call, site: Site) -> Recipe:
+def gather(call: Call, context: StreamContext) -> Lowering:
     axis, source = call.attributes["axis"], call.operands[0]
-    checked = checker(call, site, source.shape[axis])
+    checked = checker(call, context, source.shape[axis])
     take = mx.take if call.op == "index_select" else mx.take_along_axis
 
     def compute(x: Array, index: Array) -> Array:
         safe = checked(index)
         return take(x, safe, axis) if source.size and call.output.size else zeros(call.output)
 
-    return Recipe(compute)
+    return Lowering(compute)
 
 
 def _scatter_add(rows: Array, index: Array, values: Array) -> Array:
@@ -72,14 +72,14 @@ def atomics_suffice(dtype: dtypes.DType) -> bool:
 
 
 @planner("index_add", dtypes.NUMERIC)
-def index_add(call: Call, site: Site) -> Recipe:
+def index_add(call: Call, context: StreamContext) -> Lowering:
     axis, (target, indices, addends) = call.attributes["axis"], call.operands
     size = target.shape[axis]
     before, after = target.shape[:axis], target.shape[axis + 1 :]
-    checked = checker(call, site, size)
+    checked = checker(call, context, size)
     wide = dtypes.accumulator(call.dtype) if call.dtype.is_float else call.dtype
-    must_sort = site.is_gpu and not atomics_suffice(wide)
-    add = site.fuse(_sorted_add) if must_sort else _scatter_add
+    must_sort = context.is_gpu and not atomics_suffice(wide)
+    add = context.fuse(_sorted_add) if must_sort else _scatter_add
 
     def as_rows(x: Array, count: int) -> Array:
         blocks = mx.reshape(x.astype(MLX[wide]), (math.prod(before), count, math.prod(after)))
@@ -95,24 +95,24 @@ def index_add(call: Call, site: Site) -> Recipe:
         return total.astype(MLX[call.dtype])
 
     copies = copies_as(wide, target, addends) + (addends.like(dtype=wide),) * must_sort
-    return Recipe(compute, "sorted_add" if must_sort else "scatter_add", copies)
+    return Lowering(compute, "sorted_add" if must_sort else "scatter_add", copies)
 
 
 @planner("write", dtypes.ALL)
-def write(call: Call, site: Site) -> Recipe:
+def write(call: Call, context: StreamContext) -> Lowering:
     """MLX writes in place once nothing else refers to the old array."""
     axis, (target, part, _) = call.attributes["axis"], call.operands
     length = part.shape[axis]
-    checked = checker(call, site, target.shape[axis] - length + 1)
+    checked = checker(call, context, target.shape[axis] - length + 1)
 
     def compute(x: Array, values: Array, at: Array) -> Array:
         safe = checked(at)
         if part.size == 0:
             return x
-        if (position := site.pending.values_of(at)) is None:
+        if (position := context.pending.values_of(at)) is None:
             start = mx.reshape(safe, (1,)).astype(mx.int32)
             # Reading what a bad position must leave alone keeps Metal from writing in place.
-            if not site.pending.is_judged_first(at):
+            if not context.pending.is_judged_first(at):
                 is_inside = start.astype(mx.int64) == at.astype(mx.int64)
                 values = mx.where(is_inside, values, mx.slice(x, start, (axis,), part.shape))
             return mx.slice_update(x, values, start, (axis,))
@@ -123,4 +123,4 @@ def write(call: Call, site: Site) -> Recipe:
         updated[along(axis, slice(first, first + length))] = values
         return updated
 
-    return Recipe(compute)
+    return Lowering(compute)

@@ -5,13 +5,13 @@ from collections.abc import Callable
 import mlx.core as mx
 
 from tensorproof.backends.mlx.arrays import MLX, Array, along
-from tensorproof.backends.mlx.table import Recipe, Site, planner
+from tensorproof.backends.mlx.table import Lowering, StreamContext, planner
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Call
 
 
 @planner(["bitcast", "reshape", "permute", "broadcast_to"], dtypes.ALL)
-def view(call: Call, site: Site) -> Recipe:
+def view(call: Call, context: StreamContext) -> Lowering:
     shape, dtype, axes = call.output.shape, MLX[call.output.dtype], call.attributes.get("axes", ())
     views: dict[str, Callable[[Array], Array]] = {
         "bitcast": lambda x: mx.view(x, dtype),
@@ -19,11 +19,11 @@ def view(call: Call, site: Site) -> Recipe:
         "permute": lambda x: mx.transpose(x, axes),
         "broadcast_to": lambda x: mx.broadcast_to(x, shape),
     }
-    return Recipe(views[call.op], "view")
+    return Lowering(views[call.op], "view")
 
 
 @planner("slice", dtypes.ALL)
-def slice_view(call: Call, site: Site) -> Recipe:
+def slice_view(call: Call, context: StreamContext) -> Lowering:
     axis, step = call.attributes["axis"], call.attributes["step"]
     reach = (call.attributes["length"] - 1) * step
 
@@ -36,21 +36,21 @@ def slice_view(call: Call, site: Site) -> Recipe:
         return mx.contiguous(x[along(axis, slice(start, stop if stop >= 0 else None, step))])
 
     if step > 0:
-        return Recipe(forwards, "view")
-    return Recipe(backwards, "reverse", (call.output.like(),))
+        return Lowering(forwards, "view")
+    return Lowering(backwards, "reverse", (call.output.like(),))
 
 
 @planner("copy", dtypes.ALL)
-def copy(call: Call, site: Site) -> Recipe:
-    return Recipe(mx.contiguous)
+def copy(call: Call, context: StreamContext) -> Lowering:
+    return Lowering(mx.contiguous)
 
 
 @planner("iota", [dtypes.int64])
-def iota(call: Call, site: Site) -> Recipe:
-    return Recipe(lambda: mx.arange(call.output.size, dtype=mx.int64))
+def iota(call: Call, context: StreamContext) -> Lowering:
+    return Lowering(lambda: mx.arange(call.output.size, dtype=mx.int64))
 
 
 @planner("concat", dtypes.ALL)
-def concat(call: Call, site: Site) -> Recipe:
+def concat(call: Call, context: StreamContext) -> Lowering:
     axis = call.attributes["axis"]
-    return Recipe(lambda *parts: mx.concatenate([part for part in parts if part.size], axis))
+    return Lowering(lambda *parts: mx.concatenate([part for part in parts if part.size], axis))

@@ -4,7 +4,7 @@ import mlx.core as mx
 
 from tensorproof.backends.mlx.arrays import MLX, Array, zeros
 from tensorproof.backends.mlx.planners.casts import rounding
-from tensorproof.backends.mlx.table import Recipe, Site, copies_as, planner
+from tensorproof.backends.mlx.table import Lowering, StreamContext, copies_as, planner
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Call
 
@@ -17,22 +17,22 @@ def _has_no_terms(call: Call) -> bool:
 
 
 @planner("matmul", dtypes.FLOATS)
-def float_matmul(call: Call, site: Site) -> Recipe:
+def float_matmul(call: Call, context: StreamContext) -> Lowering:
     if _has_no_terms(call):
-        return Recipe(lambda a, b: zeros(call.output), "empty")
+        return Lowering(lambda a, b: zeros(call.output), "empty")
     (a, b), result, wide = call.operands, call.output.dtype, call.attributes["accumulator"]
     # Metal's kernels accumulate 16-bit floats in float32. On a Mac's CPU stream, BNNS does not say.
-    if a.dtype is b.dtype is result and (site.is_gpu or wide is result):
-        return Recipe(mx.matmul)
+    if a.dtype is b.dtype is result and (context.is_gpu or wide is result):
+        return Lowering(mx.matmul)
     working, rounded = MLX[wide], rounding(wide, result)
-    return Recipe(
+    return Lowering(
         lambda a, b: rounded(mx.matmul(a.astype(working), b.astype(working))),
         copies=copies_as(wide, a, b),
     )
 
 
 @planner("matmul", dtypes.INTEGERS)
-def integer_matmul(call: Call, site: Site) -> Recipe:
+def integer_matmul(call: Call, context: StreamContext) -> Lowering:
     output, inner = call.output, call.operands[0].shape[-1]
     span = max(1, _PRODUCTS_AT_ONCE // output.size)
 
@@ -49,4 +49,4 @@ def integer_matmul(call: Call, site: Site) -> Recipe:
         return total
 
     products = output.like((min(span, inner), *output.shape))
-    return Recipe(compute, "multiply_and_sum", (products,))
+    return Lowering(compute, "multiply_and_sum", (products,))

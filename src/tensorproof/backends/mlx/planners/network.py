@@ -5,7 +5,7 @@ import math
 import mlx.core as mx
 
 from tensorproof.backends.mlx.arrays import GPU_FLOATS, MLX, Array, scalar
-from tensorproof.backends.mlx.table import Recipe, Site, copies_as, planner
+from tensorproof.backends.mlx.table import Lowering, StreamContext, copies_as, planner
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Call, Decline
 
@@ -14,21 +14,21 @@ _ORDINARY_EPS = (2.0**-80, 2.0**80)
 
 
 @planner("softmax", dtypes.FLOATS)
-def softmax(call: Call, site: Site) -> Recipe:
+def softmax(call: Call, context: StreamContext) -> Lowering:
     (x,), axis = call.operands, call.attributes["axis"]
     # Metal's kernel widens 16-bit floats in its registers, but serves only the last axis.
-    wide = call.dtype if site.is_gpu and axis == x.ndim - 1 else site.accurate(call.dtype)
+    wide = call.dtype if context.is_gpu and axis == x.ndim - 1 else context.accurate(call.dtype)
 
     def compute(x: Array) -> Array:
         weights = mx.softmax(x.astype(MLX[wide]), axis, precise=wide is not dtypes.float64)
         is_hidden = mx.max(x, axis, keepdims=True) == -math.inf
         return mx.where(is_hidden, 0, weights.astype(x.dtype))
 
-    return Recipe(compute, copies=copies_as(wide, x))
+    return Lowering(compute, copies=copies_as(wide, x))
 
 
 @planner(["layer_norm", "rms_norm"], GPU_FLOATS)
-def norm(call: Call, site: Site) -> Recipe | Decline:
+def norm(call: Call, context: StreamContext) -> Lowering | Decline:
     """In float32 or wider: on 16-bit floats, MLX rounds before it applies the weight."""
     eps, length = call.attributes["eps"], call.output.shape[-1]
     if not _ORDINARY_EPS[0] <= eps <= _ORDINARY_EPS[1]:
@@ -38,7 +38,7 @@ def norm(call: Call, site: Site) -> Recipe | Decline:
     positions = [call.names.index(name) if name in call.names else None for name in names]
     limit = math.sqrt(dtypes.largest_finite(dtypes.float32) / (2 * length))
 
-    @site.fuse
+    @context.fuse
     def marked(x: Array) -> Array:
         """The fused kernel turns a row whose squares overflow into zeros. NaN spreads over it."""
         wide = x.astype(mx.float32)
@@ -63,9 +63,9 @@ def norm(call: Call, site: Site) -> Recipe | Decline:
 
     def compute(*operands: Array) -> Array:
         given = (None if at is None else operands[at].astype(mx.float32) for at in positions)
-        normalise = fused if site.is_gpu else in_float64
+        normalise = fused if context.is_gpu else in_float64
         return normalise(operands[0], *given).astype(operands[0].dtype)
 
     x, *parameters = call.operands
-    copies = (x.like(dtype=site.accurate(x.dtype)), *copies_as(dtypes.float32, *parameters))
-    return Recipe(compute, f"fast.{call.op}" if site.is_gpu else "", copies)
+    copies = (x.like(dtype=context.accurate(x.dtype)), *copies_as(dtypes.float32, *parameters))
+    return Lowering(compute, f"fast.{call.op}" if context.is_gpu else "", copies)

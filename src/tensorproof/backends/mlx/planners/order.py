@@ -14,13 +14,15 @@ from tensorproof.backends.mlx.arrays import (
     count_along,
     scalar,
 )
-from tensorproof.backends.mlx.table import Recipe, Site, planner
+from tensorproof.backends.mlx.table import Lowering, StreamContext, planner
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Call
 from tensorproof.kernels.dtypes import DType
 
 
-def _keys(dtype: DType, site: Site, *, reverse: bool, nan_last: bool) -> Callable[[Array], Array]:
+def _keys(
+    dtype: DType, context: StreamContext, *, reverse: bool, nan_last: bool
+) -> Callable[[Array], Array]:
     """Integers in the order of the values, or its reverse. -0 ties with 0, and NaN with NaN."""
     if dtype is dtypes.bool_:
         # Metal has no sort for bool.
@@ -32,7 +34,7 @@ def _keys(dtype: DType, site: Site, *, reverse: bool, nan_last: bool) -> Callabl
     greatest = dtypes.integer_range(signed).stop - 1
     infinity = int(np.array(np.inf, dtype.numpy).view(signed.numpy))
 
-    @site.fuse
+    @context.fuse
     def from_bits(bits: Array) -> Array:
         magnitude = bits & scalar(greatest, signed)
         key = mx.where(bits >= 0 if reverse else bits < 0, -magnitude, magnitude)
@@ -43,9 +45,9 @@ def _keys(dtype: DType, site: Site, *, reverse: bool, nan_last: bool) -> Callabl
 
 
 @planner(["argsort", "sort", "topk"], dtypes.ALL)
-def sort(call: Call, site: Site) -> Recipe:
+def sort(call: Call, context: StreamContext) -> Lowering:
     axis, descending = call.attributes["axis"], call.attributes.get("descending", True)
-    keys = _keys(call.dtype, site, reverse=descending, nan_last=not descending)
+    keys = _keys(call.dtype, context, reverse=descending, nan_last=not descending)
     wanted = along(axis, slice(call.output.shape[axis]))
 
     def compute(x: Array) -> Array | tuple[Array, Array]:
@@ -56,13 +58,13 @@ def sort(call: Call, site: Site) -> Recipe:
         return values if call.op == "sort" else (values, order.astype(mx.int64))
 
     (x,) = call.operands
-    return Recipe(compute, "argsort", (x.like(dtype=dtypes.uint32),))
+    return Lowering(compute, "argsort", (x.like(dtype=dtypes.uint32),))
 
 
 @planner(["argmax", "argmin"], dtypes.ALL)
-def extreme_position(call: Call, site: Site) -> Recipe:
+def extreme_position(call: Call, context: StreamContext) -> Lowering:
     (x,), axes = call.operands, call.attributes["axes"]
-    keys = _keys(call.dtype, site, reverse=call.op == "argmin", nan_last=True)
+    keys = _keys(call.dtype, context, reverse=call.op == "argmin", nan_last=True)
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     rows = addressable((*(x.shape[axis] for axis in kept), count_along(x, axes)), call.op)
 
@@ -70,4 +72,4 @@ def extreme_position(call: Call, site: Site) -> Recipe:
         positions = mx.argmax(mx.reshape(mx.transpose(keys(x), (*kept, *axes)), rows), -1)
         return mx.reshape(positions.astype(mx.int64), call.output.shape)
 
-    return Recipe(compute, "argmax")
+    return Lowering(compute, "argmax")

@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from tensorproof.backends.mlx.arrays import MLX, Array, count_along
-from tensorproof.backends.mlx.table import Recipe, Site, planner
+from tensorproof.backends.mlx.table import Lowering, StreamContext, planner
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Call
 
@@ -33,12 +33,12 @@ def _split(rows: Array, exponent: Array) -> tuple[Array, Array]:
 
 
 @planner("prod", dtypes.FLOATS)
-def float_product(call: Call, site: Site) -> Recipe:
+def float_product(call: Call, context: StreamContext) -> Lowering:
     (spec,), axes, output = call.operands, call.attributes["axes"], call.output
     count, wide = count_along(spec, axes), dtypes.accumulator(spec.dtype)
     order = [*(axis for axis in range(spec.ndim) if axis not in axes), *axes]
     if count == 0:
-        return Recipe(lambda x: mx.ones(output.shape, x.dtype))
+        return Lowering(lambda x: mx.ones(output.shape, x.dtype))
 
     def compute(x: Array) -> Array:
         rows = mx.reshape(mx.transpose(x, order), (output.size, count)).astype(MLX[wide])
@@ -53,4 +53,4 @@ def float_product(call: Call, site: Site) -> Recipe:
         rows, _ = _times_power_of_two(rows, exponent - taken)
         return mx.reshape(rows.astype(x.dtype), output.shape)
 
-    return Recipe(compute, copies=(spec.like(dtype=wide),))
+    return Lowering(compute, copies=(spec.like(dtype=wide),))

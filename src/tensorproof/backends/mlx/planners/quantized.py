@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from tensorproof.backends.mlx.arrays import GPU_FLOATS, MLX, Array
 from tensorproof.backends.mlx.planners.indexing import checker
-from tensorproof.backends.mlx.table import Recipe, Site, copies_as, planner
+from tensorproof.backends.mlx.table import Lowering, StreamContext, copies_as, planner
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Call, Decline
 
@@ -38,7 +38,7 @@ def _factors(bits: int, passes: int, scales: Array, *biases: Array) -> _Factors:
     return _kept[key]
 
 
-def _on_int8_levels(x: Array, group: int) -> Array:
+def _fake_quantized(x: Array, group: int) -> Array:
     grouped = mx.reshape(x, (-1, group))
     step = mx.max(mx.abs(grouped), -1, keepdims=True) / 127
     levels = mx.round(grouped / mx.where(step == 0, 1, step))
@@ -46,7 +46,7 @@ def _on_int8_levels(x: Array, group: int) -> Array:
 
 
 @planner("quantized_matmul", GPU_FLOATS)
-def quantized_matmul(call: Call, site: Site) -> Recipe | Decline:
+def quantized_matmul(call: Call, context: StreamContext) -> Lowering | Decline:
     """Groups of 16 take two products, each with zeros in place of half of every 32 elements."""
     x, bits, group = call.operands[0], call.attributes["bits"], call.attributes["group"]
     if call.attributes["accumulator"] is dtypes.float64:
@@ -55,7 +55,7 @@ def quantized_matmul(call: Call, site: Site) -> Recipe | Decline:
         return _RAGGED
     depth, passes = x.shape[-1], max(_SMALLEST_GROUP // group, 1)
     multiply = partial(mx.quantized_matmul, group_size=group * passes, bits=bits)
-    rounded = site.fuse(partial(_on_int8_levels, group=group))
+    rounded = context.fuse(partial(_fake_quantized, group=group))
 
     def compute(x: Array, codes: Array, *per_group: Array) -> Array:
         rows = mx.reshape(x.astype(mx.float32), (-1, depth))
@@ -70,7 +70,7 @@ def quantized_matmul(call: Call, site: Site) -> Recipe | Decline:
             total = multiply(even, codes, *factors[0]) + multiply(odd, codes, *factors[1])
         return mx.reshape(total.astype(MLX[call.output.dtype]), call.output.shape)
 
-    return Recipe(compute, copies=copies_as(dtypes.float32, x, *call.operands[2:]))
+    return Lowering(compute, copies=copies_as(dtypes.float32, x, *call.operands[2:]))
 
 
 def _products_are_exact(scales: dtypes.DType) -> bool:
@@ -79,7 +79,7 @@ def _products_are_exact(scales: dtypes.DType) -> bool:
 
 
 @planner("quantized_select", GPU_FLOATS)
-def quantized_select(call: Call, site: Site) -> Recipe | Decline:
+def quantized_select(call: Call, context: StreamContext) -> Lowering | Decline:
     codes, bits, group = call.operands[1], call.attributes["bits"], call.attributes["group"]
     if call.attributes["accumulator"] is dtypes.float64:
         return _IN_FLOAT64
@@ -89,7 +89,7 @@ def quantized_select(call: Call, site: Site) -> Recipe | Decline:
         return _RAGGED
     if "biases" in call.names and not _products_are_exact(call.dtype):
         return Decline("Metal may not round a product of these scales before it adds the bias")
-    checked = checker(call, site, codes.shape[0])
+    checked = checker(call, context, codes.shape[0])
     expand = partial(mx.dequantize, group_size=max(group, _SMALLEST_GROUP), bits=bits)
 
     def compute(index: Array, codes: Array, *per_group: Array) -> Array:
@@ -105,4 +105,4 @@ def quantized_select(call: Call, site: Site) -> Recipe | Decline:
             weights = mx.reshape(levels, (*scales.shape, group)) * scales[..., None]
         return mx.reshape(weights.astype(MLX[call.output.dtype]), call.output.shape)
 
-    return Recipe(compute, "dequantize")
+    return Lowering(compute, "dequantize")

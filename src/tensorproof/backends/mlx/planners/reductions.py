@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from tensorproof.backends.mlx.arrays import MLX, Array, count_along
-from tensorproof.backends.mlx.table import Recipe, Site, copies_as, planner
+from tensorproof.backends.mlx.table import Lowering, StreamContext, copies_as, planner
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Call
 from tensorproof.kernels.dtypes import DType
@@ -12,9 +12,9 @@ from tensorproof.kernels.dtypes import DType
 LONGEST_PLAIN_SUM = 4096
 
 
-def total_in(dtype: DType, count: int, site: Site) -> DType:
+def total_in(dtype: DType, count: int, context: StreamContext) -> DType:
     is_long = dtype.is_float and count > LONGEST_PLAIN_SUM
-    return site.accurate(dtype) if is_long else dtypes.accumulator(dtype)
+    return context.accurate(dtype) if is_long else dtypes.accumulator(dtype)
 
 
 def _fits_32_bits(dtype: DType, count: int) -> bool:
@@ -25,11 +25,11 @@ def _fits_32_bits(dtype: DType, count: int) -> bool:
 @planner("sum", dtypes.ALL)
 @planner("prod", dtypes.BOOL + dtypes.INTEGERS)
 @planner("mean", dtypes.FLOATS)
-def total(call: Call, site: Site) -> Recipe:
+def total(call: Call, context: StreamContext) -> Lowering:
     (x,), axes, output = call.operands, call.attributes["axes"], call.output
     count = count_along(x, axes)
     is_exact = call.op == "sum" and _fits_32_bits(x.dtype, count)
-    wide = x.dtype if is_exact else total_in(x.dtype, count, site)
+    wide = x.dtype if is_exact else total_in(x.dtype, count, context)
     reduce = mx.prod if call.op == "prod" else mx.sum
 
     def compute(x: Array) -> Array:
@@ -38,19 +38,19 @@ def total(call: Call, site: Site) -> Recipe:
             result = result / float(count)
         return mx.reshape(result.astype(MLX[output.dtype]), output.shape)
 
-    return Recipe(compute, copies=copies_as(wide, x))
+    return Lowering(compute, copies=copies_as(wide, x))
 
 
 @planner("cumsum", dtypes.ALL)
-def cumsum(call: Call, site: Site) -> Recipe:
+def cumsum(call: Call, context: StreamContext) -> Lowering:
     (x,), axis, dtype = call.operands, call.attributes["axis"], MLX[call.output.dtype]
-    wide = total_in(x.dtype, x.shape[axis], site)
-    return Recipe(
+    wide = total_in(x.dtype, x.shape[axis], context)
+    return Lowering(
         lambda x: mx.cumsum(x.astype(MLX[wide]), axis).astype(dtype), copies=copies_as(wide, x)
     )
 
 
 @planner(["max", "min", "any", "all"], dtypes.ALL)
-def selection(call: Call, site: Site) -> Recipe:
+def selection(call: Call, context: StreamContext) -> Lowering:
     reduce, axes, shape = getattr(mx, call.op), call.attributes["axes"], call.output.shape
-    return Recipe(lambda x: mx.reshape(reduce(x, axes), shape))
+    return Lowering(lambda x: mx.reshape(reduce(x, axes), shape))

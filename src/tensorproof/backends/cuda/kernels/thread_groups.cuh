@@ -1,8 +1,8 @@
-// Threads that pool their values. Every thread of the block must take part, and the order of the
+// Reductions over groups of threads. Every thread of the block must take part, and the order of the
 // merges depends on the launch alone, so results repeat bit for bit.
 #pragma once
 
-#include "walks.cuh"
+#include "strided_indexing.cuh"
 
 namespace tp {
 
@@ -22,7 +22,7 @@ TP_DEVICE S shuffled(S value, Shuffle shuffle) {
 // Among lanes whose numbers differ only in the bits from `first` up to, but without, `last`.
 // `merge` must commute, so that they all get the same answer.
 template <class S, class Merge>
-TP_DEVICE S merge_lanes(S value, int first, int last, Merge merge) {
+TP_DEVICE S reduce_lanes(S value, int first, int last, Merge merge) {
   for (int distance = first; distance < last; distance *= 2) {
     value = merge(value, shuffled(value, [&](uint32 word) {
                     return __shfl_xor_sync(kWholeWarp, word, distance);
@@ -31,24 +31,25 @@ TP_DEVICE S merge_lanes(S value, int first, int last, Merge merge) {
   return value;
 }
 
-// Within each team: a run of `size` threads, which is a power of two.
+// Within each thread group: a run of `size` threads, which is a power of two.
 template <class S, class Merge>
-TP_DEVICE S merge_team(S value, int size, Merge merge) {
-  value = merge_lanes(value, 1, lesser(size, kWarp), merge);
+TP_DEVICE S reduce_group(S value, int size, Merge merge) {
+  value = reduce_lanes(value, 1, lesser(size, kWarp), merge);
   if (size <= kWarp) return value;
   __shared__ S of_warp[kWarp];
   const int warp = threadIdx.x / kWarp, warps = size / kWarp;
   __syncthreads();  // an earlier call may still be reading
   if (threadIdx.x % kWarp == 0) of_warp[warp] = value;
   __syncthreads();
-  return merge_lanes(of_warp[(warp & -warps) + (threadIdx.x & (warps - 1))], 1, warps, merge);
+  return reduce_lanes(of_warp[(warp & -warps) + (threadIdx.x & (warps - 1))], 1, warps, merge);
 }
 
-// Across the block's teams of `size` threads, at most a warp, among those of the same place.
+// Across the block's thread groups of `size` threads, at most a warp, among those of the same
+// place.
 template <class S, class Merge>
-TP_DEVICE S merge_across_teams(S value, int size, Merge merge) {
+TP_DEVICE S reduce_across_groups(S value, int size, Merge merge) {
   __shared__ S of_thread[kThreads];
-  value = merge_lanes(value, size, kWarp, merge);
+  value = reduce_lanes(value, size, kWarp, merge);
   __syncthreads();  // an earlier call may still be reading
   of_thread[threadIdx.x] = value;
   __syncthreads();

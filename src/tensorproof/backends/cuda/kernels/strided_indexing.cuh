@@ -26,7 +26,7 @@ struct Divisor {
   int64 shift;
 
   // Leaves the quotient in `n`, and returns the remainder.
-  TP_DEVICE int64 peel(int64& n) const {
+  TP_DEVICE int64 divmod(int64& n) const {
     const int64 whole = n;
     n = (__umul64hi(n, multiplier) + n) >> int(shift);
     return whole - n * value;
@@ -40,7 +40,7 @@ struct Offsets {
 
 // Nested loops over N operands, innermost first.
 template <int N>
-struct Walk {
+struct StridedIndexer {
   int64 rank;
   struct {
     Divisor length;
@@ -51,7 +51,7 @@ struct Walk {
     Offsets<N> offsets{};
 #pragma unroll 1
     for (int axis = 0; axis < int(rank); ++axis) {
-      const int64 position = loops[axis].length.peel(n);
+      const int64 position = loops[axis].length.divmod(n);
 #pragma unroll
       for (int i = 0; i < N; ++i) offsets.of[i] += position * loops[axis].steps[i];
     }
@@ -61,18 +61,18 @@ struct Walk {
 
 // Rows of N operands, cut into packs, with a thread for each pack.
 template <int N>
-struct PackWalk {
+struct PackIndexer {
   int64 packs, width;
   Divisor packs_per_row;
   int64 steps[N];
-  Walk<N> rows;
+  StridedIndexer<N> rows;
 
   // No place is live for a thread past the end.
   template <int V>
-  TP_DEVICE Live place(Offsets<N>& offsets) const {
+  TP_DEVICE PackMask place(Offsets<N>& offsets) const {
     int64 n = thread_number();
     if (n >= packs) return 0;
-    const int64 column = packs_per_row.peel(n) * V;
+    const int64 column = packs_per_row.divmod(n) * V;
     offsets = rows.at(n);
 #pragma unroll
     for (int i = 0; i < N; ++i) offsets.of[i] += column * steps[i];
