@@ -132,7 +132,7 @@ def test_a_half_finished_back_end_is_told_what_it_lacks(installed, tmp_path):
     assert {c["op"]: c["status"] for c in report["cells"]} == {"exp": "pass", "gelu": "missing"}
     floats = ["float16", "bfloat16", "float32", "float64"]
     assert report["lacks"] == {"tanh": floats, "erf": floats, "matmul": ["uint8", "bfloat16"]}
-    lines = "half still lacks kernels for 3 ops:\n  tanh, erf in f16 bf16 f32 f64\n  matmul in u8"
+    lines = "half still lacks kernels for 3 ops:\n  erf, tanh in f16 bf16 f32 f64\n  matmul in u8"
     assert lines in finished.stdout
 
 
