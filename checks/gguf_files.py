@@ -28,7 +28,7 @@ from tensorproof.models import Model, load
 from tensorproof.models.formats.source import open_source
 from tensorproof.models.formats.tokenizer_files import copy_companions
 from tensorproof.models.loading import open_checkpoint
-from tensorproof.nn.quantizer import dequantize
+from tensorproof.models.weights import dequantize
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KINDS = ("F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q4_K_M", "Q6_K")

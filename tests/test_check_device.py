@@ -18,7 +18,7 @@ from tensorproof.bench.summary import cuda_goals
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.models import weights
 from tensorproof.models.config import Config
-from tensorproof.nn.quantizer import dequantize
+from tensorproof.models.weights import dequantize
 
 CHECKS = Path(__file__).parents[1] / "checks"
 BANNER = "========= COMPUTE-SANITIZER\n"

@@ -18,15 +18,18 @@ import importlib as _importlib  # noqa: E402
 from tensorproof import backends as backends  # noqa: E402
 from tensorproof import kernels as _kernels  # noqa: E402
 from tensorproof.kernels import *  # noqa: E402, F403
+from tensorproof.serialization.trees import load, save  # noqa: E402
 
 __version__ = "0.1.0"
-__all__ = _kernels.__all__
+__all__ = ["load", "save"]
+__all__ += _kernels.__all__
 
 _sys.modules[f"{__name__}.random"] = _kernels.random
+_sys.modules[f"{__name__}.tree"] = _kernels.tree
 
 
 def __getattr__(name: str) -> object:
-    """`tensorproof.models` and `tensorproof.conformance` load when first used."""
-    if name in ("models", "conformance"):
+    """The subpackages load when they are first used."""
+    if name in ("nn", "optim", "models", "conformance"):
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

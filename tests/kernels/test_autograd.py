@@ -100,7 +100,7 @@ def holds_itself():
         (tp.sum, False, {"ids": [tp.arange(3)]}, TypeError, r"\['ids'\]\[0\].*only floats"),
         (tp.sum, False, Pair(floats(1), 0.5), TypeError, r"\.right"),
         (tp.sum, False, np.ones(3), TypeError, "ndarray"),
-        (tp.sum, False, [tp.Variable(floats(1))], TypeError, r"\.value"),
+        (tp.sum, False, [tp.Variable(tp.arange(2))], TypeError, "only floats"),
         (tp.sum, False, holds_itself(), ValueError, "holds itself"),
         (tp.exp, False, floats(1, 2), ValueError, "reduce it"),
         (tp.argmax, False, floats(1, 2), TypeError, "0-d float"),

@@ -276,7 +276,7 @@ def test_planned_buffers_overlap_only_when_their_lives_do_not(seed):
     chooser = random.Random(seed)
     firsts = [chooser.randrange(60) for _ in range(80)]
     lives = [
-        placement.Life(at, at + chooser.randrange(4), chooser.randint(1, 999)) for at in firsts
+        placement.LiveRange(at, at + chooser.randrange(4), chooser.randint(1, 999)) for at in firsts
     ]
     offsets, total = placement.pack(enumerate(lives), 64)
     for i, a in enumerate(lives):

@@ -184,7 +184,7 @@ def test_errors_name_the_op_and_the_cause(call, error, message):
     ],
 )
 def test_a_tensor_too_large_for_memory_is_refused_in_one_line(make, device):
-    with pytest.raises(MemoryError, match=r"^\w+: [^\n]*memory[^\n]*$"):
+    with pytest.raises(MemoryError, match=r"^\S+: [^\n]*memory[^\n]*$"):
         make(device)
 
 

@@ -67,7 +67,7 @@ def test_python_numbers_are_kept_exactly_or_rounded_once():
         ([1e6], "f16", TypeError, "does not fit float16"),
         ([2**63], None, TypeError, "does not fit int64"),
         ([10**400], "f64", TypeError, "does not fit float64"),
-        ([[1], [2, 3]], None, ValueError, "shape"),
+        ([[1], [2, 3]], None, ValueError, r"one length, but \[0\] is 1 long and \[1\] is 2 long"),
         ("text", None, TypeError, "real numbers"),
         ([1j], None, TypeError, "real numbers"),
         (None, None, TypeError, "NoneType"),

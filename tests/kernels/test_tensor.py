@@ -133,8 +133,6 @@ def test_a_numpy_array_is_no_operand():
         tp.ones(2) == [1, 1]  # noqa: B015
     with pytest.raises(TypeError, match=r"got torch\.Tensor"):
         tp.ones(2) == torch.ones(2)  # noqa: B015
-    with pytest.raises(TypeError, match=r"read its \.value"):
-        tp.ones(2) + tp.Variable(tp.ones(2))
 
 
 def test_python_protocols():

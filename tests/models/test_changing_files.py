@@ -20,12 +20,12 @@ from tensorproof import kernels as tp
 from tensorproof.models import load
 from tensorproof.models.config import parameter_shapes
 from tensorproof.models.families import FAMILIES
-from tensorproof.models.formats import shards as tensor_files
 from tensorproof.models.formats.microgpt import read_config, write_microgpt
 from tensorproof.models.loading import open_checkpoint
 from tensorproof.models.lora.config import AdapterConfig
 from tensorproof.models.quantization.conversion import write_folder
 from tensorproof.models.settings import Settings
+from tensorproof.serialization import reader
 from tensorproof.serialization.pinned import PinnedFile
 
 IDS = [[1, 2, 0]]
@@ -120,9 +120,9 @@ def test_a_conversion_reads_one_version(originals, tmp_path):
 
 
 def test_shards_that_are_replaced_as_they_are_opened_are_not_mixed(originals, tmp_path):
-    model, parse = Model("shards", originals, tmp_path), tensor_files._parse
+    model, parse = Model("shards", originals, tmp_path), reader._parse
     with (
-        mock.patch.object(tensor_files, "_parse", lambda file: model.renew() or parse(file)),
+        mock.patch.object(reader, "_parse", lambda file: model.renew() or parse(file)),
         pytest.raises(OSError, match=r"00001-of.* changed while"),
     ):
         model.logits()
@@ -130,10 +130,10 @@ def test_shards_that_are_replaced_as_they_are_opened_are_not_mixed(originals, tm
 
 def test_a_config_may_be_saved_again_but_not_changed(tiny, folder):
     def load_with(**changes):
-        config, parse = folder / "config.json", tensor_files._parse
+        config, parse = folder / "config.json", reader._parse
         save = lambda file: edit_json(config, **changes) or parse(file)  # noqa: E731
         edit_json(config)
-        with mock.patch.object(tensor_files, "_parse", save):
+        with mock.patch.object(reader, "_parse", save):
             return load(folder)(IDS).numpy()
 
     np.testing.assert_array_equal(load_with(), load(tiny)(IDS).numpy())
@@ -232,8 +232,8 @@ def test_a_damaged_header_is_refused_just_where_the_library_refuses_it(tmp_path)
         except Exception:
             theirs = None
         try:
-            stored = tensor_files.tensors_in(path)
-            is_known = all(t.dtype_code in tensor_files.DTYPES for t in stored)
+            stored = reader.tensors_in(path)
+            is_known = all(t.dtype_code in reader.DTYPES for t in stored)
             ours = {t.name: (t.shape, t.rows(0, t.shape[0]).tobytes()) for t in stored if is_known}
         except ValueError:
             ours = None

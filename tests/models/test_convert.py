@@ -13,13 +13,12 @@ from safetensors.numpy import load_file
 from tensorproof import kernels as tp
 from tensorproof.cli.main import main
 from tensorproof.models import load
-from tensorproof.models.formats import shards as tensor_files
 from tensorproof.models.loading import open_checkpoint
 from tensorproof.models.quantization import conversion
 from tensorproof.models.quantization.conversion import write_folder
 from tensorproof.models.quantization.importance import measure_importance
-from tensorproof.models.weights import Quantized
-from tensorproof.nn.quantizer import dequantize
+from tensorproof.models.weights import Quantized, dequantize
+from tensorproof.serialization import reader
 
 IDS = [list(range(3, 250, 7))]
 
@@ -106,7 +105,7 @@ def test_the_command_keeps_the_tokenizer_and_template(llama, four_bits, command,
 def test_a_quantized_folder_goes_back_to_floats_that_transformers_runs(
     four_bits, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(tensor_files, "CHUNK_ELEMENTS", 100)
+    monkeypatch.setattr(reader, "CHUNK_ELEMENTS", 100)
     floats = converted(four_bits, tmp_path / "floats", dtype=tp.float32)
     expected = reference_logits(reference_model(floats), IDS)
     np.testing.assert_allclose(load(four_bits)(IDS).numpy(), expected, atol=2e-4)

@@ -20,7 +20,8 @@ from tensorproof import kernels as tp
 from tensorproof.models import cache, load
 from tensorproof.models.generation import decoder
 from tensorproof.models.generation.decoder import Decoder
-from tensorproof.serialization.writer import Entry, stored_tensors, write_safetensors
+from tensorproof.models.saving import stored_tensors
+from tensorproof.serialization.writer import Entry, write_safetensors
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=(2, 70))
 # transformers computes its norms and angles in float32 even in a float64 model.

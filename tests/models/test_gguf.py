@@ -11,8 +11,7 @@ from tensorproof.models import load
 from tensorproof.models.formats.gguf import checkpoint as gguf_file
 from tensorproof.models.formats.gguf.header import read_header
 from tensorproof.models.loading import open_checkpoint
-from tensorproof.models.weights import Quantized, parts_of
-from tensorproof.nn.quantizer import dequantize
+from tensorproof.models.weights import Quantized, dequantize, parts_of
 from tensorproof.serialization.pinned import PinnedFile
 
 IDS = [[5, 17, 299, 0, 42, 7]]

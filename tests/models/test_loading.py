@@ -8,7 +8,7 @@ import pytest
 from models.checkpoints import byte_tokenizer, edit_json, edit_tensors, make_checkpoint
 
 from tensorproof.models import load
-from tensorproof.models.formats import shards as tensor_files
+from tensorproof.serialization import reader
 
 IDS = [[5, 250, 17, 99, 0, 256]]
 TOKENS = "transformer.wte.weight"
@@ -54,7 +54,7 @@ def test_shards_load_the_same(tiny, tmp_path):
 
 def test_reading_in_many_chunks_loads_the_same(tiny, monkeypatch):
     whole = logits(tiny)
-    monkeypatch.setattr(tensor_files, "CHUNK_ELEMENTS", 500)
+    monkeypatch.setattr(reader, "CHUNK_ELEMENTS", 500)
     np.testing.assert_array_equal(logits(tiny), whole)
 
 

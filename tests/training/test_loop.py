@@ -13,11 +13,11 @@ from training.tiny_runs import (
 )
 
 from tensorproof import kernels as tp
-from tensorproof.models.formats.shards import metadata_of
 from tensorproof.models.training.data import Corpus
 from tensorproof.models.training.loop import Run
 from tensorproof.models.training.store import CHECKPOINT_FILE, LOG_FILE, Store
 from tensorproof.models.training.trainer import DivergedError
+from tensorproof.serialization.reader import metadata_of
 
 # Most of a run's time goes to recording the update of each tensor, so this has few.
 FEW_TENSORS = replace(CONFIG, layers=1, biases=frozenset())

@@ -13,11 +13,11 @@ from training.tiny_runs import (
 
 from tensorproof import kernels as tp
 from tensorproof.models.families import FAMILIES
+from tensorproof.models.saving import stored_tensors
 from tensorproof.models.training.data import IGNORED, Batch
 from tensorproof.models.training.hyperparameters import Recipe
 from tensorproof.models.training.initial import new_gpt
 from tensorproof.models.training.trainer import FIRST_LOSS_SCALE, DivergedError, Trainer
-from tensorproof.serialization.writer import stored_tensors
 
 
 def as_transformers_has_them(trainer):

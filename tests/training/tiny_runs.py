@@ -8,11 +8,11 @@ from safetensors.numpy import load_file, save_file
 
 from tensorproof import kernels as tp
 from tensorproof.models.config import Config
-from tensorproof.models.formats.shards import metadata_of
 from tensorproof.models.training.data import Corpus
 from tensorproof.models.training.hyperparameters import Recipe
 from tensorproof.models.training.initial import new_gpt
 from tensorproof.models.training.trainer import Trainer
+from tensorproof.serialization.reader import metadata_of
 
 CONFIG = Config(vocab_size=11, context=8, width=16, layers=2, heads=2, mlp_width=32)
 CORPUS = Corpus.of_text((np.arange(600) ** 2 % 11).astype(np.uint8), CONFIG.context, 0.1)

@@ -19,7 +19,7 @@ from tensorproof.models.formats.folder import FolderCheckpoint
 from tensorproof.models.formats.gguf.config import ARCHITECTURES
 from tensorproof.models.formats.source import Name
 from tensorproof.models.loading import open_checkpoint
-from tensorproof.nn.quantizer import dequantize
+from tensorproof.models.weights import dequantize
 
 FLOAT_TYPES = {"F32": tp.float32, "F16": tp.float16, "BF16": tp.bfloat16}
 

@@ -1,10 +1,13 @@
 """The abstract op set: dtypes, tensors, ops and their dispatch. It knows no back end."""
 
-from tensorproof.kernels import interchange, operators, random, subscript
-from tensorproof.kernels.autograd.transforms import stop_gradient, value_and_grad
+from tensorproof.kernels import interchange, operators, random, subscript, tree
+from tensorproof.kernels.autograd.custom import custom_gradient
+from tensorproof.kernels.autograd.recomputation import checkpoint
+from tensorproof.kernels.autograd.transforms import stop_gradient, value_and_grad, vjp
 from tensorproof.kernels.capturing.function import capture
 from tensorproof.kernels.checking.checked import checked
 from tensorproof.kernels.checking.explain import explain
+from tensorproof.kernels.devices import default_device
 from tensorproof.kernels.dtypes import (
     DType,
     bfloat16,
@@ -140,12 +143,15 @@ __all__ = [
     "capture",
     "cast",
     "checked",
+    "checkpoint",
     "clip",
     "concat",
     "contiguous",
     "cos",
     "cross_entropy",
     "cumsum",
+    "custom_gradient",
+    "default_device",
     "divide",
     "equal",
     "erf",
@@ -218,12 +224,14 @@ __all__ = [
     "take_along_axis",
     "tanh",
     "topk",
+    "tree",
     "uint8",
     "uint16",
     "uint32",
     "uint64",
     "value_and_grad",
     "var",
+    "vjp",
     "where",
     "zeros",
 ]

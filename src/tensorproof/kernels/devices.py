@@ -2,6 +2,7 @@
 
 import difflib
 import warnings
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 from tensorproof.kernels.backend import Backend
 from tensorproof.kernels.dispatch import KernelTable
 from tensorproof.kernels.errors import DeviceError
+from tensorproof.kernels.scopes import Scope
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -25,6 +27,7 @@ class _Family:
 
 
 _built_in: dict[str, _Family] = {}
+chosen_device: ContextVar[str | None] = ContextVar("default_device", default=None)
 
 
 def register_device(name: str, loader: str, *, automatic: bool = True) -> None:
@@ -99,10 +102,19 @@ def _load_installed(name: str, variant: str | None) -> Backend:
 def resolve_device(device: str | None) -> str:
     """The canonical name of a working device. None is the default for tensors."""
     if device is None:
-        return _default_device()
+        return chosen_device.get() or _default_device()
     if isinstance(device, str) and device.lower() == "auto":
         return _fastest_device()
     return backend_for(device).device
+
+
+def default_device(device: str) -> Scope:
+    """Inside, tensors, random keys and modules are made on `device` unless another is named.
+
+    It is a context manager or a decorator, and holds for this thread.
+    """
+    name = resolve_device(device)
+    return Scope(chosen_device, lambda _: name)
 
 
 def why_unusable(device: str) -> str | None:

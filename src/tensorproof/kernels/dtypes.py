@@ -1,6 +1,7 @@
 """The 13 element types. Each exists once, so `is` compares them."""
 
 import builtins
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -86,9 +87,11 @@ def as_dtype(dtype: DTypeLike) -> DType:
         # Never through NumPy, to which "i8" means eight bytes.
         found = _BY_NAME.get(dtype.lower())
     elif isinstance(dtype, np.dtype | type):
-        found = _BY_NUMPY.get(np.dtype(dtype).newbyteorder("="))
+        with suppress(TypeError):  # An abstract type is no dtype, and some have no byte order.
+            found = _BY_NUMPY.get(np.dtype(dtype).newbyteorder("="))
     if found is None:
-        raise TypeError(f"unknown dtype {dtype!r}; use one of {', '.join(d.name for d in ALL)}")
+        name = dtype.name if isinstance(dtype, np.dtype) else getattr(dtype, "__name__", dtype)
+        raise TypeError(f"unknown dtype {name!r}; use one of {', '.join(d.name for d in ALL)}")
     return found
 
 

@@ -9,10 +9,11 @@ from tensorproof.kernels.convert import HostArray, cast_array, scalar_array
 from tensorproof.kernels.devices import backend_for, resolve_device
 from tensorproof.kernels.dtypes import DType, DTypeLike
 from tensorproof.kernels.op import LARGE_BYTES
+from tensorproof.kernels.operators import Operators
 from tensorproof.kernels.ops import casting, layout
 from tensorproof.kernels.plan import interceptor
-from tensorproof.kernels.spec import Shape, dense, strided
-from tensorproof.kernels.tensor import BORROWED, Tensor
+from tensorproof.kernels.spec import MAX_RANK, Shape, dense, strided
+from tensorproof.kernels.tensor import BORROWED, Tensor, as_tensor
 from tensorproof.kernels.watching import announce, watchers, watchers_here
 
 
@@ -29,10 +30,12 @@ def asarray(
     copy. With `copy=False` it shares the memory and strides of `data`, which must then not change
     while an op reads it.
     """
+    data = as_tensor(data)
     with rules.errors_of("asarray"):
         wanted = None if dtype is None else dtypes.as_dtype(dtype)
         shares = copy is not None and not rules.as_flag(copy, "copy")
         if not shares and _is_list_of_tensors(data):
+            _require_even(data)
             data = layout.concat([layout.expand_dims(row) for row in data])
         if not isinstance(data, Tensor) and (gpu := dlpack.gpu_of(data)):
             data = Tensor(*backend_for(gpu).from_producer(data), BORROWED)
@@ -46,7 +49,38 @@ def asarray(
 
 
 def _is_list_of_tensors(data: object) -> bool:
-    return isinstance(data, list | tuple) and bool(data) and all(type(x) is Tensor for x in data)
+    is_list = isinstance(data, list | tuple) and bool(data)
+    return is_list and all(isinstance(row, Operators) for row in data)  # type: ignore[attr-defined]
+
+
+def _require_even(data: Any, path: str = "", depth: int = 0) -> Shape:
+    """The shape of nested lists, or an error that names the first row which departs from it."""
+    if not isinstance(data, list | tuple):
+        return tuple(getattr(data, "shape", ()))
+    if depth > MAX_RANK:
+        raise ValueError(f"the lists nest more than {MAX_RANK} deep")
+    first: Shape = ()
+    for place, row in enumerate(data):
+        shape = _require_even(row, f"{path}[{place}]", depth + 1)
+        if place and shape != first:
+            raise ValueError(
+                f"rows must be of one length, but {path}[0] is {_described(first)} and "
+                f"{path}[{place}] is {_described(shape)}"
+            )
+        first = shape
+    return (len(data), *first)
+
+
+def _described(shape: Shape) -> str:
+    return f"{' by '.join(map(str, shape))} long" if shape else "a number"
+
+
+def nested_array(data: Any) -> HostArray:
+    try:
+        return np.asarray(data)
+    except ValueError:
+        _require_even(data)
+        raise
 
 
 def _has_odd_bools(array: HostArray) -> bool:
@@ -67,7 +101,7 @@ def _host_array(data: Any, wanted: DType | None, must_share: bool = False) -> Ho
 
 
 def _from_python(data: Any, wanted: DType | None) -> HostArray:
-    array = np.asarray(data)
+    array = nested_array(data)
     if array.dtype.kind not in "biufO" and array.dtype != dtypes.bfloat16.numpy:
         raise TypeError(f"needs real numbers, got {type(data).__name__} of {array.dtype}")
     if wanted is None:
@@ -166,8 +200,8 @@ def to_device(x: Tensor, device: str) -> Tensor:
     return x if resolve_device(device) == x.device else asarray(host_view(x, "to"), device=device)
 
 
-def to_numpy(x: Tensor) -> HostArray:
-    return _dense_copy(host_view(x, "numpy"))
+def to_numpy(x: Tensor, user: str) -> HostArray:
+    return _dense_copy(host_view(x, user), user)
 
 
 def to_text(x: Tensor) -> str:
@@ -198,9 +232,9 @@ def dlpack_device(device: str) -> tuple[int, int]:
     return backend_for(device).dlpack_device
 
 
-def _dense_copy(array: HostArray) -> HostArray:
+def _dense_copy(array: HostArray, user: str) -> HostArray:
     if array.nbytes >= LARGE_BYTES:
-        with rules.errors_of("numpy"):
+        with rules.errors_of(user):
             backend_for("numpy").require_memory(array.nbytes)
     return np.array(array, order="C")
 
@@ -224,7 +258,7 @@ def export_dlpack(
         is_moved = target != backend.dlpack_device
         reason = "the way to the host" if is_moved else _why_copied(x, array.strides, major, copy)
         is_copy = _decide_copy(reason, copy)
-        capsule = dlpack.to_capsule(_dense_copy(array) if is_copy else array, max_version)
+        capsule = dlpack.to_capsule(_dense_copy(array, "dlpack") if is_copy else array, max_version)
     elif target == backend.dlpack_device:
         require_readable(x, "dlpack")
         is_copy = _decide_copy(_why_copied(x, x._spec.strides, major, copy), copy)

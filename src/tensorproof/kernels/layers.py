@@ -7,6 +7,8 @@ from typing import Any
 from tensorproof.kernels.scopes import Scope, run_with
 
 _path: ContextVar[tuple[str, ...]] = ContextVar("layer", default=())
+running_module: ContextVar[tuple[str, ...]] = ContextVar("running_module", default=())
+"""Its name, which serves where no layer has been named."""
 
 
 def layer(name: str) -> Scope:
@@ -16,7 +18,7 @@ def layer(name: str) -> Scope:
 
 def current_layers() -> tuple[str, ...]:
     """The names around the running op, outermost first."""
-    return _path.get()
+    return _path.get() or running_module.get()
 
 
 def in_layers(path: tuple[str, ...], work: Callable[..., None], *arguments: Any) -> None:

@@ -15,6 +15,7 @@ from tensorproof.kernels.devices import backend_for
 from tensorproof.kernels.dispatch import Call, Kernel
 from tensorproof.kernels.dtypes import DType, DTypeLike
 from tensorproof.kernels.errors import MissingKernelError
+from tensorproof.kernels.operators import Operators
 from tensorproof.kernels.plan import Plan, interceptor
 from tensorproof.kernels.rules import errors_of, not_a_tensor
 from tensorproof.kernels.spec import Spec
@@ -164,7 +165,7 @@ class Op:
             if type(operand) is not Tensor:
                 if operand is None and position in self.optional:
                     continue
-                operand = arguments[position] = self._number_as_tensor(arguments, position)
+                operand = arguments[position] = self._as_tensor(arguments, position)
             if operand._lease is not None:
                 lease = operand._lease
                 lease.check(self.name)
@@ -198,11 +199,13 @@ class Op:
     def _name_at(self, position: int) -> str:
         return self.names[min(position, len(self.names) - 1)]
 
-    def _number_as_tensor(self, arguments: Sequence[Any], position: int) -> Tensor:
-        """A number takes the dtype of the operands that it stands among."""
+    def _as_tensor(self, arguments: Sequence[Any], position: int) -> Tensor:
+        """A variable gives its value. A number takes the dtype of the operands around it."""
+        if isinstance(operand := arguments[position], Operators):
+            return operand._read()
         number = as_scalar(arguments[position]) if position in self.take_numbers else None
         among = self.take_numbers if self.keyed_by else self.operands
-        peer = next((arguments[i] for i in among if type(arguments[i]) is Tensor), None)
+        peer = next((arguments[i] for i in among if isinstance(arguments[i], Operators)), None)
         with errors_of(self.name):
             if number is None or peer is None:
                 raise not_a_tensor(arguments[position], self._name_at(position))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from tensorproof.kernels.convert import HostArray, Scalar
-from tensorproof.kernels.dtypes import DType
+from tensorproof.kernels.dtypes import DType, DTypeLike
 from tensorproof.kernels.spec import MAX_RANK, Shape, Spec
 
 if TYPE_CHECKING:
@@ -19,11 +19,16 @@ _REVERSED_AXES = [tuple(reversed(range(rank))) for rank in range(MAX_RANK + 1)]
 _LAST_TWO_SWAPPED = [(*range(rank - 2), -1, -2) for rank in range(MAX_RANK + 1)]
 
 
+_Axes: TypeAlias = int | Sequence[int] | None
+# NumPy's other names for its functions that call a method.
+_METHODS = {"amax": "max", "amin": "min", "around": "round"}
+
+
 class _Ops:
     """The ops are written in terms of Tensor, so they come by `bind` and not by an import."""
 
     host_view: Callable[[Tensor, str], HostArray]
-    to_numpy: Callable[[Tensor], HostArray]
+    to_numpy: Callable[[Tensor, str], HostArray]
     to_text: Callable[[Tensor], str]
     export_dlpack: Callable[..., object]
     dlpack_device: Callable[[str], tuple[int, int]]
@@ -90,30 +95,140 @@ class Operators:
             raise ValueError(f"mT: needs two axes or more, got {self._spec}")
         return ops.permute(self, _LAST_TWO_SWAPPED[self._spec.ndim])
 
+    def astype(self, dtype: DTypeLike) -> Tensor:
+        return ops.cast(self, dtype)
+
+    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
+        """The sizes come as one sequence, or one by one."""
+        return ops.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def permute(self, *axes: int | Sequence[int]) -> Tensor:
+        """The axes come as one sequence, or one by one."""
+        return ops.permute(self, axes[0] if len(axes) == 1 else axes)
+
+    def flatten(self) -> Tensor:
+        return ops.reshape(self, (self.size,))
+
+    def swapaxes(self, axis1: int, axis2: int) -> Tensor:
+        return ops.swapaxes(self, axis1, axis2)
+
+    def squeeze(self, axis: _Axes = None) -> Tensor:
+        return ops.squeeze(self, axis)
+
+    def contiguous(self) -> Tensor:
+        return ops.contiguous(self)
+
+    def sum(self, axis: _Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.sum(self, axis, keepdims)
+
+    def prod(self, axis: _Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.prod(self, axis, keepdims)
+
+    def mean(self, axis: _Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.mean(self, axis, keepdims)
+
+    def max(self, axis: _Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.max(self, axis, keepdims)
+
+    def min(self, axis: _Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.min(self, axis, keepdims)
+
+    def argmax(self, axis: _Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.argmax(self, axis, keepdims)
+
+    def argmin(self, axis: _Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.argmin(self, axis, keepdims)
+
+    def any(self, axis: _Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.any(self, axis, keepdims)
+
+    def all(self, axis: _Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.all(self, axis, keepdims)
+
+    def logsumexp(self, axis: _Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.logsumexp(self, axis, keepdims)
+
+    def var(self, axis: _Axes = None, keepdims: bool = False, *, correction: float = 0) -> Tensor:
+        return ops.var(self, axis, keepdims, correction=correction)
+
+    def std(self, axis: _Axes = None, keepdims: bool = False, *, correction: float = 0) -> Tensor:
+        return ops.std(self, axis, keepdims, correction=correction)
+
+    def cumsum(self, axis: int = -1) -> Tensor:
+        return ops.cumsum(self, axis)
+
+    def softmax(self, axis: int = -1) -> Tensor:
+        return ops.softmax(self, axis)
+
+    def log_softmax(self, axis: int = -1) -> Tensor:
+        return ops.log_softmax(self, axis)
+
+    def clip(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+        return ops.clip(self, min, max)
+
+    def abs(self) -> Tensor:
+        return ops.abs(self)
+
+    def round(self) -> Tensor:
+        return ops.round(self)
+
+    def exp(self) -> Tensor:
+        return ops.exp(self)
+
+    def log(self) -> Tensor:
+        return ops.log(self)
+
+    def sqrt(self) -> Tensor:
+        return ops.sqrt(self)
+
+    def rsqrt(self) -> Tensor:
+        return ops.rsqrt(self)
+
+    def square(self) -> Tensor:
+        return ops.square(self)
+
+    def tanh(self) -> Tensor:
+        return ops.tanh(self)
+
+    def sigmoid(self) -> Tensor:
+        return ops.sigmoid(self)
+
     def to(self, device: str) -> Tensor:
         """This tensor on `device`: itself if it is there already."""
         return ops.to_device(self._read(), device)
 
     def numpy(self) -> HostArray:
         """A dense NumPy copy."""
-        return ops.to_numpy(self._read())
+        return ops.to_numpy(self._read(), "x.numpy()")
 
     def item(self) -> Any:
         """The only element, as a Python bool, int or float."""
+        return self._number("item")
+
+    def _number(self, user: str) -> Any:
         if self.size != 1:
-            raise ValueError(f"item: needs exactly one element, got {self._spec}")
-        return ops.host_view(self._read(), "item").item()
+            raise ValueError(f"{user}: needs exactly one element, got {self._spec}")
+        return ops.host_view(self._read(), user).item()
 
     def tolist(self) -> Any:
         """The elements as nested Python lists."""
-        return self.numpy().tolist()
+        return ops.to_numpy(self._read(), "tolist").tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is not False:
-            return np.asarray(self.numpy(), dtype)
-        view = np.asarray(ops.host_view(self._read(), "asarray"), dtype, copy=False).view()
+            return np.asarray(ops.to_numpy(self._read(), "np.asarray"), dtype)
+        view = np.asarray(ops.host_view(self._read(), "np.asarray"), dtype, copy=False).view()
         view.flags.writeable = False
         return view
+
+    def __array_function__(
+        self, function: Any, types: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """NumPy's functions work on a copy. Some would call our method, with keywords of theirs."""
+        name = function.__name__
+        if args and args[0] is self and callable(getattr(Operators, _METHODS.get(name, name), 0)):
+            args = (np.asarray(self), *args[1:])
+        return getattr(function, "__wrapped__", function)(*args, **kwargs)
 
     def __dlpack__(
         self,
@@ -129,7 +244,7 @@ class Operators:
         return ops.dlpack_device(self.device)
 
     def __format__(self, style: str) -> str:
-        return format(self.item(), style) if style else repr(self)
+        return format(self._number("format"), style) if style else repr(self)
 
     def __len__(self) -> int:
         if self.ndim == 0:
@@ -148,10 +263,10 @@ class Operators:
     def __bool__(self) -> bool:
         if self.size != 1:
             raise ValueError(f"the truth of {self._spec} is ambiguous; use tp.any or tp.all")
-        return bool(self.item())
+        return bool(self._number("bool"))
 
     def __int__(self) -> int:
-        return int(self.item())
+        return int(self._number("int"))
 
     def __index__(self) -> int:
         if self.ndim or not self.dtype.is_integer:
@@ -162,7 +277,7 @@ class Operators:
         return bool(ops.any(ops.equal(self, value)))
 
     def __float__(self) -> float:
-        return float(self.item())
+        return float(self._number("float"))
 
     def __add__(self, other: Operand) -> Tensor:
         return ops.add(self, other)

@@ -11,8 +11,8 @@ from tensorproof.kernels import dtypes
 from tensorproof.kernels.constants import as_scalar
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.errors import AxisError
+from tensorproof.kernels.operators import Operators
 from tensorproof.kernels.spec import Shape, Spec
-from tensorproof.kernels.tensor import Tensor
 
 Axes: TypeAlias = int | Sequence[int] | None
 ShapeLike: TypeAlias = int | Sequence[int]
@@ -56,13 +56,11 @@ def not_a_tensor(value: object, name: str) -> TypeError:
     library = kind.__module__.partition(".")[0]
     prefix = "" if library in ("builtins", "tensorproof") else f"{library}."
     remedy = f"make one with {'tp.random.key' if name == 'key' else 'tp.asarray'}"
-    if library == "tensorproof" and hasattr(value, "value"):
-        remedy = "read its .value"
     return TypeError(f"`{name}` must be a Tensor, got {prefix}{kind.__name__}; {remedy}")
 
 
 def spec_of(x: object, name: str = "x") -> Spec:
-    if type(x) is not Tensor:
+    if not isinstance(x, Operators):
         raise not_a_tensor(x, name)
     return x._spec
 

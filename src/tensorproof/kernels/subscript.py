@@ -7,12 +7,12 @@ import numpy as np
 
 from tensorproof.kernels import interchange, rules
 from tensorproof.kernels.ops import indexing, layout
-from tensorproof.kernels.tensor import Tensor
+from tensorproof.kernels.tensor import Tensor, as_tensor
 
 
 def subscript(x: Tensor, key: Any) -> Tensor:
     """NumPy's basic indexing, as a view, or a selection by one array of indices."""
-    key = key if isinstance(key, tuple) else (key,)
+    key = tuple(map(as_tensor, key)) if isinstance(key, tuple) else (as_tensor(key),)
     _refuse_advanced_combinations(key)
     entries = _spelled_out(x, key)
     view = x
@@ -56,7 +56,9 @@ def _is_array(entry: object) -> bool:
 def _index_tensor(entry: Any, device: str) -> Tensor:
     if isinstance(entry, Tensor):
         return entry
-    return interchange.asarray(entry, None if np.size(entry) else "int64", device)
+    with rules.errors_of("indexing"):
+        is_empty = not interchange.nested_array(entry).size
+    return interchange.asarray(entry, "int64" if is_empty else None, device)
 
 
 def _position(entry: Any, length: int) -> int:

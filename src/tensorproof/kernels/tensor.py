@@ -1,10 +1,12 @@
 """The tensor: an immutable value on a device."""
 
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from tensorproof.kernels.convert import Scalar
 from tensorproof.kernels.operators import Operators, ops
 from tensorproof.kernels.spec import Spec
+
+T = TypeVar("T")
 
 
 class Lease:
@@ -48,3 +50,8 @@ class Tensor(Operators):
 
 
 Operand: TypeAlias = Tensor | Scalar
+
+
+def as_tensor(x: T) -> T:
+    """A variable's present value, and anything else as it is."""
+    return x._read() if isinstance(x, Operators) else x  # type: ignore[return-value]

@@ -1,34 +1,42 @@
 """The one kind of state."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorproof.kernels import rules
-from tensorproof.kernels.dtypes import DType
+from tensorproof.kernels.operators import Operators
 from tensorproof.kernels.ops import layout
-from tensorproof.kernels.spec import Shape
-from tensorproof.kernels.tensor import Lease, Tensor
+from tensorproof.kernels.tensor import Lease, Tensor, as_tensor
 from tensorproof.kernels.watching import announce, watchers, watchers_here
 
 # What an op raises before it has written anything.
 _REFUSALS = (TypeError, ValueError, IndexError, RuntimeError, MemoryError)
 
 
-class Variable:
+# A type checker is to take a variable wherever it takes a tensor. The ops tell the two apart.
+if TYPE_CHECKING:
+    _TensorLike = Tensor
+else:
+    _TensorLike = Operators
+
+
+class Variable(_TensorLike):
     """A tensor that changes in place, such as a parameter or a KV cache.
 
-    It starts as a copy of `x` and keeps that shape, dtype and device. A tensor read from `value`,
-    or any view of one, raises RuntimeError if it is used after the next write.
+    It starts as a copy of `x` and keeps that shape, dtype and device. Ops, operators and methods
+    read its present value. That value, or any view of it, raises RuntimeError if it is used after
+    the next write.
     """
 
-    __slots__ = ("_value",)
+    __slots__ = ("__weakref__", "_spec", "_value")
+    __hash__ = object.__hash__
 
     def __init__(self, x: Tensor) -> None:
-        with rules.errors_of("Variable"):
-            rules.spec_of(x)
-        for watcher in reversed(watchers_here()):
-            watcher.on_new_variable(x)
-        contents = layout.copy(x)
+        contents = layout.copy(initial_value(x, "Variable"))
+        self._spec = contents._spec
         self._value = Tensor(contents._spec, contents._array, Lease())
+
+    def _read(self) -> Tensor:
+        return self.value
 
     @property
     def value(self) -> Tensor:
@@ -40,29 +48,26 @@ class Variable:
                 contents = watcher.on_variable_read(self, contents)
         return contents
 
-    @property
-    def shape(self) -> Shape:
-        return self._value.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self._value.dtype
-
-    @property
-    def device(self) -> str:
-        return self._value.device
-
     def assign(self, x: Tensor) -> None:
         """Replace the whole contents."""
         with rules.errors_of("assign"):
-            rules.require_same_dtype(self._value._spec, rules.spec_of(x))
+            rules.require_same_dtype(self._spec, rules.spec_of(x))
             rules.require_shape(x._spec, self.shape, "x")
+        self._before_write()
         # The added axis lets a 0-d variable take the same path.
         self._write(self.value[None], x[None], 0, 0)
 
     def write(self, values: Tensor, at: int | Tensor, axis: int = 0) -> None:
         """Replace the entries from `at` on along `axis`, at the cost of those entries alone."""
-        self._write(self.value, values, at, axis)
+        self._before_write()
+        self._write(self.value, as_tensor(values), as_tensor(at), axis)
+
+    def _before_write(self) -> None:
+        for watcher in watchers_here() if watchers else ():
+            watcher.before_variable_written(self)
+
+    def _make_writable(self) -> None:
+        """From here on, `value` is one tensor with memory of its own until the next write."""
 
     def _write(self, target: Tensor, values: Tensor, at: int | Tensor, axis: int) -> None:
         if not isinstance(at, Tensor):
@@ -93,8 +98,22 @@ class Variable:
         lease.expired = True
         self._value = value
 
-    def __reduce__(self) -> tuple[type, tuple[Tensor]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         return Variable, (self.value,)
 
     def __repr__(self) -> str:
         return f"Variable({self.value!r})"
+
+
+def initial_value(x: Tensor, user: str) -> Tensor:
+    """`x`, if it may become a variable's contents here: not under a gradient or a capture."""
+    with rules.errors_of(user):
+        rules.spec_of(x)
+    for watcher in reversed(watchers_here()):
+        watcher.on_new_variable(as_tensor(x))
+    return as_tensor(x)
+
+
+def final_value(variable: Variable) -> Tensor:
+    """The contents as an ordinary tensor, without a copy. Nothing may write the variable again."""
+    return Tensor(variable._spec, variable._value._array)

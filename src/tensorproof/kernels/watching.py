@@ -1,15 +1,16 @@
 """Tapes and recorders intercept one thread's ops. Here they learn what other threads do."""
 
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from threading import get_ident
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorproof.kernels.plan import Plan, intercept
 from tensorproof.kernels.scopes import Scope
 from tensorproof.kernels.tensor import Tensor
+
+T = TypeVar("T")
 
 watchers: dict["Watcher", None] = {}
 """Those of all threads. While there is none, an op need tell nobody."""
@@ -17,7 +18,7 @@ watchers: dict["Watcher", None] = {}
 _around: ContextVar[tuple["Watcher", ...]] = ContextVar("watchers", default=())
 
 
-class Watcher(ABC):
+class Watcher:
     """An interceptor that follows tensors through one call of a function."""
 
     thread: int | None = None
@@ -33,28 +34,32 @@ class Watcher(ABC):
             self.thread = None
             watchers.pop(self, None)
 
-    @abstractmethod
-    def __call__(self, plan: Plan, arguments: Sequence[Any], proceed: Callable[[], Any]) -> Any: ...
+    def __call__(self, plan: Plan, arguments: Sequence[Any], proceed: Callable[[], Any]) -> Any:
+        return proceed()
 
-    @abstractmethod
     def on_read(self, tensor: Tensor, user: str) -> None:
         """The function takes a value out of the ops."""
 
-    @abstractmethod
     def on_use_elsewhere(self, used: Sequence[object], user: str) -> None:
         """Another thread is about to use the tensors and variables among these."""
 
-    def on_results_elsewhere(self, results: Sequence[Tensor]) -> None:  # noqa: B027
+    def on_results_elsewhere(self, results: Sequence[Tensor]) -> None:
         """Another thread has computed these."""
 
-    def on_new_variable(self, contents: Tensor) -> None:  # noqa: B027
+    def on_new_variable(self, contents: Tensor) -> None:
         """The function makes a variable."""
 
     def on_variable_read(self, variable: object, contents: Tensor) -> Tensor:
         """The tensor that the function is to get for a variable's contents."""
         return contents
 
-    def on_variable_written(self, variable: object, result: Tensor) -> None:  # noqa: B027
+    def before_variable_written(self, variable: object) -> None:
+        """The function is about to change a variable."""
+
+    def on_state_used(self, owner: object) -> None:
+        """The function uses a module, a parameter or an optimizer."""
+
+    def on_variable_written(self, variable: object, result: Tensor) -> None:
         """The op that gave `result` has changed a variable."""
 
 
@@ -72,6 +77,14 @@ def announce(used: Sequence[object], user: str) -> Sequence[Watcher]:
             watcher.on_use_elsewhere(used, user)
             others.append(watcher)
     return others
+
+
+def unwatched(work: Callable[[], T]) -> T:
+    """Run `work` as another thread would, so that it can make the state that a step finds missing.
+
+    A function that is being recorded is then recorded again on its next call.
+    """
+    return Context().run(work)
 
 
 def _forget_other_threads() -> None:

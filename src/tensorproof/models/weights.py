@@ -4,19 +4,11 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensorproof import kernels as tp
+from tensorproof.kernels.quantized_matrix import Quantized as Quantized
+from tensorproof.kernels.quantized_matrix import dequantized
 
 # Half of float16's range, so that no rounding reaches its end.
 _FLOAT16_ROOM = 32768.0
-
-
-@dataclass(frozen=True)
-class Quantized:
-    """The operands of `tp.quantized_matmul`."""
-
-    codes: tp.Tensor
-    scales: tp.Tensor
-    biases: tp.Tensor | None
-    bits: int
 
 
 @dataclass(frozen=True)
@@ -84,3 +76,9 @@ def _product(x: tp.Tensor, weight: Weight, compute: tp.DType, dtype: tp.DType) -
         out_dtype=dtype,
         activation_bits=8 if compute is tp.int8 else None,
     )
+
+
+def dequantize(weight: Weight) -> tp.Tensor:
+    if not isinstance(weight, Stacked):
+        return dequantized(weight)
+    return tp.concat([tp.cast(dequantized(part), tp.float32) for part in weight.parts])

@@ -1,0 +1,61 @@
+"""Modules, written only on the op set, with PyTorch's names and defaults."""
+
+from tensorproof.kernels.parameter import Parameter
+from tensorproof.nn import init
+from tensorproof.nn.attention import (
+    Attention,
+    DotProductAttention,
+    KVCache,
+    merge_heads,
+    split_heads,
+)
+from tensorproof.nn.cache import Cache, CacheSize, CacheStep, LayerCache, positions
+from tensorproof.nn.dropout import Dropout
+from tensorproof.nn.embedding import Embedding
+from tensorproof.nn.gradients import value_and_grad
+from tensorproof.nn.init import seed, without_weights
+from tensorproof.nn.linear import Linear, joined_linear, mixed_precision
+from tensorproof.nn.lora import add_lora, merge_lora
+from tensorproof.nn.mlp import GatedMLP
+from tensorproof.nn.module import Buffer, Module
+from tensorproof.nn.norms import LayerNorm, RMSNorm
+from tensorproof.nn.quantizer import quantize
+from tensorproof.nn.rotary import RotaryEmbedding
+from tensorproof.nn.simple import GELU, Identity, ReLU, Sequential, SiLU
+
+__all__ = [
+    "GELU",
+    "Attention",
+    "Buffer",
+    "Cache",
+    "CacheSize",
+    "CacheStep",
+    "DotProductAttention",
+    "Dropout",
+    "Embedding",
+    "GatedMLP",
+    "Identity",
+    "KVCache",
+    "LayerCache",
+    "LayerNorm",
+    "Linear",
+    "Module",
+    "Parameter",
+    "RMSNorm",
+    "ReLU",
+    "RotaryEmbedding",
+    "Sequential",
+    "SiLU",
+    "add_lora",
+    "init",
+    "joined_linear",
+    "merge_heads",
+    "merge_lora",
+    "mixed_precision",
+    "positions",
+    "quantize",
+    "seed",
+    "split_heads",
+    "value_and_grad",
+    "without_weights",
+]

@@ -1,9 +1,14 @@
-"""From a matrix of floats to 4- or 8-bit codes with a scale for each group, and back."""
+"""From a matrix of floats to 4- or 8-bit codes with a scale for each group."""
 
 from collections.abc import Iterator
 
 from tensorproof import kernels as tp
-from tensorproof.models.weights import Quantized, Weight, parts_of
+from tensorproof.kernels.parameter import Parameter
+from tensorproof.kernels.quantized_matrix import Quantized
+from tensorproof.nn.embedding import Embedding
+from tensorproof.nn.linear import Linear
+from tensorproof.nn.module import Module
+from tensorproof.nn.roles import Roles
 
 BITS = (4, 8)
 GROUPS = (32, 16)
@@ -88,19 +93,36 @@ def quantized_runs(
         yield quantized
 
 
-def quantize(matrix: tp.Tensor, bits: int, importance: tp.Tensor | None = None) -> Quantized:
-    runs = list(quantized_runs(matrix, bits, importance))
+def quantized(
+    matrix: tp.Tensor, bits: int, importance: tp.Tensor | None = None, name: str = "the matrix"
+) -> Quantized:
+    runs = list(quantized_runs(matrix, bits, importance, name))
     codes, scales = tp.concat([r.codes for r in runs]), tp.concat([r.scales for r in runs])
     return Quantized(codes, scales, None, bits)
 
 
-def dequantize(weight: Weight) -> tp.Tensor:
-    """Any form of weight as one tensor. What was quantized comes in float32."""
-    if isinstance(weight, tp.Tensor):
-        return weight
-    if isinstance(weight, Quantized):
-        every_row = tp.arange(weight.codes.shape[0], device=weight.codes.device)
-        return tp.quantized_select(
-            every_row, weight.codes, weight.scales, weight.biases, bits=weight.bits
-        )
-    return tp.concat([tp.cast(dequantize(part), tp.float32) for part in parts_of(weight)])
+def bits_by_matrix(roles: Roles, bits: int) -> dict[Parameter, int]:
+    """The matrices to quantize. Of other tables than the tokens', a token reads only a row."""
+    layers: list[Linear | Embedding] = [roles.tokens] if roles.tokens else []
+    layers += roles.linears.values()
+    # At 4 bits, the head alone can multiply the perplexity by twenty.
+    return {
+        layer.weight: 8 if layer.weight is roles.output_weight else bits
+        for layer in layers
+        if group_for(layer.weight.shape[1])
+    }
+
+
+def quantize(module: Module, bits: int = 8) -> None:
+    """Store the linear layers' weights and the tokens' table in 4 or 8 bits, and freeze them.
+
+    The matrix that gives the logits keeps 8. One whose rows are no multiple of 16 stays in floats.
+    """
+    if bits not in BITS:
+        raise ValueError(f"quantize: `bits` is 4 or 8, got {bits!r}")
+    if not (chosen := bits_by_matrix(Roles.of(module), bits)):
+        raise ValueError(f"quantize: no layer has rows of a multiple of {GROUPS[-1]} weights")
+    names = {parameter: name for name, parameter in module.named_parameters()}
+    codes = {p: quantized(p.value, own, name=names[p]) for p, own in chosen.items()}
+    for parameter, weight in codes.items():
+        parameter._hold(weight, dtype=parameter.dtype)

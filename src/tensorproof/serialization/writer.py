@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorproof import kernels as tp
-from tensorproof.models.config import Config, Shape
-from tensorproof.models.families.family import Family
-from tensorproof.models.formats.shards import DTYPES
+from tensorproof.kernels.spec import Shape
+from tensorproof.serialization.reader import DTYPES
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
@@ -33,6 +32,7 @@ def write_safetensors(
 ) -> None:
     """The library's own writer needs every tensor in memory at once, and this one does not."""
     header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+    header |= dict.fromkeys(entry.name for entry in entries)  # The header keeps the given order.
     # The format allows no gaps, so only the widest going first keeps every tensor aligned.
     entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)
     ends = [0]
@@ -45,17 +45,5 @@ def write_safetensors(
         start = file.write(len(text).to_bytes(8, "little") + text)
         for entry, end in zip(entries, ends[1:], strict=True):
             for rows in entry.rows():
-                file.write(rows.numpy().tobytes())
+                file.write(rows.numpy().reshape(-1).view("u1").data)
             assert file.tell() == start + end, f"{entry.name} is not of the size declared"
-
-
-def stored_tensors(
-    family: Family, config: Config, parameters: Mapping[str, tp.Tensor]
-) -> dict[str, tp.Tensor]:
-    """Views of the parameters, named and laid out as transformers has them."""
-    return {
-        family.full_name(piece.name): part.T if piece.transposed else part
-        for parameter, pieces in family.pieces(config).items()
-        for piece in pieces
-        for part in [parameters[parameter][piece.rows]]
-    }

@@ -50,8 +50,10 @@ class Part(NamedTuple):
         return self.start + self.values.shape[self.axis]
 
 
-Pullback: TypeAlias = Callable[[Tensor], Any]
-"""From the cotangent of the op's first output to an operand's. None stands for zeros.
+Pullback: TypeAlias = Callable[[Any], Any]
+"""From the cotangent of the op's float output to an operand's. None stands for zeros.
+
+An op with several float outputs gets a list of their cotangents.
 
 The result may keep the axes over which the operand was broadcast, and be of any float dtype: the
 tape sums and rounds it. Those for a tuple of operands come as a tuple.

@@ -1,33 +1,44 @@
 """Recording the ops that depend on the inputs, and walking them backwards."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tensorproof.kernels.autograd.cotangent import Cotangent
-from tensorproof.kernels.autograd.rule import RULES, Forward, Pullback, Pullbacks, no_gradient
+from tensorproof.kernels.autograd.rule import RULES, Forward, Pullbacks, no_gradient
 from tensorproof.kernels.layers import current_layers, in_layers
 from tensorproof.kernels.op import OPS
 from tensorproof.kernels.plan import Plan, intercept
 from tensorproof.kernels.tensor import Tensor
-from tensorproof.kernels.watching import Watcher
+from tensorproof.kernels.watching import Watcher, watchers_here
 
 is_stopped: ContextVar[bool] = ContextVar("is_stopped", default=False)
 """Inside `stop_gradient`, whose op no tape follows."""
 
 
 class _Edge(NamedTuple):
-    pullback: Pullback
+    pullback: Callable[[Any], Any]
     is_joint: bool
     targets: list[Cotangent | None]
 
 
 class _Node(NamedTuple):
-    output: Cotangent
+    outputs: Cotangent | list[Cotangent]
+    """For a list the pullbacks get a list, with None for an output that nothing has used."""
     layers: tuple[str, ...]
     edges: list[_Edge]
+
+
+class Deferral(Cotangent):
+    """Marks what a checkpointed function computes, of which the tape keeps nothing."""
+
+    __slots__ = ("inputs",)
+
+    def __init__(self) -> None:
+        self.inputs: dict[int, Tensor] = {}
+        """The traced tensors that it has used, whether they were passed to it or not."""
 
 
 class Tape(Watcher):
@@ -37,6 +48,7 @@ class Tape(Watcher):
         self.refusal: TypeError | None = None
         """Set if another thread has used a tensor that needs a gradient."""
         self.is_paused = False
+        self.deferral: Deferral | None = None
         self._traced: dict[int, tuple[weakref.ref[Tensor], Cotangent]] = {}
         self._nodes: list[_Node] = []
 
@@ -76,8 +88,13 @@ class Tape(Watcher):
         }
         if not targets or is_stopped.get():
             return proceed()
+        is_deferred = self._defers(arguments[position] for position in targets)
         self.is_paused = True
         try:
+            if is_deferred:
+                made = proceed()
+                self._mark(made if isinstance(made, tuple) else (made,))
+                return made
             output = self._as_one_node(plan, arguments, proceed, targets)
         finally:
             self.is_paused = False
@@ -88,6 +105,39 @@ class Tape(Watcher):
             raise no_gradient(plan.call.op, "this op")
         with intercept(self):
             return replace(plan, kernel=None, run=body).execute(arguments, (), None)
+
+    def _defers(self, used: Iterable[Tensor]) -> bool:
+        """Whether a use of these traced tensors is only to be noted, for a recomputation."""
+        for x in used:
+            cotangent = self.cotangent_of(x)
+            if type(cotangent) is not Deferral:
+                if self.deferral is not None:
+                    self.deferral.inputs[id(x)] = x
+            elif cotangent is not self.deferral:
+                raise no_gradient("checkpoint", "a tensor that its function does not return")
+        return self.deferral is not None
+
+    def _mark(self, results: Iterable[Tensor]) -> None:
+        assert self.deferral is not None
+        for x in results:
+            if x.dtype.is_float:
+                self._traced[id(x)] = weakref.ref(x), self.deferral
+
+    def follow(
+        self,
+        name: str,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        pullback: Callable[[list[Tensor | None]], Sequence[Tensor | None]],
+    ) -> None:
+        """Take a whole function as one node. Its `outputs` are floats that nothing has used yet."""
+        if not (traced := [x for x in inputs if self.cotangent_of(x)]):
+            return
+        if self._defers(traced):
+            return self._mark(outputs)
+        edge = _Edge(pullback, True, [self.cotangent_of(x) for x in inputs])
+        layers = (*current_layers(), f"gradient of {name}")
+        self._nodes.append(_Node([self.trace(y) for y in outputs], layers, [edge]))
 
     def _as_one_node(
         self,
@@ -111,17 +161,33 @@ class Tape(Watcher):
             return None
         edges = _needed_edges(call.op, pullbacks, targets)
         output = forward.output
-        first = output[0] if isinstance(output, tuple) else output
+        made = output if isinstance(output, tuple) else (output,)
+        floats = [self.trace(y) for y in made if y.dtype.is_float]
         layers = (*current_layers(), f"gradient of {call.op}")
-        self._nodes.append(_Node(self.trace(first), layers, edges))
+        self._nodes.append(_Node(floats if len(floats) > 1 else floats[0], layers, edges))
         return output
 
-    def run_backward(self) -> None:
-        """Carry the cotangents given so far to the inputs, and free each residual once used."""
+    def seed_of(self, output: Tensor) -> Cotangent | None:
+        """Where the cotangent of a function's result enters."""
+        self._defers([output])
+        return self.cotangent_of(output)
+
+    def run_backward(self, keep: bool = False) -> None:
+        """Carry the cotangents given so far to the inputs.
+
+        Each residual is freed once it is used, unless `keep` asks to be able to do this again.
+        """
         self._traced.clear()
-        while self._nodes:
-            node = self._nodes.pop()
+        nodes = [n._replace(edges=n.edges.copy()) for n in self._nodes] if keep else self._nodes
+        while nodes:
+            node = nodes.pop()
             in_layers(node.layers, _pull_back, node)
+
+
+def following_tapes() -> list[Tape]:
+    """Those that would record an op here."""
+    tapes = [] if is_stopped.get() else watchers_here()
+    return [tape for tape in tapes if type(tape) is Tape and not tape.is_paused]
 
 
 def _needed_edges(op: str, pullbacks: Pullbacks, targets: dict[int, Cotangent]) -> list[_Edge]:
@@ -140,7 +206,12 @@ def _needed_edges(op: str, pullbacks: Pullbacks, targets: dict[int, Cotangent]) 
 
 
 def _pull_back(node: _Node) -> None:
-    g = node.output.take()
+    g: Tensor | list[Tensor | None] | None
+    if isinstance(node.outputs, list):
+        taken = [output.take() for output in node.outputs]
+        g = taken if any(share is not None for share in taken) else None
+    else:
+        g = node.outputs.take()
     while g is not None and node.edges:
         pullback, is_joint, targets = node.edges.pop()
         shares = pullback(g) if is_joint else (pullback(g),)

@@ -21,8 +21,9 @@ from tensorproof.kernels.capturing.surroundings import (
     cells_of,
     is_library_code,
 )
+from tensorproof.kernels.state import Stateful
 from tensorproof.kernels.tensor import Tensor
-from tensorproof.kernels.trees import MAX_DEPTH, require_depth
+from tensorproof.kernels.tree import MAX_DEPTH, require_depth
 from tensorproof.kernels.variable import Variable
 
 Parts: TypeAlias = tuple[Sequence[Any], Sequence[Any]]
@@ -143,7 +144,8 @@ class Form:
         else:
             self._seen[id(value)] = len(self.held)
             self.held.append(value)
-            is_whole = issubclass(kind, Tensor | Variable | type | ModuleType | Enum)
+            # What a module holds is among the function's surroundings, and compared there.
+            is_whole = issubclass(kind, Tensor | Variable | Stateful | type | ModuleType | Enum)
             state = () if is_whole else _state_of(value)
             if len(state) > _MOST_VALUES:
                 raise UnknownStateError

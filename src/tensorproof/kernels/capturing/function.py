@@ -10,7 +10,7 @@ from tensorproof.kernels.capturing.arguments import Form, StandIns, with_leaves
 from tensorproof.kernels.capturing.recorder import Recorder
 from tensorproof.kernels.capturing.recording import Replay, step_by_step
 from tensorproof.kernels.capturing.surroundings import Surroundings, UnknownStateError
-from tensorproof.kernels.devices import backend_for
+from tensorproof.kernels.devices import backend_for, chosen_device
 from tensorproof.kernels.plan import interceptor
 from tensorproof.kernels.tensor import Tensor
 from tensorproof.kernels.watching import announce, watchers
@@ -117,12 +117,13 @@ class _Captured:
 
 def _record(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[_Captured | _Unrecorded, Any]:
     """What `fn` returns, and its recording unless a replay of that could give something else."""
-    recorder, form = Recorder(), Form(args, kwargs)
+    form = Form(args, kwargs)
     surroundings = None
     with suppress(UnknownStateError):
         surroundings = Surroundings([fn, *form.held])
     if surroundings is None:
         return _Unrecorded.FOR_GOOD, fn(*args, **kwargs)
+    recorder = Recorder(surroundings)
     # Other threads' watchers would not know the aliases.
     others = announce(form.tensors, "capture") if watchers else ()
     stand_ins = StandIns((args, kwargs), form.tensors, list(map(recorder.argument, form.tensors)))
@@ -131,6 +132,8 @@ def _record(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[_Captured |
     finally:
         has_changed_arguments = stand_ins.pass_changes_on()
     captured = _Captured(recorder, returned, surroundings, form.held)
+    if recorder.surroundings is None:
+        return _Unrecorded.FOR_GOOD, returned
     try:
         is_faithful = (
             recorder.is_faithful
@@ -162,10 +165,11 @@ def capture(fn: F) -> F:
     """`fn`, recorded on its first call and replayed from then on with no Python between its ops.
 
     The arguments are tensors, in any nesting of dicts, lists, tuples and dataclasses. Other shapes,
-    strides or dtypes record again, and so does any change to another argument, or to a name or
-    attribute that `fn` reads; the latest 16 recordings are kept. `fn` may read and write Variables.
-    Its Python side effects happen only while it is recorded, and reading a tensor's value is an
-    error. Inside `checked`, `value_and_grad` and `explain`, it runs op by op.
+    strides or dtypes record again, and so does any change to another argument, to a name or
+    attribute that `fn` reads, or to a module that it uses; the latest 16 recordings are kept. `fn`
+    may read and write Variables. Its Python side effects happen only while it is recorded, and
+    reading a tensor's value is an error.
+    Inside `checked`, `value_and_grad` and `explain`, it runs op by op.
     """
     if not callable(fn):
         raise TypeError(f"capture: `fn` must be a function, got {type(fn).__name__}")
@@ -185,6 +189,8 @@ def capture(fn: F) -> F:
                 pass
             if key is None:
                 return fn(*args, **kwargs)
+        if (device := chosen_device.get()) is not None:
+            key = (device, key)
         known = recordings.pop(key, None)
         if type(known) is _Captured and known.is_safe(tensors):
             recordings[key] = known  # now the latest

@@ -7,6 +7,7 @@ from typing import Any
 from weakref import ref
 
 from tensorproof.kernels.capturing.recording import Recording, Step
+from tensorproof.kernels.capturing.surroundings import Surroundings, UnknownStateError
 from tensorproof.kernels.op import OPS
 from tensorproof.kernels.plan import Plan, index_user
 from tensorproof.kernels.tensor import BORROWED, Lease, Tensor
@@ -21,7 +22,9 @@ _MOST_KEPT_BYTES = 1 << 22
 class Recorder(Watcher):
     """It keeps no result alive, so recording takes no more memory than running."""
 
-    def __init__(self) -> None:
+    def __init__(self, surroundings: Surroundings) -> None:
+        self.surroundings: Surroundings | None = surroundings
+        """None once the function has used state that cannot be compared."""
         self.is_faithful = True
         """Whether the recorded kernels are all that led from the inputs to the results."""
         self.used_elsewhere: set[Variable] = set()
@@ -72,10 +75,17 @@ class Recorder(Watcher):
         self._given[id(alias)] = alias
         return alias
 
+    def on_state_used(self, owner: object) -> None:
+        try:
+            if self.surroundings is not None:
+                self.surroundings.add(owner)
+        except UnknownStateError:
+            self.surroundings = None
+
     def on_new_variable(self, contents: Tensor) -> None:
         raise RuntimeError(
-            "Variable: a captured function cannot make one, since its Python runs only once; "
-            "make it before the first call"
+            "a captured function cannot make a Variable, a Parameter or a module, since its Python "
+            "runs only once; make it before the first call"
         )
 
     def on_variable_read(self, variable: Any, contents: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """What a captured function reaches by name, so that a replay can tell when any of it has changed.
 
 From the function's code the walk goes to its globals and enclosed names, on to the attributes that
-the code mentions, into lists and dicts, and to the code of each function that it meets.
+the code mentions, into lists and dicts, and to the code of each function that it meets. Of a
+module or an optimizer every attribute counts, but is compared only after one of them has changed.
 """
 
 import io
@@ -12,7 +13,7 @@ import threading
 import weakref
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -32,7 +33,9 @@ from typing import Any
 import numpy as np
 
 from tensorproof.kernels.capturing.mentions import names_in
+from tensorproof.kernels.state import Stateful, latest_change
 from tensorproof.kernels.tensor import Tensor
+from tensorproof.kernels.tree import MAX_DEPTH
 from tensorproof.kernels.variable import Variable
 
 _LIBRARIES = sys.stdlib_module_names | {"tensorproof", "numpy"}
@@ -119,6 +122,14 @@ def _hides_its_state(kind: type) -> bool:
     return is_iterator or issubclass(kind, _OPAQUE) or hasattr(kind, "__dlpack__")
 
 
+def _may_be_used_by_us(part: object, depth: int = 0) -> bool:
+    """As a submodule or a function is, though the user's code does not name it."""
+    if isinstance(part, list | tuple | dict) and depth < MAX_DEPTH:
+        parts = part.values() if isinstance(part, dict) else part
+        return any(_may_be_used_by_us(inner, depth + 1) for inner in parts if inner is not part)
+    return callable(part) or isinstance(part, Stateful | Variable)
+
+
 class Surroundings:
     """Each binding is a way to read it, and the value that it had."""
 
@@ -132,14 +143,23 @@ class Surroundings:
         self._array_bytes = 0
         self._waiting = list(roots)
         self._attributes = set(_IMPLIED)
+        self._states: list[tuple[Stateful, Sequence[object]]] = []
+        self._compared_after: object = None
+        self._seen: dict[int, Any] = {}
+        self._owners: list[tuple[Any, set[str]]] = []
+        self._methods: set[tuple[type, str]] = set()
         self._walk()
 
+    def add(self, root: object) -> None:
+        if id(root) not in self._seen:
+            self._waiting.append(root)
+            self._walk()
+
     def _walk(self) -> None:
-        seen: dict[int, Any] = {}
-        owners: list[tuple[Any, set[str]]] = []
+        seen, owners = self._seen, self._owners
         while self._waiting:
             while self._waiting:
-                if max(len(seen), len(self._reads)) > _MOST_VALUES:
+                if max(len(seen) - len(self._states), len(self._reads)) > _MOST_VALUES:
                     raise UnknownStateError
                 value = self._waiting.pop()
                 if id(value) not in seen:
@@ -187,8 +207,12 @@ class Surroundings:
         kind = type(value)
         if kind in _LEAVES:
             return False
-        if kind is Variable:
+        if issubclass(kind, Variable):
             self.variables.add(value)
+            if isinstance(value, Stateful):
+                self._states.append((value, value._state()))
+        elif issubclass(kind, Stateful):
+            return self._stateful(value)
         elif read := _state_reader(value):
             self._generators.append((read, read()))
         elif issubclass(kind, _BUFFERS):
@@ -218,6 +242,15 @@ class Surroundings:
         else:
             return True
         return False
+
+    def _stateful(self, owner: Stateful) -> bool:
+        """True if its class is the user's, whose code says what else of it matters."""
+        state, is_ours = owner._state(), _package_of(type(owner)) == "tensorproof"
+        self._states.append((owner, state))
+        self._attributes.update(owner._entry_points)
+        parts = (part for part in state if type(part) not in _LEAVES)
+        self._waiting += parts if is_ours else filter(_may_be_used_by_us, parts)
+        return not is_ours
 
     def _function(self, function: FunctionType) -> None:
         self._waiting.append(vars(function).get("__wrapped__"))
@@ -269,6 +302,14 @@ class Surroundings:
         kind = type(owner)
         is_class = issubclass(kind, type)
         own = _own_attributes(owner)
+        if issubclass(kind, Stateful):  # so that a model of many modules needs no binding for each
+            if name in own:
+                return self._waiting.append(own[name])
+            if type(getattr(kind, name, None)) is not MemberDescriptorType:
+                if (kind, name) not in self._methods:
+                    self._methods.add((kind, name))
+                    self._attribute(kind, name)
+                return
         bases = (owner if is_class else kind).__mro__
         classes = [vars(base) for base in bases]
         shared: Any = next((names for names in classes if name in names), {})
@@ -290,10 +331,15 @@ class Surroundings:
 
     def settle(self) -> bool:
         """After the recording: False if the function has changed what it reads."""
+        self._seen, self._owners = {}, []
         return all(read() == state for read, state in self._generators) and self.are_unchanged()
 
     def are_unchanged(self) -> bool:
         try:
+            if (change := latest_change[0]) is not self._compared_after:
+                if not all(owner._has_state(state) for owner, state in self._states):
+                    return False
+                self._compared_after = change
             return not self._reads or all(map(is_, map(call, self._reads), self._values))
         except (*_GONE, RuntimeError):  # as when another thread resizes a dict meanwhile
             return False

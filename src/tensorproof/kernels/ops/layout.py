@@ -23,7 +23,7 @@ from tensorproof.kernels.errors import MissingKernelError
 from tensorproof.kernels.op import Offset, Result, Way, result
 from tensorproof.kernels.rules import Axes, ShapeLike
 from tensorproof.kernels.spec import Shape, Spec, strided
-from tensorproof.kernels.tensor import Tensor
+from tensorproof.kernels.tensor import Tensor, as_tensor
 
 
 @primitive(lambda x: result(x.like()))
@@ -256,7 +256,7 @@ def _write_gradient(forward: Forward, *arguments: Any) -> Pullbacks:
 
 def position_on(device: str, at: int | Tensor) -> Tensor:
     """A position as a tensor, so that one plan serves every position."""
-    if isinstance(at, Tensor):
+    if isinstance(at := as_tensor(at), Tensor):
         return at
     position = rules.as_integer(at, "at")
     if position not in dtypes.integer_range(dtypes.int64):

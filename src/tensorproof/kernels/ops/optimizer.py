@@ -13,7 +13,7 @@ from tensorproof.kernels.ops.casting import cast, widen
 from tensorproof.kernels.ops.elementwise import sqrt
 from tensorproof.kernels.ops.scaling import nan_unless_finite
 from tensorproof.kernels.spec import Spec
-from tensorproof.kernels.tensor import Operand, Tensor
+from tensorproof.kernels.tensor import Operand, Tensor, as_tensor
 
 
 def _as_betas(betas: object) -> tuple[float, float]:
@@ -89,7 +89,7 @@ def _adamw(
 
 
 def _as_tensor(value: Operand, name: str, dtype: DType, device: str) -> Tensor:
-    if isinstance(value, Tensor):
+    if isinstance(value := as_tensor(value), Tensor):
         return value
     if as_scalar(value) is None:
         raise rules.not_a_tensor(value, name)

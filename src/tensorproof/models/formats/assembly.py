@@ -5,8 +5,8 @@ from itertools import chain, groupby
 from typing import NamedTuple
 
 from tensorproof import kernels as tp
-from tensorproof.models.formats.checkpoint import blank
 from tensorproof.models.weights import Quantized, Stacked, Weight, tensors_of
+from tensorproof.serialization.reader import blank
 
 
 class Rows(NamedTuple):

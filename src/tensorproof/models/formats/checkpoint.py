@@ -1,13 +1,13 @@
 """What every format of checkpoint gives, and the way from there to a GPT on a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorproof import kernels as tp
 from tensorproof.kernels.devices import backend_for
-from tensorproof.models.config import Config, Shape, parameter_shapes
+from tensorproof.models.config import Config, parameter_shapes
 from tensorproof.models.families.family import Family
 from tensorproof.models.formats.source import Source
 from tensorproof.models.gpt import GPT
@@ -15,8 +15,6 @@ from tensorproof.models.weights import Quantized, Weight, parts_of
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
-
-NAMES_SHOWN = 10
 
 
 class ChatTemplate(NamedTuple):
@@ -77,11 +75,6 @@ class Checkpoint(ABC):
         return GPT(self.config, parameters, dtype=activations, compute=compute or activations)
 
 
-def blank(shape: Shape, dtype: tp.DType, device: str) -> tp.Variable:
-    """A weight to fill a few rows at a time, so that it is never in memory twice."""
-    return tp.Variable(tp.broadcast_to(tp.zeros((), dtype, device), shape))
-
-
 def held_as(device: str, stored: Iterable[tp.DType], asked: tp.DType | None) -> tp.DType:
     """The dtype for a weight whose pieces are stored in these."""
     if asked:
@@ -89,25 +82,3 @@ def held_as(device: str, stored: Iterable[tp.DType], asked: tp.DType | None) -> 
     kinds = set(stored)
     wide = tp.float64 if tp.float64 in kinds else tp.float32
     return backend_for(device).weight_dtype(kinds.pop() if len(kinds) == 1 else wide)
-
-
-def converted(rows: tp.Tensor, dtype: tp.DType, name: str) -> tp.Tensor:
-    """Part of the weight `name` as `dtype`, unless that would make a number infinite."""
-    narrow = tp.cast(rows, dtype)
-    may_overflow = dtype is not rows.dtype and dtype.itemsize <= rows.dtype.itemsize
-    if may_overflow and tp.any(tp.isfinite(rows) & ~tp.isfinite(narrow)):
-        peak = tp.max(tp.abs(rows)).item()
-        raise ValueError(f"{name} holds {peak:g}, which {dtype} cannot; choose a wider dtype")
-    return narrow
-
-
-def refuse_faults(subject: str, faults: Mapping[str, Sequence[str]]) -> None:
-    """Raise one line that lists the tensors with each kind of fault, if there are any."""
-    found = [
-        f"{len(names)} {kind} ({', '.join(names[:NAMES_SHOWN])}"
-        + (", ...)" if len(names) > NAMES_SHOWN else ")")
-        for kind, names in faults.items()
-        if names
-    ]
-    if found:
-        raise ValueError(f"{subject}: {'; '.join(found)}")

@@ -8,15 +8,8 @@ from tensorproof import kernels as tp
 from tensorproof.models.config import Shape, parameter_shapes
 from tensorproof.models.families import FAMILIES
 from tensorproof.models.families.family import WITHOUT_EFFECT, Family
-from tensorproof.models.formats.checkpoint import (
-    ChatTemplate,
-    Checkpoint,
-    blank,
-    converted,
-    held_as,
-    refuse_faults,
-)
-from tensorproof.models.formats.shards import FLOAT_DTYPES, StoredTensor, list_tensors
+from tensorproof.models.formats.checkpoint import ChatTemplate, Checkpoint, held_as
+from tensorproof.models.formats.shards import list_tensors
 from tensorproof.models.formats.source import Source
 from tensorproof.models.formats.tokenizer_files import (
     COMPANION_FILES,
@@ -28,6 +21,8 @@ from tensorproof.models.formats.tokenizer_files import (
 )
 from tensorproof.models.settings import Settings
 from tensorproof.models.weights import Weight
+from tensorproof.nn.state import converted, refuse_faults
+from tensorproof.serialization.reader import FLOAT_DTYPES, StoredTensor, blank
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

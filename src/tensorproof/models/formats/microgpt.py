@@ -12,19 +12,14 @@ from numpy.typing import NDArray
 from tensorproof import kernels as tp
 from tensorproof.models.config import Config
 from tensorproof.models.families.family import MOST_LAYERS, Family, Piece
-from tensorproof.models.formats.checkpoint import (
-    ChatTemplate,
-    Checkpoint,
-    converted,
-    held_as,
-    refuse_faults,
-)
-from tensorproof.models.formats.shards import FLOAT_DTYPES, StoredTensor, tensors_in
+from tensorproof.models.formats.checkpoint import ChatTemplate, Checkpoint, held_as
 from tensorproof.models.formats.source import Source, read_json_object
 from tensorproof.models.formats.tokenizer_files import read_tokenizer
 from tensorproof.models.settings import Settings
 from tensorproof.models.text import characters
 from tensorproof.models.text.encoding import TOKENIZER_FILE
+from tensorproof.nn.state import converted, refuse_faults
+from tensorproof.serialization.reader import FLOAT_DTYPES, StoredTensor, tensors_in
 from tensorproof.serialization.writer import Entry, write_safetensors
 
 if TYPE_CHECKING:

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from tensorproof import kernels as tp
 from tensorproof.models.config import parameter_shapes
 from tensorproof.models.families.family import Family, Piece
-from tensorproof.models.formats.checkpoint import Checkpoint, refuse_faults
-from tensorproof.models.formats.shards import DTYPES, FLOAT_DTYPES, StoredTensor, TensorFile
+from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.source import Name, Source, open_source
 from tensorproof.models.lora.base import check_base
 from tensorproof.models.lora.config import CONFIG_FILE, AdapterConfig
+from tensorproof.nn.state import refuse_faults
+from tensorproof.serialization.reader import DTYPES, FLOAT_DTYPES, StoredTensor, TensorFile
 from tensorproof.serialization.writer import Entry, write_safetensors
 
 WEIGHTS_FILE = "adapter_model.safetensors"

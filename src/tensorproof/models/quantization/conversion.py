@@ -13,7 +13,7 @@ from tensorproof.files import new_folder
 from tensorproof.lazy import cached_property
 from tensorproof.models.config import Config
 from tensorproof.models.families.family import Family, Piece
-from tensorproof.models.formats.checkpoint import Checkpoint, converted
+from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.folder import FolderCheckpoint
 from tensorproof.models.formats.gguf.checkpoint import GgufCheckpoint
 from tensorproof.models.formats.quantized_folder import (
@@ -22,18 +22,15 @@ from tensorproof.models.formats.quantized_folder import (
     packed_shapes,
     section_for,
 )
-from tensorproof.models.formats.shards import FLOAT_DTYPES, WEIGHTS_FILE
+from tensorproof.models.formats.shards import WEIGHTS_FILE
 from tensorproof.models.formats.source import CONFIG_FILE
 from tensorproof.models.formats.tokenizer_files import copy_companions
 from tensorproof.models.lora.checkpoint import AdaptedCheckpoint
 from tensorproof.models.quantization.importance import measure_importance
-from tensorproof.nn.quantizer import (
-    GROUPS,
-    SCALE_DTYPE,
-    dequantize,
-    group_for,
-    quantized_runs,
-)
+from tensorproof.models.weights import dequantize
+from tensorproof.nn.quantizer import GROUPS, SCALE_DTYPE, group_for, quantized_runs
+from tensorproof.nn.state import converted
+from tensorproof.serialization.reader import FLOAT_DTYPES
 from tensorproof.serialization.writer import Entry, write_safetensors
 
 Change = Callable[[str, tp.Tensor], tp.Tensor]

@@ -11,13 +11,13 @@ from tensorproof import kernels as tp
 from tensorproof.kernels.dtypes import as_dtype
 from tensorproof.models import weights
 from tensorproof.models.config import Config, Rotary
-from tensorproof.models.formats.shards import CHUNK_ELEMENTS
 from tensorproof.models.gpt import GPT
 from tensorproof.models.training.checkpoint import Saved
 from tensorproof.models.training.data import IGNORED, Batch, Corpus
 from tensorproof.models.training.loop import SAMPLED_BATCHES
 from tensorproof.models.training.loss import summed_loss
 from tensorproof.models.training.store import Store
+from tensorproof.serialization.reader import CHUNK_ELEMENTS
 
 
 def confirmed_base(name: str, gpt: GPT, corpus: Corpus, store: Store) -> str:

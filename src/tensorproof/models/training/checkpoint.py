@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tensorproof import kernels as tp
-from tensorproof.models.formats.checkpoint import converted, refuse_faults
-from tensorproof.models.formats.shards import FLOAT_DTYPES, metadata_of, tensors_in
 from tensorproof.models.training.hyperparameters import Recipe, require_within
 from tensorproof.models.training.trainer import Trainer
+from tensorproof.nn.state import converted, refuse_faults
+from tensorproof.serialization.reader import FLOAT_DTYPES, metadata_of, tensors_in
 from tensorproof.serialization.writer import Entry, write_safetensors
 
 FORMAT = 2

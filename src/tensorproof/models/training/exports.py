@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorproof.files import replacing
 from tensorproof.models.formats.microgpt import JSON_WEIGHTS
-from tensorproof.models.formats.shards import StoredTensor, tensors_in
+from tensorproof.serialization.reader import StoredTensor, tensors_in
 
 
 def holds_weights(file: Path) -> bool:

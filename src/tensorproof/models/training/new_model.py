@@ -15,13 +15,14 @@ from tensorproof.models.formats.shards import WEIGHTS_FILE
 from tensorproof.models.formats.source import CONFIG_FILE
 from tensorproof.models.formats.tokenizer_files import write_tokenizer
 from tensorproof.models.gpt import GPT
+from tensorproof.models.saving import stored_tensors
 from tensorproof.models.settings import Settings
 from tensorproof.models.text.encoding import TOKENIZER_FILE
 from tensorproof.models.training.hyperparameters import Recipe, require_within
 from tensorproof.models.training.initial import new_gpt
 from tensorproof.models.training.new_tokenizer import Vocabulary
 from tensorproof.models.training.ranks import Tensors
-from tensorproof.serialization.writer import Entry, stored_tensors, write_safetensors
+from tensorproof.serialization.writer import Entry, write_safetensors
 
 MICROGPT = "microgpt"
 MICROGPT_RECIPE = Recipe(

@@ -10,21 +10,16 @@ from tensorproof import kernels as tp
 from tensorproof.models.families import FAMILIES
 from tensorproof.models.families.family import Family, Piece
 from tensorproof.models.formats.assembly import Rows, assemble
-from tensorproof.models.formats.checkpoint import (
-    ChatTemplate,
-    Checkpoint,
-    converted,
-    held_as,
-    refuse_faults,
-)
+from tensorproof.models.formats.checkpoint import ChatTemplate, Checkpoint, held_as
 from tensorproof.models.formats.gguf.config import settings_of, with_divisors
 from tensorproof.models.formats.gguf.header import GgufTensor, read_header
 from tensorproof.models.formats.gguf.tokenizer import KEY, vocabulary_of
-from tensorproof.models.formats.shards import CHUNK_ELEMENTS
 from tensorproof.models.formats.tokenizer_files import write_tokenizer
 from tensorproof.models.settings import Settings
 from tensorproof.models.weights import Quantized, Weight
+from tensorproof.nn.state import converted, refuse_faults
 from tensorproof.serialization.pinned import PinnedFile
+from tensorproof.serialization.reader import CHUNK_ELEMENTS
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

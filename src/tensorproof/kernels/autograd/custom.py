@@ -1,0 +1,86 @@
+"""A function with a gradient that its author gives."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from tensorproof.kernels import tree
+from tensorproof.kernels.autograd.rule import no_gradient
+from tensorproof.kernels.autograd.tape import following_tapes
+from tensorproof.kernels.autograd.transforms import (
+    matching_cotangents,
+    require_function,
+    stop_gradient,
+    tensors_in,
+)
+from tensorproof.kernels.ops.layout import zeros_view
+from tensorproof.kernels.tensor import Tensor, as_tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _is_float(leaf: object) -> bool:
+    return type(leaf) is Tensor and leaf.dtype.is_float
+
+
+def custom_gradient(backward: Callable[..., Any]) -> Callable[[F], F]:
+    """A decorator that gives a function's arguments the gradient `backward`.
+
+    `backward(cotangent, output, *args, **kwargs)` gets the result's cotangent and the result, each
+    in the result's form. It returns a tuple with a gradient or None for each positional argument,
+    or the gradient alone if there is one argument. What the function closes over, such as a
+    module's parameters, gets its gradient through the function's own ops.
+    """
+    require_function("custom_gradient", backward, "backward")
+
+    def decorate(fn: F) -> F:
+        require_function("custom_gradient", fn)
+        name = getattr(fn, "__name__", "custom_gradient")
+
+        @wraps(fn)
+        def with_gradient(*args: Any, **kwargs: Any) -> Any:
+            if not (tapes := following_tapes()):
+                return fn(*args, **kwargs)
+            for keyword, value in kwargs.items():
+                for leaf in map(as_tensor, tree.leaves(value)):
+                    if any(tape.cotangent_of(leaf) for tape in tapes):
+                        raise no_gradient(name, f"`{keyword}` unless it is passed by position")
+            args = tree.map(as_tensor, args)
+            held = tree.map(lambda leaf: stop_gradient(leaf) if _is_float(leaf) else leaf, args)
+            plain = fn(*held, **kwargs)
+            inner = [y for y in tensors_in(plain, name) if _is_float(y)]
+            output = tree.map(stop_gradient, plain)
+            floats = list(filter(_is_float, tree.leaves(output)))
+
+            def pullback(shares: list[Tensor | None]) -> list[Tensor | None]:
+                known = {id(y): g for y, g in zip(floats, shares, strict=True) if g is not None}
+
+                def cotangent_of(y: Tensor) -> Tensor | None:
+                    if id(y) in known or not _is_float(y):
+                        return known.get(id(y))
+                    return zeros_view(y._spec, y.shape)
+
+                given = backward(tree.map(cotangent_of, output), output, *args, **kwargs)
+                given = _for_each(name, args, given)
+                return [*matching_cotangents(name, "gradient", args, given), *shares]
+
+            for tape in tapes:
+                tape.follow(name, [*tree.leaves(args), *inner], floats, pullback)
+            return output
+
+        return cast(F, with_gradient)
+
+    return decorate
+
+
+def _for_each(name: str, args: tuple[Any, ...], given: Any) -> Any:
+    is_sequence = isinstance(given, tuple | list)
+    if len(args) == 1 and (isinstance(args[0], tuple | list) or not is_sequence):
+        return (given,)
+    if not is_sequence or len(given) != len(args):
+        got = f"{len(given)}" if is_sequence else f"a {type(given).__name__}"
+        raise TypeError(
+            f"{name}: its backward function must return a gradient or None for each of the "
+            f"{len(args)} positional arguments, and returned {got}"
+        )
+    return given

@@ -1,0 +1,120 @@
+"""Activation checkpointing: a function runs again in the backward pass, and keeps nothing."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
+
+from tensorproof.kernels import tree
+from tensorproof.kernels.autograd.tape import Deferral, following_tapes
+from tensorproof.kernels.autograd.transforms import Traced, alias, require_function
+from tensorproof.kernels.devices import chosen_device
+from tensorproof.kernels.operators import Operators
+from tensorproof.kernels.ops.layout import copy
+from tensorproof.kernels.scopes import run_with
+from tensorproof.kernels.spec import Spec
+from tensorproof.kernels.state import Stateful
+from tensorproof.kernels.tensor import Lease, Tensor, as_tensor
+from tensorproof.kernels.variable import Variable
+from tensorproof.kernels.watching import Watcher
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _FirstRun(Watcher):
+    """Notes the state that a function finds, so that it can find the same again."""
+
+    def __init__(self) -> None:
+        self.overwritten: dict[Variable, Tensor] = {}
+        self._leases: dict[Variable, Lease | None] = {}
+        self._states: dict[int, tuple[Stateful, Sequence[object]]] = {}
+        self._device = chosen_device.get()
+
+    def on_variable_read(self, variable: Any, contents: Tensor) -> Tensor:
+        self._leases.setdefault(variable, contents._lease)
+        return contents
+
+    def before_variable_written(self, variable: Any) -> None:
+        if variable not in self.overwritten:
+            self.overwritten[variable] = copy(variable.value)
+
+    def on_state_used(self, owner: Any) -> None:
+        self._states[id(owner)] = owner, ()
+
+    def finish(self) -> None:
+        self._states = {key: (owner, owner._state()) for key, (owner, _) in self._states.items()}
+
+    def again(self, work: Callable[[], Any]) -> Any:
+        """Run `work` on the variables as they were, such as a dropout's key, and leave no trace."""
+        leases = (lease for v, lease in self._leases.items() if v not in self.overwritten)
+        if any(lease and lease.expired for lease in leases) or not all(
+            owner._has_state(state) for owner, state in self._states.values()
+        ):
+            raise RuntimeError(
+                "checkpoint: a Variable or a module that the function uses has changed since it "
+                "ran, so it cannot be run again for its gradient"
+            )
+        present = {variable: copy(variable.value) for variable in self.overwritten}
+        try:
+            for variable, contents in self.overwritten.items():
+                variable.assign(contents)
+            return run_with(chosen_device, self._device, work)
+        finally:
+            for variable, contents in present.items():
+                variable.assign(contents)
+
+
+def _is_float(leaf: object) -> bool:
+    return isinstance(leaf, Operators) and leaf.dtype.is_float
+
+
+def checkpoint(fn: F) -> F:
+    """`fn`, a function or a module, which keeps only its inputs for the backward pass.
+
+    That pass runs it again, with the same dropout. The gradients are those without checkpointing,
+    for the arguments and for the parameters and tensors that `fn` closes over.
+    """
+    require_function("checkpoint", fn)
+
+    @wraps(fn, updated=())
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        # A tape that is deferring already is inside another checkpoint, which covers this one.
+        deferrals = {tape: Deferral() for tape in following_tapes() if tape.deferral is None}
+        if not deferrals:
+            return fn(*args, **kwargs)
+        work, first = partial(fn, *args, **kwargs), _FirstRun()
+        try:
+            for tape, deferral in deferrals.items():
+                tape.deferral = deferral
+            returned = first.watch(work)
+            output = tree.map(lambda y: alias(y) if _is_float(y) else y, returned)
+        finally:
+            for tape in deferrals:
+                tape.deferral = None
+        first.finish()
+        floats = list(filter(_is_float, tree.leaves(output)))
+        specs = [y._spec for y in floats]
+        for tape, deferral in deferrals.items():
+            inputs, deferral.inputs = list(deferral.inputs.values()), {}
+            pullback = partial(_pull_back, first, work, inputs, specs)
+            tape.follow("checkpoint", inputs, floats, pullback)
+        return output
+
+    return cast(F, checkpointed)
+
+
+def _pull_back(
+    first: _FirstRun,
+    work: Callable[[], Any],
+    inputs: list[Tensor],
+    specs: list[Spec],
+    shares: list[Tensor | None],
+) -> list[Tensor | None]:
+    def recompute() -> list[Tensor | None]:
+        run = Traced(inputs, work)
+        floats = [as_tensor(y) for y in tree.leaves(run.returned) if _is_float(y)]
+        if [y._spec for y in floats] != specs:
+            raise RuntimeError("checkpoint: the function gave other shapes when it ran again")
+        return run.pull_back(zip(map(run.tape.seed_of, floats), shares, strict=True))
+
+    cotangents: list[Tensor | None] = first.again(recompute)
+    return cotangents

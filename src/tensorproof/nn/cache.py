@@ -1,0 +1,275 @@
+"""What a model keeps of the tokens so far. Each layer has a cache of its own, of a fixed size.
+
+The length is a tensor and no buffer grows, so every decoding step runs the same ops on the same
+shapes, and can be replayed.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeVar
+from weakref import WeakSet
+
+from tensorproof import kernels as tp
+from tensorproof.nn import arguments
+from tensorproof.nn.embedding import Embedding
+from tensorproof.nn.module import Module
+
+T = TypeVar("T")
+
+
+class CacheSize(NamedTuple):
+    """What a layer's `new_cache` is given."""
+
+    batch: int
+    capacity: int  # in tokens
+    dtype: tp.DType  # of the activations
+    device: str
+
+
+class LayerCache:
+    """One layer's state, from its first values by name. Read and set them as attributes.
+
+    Each is a Variable, so it keeps its shape and dtype, and `write` changes a part of it.
+    """
+
+    can_rewind: ClassVar[bool] = False
+    """Whether lowering the length undoes the later tokens. If not, a snapshot copies the state."""
+    skips_padding: ClassVar[bool] = False
+    """Whether the layer heeds `is_token` or `mask`. If not, no batch mixes lengths of prompts."""
+    is_shared: ClassVar[bool] = False
+    """Whether it holds only tables, which any number of layers may read in one step."""
+
+    def __init__(self, **initial: tp.Tensor) -> None:
+        vars(self).update({name: tp.Variable(x) for name, x in initial.items()})
+        vars(self)["_initial"] = initial if self.can_rewind else self._copies(initial)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._initial:
+            vars(self)[name].assign(value)
+        elif isinstance(value, tp.Tensor | tp.Variable):
+            raise AttributeError(
+                f"the cache has no state {name!r}; give its first value to LayerCache"
+            )
+        else:
+            vars(self)[name] = value
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_initial":
+            return {}
+        raise AttributeError(f"the cache has no state {name!r}, only {', '.join(self._initial)}")
+
+    def _copies(self, names: Mapping[str, object]) -> dict[str, tp.Tensor]:
+        return {name: tp.asarray(vars(self)[name]) for name in names}
+
+    def snapshot(self) -> Mapping[str, tp.Tensor]:
+        return {} if self.can_rewind else self._copies(self._initial)
+
+    def restore(self, snapshot: Mapping[str, tp.Tensor]) -> None:
+        """A state from a cache of less capacity fills the start of the axis that has grown."""
+        for name, x in snapshot.items():
+            variable: tp.Variable = vars(self)[name]
+            grown = [axis for axis in range(x.ndim) if x.shape[axis] != variable.shape[axis]]
+            if grown:
+                variable.write(x, 0, grown[0])
+            else:
+                variable.assign(x)
+
+
+class CacheStep:
+    """What `forward` gets as its `cache`: where its tokens stand, and each layer's state.
+
+    Attributes:
+        positions: Of the new tokens: [time], or [batch, time] if some rows are padded.
+        start: How many tokens came before, padding included, as a 0-d tensor.
+        key_length: The same with the new ones, for each row.
+        mask: [batch, 1, 1, capacity], False at the padding. None if there is none.
+    """
+
+    def __init__(self, time: int, device: str, cache: "Cache | None" = None) -> None:
+        """Without a cache it is for a whole text, and lets layers share their rotary angles."""
+        self.time, self._cache = time, cache
+        self._shared: dict[Hashable, Any] = {}
+        self._taken: set[int] = set()
+        self.positions = self._slots = tp.arange(time, device=device)
+        self.mask = None if cache is None else cache._mask
+        if cache is not None:
+            self.start = cache._length.value
+            self.positions = self._slots = self._slots + self.start
+            self._end = self.start + time
+            self.key_length = tp.broadcast_to(self._end, (cache.size.batch,))
+            if cache._padding is not None:
+                # A row that has filled its context is carried along until the others end.
+                self.positions = tp.clip(self._slots - cache._padding, 0, cache._last_position)
+
+    @property
+    def is_token(self) -> tp.Tensor | None:
+        """[batch, time], False where a new token is padding. None if no row is padded."""
+        if self._cache is None or self._cache._padding is None:
+            return None
+        return self._slots >= self._cache._padding
+
+    def __getitem__(self, layer: Module) -> Any:
+        """What that layer's `new_cache` made. None for a whole text."""
+        if self._cache is None:
+            return None
+        name = type(layer).__name__
+        if (state := self._cache._layers.get(id(layer))) is None:
+            raise KeyError(f"this {name} has no new_cache, or joined the module after the cache")
+        if not state.is_shared and id(layer) in self._taken:
+            raise RuntimeError(
+                f"one {name} asked for its cache twice in a step; for layers that share weights, "
+                "make two and tie their parameters"
+            )
+        self._taken.add(id(layer))
+        return state
+
+    def shared(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """`compute()`, once in this step for all layers that ask with the same key."""
+        if key not in self._shared:
+            self._shared[key] = compute()
+        found: T = self._shared[key]
+        return found
+
+
+def positions(x: tp.Tensor, cache: CacheStep | None = None) -> tp.Tensor:
+    """Those of the tokens along axis 1 of `x`, which follow the ones in `cache`."""
+    return tp.arange(x.shape[1], device=x.device) if cache is None else cache.positions
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    length: int
+    _states: Sequence[Mapping[str, tp.Tensor]]
+
+
+def cached_layers(module: Module) -> list[Module]:
+    return [layer for layer in module.modules() if hasattr(type(layer), "new_cache")]
+
+
+def activations_of(module: Module) -> tuple[tp.DType, str]:
+    """The dtype and the device in which a module computes, by its first embedding or parameter."""
+    for layer in module.modules():
+        if isinstance(layer, Embedding):
+            return layer.out_dtype or layer.weight.dtype, layer.weight.device
+    first = next((p for p in module.parameters() if p.dtype.is_float), tp.zeros(()))
+    return first.dtype, first.device
+
+
+class Cache:
+    """The caches of all the layers in `module` that have a `new_cache`, for `capacity` tokens.
+
+    Row `i` begins with `padding[i]` tokens that nothing attends to and that take no position, so
+    that prompts of different lengths can end together. No position is then past `context`.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        capacity: int,
+        batch: int = 1,
+        padding: Sequence[int] = (),
+        *,
+        context: int | None = None,
+    ) -> None:
+        sizes = (
+            arguments.size("Cache", "batch", batch),
+            arguments.size("Cache", "capacity", capacity),
+        )
+        self.size = size = CacheSize(*sizes, *activations_of(module))
+        self._owners = cached_layers(module)
+        with tp.default_device(size.device):
+            self._layers = {id(layer): _new_cache(layer, size) for layer in self._owners}
+            self._length = tp.Variable(tp.zeros((), tp.int64))
+        self._snapshots: WeakSet[Snapshot] = WeakSet()
+        self._last_position = min(context or capacity, capacity) - 1
+        self._padding = self._mask = None
+        if any(padding):
+            if len(padding) != batch or not self.skips_padding:
+                raise ValueError(
+                    "Cache: padding needs a count for each row, and layers that skip it"
+                )
+            self._padding = tp.asarray(list(padding), tp.int64, size.device)[:, None]
+            self._mask = (tp.arange(capacity, device=size.device) >= self._padding)[:, None, None]
+
+    @property
+    def length(self) -> int:
+        return int(self._length)
+
+    @property
+    def can_rewind(self) -> bool:
+        return all(state.can_rewind for state in self._layers.values())
+
+    @property
+    def skips_padding(self) -> bool:
+        return all(state.skips_padding for state in self._layers.values())
+
+    @property
+    def has_state(self) -> bool:
+        """Whether any layer remembers tokens."""
+        return not all(state.is_shared for state in self._layers.values())
+
+    @contextmanager
+    def step(self, time: int) -> Iterator[CacheStep]:
+        """Gives the `cache` for one call of the module on `time` new tokens, then counts them."""
+        step = CacheStep(time, self.size.device, self)
+        yield step
+        # Only now, so that the layers write at a position which a lazy device can check at once.
+        self._length.assign(step._end)
+
+    def __getitem__(self, layer: object) -> None:
+        raise TypeError(_NOT_A_STEP)
+
+    @property
+    def positions(self) -> None:
+        raise TypeError(_NOT_A_STEP)
+
+    def snapshot(self) -> Snapshot:
+        """A place to come back to. It copies only the layers that cannot simply rewind."""
+        snapshot = Snapshot(self.length, [state.snapshot() for state in self._layers.values()])
+        self._snapshots.add(snapshot)
+        return snapshot
+
+    def restore(self, snapshot: Snapshot) -> None:
+        if snapshot not in self._snapshots:
+            raise ValueError(
+                "restore: the snapshot is another cache's, or this one has gone back before it"
+            )
+        self._go_back(snapshot.length, snapshot._states)
+
+    def rewind(self, length: int) -> None:
+        """Forget all but the first `length` tokens. Any cache can go back to 0."""
+        if not arguments.size("rewind", "length", length, 0):
+            states = self._layers.values()
+            return self._go_back(
+                0, [{} if state.can_rewind else state._initial for state in states]
+            )
+        if not self.can_rewind:
+            raise ValueError("rewind: a layer's state cannot be undone; restore a snapshot")
+        if length > self.length:
+            raise ValueError(f"rewind: the cache holds {self.length} tokens, and not {length}")
+        self._go_back(length, [{}] * len(self._layers))
+
+    def _go_back(self, length: int, states: Sequence[Mapping[str, tp.Tensor]]) -> None:
+        self._snapshots = WeakSet(s for s in self._snapshots if s.length <= length)
+        for layer, state in zip(self._layers.values(), states, strict=True):
+            layer.restore(state)
+        self._length.assign(tp.asarray(length, tp.int64, self.size.device))
+
+    def take_over(self, smaller: "Cache") -> None:
+        """Hold all that a cache of the same module and of less capacity holds."""
+        for ours, theirs in zip(self._layers.values(), smaller._layers.values(), strict=True):
+            ours.restore({name: vars(theirs)[name].value for name in theirs._initial})
+        self._length.assign(smaller._length)
+        self._snapshots = WeakSet(smaller._snapshots)
+
+
+_NOT_A_STEP = "a module takes one step of a cache: `with cache.step(time) as s: module(ids, s)`"
+
+
+def _new_cache(layer: Any, size: CacheSize) -> LayerCache:
+    state = layer.new_cache(size)
+    if not isinstance(state, LayerCache):
+        kind = type(state).__name__
+        raise TypeError(f"{type(layer).__name__}.new_cache must return a LayerCache, not a {kind}")
+    return state

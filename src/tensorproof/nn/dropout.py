@@ -1,0 +1,50 @@
+"""Dropout, whose key is a variable: each replay of a captured step draws a new mask."""
+
+from functools import partial
+
+from tensorproof import kernels as tp
+from tensorproof.kernels.dtypes import accumulator
+from tensorproof.kernels.watching import unwatched
+from tensorproof.nn import arguments, init
+from tensorproof.nn.linear import as_dtype_of
+from tensorproof.nn.module import Module
+
+
+class Dropout(Module):
+    """In training it zeroes each element with the probability `p`, and scales up the others."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = arguments.number("Dropout", "p", p, most=1)
+        self._seed = init.next_seed()
+        self._key = tp.Variable(tp.random.key(self._seed)) if p else None
+
+    def forward(self, x: tp.Tensor) -> tp.Tensor:
+        if not (self.training and self.p):
+            return x
+        p = arguments.number("Dropout", "p", self.p, most=1)
+        key = self._key_on(x.device)
+        following, own = tp.random.split(key)
+        key.assign(following)
+        # By the bits themselves, which are finer than a uniform float and need no conversion.
+        is_kept = tp.random.bits(own, x.shape) >= min(round(p * 2**32), 2**32 - 1)
+        scaled = as_dtype_of(x, accumulator(x.dtype)) * (1 / (1 - p) if p < 1 else 0)
+        return tp.where(is_kept, as_dtype_of(scaled, x.dtype), 0)
+
+    def _key_on(self, device: str) -> tp.Variable:
+        if self._key is None or self._key.device != device:
+            self._key = unwatched(partial(self._new_key, device))
+        return self._key
+
+    def _new_key(self, device: str) -> tp.Variable:
+        key = tp.random.key(self._seed, device) if self._key is None else self._key.to(device)
+        return tp.Variable(key)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}"
+
+
+def rekey(module: Module, key: tp.Tensor) -> None:
+    """Give each dropout a part of `key`, so that a resumed run draws what it would have."""
+    layers = [layer for layer in module.modules() if isinstance(layer, Dropout) and layer.p]
+    for layer, part in zip(layers, tp.random.split(key, len(layers)), strict=True):
+        layer._key_on(key.device).assign(part)

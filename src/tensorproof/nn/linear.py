@@ -1,0 +1,218 @@
+"""The linear layer, with its precision, its quantized weight and its LoRA adapter."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, groupby
+
+from tensorproof import kernels as tp
+from tensorproof.kernels import rules
+from tensorproof.kernels.dtypes import FLOATS, DTypeLike, accumulator, as_dtype
+from tensorproof.kernels.parameter import Parameter
+from tensorproof.kernels.quantized_matrix import Quantized, Weight
+from tensorproof.nn import arguments, init
+from tensorproof.nn.module import Module
+
+# Half of float16's range, so that no rounding reaches its end.
+_FLOAT16_HEADROOM = 32768.0
+
+
+def as_dtype_of(x: tp.Tensor, dtype: tp.DType) -> tp.Tensor:
+    return x if x.dtype is dtype else tp.cast(x, dtype)
+
+
+class LoraFactor(Module):
+    """One of an adapter's two matrices, under the name that PEFT gives it."""
+
+    def __init__(self, weight: Parameter) -> None:
+        self.weight = weight
+
+    def forward(self, x: tp.Tensor) -> tp.Tensor:
+        return tp.matmul(x, self.weight.T, out_dtype=x.dtype)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.weight.shape[1]}, out_features={self.weight.shape[0]}"
+
+
+class Linear(Module):
+    """`x @ weight.T + bias`, in the dtype of `x` whatever the weight's. The weight is [out, in]."""
+
+    compute: tp.DType | None = None
+    """The dtype in which `x` enters the product. `mixed_precision` sets it."""
+    lora_A: LoraFactor | None = None
+    lora_B: LoraFactor | None = None
+    lora_scale = 1.0
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.in_features = arguments.size("Linear", "in_features", in_features)
+        self.out_features = arguments.size("Linear", "out_features", out_features)
+        uniform = partial(init.uniform_, a=-(in_features**-0.5), b=in_features**-0.5)
+        self.weight = init.new_parameter((out_features, in_features), dtype, device, uniform)
+        self.bias = init.new_parameter(out_features, dtype, device, uniform) if bias else None
+
+    def forward(self, x: tp.Tensor) -> tp.Tensor:
+        self._check_input(x)
+        y = _project(x, self._operand(self.weight._stored()), self.compute)
+        return self._adapted(
+            x, y if self.bias is None else y + as_dtype_of(self.bias.value, y.dtype)
+        )
+
+    def _check_input(self, x: tp.Tensor) -> None:
+        if type(x) is tp.Tensor and x.shape[-1:] == (self.in_features,) and x.dtype.is_float:
+            return
+        with rules.errors_of("Linear"):
+            rules.require_dtype(spec := rules.spec_of(x), FLOATS, "x")
+            if spec.shape[-1:] != (self.in_features,):
+                raise ValueError(f"the last axis must have {self.in_features} features, got {spec}")
+
+    @property
+    def _rounds_weight(self) -> bool:
+        """Training gains by two narrow operands. A frozen weight would be rounded for nothing."""
+        is_narrow = self.compute is not None and self.compute.itemsize == 2
+        return is_narrow and self.training and self.weight.requires_grad
+
+    def _operand(self, weight: Weight) -> Weight:
+        if self.compute and self._rounds_weight and isinstance(weight, tp.Tensor):
+            return as_dtype_of(weight, self.compute)
+        return weight
+
+    def _adapted(self, x: tp.Tensor, y: tp.Tensor) -> tp.Tensor:
+        if self.lora_A is None or self.lora_B is None:
+            return y
+        low = self.lora_A(x)
+        update: tp.Tensor = self.lora_B(low if self.lora_scale == 1 else low * self.lora_scale)
+        return y + update
+
+    def add_lora(self, rank: int, alpha: float | None = None) -> None:
+        """Add `alpha / rank * B @ A` to the weight. B starts as zeros, and `alpha` is 2 x rank."""
+        rank = arguments.size("add_lora", "rank", rank)
+        alpha = 2 * rank if alpha is None else arguments.number("add_lora", "alpha", alpha)
+        if self.lora_A is not None:
+            raise ValueError("add_lora: the layer has an adapter already; merge that one first")
+        place = accumulator(self.weight.dtype), self.weight.device
+        uniform = partial(init.uniform_, a=-(self.in_features**-0.5), b=self.in_features**-0.5)
+        down = init.new_parameter((rank, self.in_features), *place, uniform)
+        up = init.new_parameter((self.out_features, rank), *place, init.zeros_)
+        self._set_lora(down, up, alpha / rank)
+
+    def _set_lora(self, down: Parameter, up: Parameter, scale: float) -> None:
+        self.lora_scale, self.lora_A, self.lora_B = scale, LoraFactor(down), LoraFactor(up)
+        self.train(self.training)
+
+    def merge_lora(self) -> None:
+        """Fold the adapter into a new weight of float32 or wider, which rounding cannot erase."""
+        if self.lora_A is None or self.lora_B is None:
+            return
+        wide = accumulator(self.weight.dtype)
+        update = tp.matmul(self.lora_B.weight, self.lora_A.weight, wide) * self.lora_scale
+        # A new parameter, since the update to a tied head must not reach the embedding.
+        self.weight = Parameter(tp.cast(self.weight, wide) + update, self.weight.requires_grad)
+        self.lora_A = self.lora_B = None
+
+    def extra_repr(self) -> str:
+        text = f"in_features={self.in_features}, out_features={self.out_features}"
+        text += f", bias={self.bias is not None}{bits_text(self.weight)}"
+        return text + (f", compute={self.compute}" if self.compute else "")
+
+
+def bits_text(weight: Parameter) -> str:
+    stored = weight._stored() if weight.is_quantized else None
+    return f", bits={stored.bits}" if isinstance(stored, Quantized) else ""
+
+
+def _project(x: tp.Tensor, weight: Weight, compute: tp.DType | None) -> tp.Tensor:
+    if compute is not tp.float16:
+        operand = x if compute is None or compute is tp.int8 else as_dtype_of(x, compute)
+        return _product(operand, weight, compute, x.dtype)
+    # A row that float16 cannot hold is scaled down first. The factor is a whole number, so it is 1
+    # for an ordinary row and has no gradient.
+    peak = tp.max(tp.abs(x), axis=-1, keepdims=True)
+    factor = tp.cast(tp.cast(peak / _FLOAT16_HEADROOM, tp.int64), x.dtype) + 1
+    return _product(tp.cast(x / factor, compute), weight, compute, x.dtype) * factor
+
+
+def _product(x: tp.Tensor, weight: Weight, compute: tp.DType | None, dtype: tp.DType) -> tp.Tensor:
+    if not isinstance(weight, Quantized):
+        return tp.matmul(x, weight.T, out_dtype=dtype)
+    return tp.quantized_matmul(
+        x,
+        weight.codes,
+        weight.scales,
+        weight.biases,
+        bits=weight.bits,
+        out_dtype=dtype,
+        activation_bits=8 if compute is tp.int8 else None,
+    )
+
+
+def joined_linear(x: tp.Tensor, layers: Sequence[Module]) -> list[tp.Tensor]:
+    """`[layer(x) for layer in layers]`, in one product where their weights lie end to end.
+
+    They do in a loaded model whose module names them in `joined`, until one is trained or replaced.
+    """
+    outputs: list[tp.Tensor] = []
+    for key, group in groupby(layers, _joining_key):
+        alike = list(group)
+        linears = [layer for layer in alike if isinstance(layer, Linear)]
+        weight = _whole([layer.weight for layer in linears]) if key and len(alike) > 1 else None
+        if weight is None:
+            outputs += [layer(x) for layer in alike]
+        else:
+            outputs += _together(x, linears, weight)
+    return outputs
+
+
+def _joining_key(layer: Module) -> tuple[object, ...] | None:
+    if type(layer) is not Linear or "forward" in vars(layer):
+        return None
+    layer._announce_use()
+    block = layer.weight._block
+    return block and (id(block.whole), layer.compute, layer._rounds_weight)
+
+
+def _whole(parameters: Sequence[Parameter | None]) -> Weight | None:
+    """The one weight that these parameters are, in this order, if they are."""
+    whole, end = None, 0
+    for parameter in parameters:
+        block = None if parameter is None else parameter._block
+        if parameter is None or block is None or block.start != end:
+            return None
+        if whole is not None and block.whole is not whole:
+            return None
+        whole, end = block.whole, end + parameter.shape[0]
+    return whole if whole is None or end == whole.shape[0] else whole[:end]
+
+
+def _together(x: tp.Tensor, layers: Sequence[Linear], weight: Weight) -> list[tp.Tensor]:
+    first = layers[0]
+    first._check_input(x)
+    y = _project(x, first._operand(weight), first.compute)
+    if isinstance(bias := _whole([layer.bias for layer in layers]), tp.Tensor):
+        y = y + as_dtype_of(bias, y.dtype)
+    outputs = []
+    for layer, end in zip(layers, accumulate(layer.out_features for layer in layers), strict=True):
+        part = tp.slice(y, end - layer.out_features, end, axis=-1)
+        if bias is None and layer.bias is not None:
+            part = part + as_dtype_of(layer.bias.value, y.dtype)
+        outputs.append(layer._adapted(x, part))
+    return outputs
+
+
+def mixed_precision(module: Module, compute: DTypeLike | None) -> None:
+    """Round what enters each linear layer to `compute`, or with None stop doing so.
+
+    In training the weights are rounded too, for the product alone. The parameters, their gradients
+    and all else keep their dtypes. int8 applies to the quantized layers.
+    """
+    dtype = None if compute is None else as_dtype(compute)
+    if dtype is not None and not dtype.is_float and dtype is not tp.int8:
+        raise TypeError(f"compute must be a float dtype, or int8, not {dtype.name}")
+    for layer in module.modules():
+        if isinstance(layer, Linear):
+            layer.compute = dtype

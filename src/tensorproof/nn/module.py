@@ -1,0 +1,317 @@
+"""A module: a tree of parameters and submodules, with a `forward`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import groupby
+from typing import Any, ClassVar, Self
+
+from tensorproof import kernels as tp
+from tensorproof.kernels.devices import resolve_device
+from tensorproof.kernels.dtypes import DTypeLike, as_dtype
+from tensorproof.kernels.layers import running_module
+from tensorproof.kernels.parameter import Parameter
+from tensorproof.kernels.plan import interceptor
+from tensorproof.kernels.quantized_matrix import Quantized
+from tensorproof.kernels.scopes import Scope
+from tensorproof.kernels.state import Attributes
+from tensorproof.kernels.tree import require_depth
+from tensorproof.nn.state import IncompatibleKeys, Slot, converted, load_slots, state_of
+
+_names: ContextVar[Mapping[int, str]] = ContextVar("module_names", default={})  # noqa: B039
+
+
+class Buffer(Parameter):
+    """State that is saved with a module and never trained, such as a running mean."""
+
+    __slots__ = ()
+
+    def __init__(self, x: tp.Tensor) -> None:
+        super().__init__(x, requires_grad=False)
+
+
+class Module(Attributes):
+    """Subclass it, set parameters and submodules as attributes, and define `forward`.
+
+    Those may also stand in lists, tuples and dicts, which give names such as "layers.0.weight".
+    """
+
+    _entry_points: ClassVar[tuple[str, ...]] = ("forward",)
+    training = True
+    transposed: ClassVar[tuple[str, ...]] = ()
+    """The parameters that state dicts and checkpoints hold with their axes reversed."""
+    joined: ClassVar[tuple[str, ...]] = ()
+    """Linear layers that `joined_linear` gets, whose weights a loader then lays end to end."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define forward")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if interceptor.get() is None:
+            return self.forward(*args, **kwargs)
+        with self._watched():
+            return self.forward(*args, **kwargs)
+
+    def _watched(self) -> Scope:
+        """Tell a capture of this module, and `checked` and `trace` of its name."""
+        self._announce_use()
+        if (name := _names.get().get(id(self))) is None:
+            names = {id(module): path for path, module in self.named_modules()}
+            return Scope(_names, lambda outer: {**names, **outer})
+        return Scope(running_module, lambda outer: (name,) if name else outer)
+
+    def _members(self) -> Iterator[tuple[str, object]]:
+        """The modules, variables and tensors that it holds itself, by their names."""
+        self._announce_use()
+        for name, value in vars(self).items():
+            yield from _members_in(name, value, 0)
+
+    def named_children(self) -> Iterator[tuple[str, "Module"]]:
+        return ((name, part) for name, part in self._members() if isinstance(part, Module))
+
+    def children(self) -> Iterator["Module"]:
+        return (child for _, child in self.named_children())
+
+    def named_modules(self, remove_duplicate: bool = True) -> Iterator[tuple[str, "Module"]]:
+        """Itself, with the name "", and all below it. A shared one comes once, or by every name."""
+        seen: set[int] = set()
+
+        def walk(path: str, module: Module, above: tuple[int, ...]) -> Iterator[tuple[str, Module]]:
+            if id(module) not in (seen if remove_duplicate else above):
+                seen.add(id(module))
+                yield path, module
+                for name, child in module.named_children():
+                    yield from walk(_joined(path, name), child, (*above, id(module)))
+
+        return walk("", self, ())
+
+    def modules(self) -> Iterator["Module"]:
+        return (module for _, module in self.named_modules())
+
+    def _slots(self) -> dict[str, Slot]:
+        """Every parameter and buffer, by every name that it has."""
+        return {
+            _joined(path, name): Slot(part, name in module.transposed)
+            for path, module in self.named_modules(remove_duplicate=False)
+            for name, part in module._members()
+            if isinstance(part, Parameter)
+        }
+
+    def _named(self, buffers: bool) -> Iterator[tuple[str, Parameter]]:
+        names: dict[Parameter, str] = {}
+        for name, (parameter, _) in self._slots().items():
+            if isinstance(parameter, Buffer) == buffers:
+                names.setdefault(parameter, name)
+        return ((name, parameter) for parameter, name in names.items())
+
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        """A tied parameter comes once, by its first name."""
+        return self._named(buffers=False)
+
+    def parameters(self) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters())
+
+    def named_buffers(self) -> Iterator[tuple[str, Parameter]]:
+        return self._named(buffers=True)
+
+    def trainable_parameters(self) -> dict[str, Parameter]:
+        """Those that are not frozen."""
+        return {name: p for name, p in self.named_parameters() if p.requires_grad}
+
+    def num_parameters(self, only_trainable: bool = False) -> int:
+        return sum(p.size for p in self.parameters() if p.requires_grad or not only_trainable)
+
+    def get_submodule(self, name: str) -> "Module":
+        if (found := dict(self.named_modules(remove_duplicate=False)).get(name)) is None:
+            raise AttributeError(f"{type(self).__name__} has no submodule {name!r}")
+        return found
+
+    def set_submodule(self, name: str, module: "Module") -> None:
+        """Put `module` in the place of the submodule `name`, such as "layers.0.mlp"."""
+        if not isinstance(module, Module):
+            raise TypeError(f"set_submodule: needs a Module, got {type(module).__name__}")
+        self.get_submodule(name)
+        self._set(name, module)
+
+    def _set(self, path: str, new: object) -> None:
+        for name, part in self._members():
+            if name == path:
+                return self._replace(lambda found, old: new if found == path else old)
+            if isinstance(part, Module) and path.startswith(f"{name}."):
+                return part._set(path.removeprefix(f"{name}."), new)
+        raise AttributeError(f"{type(self).__name__} has no {path!r}")
+
+    def _replace(self, change: Callable[[str, Any], object]) -> None:
+        for name, value in list(vars(self).items()):
+            setattr(self, name, _with_members(change, name, value))
+
+    def apply(self, fn: Callable[["Module"], object]) -> Self:
+        """Call `fn` on each module, children first."""
+        for child in list(self.children()):
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        """Turn dropout on, here and below."""
+        for module in self.modules():
+            if module.training != mode:
+                module.training = bool(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set it for every parameter that can be trained: not for integers or quantized ones."""
+        for parameter in self.parameters():
+            if parameter.dtype.is_float and not parameter.is_quantized:
+                parameter.requires_grad = requires_grad
+        return self
+
+    def freeze(self) -> Self:
+        return self.requires_grad_(False)
+
+    def unfreeze(self) -> Self:
+        return self.requires_grad_(True)
+
+    def to(self, device: str | DTypeLike | None = None, dtype: DTypeLike | None = None) -> Self:
+        """Move every tensor to `device`, and convert the floats to `dtype`. Either may come first.
+
+        The parameters stay the same objects, so an optimizer and a captured step follow.
+        """
+        if dtype is None and _is_dtype(device):
+            device, dtype = None, device
+        place = None if device is None else resolve_device(device)  # type: ignore[arg-type]
+        floats = None if dtype is None else as_dtype(dtype)
+        if floats and not floats.is_float:
+            raise TypeError(f"to: a module takes a float dtype, not {floats}; see nn.quantize")
+        parameters = dict((*self.named_parameters(), *self.named_buffers()))
+        # All are converted before any changes, so that a failure leaves the module whole.
+        moves = [_planned_move(name, p, place, floats) for name, p in parameters.items()]
+        for move in moves:
+            move()
+        for module in self.modules():
+            module._move_own(place, floats)
+        return self
+
+    def _move_own(self, device: str | None, dtype: tp.DType | None) -> None:
+        """Its plain tensors and variables."""
+
+        def moved(name: str, part: Any) -> object:
+            if isinstance(part, Module | Parameter):
+                return part
+            wanted = dtype if dtype and part.dtype.is_float else part.dtype
+            if (device or part.device, wanted) == (part.device, part.dtype):
+                return part
+            tensor = tp.cast(part.to(device or part.device), wanted)
+            return tp.Variable(tensor) if isinstance(part, tp.Variable) else tensor
+
+        self._replace(moved)
+
+    def state_dict(self) -> dict[str, tp.Tensor]:
+        """Every parameter and buffer, by each of its names. No later update changes these."""
+        return state_of(self._slots())
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True
+    ) -> IncompatibleKeys:
+        """Take our tensors, NumPy's or PyTorch's, each into its parameter's dtype and device.
+
+        Nothing changes unless all fit. Without `strict`, names may be missing or unknown, and the
+        result lists them. One name of a tied parameter is enough.
+        """
+        return load_slots(type(self).__name__, self._slots(), state_dict, strict)
+
+    def extra_repr(self) -> str:
+        """What `print` shows between its brackets."""
+        return ""
+
+    def __repr__(self) -> str:
+        return self._text(())
+
+    def _text(self, above: tuple[int, ...]) -> str:
+        if id(self) in above:
+            return "..."
+        texts = [(name, child._text((*above, id(self)))) for name, child in self.named_children()]
+        lines = [self.extra_repr()] if self.extra_repr() else []
+        for (_, text), alike in groupby(texts, lambda pair: (_list_of(pair[0]), pair[1])):
+            first, *others = (name for name, _ in alike)
+            last = others[-1].rpartition(".")[2] if others else ""
+            repeats = f"-{last}): {len(others) + 1} x" if others else "):"
+            lines += f"({first}{repeats} {text}".split("\n")
+        inside = "".join(f"\n  {line}" for line in lines) + "\n" if texts else "".join(lines)
+        return f"{type(self).__name__}({inside})"
+
+
+@contextmanager
+def in_mode(module: Module, *, training: bool) -> Iterator[None]:
+    """`train` or `eval` for a while. Then each submodule has its own mode again."""
+    others = [part for part in module.modules() if part.training != training]
+    try:
+        for part in others:
+            part.training = training
+        yield
+    finally:
+        for part in others:
+            part.training = not training
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _list_of(name: str) -> str:
+    """Entries of one list have this in common."""
+    stem, _, place = name.rpartition(".")
+    return f"{stem}." if place.isdigit() else name
+
+
+def _members_in(name: str, value: object, depth: int) -> Iterator[tuple[str, object]]:
+    if isinstance(value, Module | tp.Variable | tp.Tensor):
+        yield name, value
+    elif isinstance(value, list | tuple | dict):
+        require_depth(depth)
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            if type(part) not in (int, float, str):
+                yield from _members_in(f"{name}.{key}", part, depth + 1)
+
+
+def _with_members(change: Callable[[str, Any], object], name: str, value: Any) -> object:
+    """Lists and dicts change in place."""
+    if isinstance(value, Module | tp.Variable | tp.Tensor):
+        return change(name, value)
+    if not isinstance(value, list | tuple | dict):
+        return value
+    items = dict(value.items() if isinstance(value, dict) else enumerate(value))
+    made = {key: _with_members(change, f"{name}.{key}", part) for key, part in items.items()}
+    changed = {key: part for key, part in made.items() if part is not items[key]}
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), made.values()) if changed else value
+    for key, part in changed.items():
+        value[key] = part
+    return value
+
+
+def _is_dtype(value: Any) -> bool:
+    try:
+        return bool(as_dtype(value))
+    except TypeError:
+        return False
+
+
+def _planned_move(
+    name: str, parameter: Parameter, device: str | None, dtype: tp.DType | None
+) -> Callable[[], None]:
+    place = device or parameter.device
+    wanted = dtype if dtype and parameter.dtype.is_float else parameter.dtype
+    if (place, wanted) == (parameter.device, parameter.dtype):
+        return lambda: None
+    if parameter._is_empty:
+        return lambda: parameter._drop(wanted, place)
+    stored = parameter._stored()
+    if isinstance(stored, Quantized):
+        codes = stored.map(lambda tensor: tensor.to(place))
+        return lambda: parameter._hold(codes, dtype=wanted)
+    tensor = converted(stored.to(place), wanted, name)
+    return lambda: parameter._hold(tensor)

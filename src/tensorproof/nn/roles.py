@@ -1,0 +1,44 @@
+"""Which of a language model's matrices are which, as far as their shapes tell."""
+
+from typing import NamedTuple
+
+from tensorproof.kernels.parameter import Parameter
+from tensorproof.nn.embedding import Embedding
+from tensorproof.nn.linear import Linear
+from tensorproof.nn.module import Module
+
+
+class Roles(NamedTuple):
+    tokens: Embedding | None
+    head: Linear | None
+    linears: dict[str, Linear]  # by their names, the head included
+    tables: list[Embedding]
+
+    @classmethod
+    def of(cls, module: Module, vocab_size: int | None = None) -> "Roles":
+        """The tokens' table is the first of that size, and the head a layer that gives as many."""
+        modules = dict(module.named_modules())
+        linears = {name: m for name, m in modules.items() if isinstance(m, Linear)}
+        tables = [m for m in modules.values() if isinstance(m, Embedding)]
+        tokens = next((t for t in tables if vocab_size in (None, t.num_embeddings)), None)
+        size = vocab_size or (tokens and tokens.num_embeddings)
+        # One in a list of blocks may have that size by chance.
+        unlisted = (m for name, m in linears.items() if not any(map(str.isdigit, name.split("."))))
+        heads = [layer for layer in unlisted if layer.out_features == size]
+        return cls(tokens, heads[-1] if heads else None, linears, tables)
+
+    @property
+    def matrices(self) -> set[Parameter]:
+        """Those that may be narrower than the activations."""
+        weights = {layer.weight for layer in self.linears.values()}
+        return weights | {table.weight for table in self.tables}
+
+    @property
+    def output_weight(self) -> Parameter | None:
+        """The matrix that gives the logits. A module without a head uses the tokens' table."""
+        layer = self.head or self.tokens
+        return None if layer is None else layer.weight
+
+    @property
+    def inner_linears(self) -> dict[str, Linear]:
+        return {name: layer for name, layer in self.linears.items() if layer is not self.head}

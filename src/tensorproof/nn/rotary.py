@@ -1,0 +1,83 @@
+"""Rotary position embedding (RoPE)."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from tensorproof import kernels as tp
+from tensorproof.kernels.dtypes import accumulator
+from tensorproof.nn import arguments
+from tensorproof.nn.cache import CacheSize, CacheStep, LayerCache
+from tensorproof.nn.module import Module
+
+Angles = tuple[tp.Tensor, tp.Tensor]  # their cosines and sines
+
+
+def geometric_frequencies(dim: int, base: float) -> tuple[float, ...]:
+    return tuple(base ** (-i / dim) for i in range(0, dim, 2))
+
+
+class _Tables(LayerCache):
+    can_rewind = skips_padding = is_shared = True
+    angles: Angles
+
+
+class RotaryEmbedding(Module):
+    """Turns the first `dim` features of each head, pair `i` by `base ** (-2i / dim)` a token.
+
+    Feature `i` pairs with `i + dim / 2`, or with its neighbour if `interleaved`. `frequencies`
+    replaces those angles, and `magnitude` multiplies the turned features, as RoPE scalings need.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        base: float = 10_000.0,
+        *,
+        interleaved: bool = False,
+        frequencies: Sequence[float] | None = None,
+        magnitude: float = 1.0,
+    ) -> None:
+        user = "RotaryEmbedding"
+        self.dim, self.base = arguments.size(user, "dim", dim), arguments.number(user, "base", base)
+        if dim % 2 or not base or (frequencies is not None and 2 * len(frequencies) != dim):
+            raise ValueError(
+                f"{user}: needs an even `dim`, a `base` above 0, and a frequency a pair"
+            )
+        self.frequencies = tuple(
+            geometric_frequencies(dim, base) if frequencies is None else map(float, frequencies)
+        )
+        self.interleaved, self.magnitude = interleaved, magnitude
+
+    def angles(self, positions: tp.Tensor, dtype: tp.DType) -> Angles:
+        """[..., pairs] for positions [...]. In float32, an angle at 100,000 would be 0.004 off."""
+        frequencies = tp.asarray(self.frequencies, tp.float64, positions.device)
+        radians = tp.cast(positions, tp.float64)[..., None] * frequencies
+        cos, sin = tp.cos(radians), tp.sin(radians)
+        if self.magnitude != 1:
+            cos, sin = cos * self.magnitude, sin * self.magnitude
+        return tp.cast(cos, accumulator(dtype)), tp.cast(sin, accumulator(dtype))
+
+    def new_cache(self, size: CacheSize) -> LayerCache:
+        tables = _Tables()
+        tables.angles = self.angles(tp.arange(size.capacity, device=size.device), size.dtype)
+        return tables
+
+    def forward(self, x: tp.Tensor, cache: CacheStep | None = None) -> tp.Tensor:
+        """`x` is [batch, heads, time, features]."""
+        step = CacheStep(x.shape[-2], x.device) if cache is None else cache
+        tables = step[self]
+        key = (self.frequencies, self.magnitude, x.dtype)
+        angles = step.shared(key, partial(self._of_step, step, tables, x.dtype))
+        return tp.rope(x, *angles, interleaved=self.interleaved)
+
+    def _of_step(self, step: CacheStep, tables: _Tables | None, dtype: tp.DType) -> Angles:
+        if tables is None:
+            return self.angles(step.positions, dtype)
+        by_head = step.positions if step.positions.ndim == 1 else step.positions[:, None]
+        cos, sin = (tp.index_select(table, by_head) for table in tables.angles)
+        return cos, sin
+
+    def extra_repr(self) -> str:
+        is_scaled = self.frequencies != geometric_frequencies(self.dim, self.base)
+        text = f"{self.dim}, base={self.base:g}" + ", interleaved=True" * self.interleaved
+        return text + ", scaled" * (is_scaled or self.magnitude != 1)
