@@ -10,7 +10,13 @@ from pathlib import Path
 from typing import Any
 
 NAMES = {"torch": "PyTorch", "mlx": "MLX", "numpy": "NumPy", "cupy": "CuPy"}
-HEADINGS = {"crash": "Crashes", "wrong": "Wrong", "missing": "Missing", "differs": "Differs"}
+HEADINGS = {
+    "crash": "Crashes",
+    "wrong": "Wrong",
+    "missing": "Missing",
+    "differs": "Differs",
+    "not-run": "Not run",
+}
 
 
 def table(status: str, findings: list[dict[str, Any]]) -> Iterator[str]:

@@ -36,7 +36,7 @@ def conform(*arguments):
 
 
 def test_a_short_fuzz_is_clean(device):
-    results = fuzzed(partial(DeviceSubject, device, 2), rounds=6)
+    results = fuzzed(partial(DeviceSubject, device, 2), rounds=len(CONTRACTS) // 15)
 
     assert {result.cell.op for result in results} == set(CONTRACTS)
     assert [result.failures[0] for result in results if result.status != "pass"] == []

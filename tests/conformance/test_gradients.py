@@ -64,7 +64,8 @@ def is_caught(cell_id, subject):
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
 def test_a_gradient_that_is_slightly_off_is_caught(op):
     """In the first operand and in the last, and at each end of the range of precisions."""
-    is_flat = op in ("round", "floor_divide")
+    cell = plainest(op, "float32")
+    is_flat = not Trial(cell, next(iter(CONTRACTS[op].cases(cell)))).expected[1].value.any()
     for dtype, number, error in [("float32", 1, 2**-15), ("bfloat16", -1, 2**-6)]:
         subject = Skewed(number, lambda g, error=error: g + (error if is_flat else g * error))
 

@@ -23,7 +23,7 @@ from tensorproof.kernels.plan import intercept
 NOT_OPS = {
     *("DType", "DeviceError", "NumericError", "Tensor", "Variable", *ALL),
     *("asarray", "capture", "checked", "explain", "random", "stop_gradient", "value_and_grad"),
-    "layer",
+    *("finfo", "iinfo", "layer"),
 }
 
 

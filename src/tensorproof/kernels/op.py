@@ -17,7 +17,7 @@ from tensorproof.kernels.dtypes import DType, DTypeLike
 from tensorproof.kernels.errors import MissingKernelError
 from tensorproof.kernels.operators import Operators
 from tensorproof.kernels.plan import Plan, interceptor
-from tensorproof.kernels.rules import errors_of, not_a_tensor
+from tensorproof.kernels.rules import errors_of, not_a_tensor, require_same_device
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.tensor import Operand, Tensor
 from tensorproof.kernels.watching import announce, watchers
@@ -223,9 +223,7 @@ class Op:
         operands = tuple(key[i] for i in present)
         names = tuple(map(self._name_at, present))
         with errors_of(self.name):
-            devices = sorted({spec.device for spec in operands})
-            if len(devices) > 1:
-                raise ValueError(f"devices differ, {' and '.join(devices)}; move one with .to()")
+            require_same_device(*operands)
             verdict = self.rule(*key)
 
         output = verdict.outputs[0]

@@ -1,5 +1,14 @@
 """`tp.random`: keys, and draws that depend on nothing but their key."""
 
-from tensorproof.kernels.ops.random import bits, categorical, key, normal, split, uniform
+from tensorproof.kernels.ops.random import (
+    bernoulli,
+    bits,
+    categorical,
+    key,
+    normal,
+    randint,
+    split,
+    uniform,
+)
 
-__all__ = ["bits", "categorical", "key", "normal", "split", "uniform"]
+__all__ = ["bernoulli", "bits", "categorical", "key", "normal", "randint", "split", "uniform"]

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.constants import as_scalar
+from tensorproof.kernels.convert import Scalar
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.errors import AxisError
 from tensorproof.kernels.operators import Operators
@@ -87,6 +88,12 @@ def require_same_dtype(first: Spec, *others: Spec) -> None:
             raise TypeError(f"dtypes differ, {first} and {other}; cast one with tp.cast")
 
 
+def require_same_device(*specs: Spec) -> None:
+    devices = sorted({spec.device for spec in specs})
+    if len(devices) > 1:
+        raise ValueError(f"devices differ, {' and '.join(devices)}; move one with .to()")
+
+
 def as_integer(value: Any, name: str) -> int:
     # In older versions of NumPy, its booleans have an index too.
     is_bool = isinstance(value, (bool, np.bool_))
@@ -95,9 +102,19 @@ def as_integer(value: Any, name: str) -> int:
     return operator.index(value)
 
 
+def is_several(values: object) -> bool:
+    return isinstance(values, Sequence) or getattr(values, "ndim", 0) > 0
+
+
 def as_integers(values: Any, name: str) -> tuple[int, ...]:
-    many = isinstance(values, Sequence) or getattr(values, "ndim", 0) > 0
-    return tuple(as_integer(value, name) for value in (values if many else (values,)))
+    return tuple(as_integer(value, name) for value in (values if is_several(values) else (values,)))
+
+
+def as_number(value: object, name: str) -> Scalar:
+    number = as_scalar(value)
+    if number is None:
+        raise TypeError(f"`{name}` must be a number, got {type(value).__name__}")
+    return number
 
 
 def as_finite(value: Any, name: str, minimum: float = -math.inf) -> float:

@@ -3,8 +3,9 @@
 The audit runs that text and a finding's script prints it, so the two cannot drift apart.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, count
 from math import isfinite
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
@@ -56,6 +57,11 @@ def unspelled(cause: Cause) -> NoReturn:
 
 
 NO_CALL = Cause("missing", "no call for the op", "The library has no single call that does this.")
+NO_SPELLING = Cause(
+    "not-run",
+    "the audit knows no call for the op",
+    "The library's adapter neither spells the op nor says that the library lacks it.",
+)
 OWN_GENERATOR = Cause(
     "differs",
     "random numbers come from its own generator",
@@ -83,6 +89,8 @@ class Adapter:
     array: Callable[[str, str], str]
     """Source of an array, from that of nested lists and from a dtype's name."""
     calls: Mapping[str, Spelling]
+    lacks: Collection[str]
+    """The ops for which the library has no call. Only these are reported as missing."""
     refusals: Mapping[str, Cause] = field(default_factory=dict)
     """Causes by a pattern in the library's error message. `{op}` in a title is filled in."""
     unchecked_writes: tuple[str, ...] = ()
@@ -97,8 +105,10 @@ class Adapter:
         describe: Callable[[Any], tuple[str, Shape]],
     ) -> Call:
         """`kind` is the type of the tensors in `arguments`; `describe` gives dtype and shape."""
+        if op in self.lacks:
+            unspelled(NO_CALL)
         if op not in self.calls:
-            unspelled(OWN_GENERATOR if op.startswith("random.") else NO_CALL)
+            unspelled(OWN_GENERATOR if op.startswith("random.") else NO_SPELLING)
         spelling, tensors = self.calls[op], {}
 
         def named(name: str, value: Any) -> Any:
@@ -109,7 +119,9 @@ class Adapter:
             tensors[name] = value
             return Name(name, *describe(value))
 
-        args = map(named, spelling.__code__.co_varnames, arguments.args)
+        code = spelling.__code__
+        names = chain(code.co_varnames[: code.co_argcount], (f"x{n}" for n in count()))
+        args = map(named, names, arguments.args)
         kwargs = {name: named(name, value) for name, value in arguments.kwargs.items()}
         *statements, result = spelling(*args, **kwargs).split("\n")
         return Call("\n".join((*statements, f"result = {result}")), tensors)
@@ -145,12 +157,47 @@ def binary(prefix: str, *ops: str, **renamed: str) -> dict[str, Spelling]:
     return {op: spelling(name) for op, name in ({op: op for op in ops} | renamed).items()}
 
 
+def as_given(prefix: str, *ops: str, **renamed: str) -> dict[str, Spelling]:
+    """For functions that take the op's own arguments. A keyword may have another name."""
+
+    def spelling(op: str) -> Spelling:
+        def spell(x: Any, *others: Any, **options: Any) -> str:
+            named = keywords(**{renamed.get(name, name): v for name, v in options.items()})
+            return f"{prefix}.{op}({', '.join(map(repr, (x, *others)))}{named})"
+
+        return spell
+
+    return {op: spelling(op) for op in ops}
+
+
+def like_calls(prefix: str, spell_dtype: Callable[[str], str]) -> dict[str, Spelling]:
+    def spelling(op: str) -> Spelling:
+        return lambda x, *value, dtype=None: (
+            f"{prefix}.{op}({', '.join(map(repr, (x, *value)))}"
+            f"{f', dtype={spell_dtype(dtype)}' if dtype else ''})"
+        )
+
+    return {op: spelling(op) for op in ("zeros_like", "ones_like", "full_like")}
+
+
 ARITHMETIC = ("add", "subtract", "multiply", "divide", "floor_divide", "remainder")
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 LOGIC = ("logical_and", "logical_or", "logical_xor")
 BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")
-FUNCTIONS = ("exp", "log", "log1p", "sqrt", "sin", "cos", "tanh")
-SIMPLE = ("negative", "abs", "round", "isnan", "isfinite", "logical_not")
+FUNCTIONS = ("exp", "log", "log1p", "expm1", "log2", "reciprocal", "sqrt", "sin", "cos", "tanh")
+SIMPLE = (
+    "negative",
+    "abs",
+    "round",
+    "floor",
+    "ceil",
+    "sign",
+    "square",
+    "isnan",
+    "isinf",
+    "isfinite",
+    "logical_not",
+)
 
 ONE_AXIS = Cause(
     "differs",
@@ -161,6 +208,11 @@ ASCENDING_ONLY = Cause(
     "differs",
     "sorts run only upward",
     "The library's sort has no option for descending order, so those cases are not run.",
+)
+FEWER_OPTIONS = Cause(
+    "differs",
+    "some calls take fewer options",
+    "The library's call has no way to ask for some axes, counts or modes, so those are not run.",
 )
 NO_OUT_DTYPE = Cause(
     "missing", "matmul has no output dtype", "The result's dtype cannot be chosen in the call."

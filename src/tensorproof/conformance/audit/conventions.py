@@ -192,7 +192,7 @@ COMMON = (
     Convention(
         "a variance with no degrees of freedom is undefined",
         "The documented formula divides by zero or less. The contract gives NaN.",
-        ("var",),
+        ("var", "std"),
         _no_freedom,
     ),
     Convention(

@@ -1,4 +1,4 @@
-"""sigmoid, silu and gelu, with their backward ops. The bounds are those of `functions`."""
+"""Activations, their backward ops, and logaddexp. The bounds are those of `functions`."""
 
 import math
 from math import inf, nan
@@ -21,6 +21,7 @@ from tensorproof.conformance.contracts.common.cases import (
     Cell,
     Input,
     case,
+    given,
     in_layouts,
 )
 from tensorproof.conformance.contracts.common.contract import (
@@ -50,7 +51,13 @@ from tensorproof.conformance.contracts.common.dtypes import (
     name_of,
     wide,
 )
+from tensorproof.conformance.contracts.common.elementwise import (
+    broadcast_gradient_cases,
+    elementwise_contract,
+    operands_of,
+)
 from tensorproof.conformance.contracts.common.pointwise import (
+    GRADIENT_K,
     unary_gradient_cases,
 )
 from tensorproof.conformance.contracts.functions import (
@@ -106,6 +113,34 @@ def _gelu(x: Array, approximate: bool = False) -> Bounded:
     # For negative x, 1 + erf cancels and leaves the error of a value near 1, until erf is -1.
     cancellation = _K * unit(name_of(x)) * np.clip(-z, 0, 10) / 2
     return within(_K, x, _gated(z, gate), nudge(x) * (gate + z * density), cancellation)
+
+
+def _softplus(x: Array) -> Bounded:
+    z = wide(x)
+    value = np.maximum(z, 0) + np.log1p(np.exp(-np.abs(z)))
+    return within(_K, x, value, nudge(x) * np.exp(z - value))
+
+
+def _logaddexp(*operands: Array | float) -> Bounded:
+    x1, x2 = operands_of(*operands)
+    dtype, a, b = name_of(x1), wide(x1), wide(x2)
+    # Past 800 the smaller term is nothing in any dtype.
+    gap = np.minimum(np.where(a == b, 0, np.abs(a - b)), 800)
+    rest = np.log1p(np.exp(-gap))
+    value = np.asarray(np.maximum(a, b) + rest)
+    # The rest may cancel a negative maximum, and has the error of the rounded gap.
+    error = unit(dtype) * np.abs(value) + unit(dtype) * (_K + 2 * gap) * rest
+    return Bounded(value, dtype, lambda c: error + 2 * c.underflow(dtype))
+
+
+def _logaddexp_gradient_cases(cell: Cell) -> Cases:
+    yield from broadcast_gradient_cases(normal(2), normal(2))(cell)
+    yield case("ties", *[given(cell.dtype, [0, 1.5, -3])] * 2)
+
+
+def _softplus_gradient_cases(cell: Cell) -> Cases:
+    yield from unary_gradient_cases(normal(3))(cell)
+    yield case("zero-and-tails", given(cell.dtype, [0, -0.0, -9, 9, -40, 40]))
 
 
 def _through_gate(gradient: Array, gate: Any, opening: Any, slack: Any) -> Bounded:
@@ -226,6 +261,17 @@ CONTRACTS = (
             cancellation=as_in_backward(_gelu_backward),
         ),
         _fuzz,
+    ),
+    function_contract(
+        "softplus", _softplus, normal(3), Gradient(_softplus_gradient_cases, GRADIENT_K)
+    ),
+    elementwise_contract(
+        "logaddexp",
+        FLOATS,
+        _logaddexp,
+        normal(3),
+        normal(3),
+        gradient=Gradient(_logaddexp_gradient_cases, GRADIENT_K),
     ),
     *(
         Contract(op, FLOATS, reference, _BACKWARD_CHECKS, fuzz=_fuzz_backward, audited=False)

@@ -101,6 +101,14 @@ def _signed(on_floats: Callable[..., Any], on_ints: Callable[[int], int]) -> Ref
     return reference
 
 
+def _square(x: Array) -> Expected:
+    return _arithmetic(0, np.multiply, operator.mul)(x, x)
+
+
+def _float_sign(x: Array) -> Array:
+    return np.where(np.isnan(x), x, (x > 0) * 1.0 - (x < 0))
+
+
 def _pick(prefer: Callable[..., Any], a: Array, b: Array) -> Array:
     left, right = comparable(a), comparable(b)
     return np.where(prefer(left, right) | (left != left), a, b)
@@ -223,6 +231,26 @@ CONTRACTS = (
         _signed(np.rint, int),
         _by_kind(normal(20), noise),
         gradient=_BETWEEN_KINKS,
+    ),
+    elementwise_contract(
+        "floor",
+        NUMERIC,
+        _signed(np.floor, int),
+        _by_kind(normal(20), noise),
+        gradient=_BETWEEN_KINKS,
+    ),
+    elementwise_contract(
+        "ceil", NUMERIC, _signed(np.ceil, int), _by_kind(normal(20), noise), gradient=_BETWEEN_KINKS
+    ),
+    elementwise_contract(
+        "sign",
+        NUMERIC,
+        _signed(_float_sign, lambda n: (n > 0) - (n < 0)),
+        noise,
+        gradient=_BETWEEN_KINKS,
+    ),
+    elementwise_contract(
+        "square", NUMERIC, _square, noise, gradient=Gradient(unary_gradient_cases(noise), 1)
     ),
     elementwise_contract("relu", NUMERIC, _relu, noise, gradient=_BETWEEN_KINKS),
     elementwise_contract(

@@ -10,6 +10,7 @@ import numpy as np
 from tensorproof.conformance.contracts.common.bounds import (
     Bounded,
     K,
+    relative,
     unit,
 )
 from tensorproof.conformance.contracts.common.cases import (
@@ -58,7 +59,7 @@ from tensorproof.conformance.contracts.common.pointwise import (
 )
 
 
-def within(k: int, x: Array, value: Any, sensitivity: Any, absolute: Any = 0.0) -> Bounded:
+def within(k: Any, x: Array, value: Any, sensitivity: Any, absolute: Any = 0.0) -> Bounded:
     """`sensitivity` is u_acc * x * f'(x). Where that is 0 * inf the function is flat."""
     dtype = name_of(x)
     moved = np.nan_to_num(np.abs(sensitivity), posinf=0)
@@ -90,6 +91,12 @@ def _wave(
 
 def each(function: Callable[[float], float], x: Array) -> Array:
     return np.fromiter(map(function, np.ravel(x).tolist()), np.float64).reshape(np.shape(x))
+
+
+def _log2(x: Array) -> Bounded:
+    value = np.log2(wide(x))
+    inexact = np.frexp(wide(x))[0] != 0.5
+    return within(K["log"] * inexact, x, value, inexact * unit(name_of(x)) / math.log(2))
 
 
 def _small(rng: np.random.Generator, shape: Shape, dtype: str) -> Array:
@@ -136,6 +143,9 @@ class _Function:
             "to-120": uniform(-120, 120),
             "to-60000": uniform(-60000, 60000),
         }
+        if cell.op == "log2":
+            exponents = range(2 - form.max_exponent - form.precision, form.max_exponent + 1)
+            yield case("powers-of-two", given(cell.dtype, [2.0**n for n in exponents]))
         yield from self.calls(cell, "extremes", given(cell.dtype, extremes(cell.dtype)))
         for name, fill in fills.items():
             yield from self.calls(cell, name, Input(cell.dtype, (1025,), fill))
@@ -190,6 +200,14 @@ _EVERYWHERE, _ABOVE_ZERO = function_gradient(normal(1.5)), function_gradient(POS
 CONTRACTS = (
     function_contract("exp", _plain(K["exp"], np.exp, lambda x, f: f), normal(2), _EVERYWHERE),
     function_contract("log", _plain(K["log"], np.log, lambda x, f: 1 / x), _positive, _ABOVE_ZERO),
+    function_contract("expm1", _plain(16, np.expm1, lambda x, f: f + 1), normal(2), _EVERYWHERE),
+    function_contract("log2", _log2, _positive, _ABOVE_ZERO),
+    function_contract(
+        "reciprocal",
+        lambda x: relative(1 / wide(x), name_of(x), K["divide"]),
+        normal(2),
+        Gradient(unary_gradient_cases(POSITIVE), 6),
+    ),
     function_contract(
         "log1p",
         _plain(8, np.log1p, lambda x, f: 1 / (1 + x)),

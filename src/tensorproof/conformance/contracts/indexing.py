@@ -1,4 +1,4 @@
-"""index_select and its backward op, take_along_axis and index_add, for every index dtype."""
+"""Gathering and scattering, for every index dtype."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,6 +25,7 @@ from tensorproof.conformance.contracts.common.cases import (
     Cases,
     Cell,
     Input,
+    Variant,
     case,
     given,
     in_layouts,
@@ -60,6 +61,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     ALL,
     FLOATS,
     NUMERIC,
+    NUMPY,
     SIGNED,
     Array,
     Shape,
@@ -332,6 +334,74 @@ def _fuzz_backward(draft: Draft) -> Case:
     return fuzz_backward(draft, case("", index, length, axis=axis), shape)
 
 
+def _take(x: Array, indices: Array, axis: int | None = None) -> Exact:
+    return (
+        _index_select(x.reshape(-1), indices) if axis is None else _index_select(x, indices, axis)
+    )
+
+
+def _also_flat(cases: Callable[[Cell], Cases]) -> Callable[[Cell], Cases]:
+    """`take` also has no axis, and then counts all the elements."""
+
+    def with_flat(cell: Cell) -> Cases:
+        yield from cases(cell)
+        x, index = Input(cell.dtype, (3, 4), layout="transposed"), _index_dtype(cell)
+        if cell.check == "errors":
+            yield case("flat", x, given(index, [3, 12])).raises(IndexError, 12)
+        else:
+            yield case("flat", x, Input(index, (2, 9), integers(0, 11)))
+
+    return with_flat
+
+
+def _fuzz_take(draft: Draft) -> Case:
+    if not draft.choose.flag("flat", 0.3):
+        return _fuzz(draft)
+    shape, (count,) = draft.shape("picks", least=1)
+    index = draft.tensor("index", (count,), values.positions(prod(shape)), draft.cell.index_dtype)
+    return case("", draft.tensor("x", shape), index)
+
+
+def _one_hot(indices: Array, num_classes: int, dtype: str) -> Exact:
+    rows = np.zeros((indices.size, num_classes), NUMPY[dtype])
+    rows[np.arange(indices.size), indices.ravel().astype(np.int64)] = 1
+    return Exact(rows.reshape(*indices.shape, num_classes))
+
+
+def _hot(cell: Cell, name: str, shape: Shape, classes: int, fill: Fill | None = None) -> Case:
+    index = Input(_index_dtype(cell), shape, fill or integers(0, max(classes - 1, 0)))
+    return case(name, index, classes, dtype=cell.dtype)
+
+
+def _hot_overflow(cell: Cell) -> Cases:
+    """More classes than 8 bits of an index, or a 16-bit float, can tell apart."""
+    top = min(limits(_index_dtype(cell))[1], 2050)
+    yield _hot(cell, "many-classes", (7,), 2051, among((0, top, top - 1)))
+
+
+def _hot_special(cell: Cell) -> Cases:
+    yield _hot(cell, "0d", (), 5)
+    yield _hot(cell, "one-class", (3,), 1)
+    yield _hot(cell, "empty", (0, 2), 0)
+
+
+def _hot_errors(cell: Cell) -> Cases:
+    yield from stray_indices(cell, lambda name, fill: _hot(cell, name, (7,), 5, fill))
+    yield _hot(cell, "negative-count", (3,), -1).raises(ValueError)
+    yield case("float-index", given("float32", [1]), 3, dtype=cell.dtype).raises(TypeError)
+
+
+def _fuzz_hot(draft: Draft) -> Case:
+    shape, (classes,) = draft.shape("classes", ranks=range(MOST_AXES), least=1)
+    index = draft.tensor("index", shape, values.positions(classes), draft.cell.index_dtype)
+    return case("", index, classes, dtype=draft.cell.dtype)
+
+
+def _every_index_for_float32(dtype: str) -> list[Variant]:
+    """For an op that is written in `index_select`, whose own cells have every pair."""
+    return every_index(dtype) if dtype == "float32" else [Variant(index_dtype="int64")]
+
+
 def _contract(op: str, dtypes: tuple[str, ...], reference: Callable[..., Expected]) -> Contract:
     return Contract(
         op,
@@ -356,5 +426,28 @@ CONTRACTS = (
         every_index,
         fuzz=_fuzz_backward,
         audited=False,
+    ),
+    Contract(
+        "take",
+        ALL,
+        _take,
+        checks(_also_flat(_values), _contiguity, _overflow, _special, _also_flat(_errors)),
+        _every_index_for_float32,
+        fuzz=_fuzz_take,
+        gradient=Gradient(_also_flat(_gradient_cases), is_linear=True),
+    ),
+    Contract(
+        "one_hot",
+        ALL,
+        _one_hot,
+        checks(
+            lambda cell: [_hot(cell, "3x19", (3, 19), 67)],
+            lambda cell: in_layouts(_hot(cell, "19", (19,), 5)),
+            _hot_overflow,
+            _hot_special,
+            _hot_errors,
+        ),
+        _every_index_for_float32,
+        fuzz=_fuzz_hot,
     ),
 )

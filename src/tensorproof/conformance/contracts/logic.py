@@ -83,6 +83,7 @@ CONTRACTS = (
         for op, test in _COMPARISONS.items()
     ),
     elementwise_contract("isnan", ALL, _predicate(np.isnan), _some_not_finite),
+    elementwise_contract("isinf", ALL, _predicate(np.isinf), _some_not_finite),
     elementwise_contract("isfinite", ALL, _predicate(np.isfinite), _some_not_finite),
     *(
         elementwise_contract(f"logical_{name}", ("bool",), _predicate(rule), noise, noise)

@@ -40,7 +40,9 @@ from tensorproof.conformance.contracts.common.data import (
     noise,
     normal,
     planted,
+    specials,
     sprinkled,
+    uniform,
 )
 from tensorproof.conformance.contracts.common.draft import (
     SOME_AXES,
@@ -49,11 +51,14 @@ from tensorproof.conformance.contracts.common.draft import (
 from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     FORMATS,
+    INTEGERS,
     NUMPY,
     UNSIGNED,
     Array,
     Shape,
     accumulator,
+    bit_width,
+    limits,
     name_of,
     wide,
 )
@@ -130,6 +135,19 @@ def _categorical(key: Array, logits: Array) -> Exact:
     return Exact(np.where(drawable, best[..., 0], -1), alternative=np.where(drawable, second, -1))
 
 
+def _randint(key: Array, shape: Shape, low: int, high: int, dtype: str) -> Exact:
+    pairs = _bits(key, (prod(shape), 2), "uint64").value.tolist()
+    draws = [low + ((first << 64 | second) * (high - low) >> 128) for first, second in pairs]
+    return Exact(np.array(draws, NUMPY[dtype]).reshape(shape))
+
+
+def _bernoulli(key: Array, p: Array | float = 0.5, shape: Shape | None = None) -> Exact:
+    chances = wide(np.asarray(p))
+    draws = _bits(key, chances.shape if shape is None else shape, "uint64").value >> 1
+    whole = np.nan_to_num(np.clip(chances, 0, 1)) * 2.0**63
+    return Exact(np.asarray(draws < whole.astype(np.uint64)))
+
+
 def _seeds(*seeds: int) -> Callable[[Cell], Cases]:
     return lambda cell: (case(seed, seed) for seed in seeds)
 
@@ -145,7 +163,10 @@ def _draw(cell: Cell, name: object, shape: Shape, key: Input = _KEY, fill: Fill 
         return case(name, key, prod(shape))
     if cell.op == "random.categorical":
         return case(name, key, Input(cell.dtype, shape, fill))
-    return case(name, key, shape, dtype=cell.dtype)
+    if cell.op == "random.bernoulli":
+        return case(name, key, Input(cell.dtype, shape, uniform(0, 1) if fill is noise else fill))
+    ends = (3, 103) if cell.op == "random.randint" else ()
+    return case(name, key, shape, *ends, dtype=cell.dtype)
 
 
 def _values(cell: Cell) -> Cases:
@@ -155,7 +176,10 @@ def _values(cell: Cell) -> Cases:
         shapes = [(size,) for size in FEW_SIZES]
     for shape in (*shapes, RANK_5):
         yield _draw(cell, label(shape), shape)
-    if cell.dtype in ("uint32", "float32"):
+    if cell.op == "random.bernoulli":
+        yield case("number", _KEY, 0.3, shape=(5, 67))
+        yield case("broadcast", _KEY, Input(cell.dtype, (5, 1), uniform(0, 1)), shape=(2, 5, 67))
+    elif cell.op != "random.randint" and cell.dtype in ("uint32", "float32"):
         yield _draw(cell, "large", LARGE)
 
 
@@ -166,6 +190,17 @@ def _contiguity(cell: Cell) -> Cases:
 def _overflow(cell: Cell) -> Cases:
     yield _draw(cell, "greatest-key", (19, 7), given("uint32", [_WORD, _WORD]))
     yield _draw(cell, "top-bit-key", (19, 7), given("uint32", [2**31, 2**31]))
+    if cell.op == "random.randint":
+        least, greatest = limits(cell.dtype)
+        # With two thirds of the range, a remainder would make half the values twice as likely.
+        spans = {
+            "whole-range": (least, greatest + 1),
+            "all-but-one": (least + 1, greatest + 1),
+            "two-thirds": (least, least + (greatest - least) * 2 // 3),
+            "only-the-greatest": (greatest, greatest + 1),
+        }
+        for name, ends in spans.items():
+            yield case(name, _KEY, (259,), *ends, dtype=cell.dtype)
     if cell.op == "random.categorical":
         yield _draw(cell, "far-above-zero", (67, 19), fill=normal(1, 30000))
         yield _draw(cell, "extremes", (67, 19), fill=among(extremes(cell.dtype)))
@@ -176,6 +211,9 @@ def _special(cell: Cell) -> Cases:
     yield _draw(cell, "empty", (0, 7))
     if cell.op != "random.categorical":
         yield _draw(cell, "0d", ())
+        if cell.op == "random.bernoulli":
+            yield _draw(cell, "specials", (259,), fill=among(specials(cell.dtype)))
+            yield from (case(f"number-{p}", _KEY, p, shape=(67,)) for p in (0, 1))
         return
     yield _draw(cell, "mostly-impossible", (259, 5), fill=sprinkled(noise, (-inf,), 0.7))
     yield _draw(cell, "only-the-last", (19, 259), fill=planted(constant(-inf), (..., -1), -50))
@@ -192,6 +230,18 @@ def _fuzz(draft: Draft) -> Case:
     if op == "random.categorical":
         shape, _ = draft.shape(ranks=SOME_AXES, least=1, scale=0.25)
         return case("", key, draft.tensor("x", shape, values.LOGITS))
+    if op == "random.bernoulli":
+        shape, _ = draft.shape(scale=0.25)
+        kinds = {"chances": uniform(0, 1), **values.anything(draft.cell.dtype)}
+        return case("", key, draft.tensor("p", draft.narrowed("p", shape), kinds), shape=shape)
+    if op == "random.randint":
+        least, greatest = limits(draft.cell.dtype)
+        most = (greatest - least + 1) >> draft.choose.number(
+            "halvings", 0, bit_width(draft.cell.dtype)
+        )
+        span = draft.choose.number("span", 1, most)
+        low = least + draft.choose.number("low", 0, greatest + 1 - span - least)
+        return case("", key, draft.shape(scale=0.05)[0], low, low + span, dtype=draft.cell.dtype)
     return case("", key, draft.shape(scale=0.25)[0], dtype=draft.cell.dtype)
 
 
@@ -201,8 +251,16 @@ def _contract(op: str, dtypes: tuple[str, ...], reference: Callable[..., Expecte
         yield _draw(cell, "long-key", (3,), Input("uint32", (3,))).raises(ValueError)
         if op == "random.categorical":
             yield _draw(cell, "no-outcomes", (3, 0)).raises(ValueError)
+        elif op == "random.bernoulli":
+            yield from (case(f"number_{p}", _KEY, p).raises(ValueError) for p in (-0.1, 1.5, nan))
+            yield case("mismatch", _KEY, Input(cell.dtype, (3,)), shape=(4,)).raises(ValueError)
         else:
             yield _draw(cell, "negative-size", (-1,)).raises(ValueError)
+        if op == "random.randint":
+            past = limits(cell.dtype)[1] + 2
+            yield case("no-span", _KEY, (3,), 5, 5, dtype=cell.dtype).raises(ValueError)
+            yield case("too-large", _KEY, (3,), 0, past, dtype=cell.dtype).raises(TypeError)
+            yield case("fraction", _KEY, (3,), 0, 2.5, dtype=cell.dtype).raises(TypeError)
         for refused in other_dtypes(cell, dtypes) if op != "random.split" else ():
             yield _draw(cell._replace(dtype=refused), refused, (3,)).raises(TypeError)
 
@@ -227,5 +285,7 @@ CONTRACTS = (
     _contract("random.bits", UNSIGNED, _bits),
     _contract("random.uniform", FLOATS, _uniform),
     _contract("random.normal", FLOATS, _normal),
+    _contract("random.randint", INTEGERS, _randint),
+    _contract("random.bernoulli", FLOATS, _bernoulli),
     _contract("random.categorical", FLOATS, _categorical),
 )

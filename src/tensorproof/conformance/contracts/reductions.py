@@ -54,9 +54,11 @@ from tensorproof.conformance.contracts.common.dtypes import (
 from tensorproof.conformance.contracts.common.statistics import (
     Exponentials,
     Moments,
+    into_range,
 )
 from tensorproof.conformance.contracts.reductions_cases import (
     NEED_AN_ELEMENT,
+    SPREADS,
     Axes,
     reduction_checks,
 )
@@ -120,6 +122,20 @@ def _var(rows: Array, correction: float = 0) -> Expected:
     return Bounded(np.asarray(value), name_of(rows), lambda c: moments.error(c)[..., 0] * scale)
 
 
+def _std(rows: Array, correction: float = 0) -> Expected:
+    dtype, n, (power, _) = name_of(rows), rows.shape[-1], into_range(rows, 0.0)
+    moments, scale = Moments(rows, power), n / (n - correction) if n > correction else nan
+    spread = np.sqrt(moments.variance * scale)
+
+    def error(c: Growth) -> Any:
+        of_variance = moments.error(c) * scale
+        # The roots of a and b differ by at most |a - b| / sqrt(b), and by the root of |a - b|.
+        of_root = np.fmin(of_variance / spread, np.sqrt(of_variance))
+        return np.ldexp(of_root + 2 * unit(dtype) * spread, -power)[..., 0]
+
+    return Bounded(np.ldexp(spread, -power)[..., 0], dtype, error)
+
+
 def _logsumexp(rows: Array) -> Expected:
     dtype = name_of(rows)
     terms = Exponentials(wide(rows), dtype)
@@ -166,8 +182,11 @@ def _gradient_cases(fill: Fill) -> Callable[[Cell], Cases]:
         if cell.dtype == "float32":
             yield case("everything", Input(cell.dtype, (7,), fill))
             yield case("no-rows", Input(cell.dtype, (0, 3), fill), axis=1)
-        if cell.op == "var":
+        if cell.op in SPREADS:
             yield case("corrected", x, axis=-1, correction=1)
+        if cell.op == "std":
+            # The central difference at this kink is 0.
+            yield case("no-spread", given(cell.dtype, [[0.1] * 3, [0] * 3]), axis=1)
         if cell.op == "prod":
             zeros = planted(fill, ((0, 1, 1), (2, 0, 4)), 0)
             yield case("zeros", Input(cell.dtype, (2, 5), zeros), axis=1)
@@ -200,6 +219,16 @@ def _of_var(g: Array, x: Array, axis: Any = None, correction: int = 0, **options
     return [(x, lambda c: (c(n) + K["mean"]) * u * size * pull * 2 / (n - correction))]
 
 
+def _of_std(g: Array, x: Array, axis: Any = None, correction: int = 0, **options: Any) -> Any:
+    """The variance's gradient over twice the result, which has the mean's error in it too."""
+    ((_, of_variance),) = _of_var(g, x, axis, correction)
+    if x.size == 0:
+        return []
+    spread = wide(x).std(axis, ddof=correction, keepdims=True)
+    is_constant = np.ptp(wide(x), axis, keepdims=True) == 0
+    return [(x, lambda c: of_variance(c) / np.where(is_constant, inf, spread))]
+
+
 def _of_logsumexp(g: Array, x: Array, axis: Any = None, keepdims: bool = False) -> Any:
     """The weights may be taken as exp(x - result), so the result's error is relative in them."""
     (pull, n), values = _kept(g, x, axis), wide(x)
@@ -212,27 +241,19 @@ def _of_logsumexp(g: Array, x: Array, axis: Any = None, keepdims: bool = False) 
     return [(x, error)]
 
 
-def _fuzz_axes(draft: Draft, rank: int) -> int | tuple[int, ...] | None:
-    form = draft.choose.pick("over", ("one", "all", "some"), 0.7) if rank else "all"
-    if form != "some":
-        return draft.axis(rank) if form == "one" else None
-    chosen = draft.choose.number("axes", 0, 2**rank - 1)
-    return tuple(-1 - axis for axis in range(rank) if chosen >> axis & 1)
-
-
 def _fuzz(draft: Draft) -> Case:
     op, dtype = draft.cell.op, draft.cell.dtype
     shape, _ = draft.shape(least=op in NEED_AN_ELEMENT)
-    axis = _fuzz_axes(draft, len(shape))
+    axis = draft.axes(len(shape))
     axes = range(len(shape)) if axis is None else (axis,) if isinstance(axis, int) else axis
     terms = prod(shape[a] for a in axes)
     kinds = {
-        **dict.fromkeys(("sum", "mean", "var"), values.summable(dtype)),
+        **dict.fromkeys(("sum", "mean", *SPREADS), values.summable(dtype)),
         "prod": values.factors(dtype, terms),
         "logsumexp": values.LOGITS,
     }
     options: dict[str, Any] = {"keepdims": True} if draft.choose.flag("keepdims", 0.3) else {}
-    if op == "var" and (correction := draft.choose.number("correction", 0, 2, 0.4)):
+    if op in SPREADS and (correction := draft.choose.number("correction", 0, 2, 0.4)):
         options["correction"] = correction
     call = case("", draft.tensor("x", shape, kinds.get(op)), axis=axis, **options)
     return draft.bounded(call, terms if op in ("sum", "mean") else None)
@@ -265,6 +286,12 @@ CONTRACTS = (
     _contract("mean", FLOATS, _mean, replace(_LINEAR, k=K["mean"])),
     _contract(
         "var", FLOATS, _var, Gradient(_gradient_cases(normal(1, 2)), K["var"], cancellation=_of_var)
+    ),
+    _contract(
+        "std",
+        FLOATS,
+        _std,
+        Gradient(_gradient_cases(normal(1, 2)), 2 * K["var"], cancellation=_of_std),
     ),
     _contract("max", ALL, _extreme(np.argmax), Gradient(_gradient_cases(apart))),
     _contract("min", ALL, _extreme(np.argmin), Gradient(_gradient_cases(apart))),

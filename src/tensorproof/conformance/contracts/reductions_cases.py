@@ -56,6 +56,7 @@ Axes: TypeAlias = int | tuple[int, ...] | None
 
 NEED_AN_ELEMENT = ("max", "min", "argmax", "argmin")
 
+SPREADS = ("var", "std")
 _LONG = 200_003
 
 _PAST_FLOAT32_COUNTING = 2**24 + 2**20
@@ -109,15 +110,17 @@ def _values(cell: Cell) -> Cases:
         yield _call(cell, "unordered-axes", (3, 4, 5, 6), (-1, 1, 2))
         yield _call(cell, "round-kept", (2, 32, 64), -2, keepdims=True)
         yield _call(cell, "everything-kept", (32, 32), None, keepdims=True)
-    if op == "var":
+    if op in SPREADS:
         far = normal(1, 100 if "16" in dtype else 1e4)
         yield _call(cell, "corrected", (5, 67), -1, correction=1)
         yield _call(cell, "far-from-zero", (5, 67), -1, far)
         yield _call(cell, "long-far-from-zero", (4, 16_384), -1, far)
         yield _call(cell, "first-is-an-outlier", (4, 16_411), -1, planted(noise, (..., 0), 128))
-    if op in ("var", "logsumexp"):
+    if op in (*SPREADS, "logsumexp"):
         yield _call(cell, "rising", (140_003,), 0, ramp(-20, 20)).unrandom()
     yield from _long_exact(cell)
+    if op == "std":  # It has no kernel of its own, and the cases of `var` reach every path.
+        return
     if dtype in FLOATS or dtype in ("bool", "int32"):
         yield _call(cell, "large-rows", LARGE, 1)
         yield _call(cell, "large-columns", LARGE, 0)
@@ -199,9 +202,13 @@ def _overflow(cell: Cell) -> Cases:
         yield _call(cell, "huge", (3, 67), 1, normal(FORMATS[dtype].largest ** 0.4))
         if dtype in WIDE_RANGE:
             largest = FORMATS[dtype].largest
-            fill = normal(largest**0.5 / 2) if op == "var" else among((largest, -largest / 2))
+            fill = normal(largest**0.5 / 2) if op in SPREADS else among((largest, -largest / 2))
             yield _call(cell, "partial-sums-overflow", (5, 19), 1, fill).past_the_range()
             yield _call(cell, "partial-sums-overflow-down", (19, 5), 0, fill).past_the_range()
+    if op == "std" and dtype != "float16":
+        for name, power in (("overflow", 0.9), ("underflow", -0.9)):
+            fill = normal(FORMATS[dtype].largest ** power)
+            yield _call(cell, f"squares-{name}", (3, 67), 1, fill).past_the_range()
     if op in ("sum", "mean") and dtype == "float32":
         yield from _past_float32_counting(cell)
     if op in ("sum", "cumsum") and dtype in _PAST_32_BITS:
@@ -271,7 +278,7 @@ def _special(cell: Cell) -> Cases:
     if op != "cumsum":
         yield _call(cell, "0d", (), None)
         yield _call(cell, "no-axes", (3, 5), ())
-    if op == "var":
+    if op in SPREADS:
         yield _call(cell, "constant", (2, 67), 1, constant(0.1))
         yield _call(cell, "no-freedom", (3, 2), 1, correction=2)
 

@@ -1,7 +1,9 @@
 """One of our own devices as a subject."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -22,12 +24,15 @@ from tensorproof.kernels.layers import current_layers
 from tensorproof.kernels.ops.backward_table import BACKWARD_OPS
 from tensorproof.kernels.plan import Plan, intercept
 
-_WITHOUT_OPERANDS = frozenset({"zeros", "ones", "full", "arange", "random.key"})
-
 
 def function_of(op: str) -> Callable[..., Any]:
     """The function that a contract is about. The backward ops are not public."""
     return BACKWARD_OPS.get(op) or attrgetter(op)(tp)
+
+
+@cache
+def _takes_a_device(op: str) -> bool:
+    return "device" in inspect.signature(function_of(op)).parameters
 
 
 class DeviceSubject(Subject):
@@ -104,5 +109,6 @@ class DeviceSubject(Subject):
         return self._backend.is_lost()
 
     def _keywords(self, op: str, arguments: Arguments) -> dict[str, Any]:
-        placement = {"device": self.device} if op in _WITHOUT_OPERANDS else {}
+        is_placed = not _takes_a_device(op) or arguments.find(tp.Tensor)
+        placement = {} if is_placed else {"device": self.device}
         return {**arguments.kwargs, **placement}

@@ -150,4 +150,4 @@ def judge(
 
 def lacked_memory(cell: Mapping[str, Any]) -> bool:
     """Whether a report's cell was left out for its size, and not for want of time or a device."""
-    return cell["status"] == "not-run" and bool(cell["failures"])
+    return cell["check"] in CHECKS and cell["status"] == "not-run" and bool(cell["failures"])

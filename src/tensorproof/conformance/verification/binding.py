@@ -49,6 +49,10 @@ class Binding:
         self._ours = {name: p for name, p in declared.items() if name != "device"}
         self.operands = [name for name, p in self._ours.items() if _is_operand(p)]
         self._leading = [name for name in self.operands if _is_required(self._ours[name])]
+        # In `einsum` the subscripts come first, so all its arguments go by position.
+        self._is_variadic = any(p.kind is Parameter.VAR_POSITIONAL for p in self._ours.values())
+        if self._is_variadic:
+            self._leading = list(self._ours)
         theirs = self._parameters_of(fn)
         self.shows_no_names = all(p.kind in _VARIADIC for p in theirs)
         self._takes_any_keyword = any(p.kind is Parameter.VAR_KEYWORD for p in theirs)
@@ -77,6 +81,8 @@ class Binding:
 
     def fit(self, case: Case) -> Case | str:
         """The case as `fn` can be given it, or the name of an argument that stands in the way."""
+        if self._is_variadic:
+            return case
         values = self.named(case.inputs)
         for name, default in self.not_taken.items():
             value = values.pop(name, default)
@@ -91,11 +97,16 @@ class Binding:
         return replace(case, inputs=Arguments(args, values))
 
     def named(self, arguments: Arguments) -> dict[str, Any]:
-        return {**dict(zip(self._ours, arguments.args, strict=False)), **arguments.kwargs}
+        args, last = arguments.args, len(self._ours) - 1
+        if self._is_variadic:
+            args = (*args[:last], args[last:])
+        return {**dict(zip(self._ours, args, strict=False)), **arguments.kwargs}
 
     def call(self, given: Mapping[str, Any]) -> Arguments:
         """The call of `fn`. Each argument that it names is passed, so its defaults never apply."""
         args = [given[name] for name in self._leading]
+        if self._is_variadic:
+            return Arguments((*args[:-1], *args[-1]), {})
         kwargs = {}
         for name, parameter in self._ours.items():
             value = given.get(name, parameter.default)

@@ -1,10 +1,11 @@
 """Tensors made on the device."""
 
 import math
+import sys
 
 from tensorproof.kernels import dtypes, rules
 from tensorproof.kernels.checking.scope import unchecked
-from tensorproof.kernels.constants import as_scalar, constant, default_dtype
+from tensorproof.kernels.constants import constant, default_dtype
 from tensorproof.kernels.convert import Scalar, scalar_array
 from tensorproof.kernels.declare import composite, primitive
 from tensorproof.kernels.devices import resolve_device
@@ -31,18 +32,11 @@ def _full(value: Tensor, shape: Shape) -> Tensor:
     return layout.copy(layout.broadcast_to(value, shape))
 
 
-def _as_number(value: object, name: str) -> Scalar:
-    number = as_scalar(value)
-    if number is None:
-        raise TypeError(f"`{name}` must be a number, got {type(value).__name__}")
-    return number
-
-
 def _filled(
     op: str, shape: ShapeLike, value: Scalar, dtype: DTypeLike | None, device: str | None
 ) -> Tensor:
     with rules.errors_of(op):
-        number = _as_number(value, "fill_value")
+        number = rules.as_number(value, "fill_value")
         chosen = rules.choose_dtype(dtype, default_dtype(number))
         element = constant(number, chosen, resolve_device(device))
         sizes = rules.as_shape(shape)
@@ -66,6 +60,58 @@ def ones(shape: ShapeLike, dtype: DTypeLike | None = None, device: str | None = 
     return _filled("ones", shape, 1.0, dtype, device)
 
 
+def _filled_like(
+    op: str, x: Tensor, value: Scalar, dtype: DTypeLike | None, device: str | None
+) -> Tensor:
+    with rules.errors_of(op):
+        spec = rules.spec_of(x)
+    chosen = spec.dtype if dtype is None else dtype
+    return _filled(op, spec.shape, value, chosen, spec.device if device is None else device)
+
+
+def full_like(
+    x: Tensor, fill_value: Scalar, dtype: DTypeLike | None = None, device: str | None = None
+) -> Tensor:
+    """`fill_value` in the shape of `x`, and by default in its dtype and on its device."""
+    return _filled_like("full_like", x, fill_value, dtype, device)
+
+
+def zeros_like(x: Tensor, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
+    """Zeros in the shape of `x`, and by default in its dtype and on its device."""
+    return _filled_like("zeros_like", x, 0, dtype, device)
+
+
+def ones_like(x: Tensor, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
+    """Ones in the shape of `x`, and by default in its dtype and on its device."""
+    return _filled_like("ones_like", x, 1, dtype, device)
+
+
+def columns_and_diagonal(rows: int, columns: int, k: int, device: str) -> tuple[Tensor, Tensor]:
+    """A row of column numbers, and a column that says where diagonal `k` crosses each row."""
+    # Further out, no diagonal meets the matrix, and the sum could wrap.
+    k = max(-rows - 1, min(k, columns + 1))
+    return iota(columns, device), layout.reshape(iota(rows, device) + k, (rows, 1))
+
+
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    k: int = 0,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+) -> Tensor:
+    """Ones on diagonal `k` and zeros elsewhere, square and float32 by default."""
+    with rules.errors_of("eye"):
+        rows = rules.as_integer(n_rows, "n_rows")
+        shape = rules.as_shape(
+            (rows, rows if n_cols is None else rules.as_integer(n_cols, "n_cols"))
+        )
+        spec = dense(shape, rules.choose_dtype(dtype, dtypes.float32), resolve_device(device))
+        k = rules.as_integer(k, "k")
+    columns, diagonal = columns_and_diagonal(rows, shape[1], k, spec.device)
+    return casting.cast(columns == diagonal, spec.dtype)
+
+
 def arange(
     start: float,
     stop: float | None = None,
@@ -79,7 +125,7 @@ def arange(
     """
     with rules.errors_of("arange"):
         start, stop = (0, start) if stop is None else (start, stop)
-        start, stop, step = map(_as_number, (start, stop, step), ("start", "stop", "step"))
+        start, stop, step = map(rules.as_number, (start, stop, step), ("start", "stop", "step"))
         chosen = rules.choose_dtype(dtype, default_dtype(0, start, stop, step), dtypes.NUMERIC)
         length = _arange_length(start, stop, step)
         device = dense((length,), chosen, resolve_device(device)).device
@@ -109,3 +155,38 @@ def _arange_length(start: float, stop: float, step: float) -> int:
         return 0
     # The quotient may underflow to 0, and `start` is in the range all the same.
     return max(1, math.ceil(min(steps / step, 2.0**64)))
+
+
+def linspace(
+    start: float,
+    stop: float,
+    num: int,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """`num` evenly spaced floats from `start` to `stop`, which `endpoint=False` leaves out.
+
+    They are computed in float64 and rounded to `dtype`, float32 by default.
+    """
+    with rules.errors_of("linspace"):
+        start, stop = rules.as_finite(start, "start"), rules.as_finite(stop, "stop")
+        (num,) = shape = rules.as_shape(rules.as_integer(num, "num"))
+        chosen = rules.choose_dtype(dtype, dtypes.float32, dtypes.FLOATS)
+        device = dense(shape, chosen, resolve_device(device)).device
+        ends_at_stop = rules.as_flag(endpoint, "endpoint") and num > 1
+        scalar_array(start, chosen)
+        scalar_array(stop, chosen)
+    count = num - ends_at_stop
+    steps = casting.cast(iota(count, device), dtypes.float64)
+    step = (stop - start) / max(count, 1)
+    if math.isinf(step):
+        values = (steps * ((stop / 2 - start / 2) / max(count, 2)) + start / 2) * 2
+    elif abs(step) < sys.float_info.min:
+        # A subnormal step has few digits, and its error would grow with every element.
+        values = steps / max(count, 1) * (stop - start) + start
+    else:
+        values = steps * step + start
+    if ends_at_stop:
+        values = layout.concat([values, full(1, stop, dtypes.float64, device)])
+    return casting.cast(values, chosen)

@@ -17,7 +17,7 @@ from tensorproof.kernels.autograd.rule import (
 from tensorproof.kernels.constants import as_scalar, constant, default_dtype
 from tensorproof.kernels.declare import composite, primitive
 from tensorproof.kernels.dtypes import ALL, BOOL, FLOATS, INTEGERS, NUMERIC, DType, bool_
-from tensorproof.kernels.op import Result, Rule, result
+from tensorproof.kernels.op import Result, Rule, Way, result
 from tensorproof.kernels.ops import casting
 from tensorproof.kernels.ops.casting import unrounded_output, widen
 from tensorproof.kernels.spec import Spec
@@ -171,7 +171,7 @@ def _abs_gradient(forward: Forward, x: Tensor) -> Pullbacks:
     return {"x": lambda g: where(x == 0, 0, where(x < 0, -g, g))}
 
 
-@gradient_of("round", "floor_divide")
+@gradient_of("round", "floor", "ceil", "sign", "floor_divide")
 def _steps_gradient(forward: Forward, *operands: Tensor) -> Pullbacks:
     return dict.fromkeys(range(len(operands)), lambda g: None)
 
@@ -242,6 +242,53 @@ def _clip_gradient(
 def rsqrt(x: Tensor) -> Tensor:
     """`1 / sqrt(x)`."""
     return casting.cast(1 / sqrt(casting.widen(x)), x.dtype)
+
+
+def _rounding_rule(x: Spec) -> Result:
+    rules.require_dtype(x, NUMERIC)
+    return result(x.like()) if x.dtype.is_float else result(x, way=Way.UNCHANGED)
+
+
+@composite(_rounding_rule)
+def floor(x: Tensor) -> Tensor:
+    """The greatest whole number that is not above `x`."""
+    nearest = round(x)
+    return where(nearest > x, nearest - 1, nearest)
+
+
+@composite(_rounding_rule)
+def ceil(x: Tensor) -> Tensor:
+    """The least whole number that is not below `x`. Between -1 and 0 that is -0."""
+    return -floor(-x)
+
+
+@composite(elementwise_rule(NUMERIC))
+def sign(x: Tensor) -> Tensor:
+    """-1, 0 or 1. NaN stays NaN, and both zeros give +0."""
+    if x.dtype in dtypes.UNSIGNED:
+        return minimum(x, 1)
+    return where(x > 0, 1, where(x < 0, -1, abs(x)))
+
+
+@composite(elementwise_rule(ALL, bool_))
+def isinf(x: Tensor) -> Tensor:
+    """True where `x` is infinite, of either sign."""
+    return abs(x) == math.inf if x.dtype.is_float else isnan(x)
+
+
+def square(x: Tensor) -> Tensor:
+    """`x * x`. Integers wrap."""
+    with rules.errors_of("square"):
+        rules.require_dtype(rules.spec_of(x), NUMERIC)
+    return multiply(x, x)
+
+
+def reciprocal(x: Tensor) -> Tensor:
+    """`1 / x`, for floats."""
+    with rules.errors_of("reciprocal"):
+        spec = rules.spec_of(x)
+        rules.require_dtype(spec, FLOATS)
+    return divide(constant(1, spec.dtype, spec.device), x)
 
 
 # From the cotangent and the input.

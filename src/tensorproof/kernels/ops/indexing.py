@@ -9,9 +9,10 @@ from tensorproof.kernels.autograd.rule import (
     unchanged,
 )
 from tensorproof.kernels.declare import composite, primitive
+from tensorproof.kernels.dtypes import DTypeLike
 from tensorproof.kernels.op import Result, result
 from tensorproof.kernels.ops.casting import cast
-from tensorproof.kernels.ops.creation import arange, zeros
+from tensorproof.kernels.ops.creation import arange, iota, zeros
 from tensorproof.kernels.ops.layout import (
     copy,
     position_on,
@@ -61,6 +62,36 @@ def index_select_backward(gradient: Tensor, index: Tensor, length: int, axis: in
     axis %= gradient.ndim - index.ndim + 1
     shape = _table_shape(gradient.shape, index.ndim, length, axis)
     return index_add(zeros(shape, gradient.dtype, gradient.device), index, gradient, axis)
+
+
+def _take_rule(x: Spec, indices: Spec, axis: int | None) -> Result:
+    rules.require_dtype(indices, dtypes.INTEGERS, "indices")
+    return result(x.like(indices.shape)) if axis is None else _index_select_rule(x, indices, axis)
+
+
+@composite(_take_rule, index="indices")
+def take(x: Tensor, indices: Tensor, axis: int | None = None) -> Tensor:
+    """`index_select` under NumPy's name. With no axis, `indices` count all of `x`, row-major."""
+    return (
+        index_select(reshape(x, (x.size,)), indices)
+        if axis is None
+        else index_select(x, indices, axis)
+    )
+
+
+def _one_hot_rule(indices: Spec, num_classes: int, dtype: DTypeLike | None) -> Result:
+    rules.require_dtype(indices, dtypes.INTEGERS, "indices")
+    classes = rules.as_shape(rules.as_integer(num_classes, "num_classes"))
+    return result(indices.like(indices.shape + classes, rules.choose_dtype(dtype, dtypes.float32)))
+
+
+@composite(_one_hot_rule, index="indices", keyed_by="result")
+def one_hot(indices: Tensor, num_classes: int, dtype: DTypeLike | None = None) -> Tensor:
+    """For each index, a row that is 1 in that place and 0 elsewhere, float32 by default."""
+    classes = iota(int(num_classes), indices.device)
+    # Looking the indices up is what refuses those out of range, on the device.
+    chosen = reshape(index_select(classes, indices), (*indices.shape, 1))
+    return cast(chosen == classes, rules.choose_dtype(dtype, dtypes.float32))
 
 
 def _take_along_axis_rule(x: Spec, indices: Spec, axis: int) -> Result:

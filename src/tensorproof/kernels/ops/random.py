@@ -5,6 +5,8 @@ import math
 import numpy as np
 
 from tensorproof.kernels import dtypes, interchange, rules
+from tensorproof.kernels.checking.scope import unchecked
+from tensorproof.kernels.constants import as_scalar
 from tensorproof.kernels.declare import composite
 from tensorproof.kernels.dtypes import DType, DTypeLike
 from tensorproof.kernels.op import Result, Rule, result
@@ -15,10 +17,11 @@ from tensorproof.kernels.ops.elementwise import cos, isfinite, log, sqrt, where
 from tensorproof.kernels.ops.layout import concat, reshape
 from tensorproof.kernels.rules import ShapeLike
 from tensorproof.kernels.spec import Shape, Spec
-from tensorproof.kernels.tensor import Tensor
+from tensorproof.kernels.tensor import Operand, Tensor
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA
+_HALF_WORD = 0xFFFFFFFF
 _SIGNIFICAND_BITS = {dtypes.bfloat16: 8, dtypes.float16: 11, dtypes.float32: 24, dtypes.float64: 53}
 
 
@@ -121,6 +124,80 @@ def normal(
 ) -> Tensor:
     """Floats of mean 0 and variance 1, float32 by default, on the key's device."""
     return _normal(*_draw_arguments("normal", key, shape, dtype, device))
+
+
+def _high_word(a: Tensor, b: int) -> Tensor:
+    """The upper half of the 128-bit product of two uint64, from the products of their halves."""
+    (a1, a0), (b1, b0) = (a >> 32, a & _HALF_WORD), divmod(b, 1 << 32)
+    first = a1 * b0 + (a0 * b0 >> 32)
+    second = a0 * b1 + (first & _HALF_WORD)
+    return a1 * b1 + (first >> 32) + (second >> 32)
+
+
+def _randint_rule(key: Spec, shape: Shape, dtype: DType, low: int, high: int) -> Result:
+    verdict = _draw_rule(dtypes.INTEGERS)(key, shape, dtype)
+    if low >= high:
+        raise ValueError(f"`low` must be less than `high`, got {low} and {high}")
+    if any(end not in dtypes.integer_range(dtype) for end in (low, high - 1)):
+        raise TypeError(f"[{low}, {high}) does not fit {dtype}")
+    return verdict
+
+
+@composite(_randint_rule, keyed_by="result")
+def _randint(key: Tensor, shape: Shape, dtype: DType, low: int, high: int) -> Tensor:
+    words = _bits(key, (math.prod(shape), 2), dtypes.uint64)
+    offsets, span = words[:, 0], high - low
+    if span < 1 << 64:
+        # The whole part of `span` times a fraction of 128 bits. Drawing again for the few
+        # fractions that are left over would need the host, and they are under 2^-64 of all.
+        middle = offsets * span
+        carry = middle + _high_word(words[:, 1], span) < middle
+        offsets = _high_word(offsets, span) + cast(carry, dtypes.uint64)
+    return reshape(cast(offsets + low % (1 << 64), dtype), shape)
+
+
+def randint(
+    key: Tensor,
+    shape: ShapeLike,
+    low: int,
+    high: int,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+) -> Tensor:
+    """Integers spread evenly over `[low, high)`, int64 by default, on the key's device."""
+    with rules.errors_of("randint"):
+        ends = rules.as_integer(low, "low"), rules.as_integer(high, "high")
+    chosen = dtypes.int64 if dtype is None else dtype
+    return _randint(*_draw_arguments("randint", key, shape, chosen, device), *ends)
+
+
+def bernoulli(
+    key: Tensor, p: Operand = 0.5, shape: ShapeLike | None = None, device: str | None = None
+) -> Tensor:
+    """Bools that are True with the probability `p`, on the key's device.
+
+    `p` is a number, or a float tensor that broadcasts to `shape` and by default gives it.
+    """
+    with rules.errors_of("bernoulli"):
+        _require_key(rules.spec_of(key, "key"))
+        key = key if device is None else key.to(device)
+        number = as_scalar(p)
+        if number is None:
+            spec = rules.spec_of(p, "p")
+            rules.require_same_device(rules.spec_of(key), spec)
+            rules.require_dtype(spec, dtypes.FLOATS, "p")
+            sizes = spec.shape if shape is None else rules.as_shape(shape)
+            rules.require_broadcasts_to(spec, sizes, "p")
+        elif 0 <= number <= 1:
+            sizes = () if shape is None else rules.as_shape(shape)
+        else:
+            raise ValueError(f"`p` must be in [0, 1], got {p}")
+    # A float32 uniform would make every probability a multiple of 2^-24.
+    draws = _bits(key, sizes, dtypes.uint64) >> 1
+    if number is not None:
+        return draws < int(number * 2**63)
+    with unchecked():
+        return draws < cast(cast(p, dtypes.accumulator(spec.dtype)) * 2.0**63, dtypes.uint64)  # type: ignore[arg-type]
 
 
 def _categorical_rule(key: Spec, logits: Spec) -> Result:

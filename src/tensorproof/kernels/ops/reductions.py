@@ -16,9 +16,9 @@ from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.op import Result, Rule, result
 from tensorproof.kernels.ops import layout
 from tensorproof.kernels.ops.casting import cast, widen
-from tensorproof.kernels.ops.elementwise import exp, isfinite, isnan, log, where
+from tensorproof.kernels.ops.elementwise import exp, isfinite, isnan, log, maximum, sqrt, where
 from tensorproof.kernels.ops.layout import broadcast_to, concat, permute, reshape
-from tensorproof.kernels.ops.scaling import join_exponent, split_exponent
+from tensorproof.kernels.ops.scaling import join_exponent, power_of_two, split_exponent
 from tensorproof.kernels.rules import Axes
 from tensorproof.kernels.spec import Shape, Spec
 from tensorproof.kernels.tensor import Tensor
@@ -225,6 +225,45 @@ def _var_gradient(forward: Forward, x: Tensor, *attributes: Any) -> Pullbacks:
         values = widen(x)
         deviation = values - mean(values, axes, keepdims=True)
         return deviation * widen(restored(g)) * (2 / freedom if freedom > 0 else math.nan)
+
+    return {"x": of_x}
+
+
+def _rescaled(x: Tensor, axis: Axes) -> tuple[Tensor, Tensor]:
+    """`x` times a power of two that keeps its squares in range, and that power.
+
+    Equal values become zeros, since a rounded mean would give them a spread.
+    """
+    wide = widen(x)
+    highest, lowest = max(wide, axis, keepdims=True), min(wide, axis, keepdims=True)
+    scale = power_of_two(-split_exponent(maximum(highest, -lowest))[1], wide.dtype)
+    return wide * where(highest == lowest, 0, scale), scale
+
+
+@composite(_var_rule)
+def std(x: Tensor, axis: Axes = None, keepdims: bool = False, *, correction: float = 0) -> Tensor:
+    """The square root of `var`, even where that would overflow or underflow."""
+    if x.size == 0:
+        return var(x, axis, keepdims, correction=correction)
+    scaled, scale = _rescaled(x, axis)
+    spread = sqrt(var(scaled, axis, keepdims, correction=correction))
+    return cast(spread / reshape(scale, spread.shape), x.dtype)
+
+
+@gradient_of("std")
+def _std_gradient(forward: Forward, x: Tensor, *attributes: Any) -> Pullbacks:
+    axes, count, restored = _reduced(forward)
+    freedom = count - forward.call.attributes["correction"]
+
+    def of_x(g: Tensor) -> Tensor | None:
+        if x.size == 0:
+            return None
+        scaled, _ = _rescaled(x, axes)
+        deviation = scaled - mean(scaled, axes, keepdims=True)
+        squares = sum(deviation * deviation, axes, keepdims=True)
+        # Without any spread this is a kink, and the gradient is 0 as for `abs`.
+        norm = sqrt(where(squares == 0, 1, squares) * (freedom if freedom > 0 else math.nan))
+        return deviation / norm * widen(restored(g))
 
     return {"x": of_x}
 

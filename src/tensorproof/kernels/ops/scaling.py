@@ -26,7 +26,7 @@ def nan_unless_finite(x: Tensor) -> Tensor:
     return x + x * 0
 
 
-def _power_of_two(exponent: Tensor, dtype: DType) -> Tensor:
+def power_of_two(exponent: Tensor, dtype: DType) -> Tensor:
     word, fraction_bits = (dtypes.int64, 52) if dtype is dtypes.float64 else (dtypes.int32, 23)
     return bitcast(cast(exponent + (last_exponent(dtype) + 1), word) << fraction_bits, dtype)
 
@@ -39,7 +39,7 @@ def split_exponent(x: Tensor) -> tuple[Tensor, Tensor]:
     size = where(isfinite(x) & (x != 0), abs(x), 1)
     last = last_exponent(x.dtype)
     exponent = clip(cast(log(size) * (1 / math.log(2)), dtypes.int64), -last, last)
-    return x * _power_of_two(-exponent, x.dtype), exponent
+    return x * power_of_two(-exponent, x.dtype), exponent
 
 
 def join_exponent(fraction: Tensor, exponent: Tensor) -> Tensor:
@@ -47,5 +47,5 @@ def join_exponent(fraction: Tensor, exponent: Tensor) -> Tensor:
     last = last_exponent(fraction.dtype)
     for _ in range(3):
         part = clip(exponent, -last, last)
-        fraction, exponent = fraction * _power_of_two(part, fraction.dtype), exponent - part
+        fraction, exponent = fraction * power_of_two(part, fraction.dtype), exponent - part
     return fraction

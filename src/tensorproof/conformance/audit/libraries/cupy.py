@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from tensorproof.conformance.audit import conventions
-from tensorproof.conformance.audit.adapter import Adapter, Spelling, keywords, unary
-from tensorproof.conformance.audit.libraries.numpy import dtype_in, numpy_calls
-from tensorproof.conformance.contracts.common.dtypes import Array
+from tensorproof.conformance.audit.adapter import Adapter, Name, Spelling, keywords, unary
+from tensorproof.conformance.audit.libraries.numpy import NETWORK_OPS, dtype_in, numpy_calls
+from tensorproof.conformance.contracts.common.dtypes import Array, Shape
 from tensorproof.conformance.matrix.arrays import Arrays
 from tensorproof.kernels.errors import DeviceError
 
@@ -50,6 +50,14 @@ class _CuPy(Arrays):
         return super().describe() | {"gpu": gpu}
 
 
+def _unstack(x: Name, axis: int = 0) -> str:
+    return f"tuple(cp.moveaxis({x!r}, {axis}, 0))"
+
+
+def _logsumexp(x: Name, axis: int | Shape | None = None, keepdims: bool = False) -> str:
+    return f"special.logsumexp({x}{keywords(axis=axis, keepdims=keepdims)})"
+
+
 def _special(name: str) -> Spelling:
     return lambda x, axis=-1: f"special.{name}({x}, axis={axis})"
 
@@ -67,12 +75,12 @@ ADAPTER = Adapter(
     array=lambda values, dtype: f"cp.array({values}, {dtype_in('cp', dtype)})",
     calls={
         **numpy_calls("cp"),
+        "unstack": _unstack,
         **unary("cupyx", "rsqrt"),
         **unary("special", "erf", sigmoid="expit"),
         **{op: _special(op) for op in ("softmax", "log_softmax")},
-        "logsumexp": lambda x, axis=None, keepdims=False: (
-            f"special.logsumexp({x}{keywords(axis=axis, keepdims=keepdims)})"
-        ),
+        "logsumexp": _logsumexp,
     },
+    lacks=NETWORK_OPS,
     conventions=conventions.COMMON,
 )

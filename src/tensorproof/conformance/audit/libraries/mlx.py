@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorproof.conformance.audit import conventions
 from tensorproof.conformance.audit.adapter import (
+    FEWER_OPTIONS,
     NO_KEY_LENGTH,
     ONE_MASK,
     Adapter,
@@ -24,6 +25,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     NUMPY,
     Array,
+    Shape,
     convert,
     name_of,
     wide,
@@ -96,6 +98,16 @@ def _slice_update(x: Name, values: Name, at: Name | int, axis: int = 0) -> str:
     return f"mx.slice_update({x}, {values}, {start}, axes=({axis},))"
 
 
+def _single(value: int | Shape) -> int:
+    return unspelled(FEWER_OPTIONS) if isinstance(value, tuple) else value
+
+
+def _pad(x: Name, pad_width: Any, mode: str = "constant", constant_values: float = 0) -> str:
+    if mode == "wrap":
+        unspelled(FEWER_OPTIONS)
+    return f"mx.pad({x!r}, {pad_width}, {mode!r}, {constant_values!r})"
+
+
 def _cross_entropy(
     logits: Name, targets: Name, ignore_index: int | None = None, reduction: str = "mean"
 ) -> str:
@@ -154,6 +166,9 @@ _REFUSALS = {
     r"std::bad_cast|arange\(\): incompatible": missing(
         "Python integers past int64 are refused", "They cannot be given even for a uint64 array."
     ),
+    r"eye\(\): incompatible": missing(
+        "a diagonal's number must fit int32", "A larger one is refused."
+    ),
     "must be 32-bit integers": missing(
         "a slice's bounds and step must fit int32", "Larger ones are refused, and not clamped."
     ),
@@ -184,9 +199,14 @@ ADAPTER = Adapter(
         **shared_calls("mx", _dtype),
         **sorts("mx"),
         **unary("mx", "contiguous", "bitwise_invert", "rsqrt", "erf", "sigmoid"),
-        **unary("nn", "relu", "silu"),
+        **unary("nn", "relu", "silu", "softplus"),
         "gelu": lambda x, approximate=False: f"nn.gelu{'_approx' * approximate}({x!r})",
         "slice_update": _slice_update,
+        "moveaxis": lambda x, source, destination: (
+            f"mx.moveaxis({x!r}, {_single(source)}, {_single(destination)})"
+        ),
+        "repeat": lambda x, repeats, axis=None: f"mx.repeat({x!r}, {_single(repeats)}, {axis})",
+        "pad": _pad,
         "index_add": lambda x, index, values, axis=0: (
             f"{x}.at[{along(x, axis, index)}].add({values})"
         ),
@@ -205,6 +225,7 @@ ADAPTER = Adapter(
         ),
         "attention": _attention,
     },
+    lacks=("one_hot", "rope"),
     refusals=_REFUSALS,
     unchecked_writes=("slice_update", "index_add"),
     conventions=(*_CONVENTIONS, *conventions.COMMON),

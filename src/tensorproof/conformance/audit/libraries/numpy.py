@@ -19,8 +19,10 @@ from tensorproof.conformance.audit.adapter import (
     Name,
     Spelling,
     along,
+    as_given,
     binary,
     keywords,
+    like_calls,
     one_axis,
     span,
     unary,
@@ -75,6 +77,17 @@ def shared_calls(np: str, dtype: Spelling) -> dict[str, Spelling]:
             f"{np}.arange({start}{'' if stop is None else f', {stop}, {step}'}, "
             f"dtype={named(dtype)})"
         ),
+        **like_calls(np, named),
+        "eye": lambda rows, columns=None, k=0, *, dtype: (
+            f"{np}.eye({rows}, {columns}, {k}, dtype={named(dtype)})"
+        ),
+        "linspace": lambda start, stop, num, *, dtype, endpoint=True: (
+            f"{np}.linspace({start}, {stop}, {num}, endpoint={endpoint}, dtype={named(dtype)})"
+        ),
+        **as_given(np, "moveaxis", "swapaxes", "flip", "stack", "roll", "repeat", "tile", "pad"),
+        **as_given(np, "tril", "triu", "take", "einsum"),
+        "split": lambda x, sections, axis=0: f"tuple({np}.split({x!r}, {sections}, axis={axis}))",
+        "unstack": lambda x, axis=0: f"tuple({np}.unstack({x!r}, axis={axis}))",
         "bitcast": lambda x, dtype: f"{x}.view({named(dtype)})",
         "reshape": lambda x, shape: f"{x}.reshape({shape})",
         "permute": lambda x, axes: f"{x}.transpose({axes})",
@@ -90,14 +103,17 @@ def shared_calls(np: str, dtype: Spelling) -> dict[str, Spelling]:
             f"{np}.take_along_axis({x}, {index}, axis={axis})"
         ),
         "cast": lambda x, dtype: f"{x!r}.astype({named(dtype)})",
-        **binary(np, *ARITHMETIC, *COMPARISONS, *LOGIC, *BITWISE, "maximum", "minimum"),
+        **binary(
+            np, *ARITHMETIC, *COMPARISONS, *LOGIC, *BITWISE, "maximum", "minimum", "logaddexp"
+        ),
         **binary(
             np, pow="power", bitwise_left_shift="left_shift", bitwise_right_shift="right_shift"
         ),
         **unary(np, *FUNCTIONS, *SIMPLE),
         "clip": lambda x, min=None, max=None: f"{np}.clip({x!r}, {min!r}, {max!r})",
         "where": lambda condition, a, b: f"{np}.where({condition}, {a!r}, {b!r})",
-        **{op: reduction(op) for op in ("sum", "prod", "mean", "var", "max", "min", "any", "all")},
+        **{op: reduction(op) for op in ("sum", "prod", "mean", "var", "std", "max", "min")},
+        **{op: reduction(op) for op in ("any", "all")},
         **{op: position(op) for op in ("argmax", "argmin")},
         "cumsum": lambda x, axis=-1: f"{np}.cumsum({x}, axis={axis})",
         "matmul": lambda a, b, out_dtype=None: (
@@ -140,6 +156,21 @@ def numpy_calls(np: str) -> dict[str, Spelling]:
     }
 
 
+NETWORK_OPS = (
+    "relu",
+    "silu",
+    "gelu",
+    "softplus",
+    "topk",
+    "one_hot",
+    "cross_entropy",
+    "rms_norm",
+    "layer_norm",
+    "rope",
+    "attention",
+)
+"""Those that neither NumPy nor CuPy has."""
+
 _NO_NEGATIVE_POWERS = Cause(
     "differs",
     "negative powers of integers are refused",
@@ -153,6 +184,7 @@ ADAPTER = Adapter(
     choose_device=lambda device: "",
     array=lambda values, dtype: f"np.array({values}, {dtype_in('np', dtype)})",
     calls=numpy_calls("np"),
+    lacks=(*NETWORK_OPS, "rsqrt", "erf", "sigmoid", "logsumexp", "softmax", "log_softmax"),
     refusals={"negative integer powers": _NO_NEGATIVE_POWERS},
     conventions=conventions.COMMON,
 )

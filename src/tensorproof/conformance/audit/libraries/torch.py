@@ -12,6 +12,7 @@ from tensorproof.conformance.audit import conventions
 from tensorproof.conformance.audit.adapter import (
     ARITHMETIC,
     BITWISE,
+    FEWER_OPTIONS,
     FUNCTIONS,
     LOGIC,
     NO_KEY_LENGTH,
@@ -21,8 +22,10 @@ from tensorproof.conformance.audit.adapter import (
     Name,
     Spelling,
     along,
+    as_given,
     binary,
     keywords,
+    like_calls,
     one_axis,
     span,
     unary,
@@ -154,6 +157,34 @@ def _one_axis(name: str) -> Spelling:
     return lambda x, axis=None, keepdims=False: _reduction(name)(x, one_axis(axis), keepdims)
 
 
+def _spread(name: str) -> Spelling:
+    return lambda x, axis=None, keepdims=False, correction=0: (
+        f"torch.{name}({x}{keywords(dim=axis, keepdim=keepdims, correction=correction)})"
+    )
+
+
+def _flip(x: Name, axis: int | Shape | None = None) -> str:
+    axes = tuple(range(x.ndim)) if axis is None else (axis,) if isinstance(axis, int) else axis
+    return f"torch.flip({x!r}, {axes})"
+
+
+def _roll(x: Name, shift: int | Shape, axis: int | Shape | None = None) -> str:
+    shifts = (shift,) * len(axis) if isinstance(axis, tuple) and isinstance(shift, int) else shift
+    return f"torch.roll({x!r}, {shifts}{keywords(dims=axis)})"
+
+
+def _repeat(x: Name, repeats: int | Shape, axis: int | None = None) -> str:
+    counts = _array(repeats, "int64") if isinstance(repeats, tuple) else repeats
+    return f"torch.repeat_interleave({x!r}, {counts}{keywords(dim=axis)})"
+
+
+def _pad(x: Name, pad_width: Any, mode: str = "constant", constant_values: float = 0) -> str:
+    if mode != "constant":  # Its other modes pad only the last axes of an image or a volume.
+        unspelled(FEWER_OPTIONS)
+    pairs = np.broadcast_to(pad_width, (x.ndim, 2))[::-1]
+    return f"F.pad({x!r}, {pairs.ravel().tolist()}, value={constant_values!r})"
+
+
 def _logsumexp(x: Name, axis: int | Shape | None = None, keepdims: bool = False) -> str:
     if axis == ():
         unspelled(_NO_AXES.cause)
@@ -233,10 +264,15 @@ def _another_tie(e: Evidence) -> Any:
     return are_distinct & ((got == wanted) | (got != got) & (wanted != wanted))
 
 
+def _padded_with_a_long_integer(e: Evidence) -> Any:
+    value = e.option("constant_values", 0)
+    return isinstance(value, int) and abs(value) > 2**53 and e.wanted == value
+
+
 _NO_AXES = Convention(
     "an empty list of axes reduces them all",
     "PyTorch reads `dim=()` as every axis. The contract reads it as none, as NumPy does.",
-    ("sum", "mean", "var", "max", "min"),
+    ("sum", "mean", "var", "std", "max", "min"),
     lambda e: e.option("axis") == () and e.output.size == 1,
     any_shape=True,
 )
@@ -256,6 +292,12 @@ _CONVENTIONS = (
         ("topk",),
         _another_tie,
     ),
+    Convention(
+        "pad takes its constant as a float",
+        "As documented, so an integer past 2^53 loses its low bits. The contract keeps them.",
+        ("pad",),
+        _padded_with_a_long_integer,
+    ),
 )
 
 _CONVERT = "Indices of another integer dtype must be converted first."
@@ -266,7 +308,7 @@ _OUT_OF_REACH = missing(
 )
 
 _REFUSALS = {
-    r"not implemented for 'UInt(16|32|64)'": missing(
+    r"not implemented for 'UInt(16|32|64)'|Promotion for uint16": missing(
         "many ops have no kernel for uint16, uint32 or uint64", "It raises NotImplementedError."
     ),
     r"not implemented for 'Bool'|does not support bool": missing(
@@ -275,7 +317,10 @@ _REFUSALS = {
     r"Expected dtype int32( or |/)int64 for index": missing(
         "{op} takes 2 of 8 index dtypes: int32 and int64", _CONVERT
     ),
-    "dtype of indices should be Long": missing("{op} takes 1 of 8 index dtypes: int64", _CONVERT),
+    r"take\(\): Expected a long": missing("take without an axis needs int64 indices", _CONVERT),
+    "dtype of indices should be Long|index tensor of type Long": missing(
+        "{op} takes 1 of 8 index dtypes: int64", _CONVERT
+    ),
     "expected target dtype to be Long|expected scalar type Long": missing(
         "{op} takes int64 targets, and uint8 only for a matrix of logits", _CONVERT
     ),
@@ -319,6 +364,29 @@ ADAPTER = Adapter(
             f"torch.arange({start}{'' if stop is None else f', {stop}, {step}'}, "
             f"dtype=torch.{dtype})"
         ),
+        **like_calls("torch", lambda dtype: f"torch.{dtype}"),
+        "eye": lambda rows, columns=None, k=0, *, dtype: (
+            unspelled(FEWER_OPTIONS)
+            if k
+            else f"torch.eye({rows}, {rows if columns is None else columns}, dtype=torch.{dtype})"
+        ),
+        "linspace": lambda start, stop, num, *, dtype, endpoint=True: (
+            f"torch.linspace({start}, {stop}, {num}, dtype=torch.{dtype})"
+            if endpoint
+            else unspelled(FEWER_OPTIONS)
+        ),
+        **as_given("torch", "moveaxis", "swapaxes", "tile", "einsum"),
+        **as_given("torch", "stack", "tril", "triu", axis="dim", k="diagonal"),
+        "flip": _flip,
+        "roll": _roll,
+        "repeat": _repeat,
+        "pad": _pad,
+        "split": lambda x, sections, axis=0: f"torch.tensor_split({x!r}, {sections}, {axis})",
+        "unstack": lambda x, axis=0: f"torch.unbind({x!r}, {axis})",
+        "take": lambda x, index, axis=None: (
+            f"torch.take({x}, {index})" if axis is None else _index_select(x, index, axis)
+        ),
+        "one_hot": lambda index, classes, dtype: f"F.one_hot({index}, {classes}).to(torch.{dtype})",
         "bitcast": lambda x, dtype: f"{x}.view(torch.{dtype})",
         "reshape": lambda x, shape: f"{x}.reshape({shape})",
         "permute": lambda x, axes: f"{x}.permute({axes})",
@@ -338,10 +406,12 @@ ADAPTER = Adapter(
         **binary("torch", *ARITHMETIC, *BITWISE, "pow", "bitwise_left_shift"),
         **binary("torch", "bitwise_right_shift", subtract="sub", multiply="mul", divide="div"),
         **{op: _comparison(name) for op, name in _COMPARISONS.items()},
-        **{op: _of_tensors(op) for op in ("maximum", "minimum", *LOGIC)},
+        **{op: _of_tensors(op) for op in ("maximum", "minimum", "logaddexp", *LOGIC)},
         **unary("torch", *FUNCTIONS, *SIMPLE, "rsqrt", "erf", "sigmoid", "relu"),
         **unary("torch", bitwise_invert="bitwise_not"),
         **unary("F", "silu"),
+        # Its documented default is to return x itself from 20 on, too soon for float64.
+        "softplus": lambda x: f"F.softplus({x!r}, threshold=40)",
         "gelu": lambda x, approximate=False: (
             f"F.gelu({x!r}{keywords(approximate=approximate and 'tanh')})"
         ),
@@ -350,9 +420,7 @@ ADAPTER = Adapter(
         **{op: _reduction(op) for op in ("sum", "mean", "any", "all")},
         **{op: _reduction(f"a{op}") for op in ("max", "min")},
         **{op: _one_axis(op) for op in ("prod", "argmax", "argmin")},
-        "var": lambda x, axis=None, keepdims=False, correction=0: (
-            f"torch.var({x}{keywords(dim=axis, keepdim=keepdims, correction=correction)})"
-        ),
+        **{op: _spread(op) for op in ("var", "std")},
         "logsumexp": _logsumexp,
         "cumsum": lambda x, axis=-1: f"torch.cumsum({x}, {axis})",
         "argsort": lambda x, axis=-1, descending=False: (
@@ -374,6 +442,7 @@ ADAPTER = Adapter(
         ),
         "attention": _attention,
     },
+    lacks=("rope",),
     refusals=_REFUSALS,
     conventions=(*_CONVENTIONS, *conventions.COMMON),
 )

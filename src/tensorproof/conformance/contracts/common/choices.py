@@ -58,6 +58,11 @@ class Choices:
         (rank,) = self._rng.choices(ranks, [_RANK_WEIGHTS[rank] for rank in ranks])
         return self._note("rank", rank, ranks[0])
 
+    def signed(self, key: str, most: int) -> int:
+        """From `-most` to `most`. The simplest is 0."""
+        size = self.number(key, 0, most)
+        return -size if self.flag(f"{key}-negative", 0.5) else size
+
     def unused(self, key: str, high: int) -> int:
         """A number that is zero until the shrinker sets it."""
         return self.number(key, 0, high, chance=0)

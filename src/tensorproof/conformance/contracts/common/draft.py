@@ -93,6 +93,14 @@ class Draft:
         axis = -1 - self.choose.number("axis", 0, rank - 1)
         return axis + rank if self.choose.flag("from-start", 0.5) else axis
 
+    def axes(self, rank: int) -> int | Shape | None:
+        """One axis, some, or None for all."""
+        form = self.choose.pick("over", ("one", "all", "some"), 0.7) if rank else "all"
+        if form != "some":
+            return self.axis(rank) if form == "one" else None
+        chosen = self.choose.number("axes", 0, 2**rank - 1)
+        return tuple(-1 - axis for axis in range(rank) if chosen >> axis & 1)
+
     def narrowed(self, name: str, shape: Shape, keep_rank: bool = False) -> Shape:
         """A shape that broadcasts to `shape`."""
         lacks = 0 if keep_rank else self.choose.number(f"{name}.lacks", 0, len(shape), 0.2)
