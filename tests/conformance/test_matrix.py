@@ -24,6 +24,7 @@ NOT_OPS = {
     *("DType", "DeviceError", "NumericError", "Tensor", "Variable", *ALL),
     *("asarray", "capture", "checked", "explain", "random", "stop_gradient", "value_and_grad"),
     *("finfo", "iinfo", "layer"),
+    *("checkpoint", "custom_gradient", "default_device", "load", "save", "tree", "vjp"),
 }
 
 
