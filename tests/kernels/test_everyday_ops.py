@@ -168,6 +168,38 @@ def test_they_replay_in_a_capture(device):
         np.testing.assert_allclose(captured(x, key).numpy(), step(x, key).numpy(), rtol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_expm1_keeps_the_sign_of_a_zero(dtype, device):
+    got = tp.expm1(tp.asarray([0.0, -0.0], dtype, device)).tolist()
+
+    assert [repr(zero) for zero in got] == ["0.0", "-0.0"]
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        *(tp.zeros_like, tp.flip, tp.tril, tp.square, tp.reciprocal, tp.floor, tp.std),
+        lambda x: tp.flip(x, ()),
+        lambda x: tp.stack([x, x]),
+        lambda x: tp.split(x, 1)[0],
+        lambda x: tp.roll(x, 1),
+        lambda x: tp.repeat(x, 2),
+        lambda x: tp.tile(x, 2),
+        lambda x: tp.pad(x, 1),
+        lambda x: tp.logaddexp(1, x),
+        lambda x: tp.einsum("ij,jk", x, x),
+        lambda x: tp.random.bernoulli(tp.random.key(0), x),
+    ],
+)
+def test_a_variable_reads_as_its_value(op):
+    x = tp.asarray([[0.1, 0.4], [0.7, 0.9]])
+
+    got = op(tp.Variable(x))
+
+    assert type(got) is tp.Tensor
+    assert got.tolist() == op(x).tolist()
+
+
 def test_limits():
     assert tp.finfo("bf16")[:5] == (16, 2**-7, 255 * 2.0**120, -255 * 2.0**120, 2**-126)
     assert tp.finfo(tp.ones(1, "f16"))[:] == (16, 2**-10, 65504, -65504, 2**-14, tp.float16)

@@ -9,12 +9,15 @@ _COSTS = {
     1: """cast where add subtract multiply maximum minimum negative abs round relu isnan isfinite
         equal not_equal less less_equal greater greater_equal logical_and logical_or logical_xor
         logical_not bitwise_and bitwise_or bitwise_xor bitwise_invert bitwise_left_shift
-        bitwise_right_shift""",
-    2: "divide sqrt rsqrt exp",
-    4: "log log1p sin cos tanh erf sigmoid silu gelu silu_backward gelu_backward",
+        bitwise_right_shift floor ceil sign isinf""",
+    2: "divide sqrt rsqrt exp expm1",
+    4: """log log2 log1p sin cos tanh erf sigmoid silu gelu silu_backward gelu_backward softplus
+        logaddexp""",
     16: "floor_divide remainder pow",
 }
 _COST_OF = {op: cost for cost, ops in _COSTS.items() for op in ops.split()}
+# For integers, the body is already a pass or two.
+_ONLY_ON_FLOATS = {"sign", "isinf"}
 
 # A bool is the byte 0 or 1.
 _ON_BOOLS = {
@@ -25,7 +28,8 @@ _ON_BOOLS = {
 }
 
 
-@planner(_COST_OF, dtypes.ALL)
+@planner(_COST_OF.keys() - _ONLY_ON_FLOATS, dtypes.ALL)
+@planner(_ONLY_ON_FLOATS, dtypes.FLOATS)
 def elementwise(program: Program) -> Kernel:
     call = program.call
     op = f"{call.op}_by_tanh" if call.attributes.get("approximate") else call.op

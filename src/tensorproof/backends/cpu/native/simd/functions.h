@@ -63,7 +63,15 @@ TP_INLINE F32 exp_of_small(F32 x) {
 }
 TP_INLINE F32 exp(F32 x) { return exp_of_small(smaller(splat(89.0f), x)); }
 
-TP_INLINE F32 log(F32 x) {
+TP_INLINE F32 expm1(F32 x) {
+  // Taylor's series, as far as the subtraction would cancel.
+  const F32 near = x * polynomial(x, 1.0f, 1.0f / 2, 1.0f / 6, 1.0f / 24, 1.0f / 120, 1.0f / 720,
+                                  1.0f / 5040, 1.0f / 40320);
+  return magnitude(x) < 0.5f ? near : exp(x) - 1.0f;
+}
+
+template <bool kBaseTwo>
+TP_INLINE F32 logarithm(F32 x) {
   const auto subnormal = x < 0x1p-126f;
   const U32 bits = (U32)(subnormal ? x * 0x1p24f : x);
   // x = 2^e * (1 + f), with 1 + f between the square roots of 1/2 and 2.
@@ -73,11 +81,18 @@ TP_INLINE F32 log(F32 x) {
   const F32 curve =
       polynomial(f, -0.499999881f, 0.333333254f, -0.250016034f, 0.200020075f, -0.166086674f,
                  0.141809359f, -0.13245289f, 0.129109606f, -0.076245591f);
-  const F32 low = multiply_add(f * f, curve, e * -2.12194440e-4f) + f;
-  const F32 result = multiply_add(e, splat(0.693359375f), low);
+  F32 result;
+  if constexpr (kBaseTwo) {
+    result = multiply_add(multiply_add(f * f, curve, f), splat(1.44269502f), e);
+  } else {
+    const F32 low = multiply_add(f * f, curve, e * -2.12194440e-4f) + f;
+    result = multiply_add(e, splat(0.693359375f), low);
+  }
   const F32 outside = x == 0.0f ? splat(-kInfinity<float>) : splat(__builtin_nanf(""));
   return x > 0.0f ? (x < kInfinity<float> ? result : x) : outside;
 }
+TP_INLINE F32 log(F32 x) { return logarithm<false>(x); }
+TP_INLINE F32 log2(F32 x) { return logarithm<true>(x); }
 
 TP_INLINE F32 log1p(F32 x) {
   const F32 sum = x + 1.0f, logarithm = log(sum);
@@ -145,7 +160,9 @@ TP_INLINE F32 cos(F32 x) { return shifted_sine(x, 1); }
     return each_lane([](double v) { return __builtin_##name(v); }, x); \
   }
 TP_FROM_C_LIBRARY(exp)
+TP_FROM_C_LIBRARY(expm1)
 TP_FROM_C_LIBRARY(log)
+TP_FROM_C_LIBRARY(log2)
 TP_FROM_C_LIBRARY(log1p)
 TP_FROM_C_LIBRARY(tanh)
 TP_FROM_C_LIBRARY(erf)
@@ -171,6 +188,18 @@ TP_INLINE V nearest_whole(V x) {
   constexpr Element<V> kAllWhole = sizeof(Element<V>) == 4 ? 0x1p23 : 0x1p52;
   const V a = magnitude(x);
   return a < kAllWhole ? signed_like(a + kAllWhole - kAllWhole, x) : x;
+}
+
+template <class V>
+TP_INLINE V whole_below(V x) {
+  const V nearest = nearest_whole(x);
+  return nearest > x ? nearest - 1 : nearest;
+}
+
+// What `log(exp(a) + exp(b))` has beyond the larger of the two, given `a - b`.
+template <class V>
+TP_INLINE V log_sum_excess(V difference) {
+  return log1p(exp_of_small(-magnitude(difference)));
 }
 
 // `scale * sigmoid(x)`, through an exponential that is never above 1.
