@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorproof.kernels.convert import HostArray, Scalar
 from tensorproof.kernels.dtypes import DType, DTypeLike
+from tensorproof.kernels.hints import add_hints
 from tensorproof.kernels.spec import MAX_RANK, Shape, Spec
 
 if TYPE_CHECKING:
@@ -376,6 +377,27 @@ class Operators:
 
     def __ge__(self, other: Operand) -> Tensor:
         return ops.greater_equal(self, other)
+
+
+add_hints(
+    Operators,
+    {
+        "backward grad": "nn.value_and_grad and tp.value_and_grad give the gradients",
+        "detach": "use tp.stop_gradient(x)",
+        "view": "use x.reshape(shape)",
+        "transpose": "use x.swapaxes(a, b) or x.permute(axes)",
+        "unsqueeze": "use tp.expand_dims(x, axis)",
+        "expand": "use tp.broadcast_to(x, shape)",
+        "split chunk": "use tp.split",
+        "masked_fill": "use tp.where(mask, value, x)",
+        "float half long type_as": "use x.astype(dtype)",
+        "cuda cpu": "use x.to(device)",
+        "clone": "a tensor never changes, and tp.asarray(v) copies a variable",
+        "numel": "use x.size",
+        "dim": "use x.ndim",
+        "data copy_ zero_ fill_ normal_": "change a parameter with .assign(x), or with nn.init",
+    },
+)
 
 
 def _is_array_like(value: object) -> bool:

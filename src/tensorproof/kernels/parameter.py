@@ -1,7 +1,7 @@
 """A module's weight: a variable that costs no more than a tensor until it is trained."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from tensorproof.kernels import dtypes, rules
 from tensorproof.kernels.devices import resolve_device
@@ -80,6 +80,10 @@ class Parameter(Variable, Stateful):
         latest_change[0] = object()
         self._requires_grad = flag
         latest_change[0] = object()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self.requires_grad = requires_grad
+        return self
 
     @property
     def is_quantized(self) -> bool:
@@ -203,6 +207,6 @@ def _unpickled(
 ) -> Parameter:
     parameter = kind.empty(shape, dtype, device)
     if weight is not None:
-        parameter._hold(weight)
+        parameter._hold(weight, dtype=dtype)
     parameter.requires_grad = requires_grad
     return parameter

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from operator import is_
 from typing import ClassVar
 
-from tensorproof.kernels.watching import watchers, watchers_here
+from tensorproof.kernels.watching import announce_use
 
 latest_change = [object()]
 """Replaced whenever any such object changes. Until then, a replay need compare none of them."""
@@ -24,10 +24,13 @@ class Stateful:
         now = self._state()
         return len(now) == len(state) and all(map(is_, now, state))
 
-    def _announce_use(self) -> None:
-        """For the ways to an object that no name in the user's code shows."""
-        for watcher in watchers_here() if watchers else ():
-            watcher.on_state_used(self)
+    _announce_use = announce_use
+
+
+def _are_alike(old: object, new: object) -> bool:
+    """A loop that sets a number on every step may well compute the same one anew."""
+    is_plain = type(old) is type(new) and type(old) in (int, float, str)
+    return old is new or (is_plain and repr(old) == repr(new))
 
 
 class Attributes(Stateful):
@@ -37,9 +40,10 @@ class Attributes(Stateful):
         return (*vars(self), *vars(self).values())
 
     def __setattr__(self, name: str, value: object) -> None:
-        is_same = name in vars(self) and vars(self)[name] is value
-        if is_same or isinstance(getattr(type(self), name, None), property):
+        if isinstance(getattr(type(self), name, None), property):
             return object.__setattr__(self, name, value)
+        if name in vars(self) and _are_alike(vars(self)[name], value):
+            return
         # Before for Ctrl-C, and after for a replay in another thread.
         latest_change[0] = object()
         object.__setattr__(self, name, value)

@@ -1,11 +1,11 @@
 """The one kind of state."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from tensorproof.kernels import rules
 from tensorproof.kernels.operators import Operators
 from tensorproof.kernels.ops import layout
-from tensorproof.kernels.tensor import Lease, Tensor, as_tensor
+from tensorproof.kernels.tensor import Lease, Operand, Tensor, as_tensor
 from tensorproof.kernels.watching import announce, watchers, watchers_here
 
 # What an op raises before it has written anything.
@@ -61,6 +61,23 @@ class Variable(_TensorLike):
         """Replace the entries from `at` on along `axis`, at the cost of those entries alone."""
         self._before_write()
         self._write(self.value, as_tensor(values), as_tensor(at), axis)
+
+    # Without these, `p -= step` in a loop over parameters would bind a name and change nothing.
+    def __iadd__(self, other: Operand) -> Self:
+        return self._assigned(self + other)
+
+    def __isub__(self, other: Operand) -> Self:
+        return self._assigned(self - other)
+
+    def __imul__(self, other: Operand) -> Self:
+        return self._assigned(self * other)
+
+    def __itruediv__(self, other: Operand) -> Self:
+        return self._assigned(self / other)
+
+    def _assigned(self, x: Tensor) -> Self:
+        self.assign(x)
+        return self
 
     def _before_write(self) -> None:
         for watcher in watchers_here() if watchers else ():

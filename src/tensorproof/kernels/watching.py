@@ -57,7 +57,7 @@ class Watcher:
         """The function is about to change a variable."""
 
     def on_state_used(self, owner: object) -> None:
-        """The function uses a module, a parameter or an optimizer."""
+        """The function uses a module, a parameter, an optimizer, or a function that we hold."""
 
     def on_variable_written(self, variable: object, result: Tensor) -> None:
         """The op that gave `result` has changed a variable."""
@@ -77,6 +77,12 @@ def announce(used: Sequence[object], user: str) -> Sequence[Watcher]:
             watcher.on_use_elsewhere(used, user)
             others.append(watcher)
     return others
+
+
+def announce_use(owner: object) -> None:
+    """For the ways to an object that no name in the user's code shows."""
+    for watcher in watchers_here() if watchers else ():
+        watcher.on_state_used(owner)
 
 
 def unwatched(work: Callable[[], T]) -> T:

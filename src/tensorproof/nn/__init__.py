@@ -1,5 +1,8 @@
 """Modules, written only on the op set, with PyTorch's names and defaults."""
 
+from typing import TYPE_CHECKING
+
+from tensorproof.kernels.hints import module_hints
 from tensorproof.kernels.parameter import Parameter
 from tensorproof.nn import init
 from tensorproof.nn.attention import (
@@ -59,3 +62,16 @@ __all__ = [
     "value_and_grad",
     "without_weights",
 ]
+
+if not TYPE_CHECKING:  # to which it would allow any name
+    __getattr__ = module_hints(
+        __name__,
+        {
+            "ModuleList ParameterList": "a plain list will do",
+            "ModuleDict ParameterDict": "a plain dict will do",
+            "functional": "the functions are in tensorproof itself, such as tp.gelu",
+            "CrossEntropyLoss": "use tp.cross_entropy",
+            "MultiheadAttention": "use nn.Attention",
+            "utils": "to clip gradients, use optim.clip_grad_norm",
+        },
+    )

@@ -2,7 +2,7 @@
 
 from tensorproof import kernels as tp
 from tensorproof.nn import arguments
-from tensorproof.nn.cache import CacheSize, CacheStep, LayerCache
+from tensorproof.nn.cache import CacheSize, CacheStep, LayerCache, step_for
 from tensorproof.nn.linear import Linear, joined_linear
 from tensorproof.nn.module import Module
 from tensorproof.nn.norms import RMSNorm
@@ -41,6 +41,7 @@ class KVCache(LayerCache):
 
     def extend(self, k: tp.Tensor, v: tp.Tensor, step: CacheStep) -> tuple[tp.Tensor, tp.Tensor]:
         """Write the new tokens' keys and values, and give the whole buffers."""
+        step._require_time(k.shape[2])
         self.keys.write(k, step.start, axis=2)
         self.values.write(v, step.start, axis=2)
         return self.keys.value, self.values.value
@@ -86,7 +87,7 @@ class DotProductAttention(Module):
         last_only: bool = False,
     ) -> tp.Tensor:
         """From [batch, heads, time, head_dim] to [batch, time, features], or its last token."""
-        step = CacheStep(q.shape[2], q.device) if cache is None else cache
+        step = step_for(cache, k.shape[2], k.device)
         if self.rotary is not None:
             q, k = self.rotary(q, step), self.rotary(k, step)
         key_length = None

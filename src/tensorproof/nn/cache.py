@@ -11,6 +11,8 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from weakref import WeakSet
 
 from tensorproof import kernels as tp
+from tensorproof.kernels.plan import interceptor
+from tensorproof.kernels.state import Stateful
 from tensorproof.nn import arguments
 from tensorproof.nn.embedding import Embedding
 from tensorproof.nn.module import Module
@@ -27,7 +29,7 @@ class CacheSize(NamedTuple):
     device: str
 
 
-class LayerCache:
+class LayerCache(Stateful):
     """One layer's state, from its first values by name. Read and set them as attributes.
 
     Each is a Variable, so it keeps its shape and dtype, and `write` changes a part of it.
@@ -39,6 +41,7 @@ class LayerCache:
     """Whether the layer heeds `is_token` or `mask`. If not, no batch mixes lengths of prompts."""
     is_shared: ClassVar[bool] = False
     """Whether it holds only tables, which any number of layers may read in one step."""
+    _is_in_use = False
 
     def __init__(self, **initial: tp.Tensor) -> None:
         vars(self).update({name: tp.Variable(x) for name, x in initial.items()})
@@ -46,10 +49,12 @@ class LayerCache:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._initial:
-            vars(self)[name].assign(value)
-        elif isinstance(value, tp.Tensor | tp.Variable):
+            if value is not vars(self)[name]:  # as it is after `+=`
+                vars(self)[name].assign(value)
+        elif self._is_in_use or isinstance(value, tp.Tensor | tp.Variable):
+            # Neither a snapshot nor a replay would know of it.
             raise AttributeError(
-                f"the cache has no state {name!r}; give its first value to LayerCache"
+                f"the cache has no state {name!r}; give its first value to LayerCache, as a tensor"
             )
         else:
             vars(self)[name] = value
@@ -58,6 +63,9 @@ class LayerCache:
         if name == "_initial":
             return {}
         raise AttributeError(f"the cache has no state {name!r}, only {', '.join(self._initial)}")
+
+    def _state(self) -> Sequence[object]:
+        return [part for name, part in vars(self).items() if name != "_initial"]
 
     def _copies(self, names: Mapping[str, object]) -> dict[str, tp.Tensor]:
         return {name: tp.asarray(vars(self)[name]) for name in names}
@@ -71,6 +79,8 @@ class LayerCache:
             variable: tp.Variable = vars(self)[name]
             grown = [axis for axis in range(x.ndim) if x.shape[axis] != variable.shape[axis]]
             if grown:
+                if not self.can_rewind:
+                    variable.assign(self._initial[name])
                 variable.write(x, 0, grown[0])
             else:
                 variable.assign(x)
@@ -122,7 +132,12 @@ class CacheStep:
                 "make two and tie their parameters"
             )
         self._taken.add(id(layer))
+        state._announce_use()
         return state
+
+    def _require_time(self, time: int) -> None:
+        if time != self.time:
+            raise ValueError(f"cache.step({self.time}) was given to a call on {time} tokens")
 
     def shared(self, key: Hashable, compute: Callable[[], T]) -> T:
         """`compute()`, once in this step for all layers that ask with the same key."""
@@ -134,7 +149,18 @@ class CacheStep:
 
 def positions(x: tp.Tensor, cache: CacheStep | None = None) -> tp.Tensor:
     """Those of the tokens along axis 1 of `x`, which follow the ones in `cache`."""
-    return tp.arange(x.shape[1], device=x.device) if cache is None else cache.positions
+    return step_for(cache, x.shape[1], x.device).positions
+
+
+def step_for(cache: CacheStep | None, time: int, device: str) -> CacheStep:
+    """What a layer was given as its `cache` for `time` tokens, or a step for a whole text."""
+    if cache is None:
+        return CacheStep(time, device)
+    if not isinstance(cache, CacheStep):
+        is_tensor = isinstance(cache, tp.Tensor)
+        raise TypeError("`cache` is a tensor; pass a mask as `mask=`" if is_tensor else _NOT_A_STEP)
+    cache._require_time(time)
+    return cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +182,7 @@ def activations_of(module: Module) -> tuple[tp.DType, str]:
     return first.dtype, first.device
 
 
-class Cache:
+class Cache(Stateful):
     """The caches of all the layers in `module` that have a `new_cache`, for `capacity` tokens.
 
     Row `i` begins with `padding[i]` tokens that nothing attends to and that take no position, so
@@ -183,14 +209,19 @@ class Cache:
             self._length = tp.Variable(tp.zeros((), tp.int64))
         self._snapshots: WeakSet[Snapshot] = WeakSet()
         self._last_position = min(context or capacity, capacity) - 1
+        self._pads = tuple(padding) if any(padding) else ()
         self._padding = self._mask = None
-        if any(padding):
+        if self._pads:
             if len(padding) != batch or not self.skips_padding:
                 raise ValueError(
                     "Cache: padding needs a count for each row, and layers that skip it"
                 )
             self._padding = tp.asarray(list(padding), tp.int64, size.device)[:, None]
             self._mask = (tp.arange(capacity, device=size.device) >= self._padding)[:, None, None]
+
+    def _state(self) -> Sequence[object]:
+        """All that a step reads and that can change is in variables."""
+        return (self._length,)
 
     @property
     def length(self) -> int:
@@ -212,8 +243,16 @@ class Cache:
     @contextmanager
     def step(self, time: int) -> Iterator[CacheStep]:
         """Gives the `cache` for one call of the module on `time` new tokens, then counts them."""
-        step = CacheStep(time, self.size.device, self)
-        yield step
+        step = CacheStep(arguments.size("cache.step", "time", time), self.size.device, self)
+        try:
+            yield step
+        except IndexError as error:
+            if interceptor.get() is None and self.length + time > self.size.capacity:
+                raise IndexError(
+                    f"the cache holds {self.length} tokens, and {time} more are past its capacity "
+                    f"of {self.size.capacity}"
+                ) from error
+            raise
         # Only now, so that the layers write at a position which a lazy device can check at once.
         self._length.assign(step._end)
 
@@ -258,6 +297,13 @@ class Cache:
 
     def take_over(self, smaller: "Cache") -> None:
         """Hold all that a cache of the same module and of less capacity holds."""
+        if (
+            self._layers.keys() != smaller._layers.keys()
+            or smaller.size.capacity > self.size.capacity
+            or smaller.size._replace(capacity=self.size.capacity) != self.size
+            or smaller._pads != self._pads
+        ):
+            raise ValueError("take_over: the caches may differ only in that this one is larger")
         for ours, theirs in zip(self._layers.values(), smaller._layers.values(), strict=True):
             ours.restore({name: vars(theirs)[name].value for name in theirs._initial})
         self._length.assign(smaller._length)
@@ -272,4 +318,5 @@ def _new_cache(layer: Any, size: CacheSize) -> LayerCache:
     if not isinstance(state, LayerCache):
         kind = type(state).__name__
         raise TypeError(f"{type(layer).__name__}.new_cache must return a LayerCache, not a {kind}")
+    vars(state)["_is_in_use"] = True
     return state

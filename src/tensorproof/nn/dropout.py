@@ -1,6 +1,8 @@
 """Dropout, whose key is a variable: each replay of a captured step draws a new mask."""
 
+from copy import deepcopy
 from functools import partial
+from typing import Any, Self
 
 from tensorproof import kernels as tp
 from tensorproof.kernels.dtypes import accumulator
@@ -15,8 +17,18 @@ class Dropout(Module):
 
     def __init__(self, p: float = 0.5) -> None:
         self.p = arguments.number("Dropout", "p", p, most=1)
+        self._reseed(None)
+
+    def _reseed(self, device: str | None) -> None:
         self._seed = init.next_seed()
-        self._key = tp.Variable(tp.random.key(self._seed)) if p else None
+        self._key = tp.Variable(tp.random.key(self._seed, device)) if self.p else None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """With a key of its own, or layers that are copies of one would all draw the same mask."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(deepcopy(vars(self), memo))
+        twin._reseed(None if self._key is None else self._key.device)
+        return twin
 
     def forward(self, x: tp.Tensor) -> tp.Tensor:
         if not (self.training and self.p):

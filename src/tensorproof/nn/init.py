@@ -23,7 +23,8 @@ def _seeds_from(seed: int) -> Iterator[int]:
     with rules.errors_of("seed"):
         if not 0 <= (seed := rules.as_integer(seed, "seed")) < 2**64:
             raise ValueError(f"`seed` must be in [0, 2**64), got {seed}")
-    return count(seed, _SEED_STEP)
+    # Not from `seed` itself, whose key a user is likely to draw data with.
+    return count(seed + _SEED_STEP, _SEED_STEP)
 
 
 _shared = [_seeds_from(secrets.randbits(64))]

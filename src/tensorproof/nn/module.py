@@ -1,22 +1,21 @@
 """A module: a tree of parameters and submodules, with a `forward`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import groupby
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from tensorproof import kernels as tp
-from tensorproof.kernels.devices import resolve_device
-from tensorproof.kernels.dtypes import DTypeLike, as_dtype
+from tensorproof.kernels.dtypes import DTypeLike
+from tensorproof.kernels.hints import add_hints
 from tensorproof.kernels.layers import running_module
 from tensorproof.kernels.parameter import Parameter
 from tensorproof.kernels.plan import interceptor
-from tensorproof.kernels.quantized_matrix import Quantized
 from tensorproof.kernels.scopes import Scope
-from tensorproof.kernels.state import Attributes
-from tensorproof.kernels.tree import require_depth
-from tensorproof.nn.state import IncompatibleKeys, Slot, converted, load_slots, state_of
+from tensorproof.nn.members import Node, members_in, refuse_hiding, with_members
+from tensorproof.nn.moving import destination, move_parameters, moved_plain
+from tensorproof.nn.state import IncompatibleKeys, Slot, load_slots, state_of
 
 _names: ContextVar[Mapping[int, str]] = ContextVar("module_names", default={})  # noqa: B039
 
@@ -30,7 +29,7 @@ class Buffer(Parameter):
         super().__init__(x, requires_grad=False)
 
 
-class Module(Attributes):
+class Module(Node):
     """Subclass it, set parameters and submodules as attributes, and define `forward`.
 
     Those may also stand in lists, tuples and dicts, which give names such as "layers.0.weight".
@@ -52,6 +51,25 @@ class Module(Attributes):
         with self._watched():
             return self.forward(*args, **kwargs)
 
+    if not TYPE_CHECKING:  # to which it would allow any attribute
+
+        def __setattr__(self, name: str, value: object) -> None:
+            old = vars(self).get(name)
+            if isinstance(old, Parameter) and isinstance(value, tp.Tensor):
+                if isinstance(old, Buffer):
+                    return old.assign(value)
+                raise TypeError(
+                    f"`{name}` is a Parameter, and a tensor in its place would be neither trained "
+                    f"nor saved; use .{name}.assign(x), or set it to nn.Parameter(x)"
+                )
+            refuse_hiding(name, value)
+            super().__setattr__(name, value)
+
+    def _state(self) -> Sequence[object]:
+        """The same before the first `eval` as after the `train` that follows it."""
+        own = {"training": self.training, **vars(self)}
+        return (*own, *own.values())
+
     def _watched(self) -> Scope:
         """Tell a capture of this module, and `checked` and `trace` of its name."""
         self._announce_use()
@@ -64,7 +82,7 @@ class Module(Attributes):
         """The modules, variables and tensors that it holds itself, by their names."""
         self._announce_use()
         for name, value in vars(self).items():
-            yield from _members_in(name, value, 0)
+            yield from members_in(name, value)
 
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
         return ((name, part) for name, part in self._members() if isinstance(part, Module))
@@ -114,6 +132,9 @@ class Module(Attributes):
     def named_buffers(self) -> Iterator[tuple[str, Parameter]]:
         return self._named(buffers=True)
 
+    def buffers(self) -> Iterator[Parameter]:
+        return (buffer for _, buffer in self.named_buffers())
+
     def trainable_parameters(self) -> dict[str, Parameter]:
         """Those that are not frozen."""
         return {name: p for name, p in self.named_parameters() if p.requires_grad}
@@ -143,7 +164,7 @@ class Module(Attributes):
 
     def _replace(self, change: Callable[[str, Any], object]) -> None:
         for name, value in list(vars(self).items()):
-            setattr(self, name, _with_members(change, name, value))
+            super().__setattr__(name, with_members(change, name, value))
 
     def apply(self, fn: Callable[["Module"], object]) -> Self:
         """Call `fn` on each module, children first."""
@@ -176,38 +197,21 @@ class Module(Attributes):
         return self.requires_grad_(True)
 
     def to(self, device: str | DTypeLike | None = None, dtype: DTypeLike | None = None) -> Self:
-        """Move every tensor to `device`, and convert the floats to `dtype`. Either may come first.
+        """Move every tensor to `device`, and convert the floats to `dtype`. Either may stand alone.
 
         The parameters stay the same objects, so an optimizer and a captured step follow.
         """
-        if dtype is None and _is_dtype(device):
-            device, dtype = None, device
-        place = None if device is None else resolve_device(device)  # type: ignore[arg-type]
-        floats = None if dtype is None else as_dtype(dtype)
-        if floats and not floats.is_float:
-            raise TypeError(f"to: a module takes a float dtype, not {floats}; see nn.quantize")
-        parameters = dict((*self.named_parameters(), *self.named_buffers()))
-        # All are converted before any changes, so that a failure leaves the module whole.
-        moves = [_planned_move(name, p, place, floats) for name, p in parameters.items()]
-        for move in moves:
-            move()
+        place = destination(device, dtype)
+        move_parameters(dict((*self.named_parameters(), *self.named_buffers())), *place)
         for module in self.modules():
-            module._move_own(place, floats)
+            module._move_own(*place)
         return self
 
     def _move_own(self, device: str | None, dtype: tp.DType | None) -> None:
         """Its plain tensors and variables."""
-
-        def moved(name: str, part: Any) -> object:
-            if isinstance(part, Module | Parameter):
-                return part
-            wanted = dtype if dtype and part.dtype.is_float else part.dtype
-            if (device or part.device, wanted) == (part.device, part.dtype):
-                return part
-            tensor = tp.cast(part.to(device or part.device), wanted)
-            return tp.Variable(tensor) if isinstance(part, tp.Variable) else tensor
-
-        self._replace(moved)
+        self._replace(
+            lambda _, x: x if isinstance(x, Module | Parameter) else moved_plain(x, device, dtype)
+        )
 
     def state_dict(self) -> dict[str, tp.Tensor]:
         """Every parameter and buffer, by each of its names. No later update changes these."""
@@ -267,51 +271,12 @@ def _list_of(name: str) -> str:
     return f"{stem}." if place.isdigit() else name
 
 
-def _members_in(name: str, value: object, depth: int) -> Iterator[tuple[str, object]]:
-    if isinstance(value, Module | tp.Variable | tp.Tensor):
-        yield name, value
-    elif isinstance(value, list | tuple | dict):
-        require_depth(depth)
-        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-            if type(part) not in (int, float, str):
-                yield from _members_in(f"{name}.{key}", part, depth + 1)
-
-
-def _with_members(change: Callable[[str, Any], object], name: str, value: Any) -> object:
-    """Lists and dicts change in place."""
-    if isinstance(value, Module | tp.Variable | tp.Tensor):
-        return change(name, value)
-    if not isinstance(value, list | tuple | dict):
-        return value
-    items = dict(value.items() if isinstance(value, dict) else enumerate(value))
-    made = {key: _with_members(change, f"{name}.{key}", part) for key, part in items.items()}
-    changed = {key: part for key, part in made.items() if part is not items[key]}
-    if isinstance(value, tuple):
-        return tuple.__new__(type(value), made.values()) if changed else value
-    for key, part in changed.items():
-        value[key] = part
-    return value
-
-
-def _is_dtype(value: Any) -> bool:
-    try:
-        return bool(as_dtype(value))
-    except TypeError:
-        return False
-
-
-def _planned_move(
-    name: str, parameter: Parameter, device: str | None, dtype: tp.DType | None
-) -> Callable[[], None]:
-    place = device or parameter.device
-    wanted = dtype if dtype and parameter.dtype.is_float else parameter.dtype
-    if (place, wanted) == (parameter.device, parameter.dtype):
-        return lambda: None
-    if parameter._is_empty:
-        return lambda: parameter._drop(wanted, place)
-    stored = parameter._stored()
-    if isinstance(stored, Quantized):
-        codes = stored.map(lambda tensor: tensor.to(place))
-        return lambda: parameter._hold(codes, dtype=wanted)
-    tensor = converted(stored.to(place), wanted, name)
-    return lambda: parameter._hold(tensor)
+add_hints(
+    Module,
+    {
+        "register_buffer": "set an attribute to nn.Buffer(x), or to x if it is not to be saved",
+        "register_parameter add_module": "set it as an attribute",
+        "zero_grad": "nn.value_and_grad gives new gradients on each call",
+        "cuda cpu half bfloat16 double": "use .to(device) or .to(dtype)",
+    },
+)

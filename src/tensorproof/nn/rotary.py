@@ -6,7 +6,7 @@ from functools import partial
 from tensorproof import kernels as tp
 from tensorproof.kernels.dtypes import accumulator
 from tensorproof.nn import arguments
-from tensorproof.nn.cache import CacheSize, CacheStep, LayerCache
+from tensorproof.nn.cache import CacheSize, CacheStep, LayerCache, step_for
 from tensorproof.nn.module import Module
 
 Angles = tuple[tp.Tensor, tp.Tensor]  # their cosines and sines
@@ -64,7 +64,7 @@ class RotaryEmbedding(Module):
 
     def forward(self, x: tp.Tensor, cache: CacheStep | None = None) -> tp.Tensor:
         """`x` is [batch, heads, time, features]."""
-        step = CacheStep(x.shape[-2], x.device) if cache is None else cache
+        step = step_for(cache, x.shape[-2], x.device)
         tables = step[self]
         key = (self.frequencies, self.magnitude, x.dtype)
         angles = step.shared(key, partial(self._of_step, step, tables, x.dtype))

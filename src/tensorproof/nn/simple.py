@@ -11,11 +11,14 @@ class Sequential(Module):
     """Each module takes what the one before it gives. They are named "0", "1" and so on."""
 
     def __init__(self, *modules: Module) -> None:
-        for place, module in enumerate(modules):
-            if not isinstance(module, Module):
-                kind = type(module).__name__
-                raise TypeError(f"Sequential: takes modules one by one, and got a {kind}")
-            setattr(self, str(place), module)
+        for module in modules:
+            self.append(module)
+
+    def append(self, module: Module) -> None:
+        if not isinstance(module, Module):
+            kind = type(module).__name__
+            raise TypeError(f"Sequential: takes modules one by one, and got a {kind}")
+        setattr(self, str(len(self)), module)
 
     def forward(self, x: Any) -> Any:
         for module in self:
@@ -28,8 +31,9 @@ class Sequential(Module):
     def __len__(self) -> int:
         return len([*self.children()])
 
-    def __getitem__(self, place: int) -> Module:
-        return [*self.children()][place]
+    def __getitem__(self, place: int | slice) -> Module:
+        modules = [*self.children()]
+        return Sequential(*modules[place]) if isinstance(place, slice) else modules[place]
 
     def __setitem__(self, place: int, module: Module) -> None:
         self.set_submodule(str(range(len(self))[place]), module)

@@ -32,10 +32,16 @@ def packed_name(name: str, part: str) -> str:
 
 
 def converted(rows: tp.Tensor, dtype: tp.DType, name: str) -> tp.Tensor:
-    """Part of the weight `name` as `dtype`, unless that would make a number infinite."""
+    """Part of the weight `name` as `dtype`, unless that would make a number infinite, or wrap."""
     narrow = tp.cast(rows, dtype)
-    may_overflow = dtype is not rows.dtype and dtype.itemsize <= rows.dtype.itemsize
-    if may_overflow and tp.any(tp.isfinite(rows) & ~tp.isfinite(narrow)):
+    if dtype is rows.dtype:
+        return narrow
+    if dtype.is_float:
+        may_overflow = dtype.itemsize <= rows.dtype.itemsize
+        is_lost = may_overflow and bool(tp.any(tp.isfinite(rows) & ~tp.isfinite(narrow)))
+    else:
+        is_lost = rows.tolist() != narrow.tolist()
+    if is_lost:
         peak = tp.max(tp.abs(rows)).item()
         raise ValueError(f"{name} holds {peak:g}, which {dtype} cannot; choose a wider dtype")
     return narrow
@@ -69,7 +75,7 @@ def fill(parameter: Parameter, weight: Weight) -> None:
     if parameter._is_writable and isinstance(weight, tp.Tensor):
         parameter.assign(weight)
     else:
-        parameter._hold(owned(weight))
+        parameter._hold(owned(weight), dtype=parameter.dtype)
 
 
 def load_slots(

@@ -1,5 +1,6 @@
 """Gradient clipping."""
 
+from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
@@ -7,7 +8,7 @@ from tensorproof import kernels as tp
 from tensorproof.kernels import rules
 from tensorproof.kernels.dtypes import FLOATS, accumulator
 from tensorproof.kernels.ops.scaling import smallest_normal
-from tensorproof.nn import arguments
+from tensorproof.nn import Module, Parameter, arguments
 from tensorproof.nn.linear import as_dtype_of
 
 
@@ -18,6 +19,14 @@ def float_leaves(user: str, grads: Any) -> list[tp.Tensor]:
         if not leaves:
             raise ValueError("there are no gradients")
     return leaves
+
+
+def _refuse_parameters(user: str, grads: Any) -> None:
+    if any(isinstance(leaf, Parameter | Module | Iterator) for leaf in tp.tree.leaves(grads)):
+        raise TypeError(
+            f"{user}: takes the gradients that nn.value_and_grad gave, not the parameters, and "
+            "returns the clipped ones"
+        )
 
 
 def _norm_in_parts(user: str, grads: Any) -> tuple[tp.Tensor, tp.Tensor]:
@@ -40,6 +49,7 @@ def global_norm(grads: Any) -> tp.Tensor:
 def clip_grad_norm(grads: Any, max_norm: float) -> tuple[Any, tp.Tensor]:
     """The gradients, scaled together to a norm of at most `max_norm`, and their norm before."""
     max_norm = arguments.number("clip_grad_norm", "max_norm", max_norm)
+    _refuse_parameters("clip_grad_norm", grads)
     unit, norm = _norm_in_parts("clip_grad_norm", grads)
     # In two factors, since the norm itself may be past the dtype's range, or its inverse below.
     root = tp.sqrt(unit)
@@ -55,5 +65,6 @@ def clip_grad_norm(grads: Any, max_norm: float) -> tuple[Any, tp.Tensor]:
 def clip_grad_value(grads: Any, clip_value: float) -> Any:
     """The gradients, with each element held between `-clip_value` and `clip_value`."""
     limit = arguments.number("clip_grad_value", "clip_value", clip_value)
+    _refuse_parameters("clip_grad_value", grads)
     float_leaves("clip_grad_value", grads)
     return tp.tree.map(lambda x: tp.clip(x, -limit, limit), grads)

@@ -7,12 +7,15 @@ from typing import Any
 from tensorproof import kernels as tp
 from tensorproof import nn
 from tensorproof.kernels.dtypes import accumulator, largest_finite
+from tensorproof.kernels.hints import add_hints
+from tensorproof.kernels.ops.scaling import nan_unless_finite
 from tensorproof.kernels.state import Attributes
 from tensorproof.nn import arguments
 from tensorproof.nn.linear import as_dtype_of
 from tensorproof.nn.state import refuse_faults
 from tensorproof.optim.clipping import float_leaves
-from tensorproof.optim.optimizer import Optimizer, moved
+from tensorproof.optim.optimizer import Optimizer
+from tensorproof.optim.slots import moved
 
 
 class GradScaler(Attributes):
@@ -80,7 +83,8 @@ class GradScaler(Attributes):
                 "GradScaler: a float16 parameter's gradient would vanish when it is unscaled; "
                 "keep the parameters in float32, and use nn.mixed_precision"
             )
-        return gradient / tp.cast(self._scale, gradient.dtype)
+        # Clipping by value would make inf a finite number, and hide the overflow from `step`.
+        return nan_unless_finite(gradient / tp.cast(self._scale, gradient.dtype))
 
     def step(
         self, optimizer: Optimizer | Sequence[Optimizer], grads: Mapping[str, tp.Tensor]
@@ -114,3 +118,12 @@ class GradScaler(Attributes):
         refuse_faults("the state dict does not fit a GradScaler", faults)
         for name, variable in own.items():
             variable.assign(tp.asarray(state_dict[name], variable.dtype, variable.device))
+
+
+add_hints(
+    GradScaler,
+    {
+        "scale unscale_": "scaler.value_and_grad(model, fn) scales the loss and unscales again",
+        "update": "scaler.step(optimizer, grads) adapts the scale too",
+    },
+)

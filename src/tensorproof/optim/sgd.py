@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from tensorproof import kernels as tp
 from tensorproof.nn import arguments
-from tensorproof.optim.optimizer import Optimizer, ParamGroup, Params, Schedule, Trained, Update
+from tensorproof.optim.groups import ParamGroup, Params, Schedule
+from tensorproof.optim.optimizer import Optimizer, Trained, Update
 
 
 class SGD(Optimizer):

@@ -1,6 +1,7 @@
 """`tp.save` and `tp.load`: a tree of tensors as one safetensors file."""
 
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -12,6 +13,7 @@ from tensorproof import kernels as tp
 from tensorproof.files import replacing
 from tensorproof.kernels.devices import resolve_device
 from tensorproof.kernels.operators import Operators
+from tensorproof.kernels.spec import MAX_RANK
 from tensorproof.kernels.tree import require_depth
 from tensorproof.serialization.reader import CHUNK_ELEMENTS, DTYPES, TensorFile, metadata_of
 from tensorproof.serialization.writer import Entry, write_safetensors
@@ -78,17 +80,25 @@ def _layout(part: Any, path: tuple[str, ...], tensors: dict[str, tp.Tensor]) -> 
     if isinstance(part, list | tuple):
         parts = [_layout(v, (*path, str(place)), tensors) for place, v in enumerate(part)]
         return {"list" if isinstance(part, list) else "tuple": parts}
-    remedy = "save its .state_dict()" if hasattr(part, "state_dict") else "make it a tensor"
-    raise TypeError(f"save: {name or 'the tree'} is a {type(part).__name__}; {remedy}")
+    remedy = "save its .state_dict()" if hasattr(part, "state_dict") else "use tp.asarray"
+    kind = f"{type(part).__module__}.{type(part).__name__}".removeprefix("builtins.")
+    raise TypeError(f"save: {name or 'the tree'} is a {kind}; {remedy}")
 
 
 def load(path: str | os.PathLike[str], device: str | None = None) -> Any:
     """What `save` wrote, with its tensors on `device`. Any other safetensors file gives a dict."""
-    device, file = resolve_device(device), TensorFile(Path(path).expanduser())
+    device, path = resolve_device(device), Path(path).expanduser()
+    if path.exists() and not path.is_file():
+        raise ValueError(
+            f"load: {path} is no file; a model's folder is for tensorproof.models.load"
+        )
+    file = TensorFile(path)
     try:
         for stored in file.tensors:
             if stored.dtype_code not in DTYPES:
                 raise ValueError(f"{path}: {stored.name} has the unknown dtype {stored.dtype_code}")
+            if len(stored.shape) > MAX_RANK or math.prod(filter(None, stored.shape)) > 2**56:
+                raise ValueError(f"{path}: no tensor can have the shape of {stored.name}")
         record = _record(file, path)
         tensors = {stored.name: stored.read(device) for stored in file.tensors}
     finally:

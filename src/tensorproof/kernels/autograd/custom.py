@@ -1,12 +1,12 @@
 """A function with a gradient that its author gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 from tensorproof.kernels import tree
 from tensorproof.kernels.autograd.rule import no_gradient
-from tensorproof.kernels.autograd.tape import following_tapes
+from tensorproof.kernels.autograd.tape import Tape, following_tapes
 from tensorproof.kernels.autograd.transforms import (
     matching_cotangents,
     require_function,
@@ -15,12 +15,17 @@ from tensorproof.kernels.autograd.transforms import (
 )
 from tensorproof.kernels.ops.layout import zeros_view
 from tensorproof.kernels.tensor import Tensor, as_tensor
+from tensorproof.kernels.watching import announce_use
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _is_float(leaf: object) -> bool:
     return type(leaf) is Tensor and leaf.dtype.is_float
+
+
+def _follows(tapes: Sequence[Tape], tensors: Any) -> bool:
+    return any(tape.cotangent_of(leaf) for leaf in tree.leaves(tensors) for tape in tapes)
 
 
 def custom_gradient(backward: Callable[..., Any]) -> Callable[[F], F]:
@@ -41,14 +46,21 @@ def custom_gradient(backward: Callable[..., Any]) -> Callable[[F], F]:
         def with_gradient(*args: Any, **kwargs: Any) -> Any:
             if not (tapes := following_tapes()):
                 return fn(*args, **kwargs)
+            announce_use(backward)
             for keyword, value in kwargs.items():
-                for leaf in map(as_tensor, tree.leaves(value)):
-                    if any(tape.cotangent_of(leaf) for tape in tapes):
-                        raise no_gradient(name, f"`{keyword}` unless it is passed by position")
+                if _follows(tapes, tree.map(as_tensor, value)):
+                    raise no_gradient(name, f"`{keyword}` unless it is passed by position")
             args = tree.map(as_tensor, args)
             held = tree.map(lambda leaf: stop_gradient(leaf) if _is_float(leaf) else leaf, args)
             plain = fn(*held, **kwargs)
             inner = [y for y in tensors_in(plain, name) if _is_float(y)]
+            # The gradient of what it closes over is computed from `held`, which no tape follows.
+            for place in range(1, len(tapes)):
+                if _follows(tapes[:place], args) and _follows(tapes[place:], inner):
+                    raise TypeError(
+                        f"{name}: for a second derivative, pass the parameters that it uses as "
+                        "arguments, and give their gradients too"
+                    )
             output = tree.map(stop_gradient, plain)
             floats = list(filter(_is_float, tree.leaves(output)))
 

@@ -1,7 +1,9 @@
 """Activation checkpointing: a function runs again in the backward pass, and keeps nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial, wraps
+from types import CellType, FunctionType
 from typing import Any, TypeVar, cast
 
 from tensorproof.kernels import tree
@@ -10,6 +12,7 @@ from tensorproof.kernels.autograd.transforms import Traced, alias, require_funct
 from tensorproof.kernels.devices import chosen_device
 from tensorproof.kernels.operators import Operators
 from tensorproof.kernels.ops.layout import copy
+from tensorproof.kernels.plan import Plan
 from tensorproof.kernels.scopes import run_with
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.state import Stateful
@@ -37,8 +40,9 @@ class _FirstRun(Watcher):
         if variable not in self.overwritten:
             self.overwritten[variable] = copy(variable.value)
 
-    def on_state_used(self, owner: Any) -> None:
-        self._states[id(owner)] = owner, ()
+    def on_state_used(self, owner: object) -> None:
+        if isinstance(owner, Stateful):
+            self._states[id(owner)] = owner, ()
 
     def finish(self) -> None:
         self._states = {key: (owner, owner._state()) for key, (owner, _) in self._states.items()}
@@ -63,6 +67,33 @@ class _FirstRun(Watcher):
                 variable.assign(contents)
 
 
+class _SecondRun(Watcher):
+    """Notes which inputs of the first run go unused. Those would silently get no gradient."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        self.unused = set(map(id, inputs))
+
+    def note(self, used: Iterable[object]) -> None:
+        self.unused.difference_update(map(id, used))
+
+    def __call__(self, plan: Plan, arguments: Sequence[Any], proceed: Callable[[], Any]) -> Any:
+        self.note(arguments)
+        return proceed()
+
+
+def _as_of_now(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` with the present values of its enclosed names, which a loop over layers binds anew."""
+    if type(fn) is not FunctionType or not fn.__closure__:
+        return fn
+    cells = list(fn.__closure__)
+    for place, cell in enumerate(cells):
+        with suppress(ValueError):  # It has no value yet.
+            cells[place] = CellType(cell.cell_contents)
+    twin = FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, tuple(cells))
+    twin.__kwdefaults__ = fn.__kwdefaults__
+    return twin
+
+
 def _is_float(leaf: object) -> bool:
     return isinstance(leaf, Operators) and leaf.dtype.is_float
 
@@ -81,11 +112,11 @@ def checkpoint(fn: F) -> F:
         deferrals = {tape: Deferral() for tape in following_tapes() if tape.deferral is None}
         if not deferrals:
             return fn(*args, **kwargs)
-        work, first = partial(fn, *args, **kwargs), _FirstRun()
+        work, first = partial(_as_of_now(fn), *args, **kwargs), _FirstRun()
         try:
             for tape, deferral in deferrals.items():
                 tape.deferral = deferral
-            returned = first.watch(work)
+            returned = first.watch(partial(fn, *args, **kwargs))
             output = tree.map(lambda y: alias(y) if _is_float(y) else y, returned)
         finally:
             for tape in deferrals:
@@ -110,10 +141,15 @@ def _pull_back(
     shares: list[Tensor | None],
 ) -> list[Tensor | None]:
     def recompute() -> list[Tensor | None]:
-        run = Traced(inputs, work)
+        second = _SecondRun(inputs)
+        run = Traced(inputs, partial(second.watch, work))
         floats = [as_tensor(y) for y in tree.leaves(run.returned) if _is_float(y)]
-        if [y._spec for y in floats] != specs:
-            raise RuntimeError("checkpoint: the function gave other shapes when it ran again")
+        second.note(floats)
+        if second.unused or [y._spec for y in floats] != specs:
+            raise RuntimeError(
+                "checkpoint: the function used other tensors, or gave other shapes, when it ran "
+                "again; pass it what changes as arguments"
+            )
         return run.pull_back(zip(map(run.tape.seed_of, floats), shares, strict=True))
 
     cotangents: list[Tensor | None] = first.again(recompute)

@@ -1,0 +1,3 @@
+from modules import device
+
+__all__ = ["device"]
