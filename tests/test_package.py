@@ -162,9 +162,16 @@ def test_nothing_asks_pip_for_us_by_name():
     ] == []
 
 
-def test_the_api_page_names_everything_public():
-    page = (SOURCE.parent / "docs/api.md").read_text()
+@pytest.mark.parametrize(
+    ("page", "packages"),
+    [
+        ("api.md", [tp, tp.random, tp.tree, tp.backends]),
+        ("nn.md", [tp.nn, tp.nn.init]),
+        ("optim.md", [tp.optim]),
+    ],
+)
+def test_the_docs_name_everything_public(page, packages):
+    (path,) = SOURCE.parent.glob(f"docs/**/{page}")
+    text, public = path.read_text(), [name for package in packages for name in package.__all__]
 
-    public = [*tp.__all__, *tp.random.__all__, *tp.backends.__all__]
-
-    assert [name for name in public if f"{name}`" not in page and f"{name}(" not in page] == []
+    assert [name for name in public if not re.search(rf"\b{name}[`(]", text)] == []

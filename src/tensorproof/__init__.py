@@ -18,6 +18,7 @@ import importlib as _importlib  # noqa: E402
 from tensorproof import backends as backends  # noqa: E402
 from tensorproof import kernels as _kernels  # noqa: E402
 from tensorproof.kernels import *  # noqa: E402, F403
+from tensorproof.kernels.hints import module_hints as _module_hints  # noqa: E402
 from tensorproof.serialization.trees import load, save  # noqa: E402
 
 __version__ = "0.1.0"
@@ -27,9 +28,22 @@ __all__ += _kernels.__all__
 _sys.modules[f"{__name__}.random"] = _kernels.random
 _sys.modules[f"{__name__}.tree"] = _kernels.tree
 
+_refuse = _module_hints(
+    __name__,
+    {
+        "tensor from_numpy": "use tp.asarray",
+        "cat": "use tp.concat",
+        "randn rand": "draw from a key, as in tp.random.normal(tp.random.key(0), shape)",
+        "manual_seed": "use nn.seed for modules, and tp.random.key for draws",
+        "no_grad inference_mode": "nothing is recorded outside value_and_grad",
+        "autocast": "use nn.mixed_precision",
+        "compile": "use tp.capture",
+    },
+)
+
 
 def __getattr__(name: str) -> object:
     """The subpackages load when they are first used."""
     if name in ("nn", "optim", "models", "conformance"):
         return _importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _refuse(name)

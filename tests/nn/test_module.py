@@ -242,6 +242,7 @@ def test_a_move_that_would_overflow_changes_nothing():
     ("habit", "remedy"),
     [
         (lambda: nn.ModuleList, "a plain list"),
+        (lambda: tp.no_grad(), "outside value_and_grad"),
         (lambda: nn.functional, "tp.gelu"),
         (lambda: optim.Adam, "AdamW with weight_decay=0"),
         (lambda: mlp().register_buffer, "nn.Buffer"),
