@@ -27,8 +27,6 @@ from tensorproof.files import replacing
 from tensorproof.models import Model, load
 from tensorproof.models.formats.source import open_source
 from tensorproof.models.formats.tokenizer_files import copy_companions
-from tensorproof.models.loading import open_checkpoint
-from tensorproof.models.weights import dequantize
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KINDS = ("F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q4_K_M", "Q6_K")
@@ -65,15 +63,15 @@ def compare_weights(path: Path, model: Model) -> Counter[str]:
     """Raises unless every matrix is the `gguf` package's. Returns how many there are of a type."""
     files: Any = import_module("models.gguf_files")
     reader = import_module("gguf").GGUFReader(path)
+    parameters = dict(model.named_parameters())
     for name, expected in files.llama_weights(reader):
-        found = tp.cast(dequantize(model._gpt.parameters[name]), tp.float32).numpy()
+        found = tp.cast(parameters[name], tp.float32).numpy()
         if not np.array_equal(found, expected):
             raise AssertionError(f"{name} of {path} differs")
     return Counter(t.tensor_type.name for t in reader.tensors if len(t.shape) == 2)
 
 
 def smollm(source: Path, folder: Path) -> Iterator[str]:
-    checkpoint = open_checkpoint(SMOLLM)
     original = load(SMOLLM)
     prompt = original.chat().stream(TEXT).prompt_tokens
     config = open_source(SMOLLM).find("config.json")
@@ -87,7 +85,7 @@ def smollm(source: Path, folder: Path) -> Iterator[str]:
                 write_quantized(folder / "F16.gguf", draft, kind)
         model = load(path)
         types = compare_weights(path, model)
-        assert model._gpt.config == checkpoint.config
+        assert vars(model.module)["sizes"] == vars(original.module)["sizes"]
         assert model.encode(TEXT) == original.encode(TEXT)
         assert model.chat().stream(TEXT).prompt_tokens == prompt
         answer = model.chat(temperature=0).stream(QUESTION, max_tokens=12)

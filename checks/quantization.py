@@ -35,7 +35,7 @@ def our_folder(model: str, folder: Path, bits: int) -> Path:
 
 
 def on_ours(model: str | Path, texts: list[list[list[int]]]) -> list[float]:
-    gpt = load(model, "cpu")._gpt
+    gpt = load(model, "cpu")._model
     return [score(gpt, windows).perplexity for windows in texts]
 
 

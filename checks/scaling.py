@@ -21,27 +21,28 @@ from tensorproof import kernels as tp
 from tensorproof.backends import set_threads
 from tensorproof.bench.engines import peak_memory
 from tensorproof.bench.training import SIZES
-from tensorproof.models.config import Config
+from tensorproof.models import Sizes
+from tensorproof.models.families import BUILT_IN
 from tensorproof.models.generation.decoder import Decoder
 from tensorproof.models.training.data import Batch
-from tensorproof.models.training.hyperparameters import Recipe
-from tensorproof.models.training.initial import new_gpt
+from tensorproof.models.training.hyperparameters import Hyperparameters
+from tensorproof.models.training.new_model import NewModel
 from tensorproof.models.training.trainer import Trainer
 
 Work = Callable[[], object]
-MODEL = Config(vocab_size=8192, context=4096, width=512, layers=4, heads=8, mlp_width=2048)
+MODEL = Sizes(vocab_size=8192, context=4096, width=512, layers=4, heads=8, mlp_width=2048)
 
 
 def training(rows: int) -> Work:
-    config, _ = SIZES["nanoGPT's CPU recipe"]
-    trainer = Trainer(new_gpt(config, "cpu"), Recipe(batch=rows))
-    text = np.random.default_rng(0).integers(config.vocab_size, size=(rows, config.context + 1))
+    sizes, _ = SIZES["nanoGPT's CPU recipe"]
+    trainer = Trainer(NewModel(BUILT_IN["gpt2"], sizes).build("cpu"), Hyperparameters(batch=rows))
+    text = np.random.default_rng(0).integers(sizes.vocab_size, size=(rows, sizes.context + 1))
     batch = Batch(text[:, :-1].copy(), text[:, 1:].copy())
     return lambda: trainer.step([batch])
 
 
 def _reading(held: int, new: int) -> Work:
-    decoder = Decoder(new_gpt(MODEL, "cpu"), held + new)
+    decoder = Decoder(NewModel(BUILT_IN["gpt2"], MODEL).build("cpu"), held + new)
     if held:
         decoder.feed(tp.zeros((1, held), tp.int64))
     ids = tp.zeros((1, new), tp.int64)

@@ -16,9 +16,9 @@ from processes import run_python
 from tensorproof import kernels as tp
 from tensorproof.bench.summary import cuda_goals
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.models import weights
-from tensorproof.models.config import Config
-from tensorproof.models.weights import dequantize
+from tensorproof.kernels.quantized_matrix import dequantized
+from tensorproof.models import Sizes
+from tensorproof.nn import linear
 
 CHECKS = Path(__file__).parents[1] / "checks"
 BANNER = "========= COMPUTE-SANITIZER\n"
@@ -38,7 +38,7 @@ fi
 """
 # The script may count on none of these.
 ABSENT = ("torch", "transformers", "safetensors", "tokenizers", "huggingface_hub", "matplotlib")
-SMALL = Config(vocab_size=500, context=128, width=64, layers=2, heads=2, mlp_width=256)
+SMALL = Sizes(vocab_size=500, context=128, width=64, layers=2, heads=2, mlp_width=256)
 
 
 def session(folder, device="cpu", **options):
@@ -228,15 +228,15 @@ def test_the_gpt_agrees_and_would_show_products_in_tf32(quantized, tmp_path, mon
             return tp.cast(tp.cast(x, tp.float16), tp.float32)
 
         if x.device == "numpy":
-            x, weight = rounded(x), rounded(dequantize(weight))
+            x, weight = rounded(x), rounded(dequantized(weight))
         return project(x, weight, compute)
 
     sound = mean_kl()
     assert sound["mean_kl"] < gpt.LARGEST_KL / 1000
     assert (sound["reference"], sound["speed"]["decode"]["tokens_per_second"] > 0) == ("cpu", True)
 
-    project = weights.project
-    monkeypatch.setattr(weights, "project", in_tf32)
+    project = linear._project
+    monkeypatch.setattr(linear, "_project", in_tf32)
     flawed = mean_kl()
     assert flawed["mean_kl"] > gpt.LARGEST_KL
     assert "speed" not in flawed

@@ -14,26 +14,30 @@ from typing import Any
 import numpy as np
 
 from tensorproof import kernels as tp
+from tensorproof import nn
 from tensorproof.bench.decoding import mean_kl, time_decoders
 from tensorproof.bench.workloads import Array
 from tensorproof.cli.common import write_json
 from tensorproof.kernels.devices import resolve_device, why_unusable
-from tensorproof.models.config import Config, parameter_shapes
+from tensorproof.kernels.quantized_matrix import Quantized
+from tensorproof.models import Config, Sizes
+from tensorproof.models.families import BUILT_IN
+from tensorproof.models.generation.decoder import capacity_for
 from tensorproof.models.generation.loop import continue_tokens
 from tensorproof.models.generation.sampling import Sampler
-from tensorproof.models.gpt import GPT
-from tensorproof.models.weights import Quantized, Weight
+from tensorproof.models.language_model import LanguageModel, logits_of
+from tensorproof.nn.state import fill
 
 FORMAT = 1
 LARGEST_KL = 1e-6
-GPT2 = Config(vocab_size=50257, context=1024, width=768, layers=12, heads=12, mlp_width=3072)
+GPT2 = Sizes(vocab_size=50257, context=1024, width=768, layers=12, heads=12, mlp_width=3072)
 PROMPT_TOKENS = 96
 DECODE_TOKENS = 16
 # GPT-2's own initial weights give nearly uniform predictions, whose KL would hide a product in
 # TF32. These are about as sharp as a trained model's.
 LOGIT_SPREAD = 4.0
 # Bits, group and whether there are biases, for the matrices that are not Q4_0.
-_FORMS = {"tokens": (8, 32, False), "qkv": (4, 32, True), "mlp_out": (8, 16, False)}
+_FORMS = {"wte": (8, 32, False), "c_attn": (4, 32, True), "mlp.c_proj": (8, 16, False)}
 
 
 def reference_device(device: str) -> str | None:
@@ -42,23 +46,32 @@ def reference_device(device: str) -> str | None:
     return next((name for name in others if not why_unusable(name)), None)
 
 
-def random_weights(config: Config) -> dict[str, Array]:
+def _without_weights(sizes: Sizes, device: str) -> nn.Module:
+    gpt2 = BUILT_IN["gpt2"]
+    values = gpt2.new_config(sizes) | {"activation_function": "gelu_new"}
+    with tp.default_device(device), nn.without_weights():
+        return gpt2.built(Config(Path("gpt2"), values)).eval()
+
+
+def random_weights(sizes: Sizes) -> dict[str, Array]:
     rng = np.random.default_rng(0)
     weights = {}
-    for name, shape in parameter_shapes(config).items():
-        values = rng.standard_normal(shape, dtype=np.float32)
-        if len(shape) == 1:
+    for name, parameter in _without_weights(sizes, "numpy").named_parameters():
+        values = rng.standard_normal(parameter.shape, dtype=np.float32)
+        if values.ndim == 1:
             values /= 10
-            values += name.endswith("norm.weight")
+            values += name.endswith(".weight")
         else:
-            values *= (1 if name.startswith("blocks.") else LOGIT_SPREAD) / math.sqrt(shape[1])
+            values *= (1 if ".h." in name else LOGIT_SPREAD) / math.sqrt(values.shape[1])
         weights[name] = values
     return weights
 
 
 def in_codes(name: str, values: Array, device: str) -> Quantized:
     """Random codes with the spread of `values`, in the forms that a GGUF file mixes."""
-    bits, group, has_biases = _FORMS.get(name.split(".")[-2], (4, 32, False))
+    bits, group, has_biases = next(
+        (form for layer, form in _FORMS.items() if f".{layer}." in name), (4, 32, False)
+    )
     rng, (count, width) = np.random.default_rng(zlib.crc32(name.encode())), values.shape
     codes = rng.integers(2**32, size=(count, width * bits // 32), dtype=np.uint32)
     step = float(values[0].std()) * math.sqrt(12) / 2**bits
@@ -70,19 +83,21 @@ def in_codes(name: str, values: Array, device: str) -> Quantized:
 
 
 def build(
-    config: Config, weights: Mapping[str, Array], device: str, quantized: bool = False
-) -> GPT:
-    parameters: dict[str, Weight] = {
-        name: in_codes(name, values, device)
-        if quantized and values.ndim == 2
-        else tp.asarray(values, device=device)
-        for name, values in weights.items()
-    }
-    return GPT(config, parameters, dtype=tp.float32, compute=tp.float32)
+    sizes: Sizes, weights: Mapping[str, Array], device: str, quantized: bool = False
+) -> LanguageModel:
+    module = _without_weights(sizes, device)
+    for name, parameter in module.named_parameters():
+        values = weights[name]
+        is_coded = quantized and values.ndim == 2
+        fill(
+            parameter,
+            in_codes(name, values, device) if is_coded else tp.asarray(values, device=device),
+        )
+    return LanguageModel(module, sizes.vocab_size, sizes.context)
 
 
-def random_ids(config: Config, *shape: int) -> Array:
-    return np.random.default_rng(1).integers(config.vocab_size, size=shape)
+def random_ids(sizes: Sizes, *shape: int) -> Array:
+    return np.random.default_rng(1).integers(sizes.vocab_size, size=shape)
 
 
 def finite(figure: float) -> float | None:
@@ -90,20 +105,27 @@ def finite(figure: float) -> float | None:
     return figure if math.isfinite(figure) else None
 
 
-def decoded_logits(gpt: GPT, ids: Array) -> Array:
+def through_cache(
+    gpt: LanguageModel, cache: nn.Cache, ids: tp.Tensor, last_only: bool = False
+) -> tp.Tensor:
+    with cache.step(ids.shape[1]) as step:
+        return logits_of(gpt.module, ids, step, last_only=last_only)
+
+
+def decoded_logits(gpt: LanguageModel, ids: Array) -> Array:
     """A prefill and then single cached steps, because the two run different kernels."""
-    cache = gpt.new_cache(ids.shape[1])
+    cache = nn.Cache(gpt.module, capacity_for(gpt.context, ids.shape[1]))
     pieces = np.split(ids, range(PROMPT_TOKENS, ids.shape[1]), axis=1)
-    logits = [gpt(tp.asarray(piece, device=gpt.device), cache).numpy() for piece in pieces]
+    logits = [through_cache(gpt, cache, tp.asarray(p, device=gpt.device)).numpy() for p in pieces]
     return np.concatenate(logits, axis=1)
 
 
-def compare(device: str, path: Path, config: Config = GPT2, quantized: bool = False) -> None:
+def compare(device: str, path: Path, sizes: Sizes = GPT2, quantized: bool = False) -> None:
     device, reference = resolve_device(device), reference_device(device)
-    weights = random_weights(config)
-    ids = random_ids(config, 1, PROMPT_TOKENS + DECODE_TOKENS)
-    wanted = build(config, weights, str(reference), quantized)(tp.asarray(ids, device=reference))
-    gpt = build(config, weights, device, quantized)
+    weights = random_weights(sizes)
+    ids = random_ids(sizes, 1, PROMPT_TOKENS + DECODE_TOKENS)
+    wanted = build(sizes, weights, str(reference), quantized)(tp.asarray(ids, device=reference))
+    gpt = build(sizes, weights, device, quantized)
     with np.errstate(invalid="ignore"):
         kl = mean_kl(wanted.numpy(), decoded_logits(gpt, ids))
     report: dict[str, Any] = {

@@ -21,15 +21,17 @@ from hardware.gpt import (
     random_ids,
     random_weights,
     run_as_program,
+    through_cache,
 )
 from tensorproof import kernels as tp
+from tensorproof import nn
 from tensorproof.bench.decoding import mean_kl
 from tensorproof.bench.workloads import Array
 from tensorproof.cli.common import write_json
 from tensorproof.kernels.capturing.recording import Recording, Replay
 from tensorproof.kernels.devices import backend_for, resolve_device
-from tensorproof.models.config import Config
-from tensorproof.models.generation.decoder import Decoder
+from tensorproof.models import Sizes
+from tensorproof.models.generation.decoder import Decoder, capacity_for
 
 
 def read(
@@ -46,18 +48,19 @@ def read(
 def compare(
     device: str,
     path: Path,
-    config: Config = GPT2,
+    sizes: Sizes = GPT2,
     prompt: int = PROMPT_TOKENS,
     steps: int = DECODE_TOKENS,
 ) -> None:
     device = resolve_device(device)
-    gpt, backend = build(config, random_weights(config), device), backend_for(device)
-    ids = random_ids(config, 2, prompt + steps)
+    gpt, backend = build(sizes, random_weights(sizes), device), backend_for(device)
+    ids = random_ids(sizes, 2, prompt + steps)
     first, second = (
         [tp.asarray(piece[None], device=device) for piece in np.split(row, range(prompt, len(row)))]
         for row in ids
     )
-    plainly = partial(gpt, cache=gpt.new_cache(prompt + steps), last_only=True)
+    cache = nn.Cache(gpt.module, capacity_for(gpt.context, prompt + steps))
+    plainly = partial(through_cache, gpt, cache, last_only=True)
     wanted, plain_seconds = read(plainly, second)
 
     replays: list[Replay | None] = []
@@ -71,7 +74,7 @@ def compare(
         read(decoder.feed, first)
         decoder.rewind(0)
         try:
-            decoder.feed(tp.full((1, 1), config.vocab_size, tp.int64, device)).numpy()
+            decoder.feed(tp.full((1, 1), sizes.vocab_size, tp.int64, device)).numpy()
         except IndexError:
             is_refused = True
         decoder.rewind(0)

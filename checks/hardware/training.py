@@ -20,9 +20,9 @@ from hardware.gpt import (
 )
 from tensorproof.cli.common import write_json
 from tensorproof.kernels.devices import resolve_device
-from tensorproof.models.config import Config
+from tensorproof.models import Sizes
 from tensorproof.models.training.data import Batch
-from tensorproof.models.training.hyperparameters import Recipe
+from tensorproof.models.training.hyperparameters import Hyperparameters
 from tensorproof.models.training.trainer import Trainer
 
 LARGEST_DIFFERENCE = 1e-4
@@ -32,19 +32,19 @@ SHALLOW = replace(GPT2, vocab_size=8191, layers=2)
 STEPS = 4
 
 
-def figures(config: Config, device: str, rows: int, time: int) -> list[tuple[float, float]]:
+def figures(sizes: Sizes, device: str, rows: int, time: int) -> list[tuple[float, float]]:
     """Each step's loss and gradient norm."""
-    recipe = Recipe(steps=STEPS, batch=rows, warmup=0, rate=3e-4)
-    trainer = Trainer(build(config, random_weights(config), device), recipe)
-    batches = random_ids(config, STEPS, rows, time + 1)
+    hyper = Hyperparameters(steps=STEPS, batch=rows, warmup=0, rate=3e-4)
+    trainer = Trainer(build(sizes, random_weights(sizes), device), hyper)
+    batches = random_ids(sizes, STEPS, rows, time + 1)
     return [trainer.step([Batch(ids[:, :-1], ids[:, 1:])])[:2] for ids in batches]
 
 
 def compare(
-    device: str, path: Path, config: Config = SHALLOW, rows: int = 2, time: int = 160
+    device: str, path: Path, sizes: Sizes = SHALLOW, rows: int = 2, time: int = 160
 ) -> None:
     device, reference = resolve_device(device), reference_device(device)
-    got, wanted = (np.array(figures(config, str(on), rows, time)) for on in (device, reference))
+    got, wanted = (np.array(figures(sizes, str(on), rows, time)) for on in (device, reference))
     report = {"format": FORMAT, "device": device, "reference": reference}
     report |= {"losses": got[:, 0].tolist(), "gradient_norms": got[:, 1].tolist()}
     write_json(path, report | {"difference": finite(float(np.abs(got / wanted - 1).max()))})

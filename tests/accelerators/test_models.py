@@ -7,11 +7,10 @@ from models.families import OWN, make_family
 from training.microgpt_runs import GOLDEN_LOSSES, golden_losses
 
 import tensorproof as tp
-from tensorproof.models import load
-from tensorproof.models.config import Config
+from tensorproof.models import Sizes, load
 from tensorproof.models.generation.decoder import Decoder
 
-SMALL = Config(vocab_size=99, context=48, width=64, layers=1, heads=2, mlp_width=96)
+SMALL = Sizes(vocab_size=99, context=48, width=64, layers=1, heads=2, mlp_width=96)
 # MLX's real tracer and fusion, for which the CPU stream compiles each kernel with g++.
 FUSED = pytest.param("compiled-metal", marks=pytest.mark.slow)
 DEVICES = ["cuda-host", "guarded-metal", "traced-metal", FUSED]
@@ -34,7 +33,7 @@ def checkpoint(request, tmp_path_factory):
 def test_each_family_agrees_with_cpu(checkpoint, device):
     ids = gpt.random_ids(SMALL, 1, 21)
 
-    wanted, got = (decoded(load(checkpoint, on)._gpt, ids) for on in ("cpu", device))
+    wanted, got = (decoded(load(checkpoint, on)._model, ids) for on in ("cpu", device))
 
     assert mean_kl(wanted, got) <= 1e-9
 

@@ -7,38 +7,39 @@ import mlx.core as mx
 
 class BareGPT:
     def __init__(self, gpt, capacity):
-        self.config = gpt.config
-        self.weights = {name: mx.array(value.numpy()) for name, value in gpt.parameters.items()}
-        shape = (1, gpt.config.heads, capacity, gpt.config.head_width)
-        self.cache = [[mx.zeros(shape), mx.zeros(shape)] for _ in range(gpt.config.layers)]
+        self.sizes, body = gpt.module.sizes, gpt.module.transformer
+        self.weights = {name: mx.array(value.numpy()) for name, value in body.named_parameters()}
+        self.head_width, self.eps = self.sizes.width // self.sizes.heads, body.ln_f.eps
+        shape = (1, self.sizes.heads, capacity, self.head_width)
+        self.cache = [[mx.zeros(shape), mx.zeros(shape)] for _ in body.h]
         self.length = 0
 
     def norm(self, x, name):
         weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
-        return mx.fast.layer_norm(x, weight, bias, self.config.norm_eps)
+        return mx.fast.layer_norm(x, weight, bias, self.eps)
 
     def linear(self, x, name):
         return mx.addmm(self.weights[f"{name}.bias"], x, self.weights[f"{name}.weight"].T)
 
     def step(self, token):
         """The likeliest token after `token`."""
-        heads, width, at = self.config.heads, self.config.head_width, self.length
-        table = self.weights["tokens.weight"]
-        x = table[mx.array([[token]])] + self.weights["positions.weight"][at]
+        heads, width, at = self.sizes.heads, self.head_width, self.length
+        table = self.weights["wte.weight"]
+        x = table[mx.array([[token]])] + self.weights["wpe.weight"][at]
         for layer, (keys, values) in enumerate(self.cache):
-            block = f"blocks.{layer}"
-            qkv = self.linear(self.norm(x, f"{block}.attention_norm"), f"{block}.qkv")
+            block = f"h.{layer}"
+            qkv = self.linear(self.norm(x, f"{block}.ln_1"), f"{block}.attn.c_attn")
             q, k, v = mx.split(qkv.reshape(1, 3 * heads, 1, width), 3, 1)
             keys[:, :, at : at + 1], values[:, :, at : at + 1] = k, v
             attention_output = mx.fast.scaled_dot_product_attention(
                 q, keys[:, :, : at + 1], values[:, :, : at + 1], scale=width**-0.5
             )
-            x = x + self.linear(attention_output.reshape(1, 1, -1), f"{block}.attention_out")
-            h = self.linear(self.norm(x, f"{block}.mlp_norm"), f"{block}.mlp_in")
+            x = x + self.linear(attention_output.reshape(1, 1, -1), f"{block}.attn.c_proj")
+            h = self.linear(self.norm(x, f"{block}.ln_2"), f"{block}.mlp.c_fc")
             # mlx.nn.gelu_approx, which the CPU stream could fuse only with a C++ compiler.
             h = 0.5 * h * (1 + mx.tanh(math.sqrt(2 / math.pi) * (h + 0.044715 * h**3)))
-            x = x + self.linear(h, f"{block}.mlp_out")
+            x = x + self.linear(h, f"{block}.mlp.c_proj")
         self.length += 1
-        best = mx.argmax(self.norm(x, "final_norm") @ table.T, -1)
+        best = mx.argmax(self.norm(x, "ln_f") @ table.T, -1)
         mx.eval(best)
         return best.item()

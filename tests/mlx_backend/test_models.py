@@ -46,7 +46,7 @@ def test_mean_kl_is_at_most_a_millionth(distilgpt2, tokens):
 
 @pytest.mark.hub
 def test_a_step_takes_few_more_ops_than_bare_mlx(distilgpt2, evaluations):
-    gpt = distilgpt2._gpt
+    gpt = distilgpt2._model
     tokens = list(continue_tokens(gpt, [464], 3, Sampler("mlx-cpu", temperature=0)))
     ours = evaluations[-1]
     bare_gpt = BareGPT(gpt, capacity=64)
@@ -62,7 +62,7 @@ def test_a_step_takes_few_more_ops_than_bare_mlx(distilgpt2, evaluations):
     "settings", [{"temperature": 0}, {}, {"temperature": 0.7, "top_k": 5}], ids=str
 )
 def test_a_decoding_step_is_one_evaluation(wide_heads, settings, either):
-    steps = continue_tokens(load(wide_heads, either)._gpt, IDS, 7, Sampler(either, **settings))
+    steps = continue_tokens(load(wide_heads, either)._model, IDS, 7, Sampler(either, **settings))
     for _ in ("the prefill", "the step that is recorded", "the one that builds the replay"):
         next(steps)
 
@@ -96,6 +96,6 @@ def test_float64_weights_run_on_the_gpu_stream_unless_asked_otherwise(wide_heads
 
 
 def test_greedy_tokens_behind_the_guard_are_those_of_transformers(wide_heads, metal):
-    tokens = continue_tokens(load(wide_heads, metal)._gpt, IDS, 12, Sampler(metal, temperature=0))
+    tokens = continue_tokens(load(wide_heads, metal)._model, IDS, 12, Sampler(metal, temperature=0))
 
     assert list(tokens) == reference_greedy(reference_model(wide_heads), IDS, 12)

@@ -76,12 +76,12 @@ def llama_weights(reader):
         heads = np.split(rows, reader.fields[f"llama.attention.{heads_key}"].contents())
         return np.concatenate([half for head in heads for half in (head[0::2], head[1::2])])
 
-    yield "tokens.weight", floats("token_embd")
+    yield "model.embed_tokens.weight", floats("token_embd")
     for i in range(reader.fields["llama.block_count"].contents()):
-        theirs, ours = f"blk.{i}", f"blocks.{i}"
-        q, k = floats(f"{theirs}.attn_q", "head_count"), floats(f"{theirs}.attn_k", "head_count_kv")
-        gate, up = floats(f"{theirs}.ffn_gate"), floats(f"{theirs}.ffn_up")
-        yield f"{ours}.qkv.weight", np.concatenate([q, k, floats(f"{theirs}.attn_v")])
-        yield f"{ours}.attention_out.weight", floats(f"{theirs}.attn_output")
-        yield f"{ours}.mlp_in.weight", np.concatenate([gate, up])
-        yield f"{ours}.mlp_out.weight", floats(f"{theirs}.ffn_down")
+        theirs, ours = f"blk.{i}", f"model.layers.{i}"
+        yield f"{ours}.self_attn.q_proj.weight", floats(f"{theirs}.attn_q", "head_count")
+        yield f"{ours}.self_attn.k_proj.weight", floats(f"{theirs}.attn_k", "head_count_kv")
+        yield f"{ours}.self_attn.v_proj.weight", floats(f"{theirs}.attn_v")
+        yield f"{ours}.self_attn.o_proj.weight", floats(f"{theirs}.attn_output")
+        for part in ("gate", "up", "down"):
+            yield f"{ours}.mlp.{part}_proj.weight", floats(f"{theirs}.ffn_{part}")

@@ -28,9 +28,10 @@ def _main(name, generations, max_tokens):
     import tokenizers  # noqa: F401
 
     import tensorproof as tp
+    from tensorproof import nn
+    from tensorproof.kernels.quantized_matrix import bytes_of
     from tensorproof.models import load
-    from tensorproof.models.cache import capacity_for
-    from tensorproof.models.weights import bytes_of
+    from tensorproof.models.generation.decoder import capacity_for
 
     tp.zeros((), device="cpu")  # which loads the native library
     interpreter = _bytes("VmRSS")
@@ -39,13 +40,15 @@ def _main(name, generations, max_tokens):
     for _ in range(int(generations)):
         texts.append(model.generate(PROMPT, max_tokens=int(max_tokens), top_p=0.9, seed=1))
         resident.append(_bytes("VmRSS"))
-    config, tokens = model._gpt.config, len(model.encode(PROMPT)) + int(max_tokens)
+    attentions = [m for m in model.module.modules() if isinstance(m, nn.DotProductAttention)]
+    features = sum(2 * layer.num_kv_heads * layer.head_dim for layer in attentions)
+    tokens = len(model.encode(PROMPT)) + int(max_tokens)
     report = {
         "texts": texts,
         "resident": resident,
         "peak_over_interpreter": _bytes("VmHWM") - interpreter,
-        "weights": sum(map(bytes_of, model._gpt.parameters.values())),
-        "cache": 2 * 4 * config.layers * config.qkv_rows[1] * capacity_for(config, tokens, ()),
+        "weights": sum(bytes_of(parameter._stored()) for parameter in model.parameters()),
+        "cache": 4 * features * capacity_for(model.context, tokens),
     }
     print(json.dumps(report))
 

@@ -61,7 +61,7 @@ def test_a_folder_that_holds_an_adapter_runs_as_in_transformers(base, both):
     assert mean_kl(wanted, logits(both)) < 1e-10
     assert mean_kl(wanted, logits(str(both), adapter=both / ".")) < 1e-10
     loaded = open_checkpoint(both).load("cpu", None, None)
-    assert any(name.endswith("lora_a") for name in loaded.parameters)
+    assert any(name.endswith("lora_A.weight") for name, _ in loaded.module.named_parameters())
 
 
 def test_no_command_leaves_a_folders_own_adapter_out(both, shared_adapter, tmp_path):
@@ -93,16 +93,16 @@ def test_its_own_tokenizer_template_and_end_win_applied_and_merged(base, adapter
     assert run_here("merge", base, adapter, "--out", tmp_path / "merged").returncode == 0
     for model in (load(base, adapter=adapter), load(tmp_path / "merged")):
         assert model.encode("<|end|>") == [257]
-        assert model._checkpoint.eos == (257, 256)
-        template = model._checkpoint.chat_template()
+        assert model._generator.eos == (257, 256)
+        template = model._generator.chat_template()
         assert (template.text, template.special_tokens["eos_token"]) == (TEMPLATE, "<|end|>")
 
 
 def test_without_its_own_it_has_the_bases(base, adapter):
-    checkpoint = load(base, adapter=adapter)._checkpoint
+    checkpoint = load(base, adapter=adapter)._generator
     assert (checkpoint.eos, checkpoint.chat_template().text) == ((256,), "the base's")
     (adapter / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 4]}))
-    assert load(base, adapter=adapter)._checkpoint.eos == (3, 4)
+    assert load(base, adapter=adapter)._generator.eos == (3, 4)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "llama"])

@@ -11,9 +11,8 @@ from models.gguf_files import tiny_llama, write
 from models.lora import adapted_reference, make_adapter, make_base, run_command
 from safetensors.numpy import load_file, save_file
 
-from tensorproof.models import load
+from tensorproof.models import load, merge
 from tensorproof.models.loading import open_checkpoint
-from tensorproof.models.lora import merging
 from tensorproof.models.quantization.conversion import write_folder
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=(2, 30))
@@ -91,7 +90,7 @@ def test_a_quantized_base_takes_the_adapter_of_its_weights_in_floats(base, tmp_p
 
 
 def test_every_device_decodes_with_it_and_merges_it(base, shared_adapter, device, tmp_path):
-    merging.merge(base, shared_adapter, tmp_path, None, device)
+    merge(base, shared_adapter, tmp_path, device=device)
     models = load(base, device, adapter=shared_adapter), load(tmp_path), load(base)
     adapted, merged, plain = (model.generate("a", max_tokens=8, temperature=0) for model in models)
     assert adapted == merged != plain

@@ -9,7 +9,8 @@ from models.chats import character_tokenizer, make_chat_checkpoint
 from models.checkpoints import edit_tensors
 from processes import run_here
 
-from tensorproof.models import BatchError, load, model
+from tensorproof.models import BatchError, load
+from tensorproof.models.generation import generator
 from tensorproof.models.generation.decoder import Decoder
 
 CONTEXT = 24
@@ -66,8 +67,8 @@ def test_the_error_of_a_list_holds_the_other_texts(spoilt, wanted, device):
 def test_the_command_prints_the_good_texts_and_names_the_bad_lines(
     spoilt, wanted, tmp_path, monkeypatch
 ):
-    encoded, encode = [], model.Model.encode
-    monkeypatch.setattr(model.Model, "encode", lambda *a: encoded.append(a[1]) or encode(*a))
+    encoded, encode = [], generator.encode
+    monkeypatch.setattr(generator, "encode", lambda *a: encoded.append(a[1]) or encode(*a))
 
     lines = [*GOOD[:50], "", *BAD, *GOOD[50:]]
     status, printed, err, report = run_batch(spoilt, lines, tmp_path)

@@ -17,14 +17,15 @@ from models.lora import make_adapter
 from safetensors.numpy import load_file, save_file
 
 from tensorproof import kernels as tp
-from tensorproof.models import load
-from tensorproof.models.config import parameter_shapes
-from tensorproof.models.families import FAMILIES
-from tensorproof.models.formats.microgpt import read_config, write_microgpt
+from tensorproof import nn
+from tensorproof.models import Config, load
+from tensorproof.models.families import BUILT_IN
+from tensorproof.models.formats.checkpoint import named_once
+from tensorproof.models.formats.microgpt import write_microgpt
+from tensorproof.models.formats.source import read_config
 from tensorproof.models.loading import open_checkpoint
 from tensorproof.models.lora.config import AdapterConfig
 from tensorproof.models.quantization.conversion import write_folder
-from tensorproof.models.settings import Settings
 from tensorproof.serialization import reader
 from tensorproof.serialization.pinned import PinnedFile
 
@@ -43,9 +44,8 @@ def originals(tiny, tmp_path_factory):
         (root / name).mkdir()
     write(root / "gguf" / "model.gguf", *tiny_llama())
     meta = {"vocab_size": 3, "chars": ["a", "b"]}
-    shapes, random = parameter_shapes(read_config(Settings(root, meta))), np.random.default_rng(0)
-    weights = {name: tp.asarray(random.normal(size=shape)) for name, shape in shapes.items()}
-    write_microgpt(root / "microgpt", meta, weights)
+    nn.seed(0)
+    write_microgpt(root / "microgpt", meta, BUILT_IN["microgpt"].build(Config(root, meta)))
     return root
 
 
@@ -153,11 +153,11 @@ def test_a_loaded_model_needs_its_files_no_more(model):
     opened, begin = [], PinnedFile.__init__
     with mock.patch.object(PinnedFile, "__init__", lambda f, p: opened.append(f) or begin(f, p)):
         loaded = load(**model.arguments)
-    template = load(**model.arguments)._checkpoint.chat_template()
+    template = load(**model.arguments)._generator.chat_template()
     shutil.rmtree(model.folder)
     assert (template is None) == (model.folder.name in ("gguf", "microgpt"))
     for other in (loaded, copy.deepcopy(loaded), pickle.loads(pickle.dumps(loaded))):
-        assert other._checkpoint.chat_template() == template
+        assert other._generator.chat_template() == template
     for file in (file for file in opened if file.path in model.files):
         with pytest.raises(ValueError, match="was closed"):
             file.read(0, 1)
@@ -194,10 +194,10 @@ def test_a_broken_link_is_not_an_absent_file(folder):
 def test_each_byte_of_a_file_of_many_tensors_is_read_about_once(tmp_path):
     config = {"model_type": "gpt2", "n_embd": 2, "n_head": 1, "n_layer": 40, "vocab_size": 3}
     (tmp_path / "config.json").write_text(json.dumps(config | {"n_positions": 4}))
-    family = FAMILIES["gpt2"]
-    pieces = family.pieces(family.read_config(Settings(tmp_path / "config.json"))).values()
+    with nn.without_weights():
+        tensors, _ = named_once(BUILT_IN["gpt2"].build(read_config(tmp_path / "config.json")))
     path = tmp_path / "model.safetensors"
-    save_file({piece.name: np.ones(piece.stored_shape, "f4") for [piece] in pieces}, path)
+    save_file({name: np.ones(slot.stored_shape, "f4") for name, slot in tensors.items()}, path)
     with (
         mock.patch("os.preadv", wraps=os.preadv) as read,
         mock.patch("os.open", wraps=os.open) as o,

@@ -17,7 +17,6 @@ from tensorproof.models.loading import open_checkpoint
 from tensorproof.models.quantization import conversion
 from tensorproof.models.quantization.conversion import write_folder
 from tensorproof.models.quantization.importance import measure_importance
-from tensorproof.models.weights import Quantized, dequantize
 from tensorproof.serialization import reader
 
 IDS = [list(range(3, 250, 7))]
@@ -52,8 +51,7 @@ def command(monkeypatch, capsys):
 
 
 def bits_of(model):
-    parameters = model._gpt.parameters
-    return {name: w.bits for name, w in parameters.items() if isinstance(w, Quantized)}
+    return {name: w._stored().bits for name, w in model.named_parameters() if w.is_quantized}
 
 
 @pytest.mark.parametrize(("bits", "error"), [(8, 0.007), (4, 0.1)])
@@ -61,16 +59,16 @@ def bits_of(model):
 def test_each_family_keeps_its_weights_to_the_bits_asked(tiny, tmp_path, kind, bits, error):
     source = tiny if kind == "gpt2" else make_family(tmp_path / "source", kind)
     before, after = load(source), load(converted(source, tmp_path / "out", bits=bits))
-    for name, weight in before._gpt.parameters.items():
-        original, found = weight.numpy(), dequantize(after._gpt.parameters[name]).numpy()
+    for name, weight in before.named_parameters():
+        original, found = weight.numpy(), dict(after.named_parameters())[name].numpy()
         allowed = error * np.linalg.norm(original) if name in bits_of(after) else 0
         assert np.linalg.norm(found - original) <= allowed, name
-    assert bits_of(after)["blocks.1.mlp_out.weight"] == bits
+    assert next(n for name, n in bits_of(after).items() if ".1.mlp." in name) == bits
     assert mean_kl(before(IDS).numpy(), after(IDS).numpy()) < 30 * error**2
 
 
 def test_the_columns_with_large_inputs_are_found_and_spared(tmp_path):
-    source, name = make_family(tmp_path / "source", "llama"), "blocks.0.mlp_out.weight"
+    source, name = make_family(tmp_path / "source", "llama"), "model.layers.0.mlp.down_proj.weight"
 
     def excite(tensors):
         tensors["model.layers.0.mlp.up_proj.weight"][5] *= 100
@@ -79,15 +77,17 @@ def test_the_columns_with_large_inputs_are_found_and_spared(tmp_path):
     edit_tensors(source, excite)
     assert measure_importance(open_checkpoint(source), "cpu")[name].numpy().argmax() == 5
     four = converted(source, tmp_path / "out", bits=4)
-    before, after = (dequantize(load(f)._gpt.parameters[name]).numpy() for f in (source, four))
+    before, after = (dict(load(f).named_parameters())[name].numpy() for f in (source, four))
     errors = np.mean((after - before) ** 2, axis=0)
     assert errors[5] < errors.mean() / 4
 
 
 def test_the_head_keeps_8_bits(four_bits, tmp_path):
-    assert [name for name, n in bits_of(load(four_bits)).items() if n == 8] == ["head.weight"]
+    assert [name for name, n in bits_of(load(four_bits)).items() if n == 8] == ["lm_head.weight"]
     tied = make_family(tmp_path / "tied", "llama", tie_word_embeddings=True)
-    assert bits_of(load(converted(tied, tmp_path / "out", bits=4)))["tokens.weight"] == 8
+    assert (
+        bits_of(load(converted(tied, tmp_path / "out", bits=4)))["model.embed_tokens.weight"] == 8
+    )
 
 
 def test_the_command_keeps_the_tokenizer_and_template(llama, four_bits, command, tmp_path):

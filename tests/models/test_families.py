@@ -11,17 +11,16 @@ from models.checkpoints import (
     VOCABULARY,
     edit_json,
     edit_tensors,
+    reference_greedy,
     reference_logits,
     reference_model,
 )
 from models.families import OWN, make_family
 
 from tensorproof import kernels as tp
-from tensorproof.models import cache, load
+from tensorproof.models import load
 from tensorproof.models.generation import decoder
 from tensorproof.models.generation.decoder import Decoder
-from tensorproof.models.saving import stored_tensors
-from tensorproof.serialization.writer import Entry, write_safetensors
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=(2, 70))
 # transformers computes its norms and angles in float32 even in a float64 model.
@@ -147,19 +146,52 @@ def test_what_would_run_wrongly_is_refused_by_name(made, tmp_path, kind, changes
 @pytest.mark.parametrize("kind", [*OWN, "gpt2"])
 def test_saved_parameters_open_in_transformers(made, tiny, tmp_path, kind):
     folder = made.get(kind, tiny)
-    model = load(folder)
-    tensors = stored_tensors(model._checkpoint.family, model._gpt.config, model._gpt.parameters)
-    write_safetensors(tmp_path / "model.safetensors", [Entry.of(*e) for e in tensors.items()])
-    (tmp_path / "config.json").write_bytes((folder / "config.json").read_bytes())
+    load(folder).save(tmp_path)
     logits = [reference_logits(reference_model(each), IDS) for each in (folder, tmp_path)]
     np.testing.assert_array_equal(*logits)
+
+
+@pytest.mark.parametrize("kind", [*OWN, "gpt2"])
+def test_state_dicts_carry_over_to_transformers_and_back(made, tiny, kind):
+    model, peer = load(made.get(kind, tiny)), reference_model(made.get(kind, tiny))
+    ours, theirs = model.module.state_dict(), peer.state_dict()
+    if kind == "gpt_neox":  # whose checkpoints have a name that transformers changes as it loads
+        theirs = {name.replace("lm_head", "embed_out"): x for name, x in theirs.items()}
+    assert ours.keys() == theirs.keys()
+    for name, tensor in theirs.items():
+        np.testing.assert_array_equal(ours[name].numpy(), tensor.numpy(), name)
+    before = model(IDS).numpy()
+    model.module.load_state_dict({name: x * 0 for name, x in theirs.items()})
+    assert not model(IDS).numpy().any()
+    model.module.load_state_dict(theirs)
+    np.testing.assert_allclose(model(IDS).numpy(), before, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2"])
+def test_q_k_and_v_share_a_product_until_one_changes(made, kind):
+    model = load(made[kind])
+    attention, ids = model.module.model.layers[0].self_attn, tp.asarray(IDS)
+
+    def products():
+        return str(tp.explain(model.module, ids)).count("matmul(")
+
+    assert (joined := products()) == 4 * len(model.module.blocks()) + 1
+    text = model.generate("A", max_tokens=8, temperature=0)
+    attention.v_proj.weight.assign(-30 * attention.v_proj.weight)
+    assert products() == joined + 1
+    peer = reference_model(made[kind])
+    peer.model.layers[0].self_attn.v_proj.weight.data *= -30
+    np.testing.assert_allclose(model(IDS), reference_logits(peer, IDS), rtol=0, atol=TOLERANCE)
+    changed = model.stream("A", max_tokens=8, temperature=0)
+    assert "".join(changed) != text
+    assert changed.tokens == reference_greedy(peer, changed.prompt_tokens, 8)
 
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "qwen3", "gpt2"])
 def test_a_decoder_grows_rewinds_and_reads_in_parts(made, tiny, device, monkeypatch, kind):
     monkeypatch.setattr(decoder, "PREFILL_TOKENS", 25)
-    monkeypatch.setattr(cache, "CAPACITY_STEP", 64)
-    gpt = load(made.get(kind, tiny), device)._gpt
+    monkeypatch.setattr(decoder, "CAPACITY_STEP", 64)
+    gpt = load(made.get(kind, tiny), device)._model
     ids = tp.asarray(IDS, device=device)
     wanted = gpt(ids).numpy()
     reader = Decoder(gpt, 1, batch=2)
@@ -170,26 +202,27 @@ def test_a_decoder_grows_rewinds_and_reads_in_parts(made, tiny, device, monkeypa
 
 
 def test_a_cache_is_taken_over_only_when_its_decoder_is_gone(made, device):
-    gpt = load(made["llama"], device)._gpt
+    gpt = load(made["llama"], device)._model
     ids = tp.asarray(IDS, device=device)
     first, beside = Decoder(gpt, 30), Decoder(gpt, 30)
-    wanted, room = first.feed(ids[:1, :20]).numpy(), first._room
-    assert beside._room is not room
+    wanted, step = first.feed(ids[:1, :20]).numpy(), first._step
+    assert beside._step is not step
     first.feed(ids[1:, :9])
-    room.cache.values[0].assign(room.cache.values[0].value * float("nan"))
+    kv = next(iter(step.cache._layers.values()))
+    kv.values = kv.values * float("nan")
     del first
     second = Decoder(gpt, 30)
-    assert second._room is room
+    assert second._step is step
     np.testing.assert_allclose(second.feed(ids[:1, :20]).numpy(), wanted, rtol=0, atol=1e-5)
 
-    model = weakref.ref(gpt)
-    del gpt, second, beside
-    assert model() is None
+    model, module = weakref.ref(gpt), weakref.ref(gpt.module)
+    del gpt, second, beside, step
+    assert (model(), module()) == (None, None)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_padding_changes_nothing_and_takes_no_context(made, tiny, device, kind):
-    gpt = load(made.get(kind, tiny), device)._gpt
+    gpt = load(made.get(kind, tiny), device)._model
     row = tp.asarray(np.tile(IDS[0], 2)[None, :CONTEXT], device=device)
     wanted = gpt(row).numpy()[0]
     padded = tp.concat([tp.concat([row, row[:, :9]], 1), tp.concat([row[:, :9], row], 1)])

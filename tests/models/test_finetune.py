@@ -198,7 +198,10 @@ def test_a_base_that_cannot_be_trained_is_blamed(base, chats, tmp_path, capfd):
     name = "model.layers.1.mlp.down_proj.weight"
     edit_tensors(broken, lambda tensors: tensors | {name: tensors[name] * math.nan})
     status, _, lines = run_command(capfd, "finetune", broken, chats, "--out", tmp_path / "a")
-    assert (status, lines[-1].endswith("blocks.1.mlp_out.weight holds NaN or inf")) == (1, True)
+    assert (status, lines[-1].endswith("layers.1.mlp.down_proj.weight holds NaN or inf")) == (
+        1,
+        True,
+    )
 
     tokenizer = chat_tokenizer()
     tokenizer.add_tokens(["odd", "sir"])

@@ -11,7 +11,6 @@ from tensorproof.models import load
 from tensorproof.models.formats.gguf import checkpoint as gguf_file
 from tensorproof.models.formats.gguf.header import read_header
 from tensorproof.models.loading import open_checkpoint
-from tensorproof.models.weights import Quantized, dequantize, parts_of
 from tensorproof.serialization.pinned import PinnedFile
 
 IDS = [[5, 17, 299, 0, 42, 7]]
@@ -23,9 +22,9 @@ def path(tmp_path):
 
 
 def assert_weights_are_the_packages(path, device="cpu"):
-    parameters = load(path, device)._gpt.parameters
+    parameters = dict(load(path, device).named_parameters())
     for name, expected in llama_weights(gguf.GGUFReader(path)):
-        found = tp.cast(dequantize(parameters[name]), tp.float32).numpy()
+        found = tp.cast(parameters[name], tp.float32).numpy()
         np.testing.assert_array_equal(found, expected, name)
     return parameters
 
@@ -36,7 +35,7 @@ def test_weights_equal_the_gguf_packages_dequantization(path, kind, device, monk
     monkeypatch.setattr(gguf_file, "CHUNK_ELEMENTS", 512 * 100)  # runs that end within a head
     write(path, *tiny_llama(kind, width=512 if kind.endswith(("K", "XS")) else 96))
     parameters = assert_weights_are_the_packages(path, device)
-    assert isinstance(parameters["blocks.0.qkv.weight"], Quantized) == (kind in HALVES)
+    assert parameters["model.layers.0.self_attn.k_proj.weight"].is_quantized == (kind in HALVES)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +44,7 @@ def test_weights_equal_the_gguf_packages_dequantization(path, kind, device, monk
         ("Q4_K Q4_K Q6_K", 2),
         ("Q5_0 Q5_0 Q8_0", 1),
         ("Q4_0 F16 Q4_1", 3),
-        ("F16 BF16 F32", 1),
+        ("F16 BF16 F32", 3),
         ("Q2_K Q3_K Q5_K", 3),
         ("IQ4_NL Q5_0 Q5_1", 2),
     ],
@@ -54,7 +53,8 @@ def test_q_k_and_v_may_differ_in_type(path, tmp_path, kinds, parts):
     q, k, v = kinds.split()
     metadata, tensors = tiny_llama("Q8_0", 256, attn_q=q, attn_k=k, attn_v=v)
     parameters = assert_weights_are_the_packages(write(path, metadata, tensors, alignment=256))
-    assert len(parts_of(parameters["blocks.0.qkv.weight"])) == parts
+    qkv = (parameters[f"model.layers.0.self_attn.{part}_proj.weight"] for part in "qkv")
+    assert len({id(weight._block.whole) for weight in qkv}) == parts
     floats = {n: (gguf.dequantize(*t).view(np.uint8), TYPES.F32) for n, t in tensors.items()}
     expected = load(write(tmp_path / "floats.gguf", metadata, floats))(IDS).numpy()
     np.testing.assert_allclose(load(path)(IDS).numpy(), expected, atol=1e-5)
@@ -63,11 +63,11 @@ def test_q_k_and_v_may_differ_in_type(path, tmp_path, kinds, parts):
 def test_linear_scaling_divides_the_frequencies(path):
     metadata, tensors = tiny_llama()
     metadata |= {"llama.rope.freq_base": 16.0, "llama.rope.scaling.factor": 4.0}
-    config = open_checkpoint(write(path, metadata, tensors)).config
-    assert config.rotary.frequencies == (1 / 4, 1 / 8, 1 / 16, 1 / 32)
-    assert config.norm_eps == 1e-5
+    module = open_checkpoint(write(path, metadata, tensors)).skeleton
+    assert gguf_file.rotary_of(module).frequencies == (1 / 4, 1 / 8, 1 / 16, 1 / 32)
+    assert module.model.norm.eps == 1e-5
     write(path, metadata | {"llama.rope.scaling.type": "none"}, tensors)
-    assert open_checkpoint(path).config.rotary.frequencies[0] == 1
+    assert gguf_file.rotary_of(open_checkpoint(path).skeleton).frequencies[0] == 1
 
 
 def test_keys_that_leave_the_logits_alone_are_let_pass(path):

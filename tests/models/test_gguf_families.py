@@ -41,8 +41,8 @@ def test_a_file_runs_as_its_folder_and_converts_back(tmp_path, kind, options):
         np.testing.assert_array_equal(model(IDS).numpy(), expected)
         assert model.encode(text) == original.encode(text)
         assert model.decode(model.encode(text)) == text.replace("<|endoftext|>", "")
-        assert model._checkpoint.bos == (256,)
-        assert model._checkpoint.chat_template()[:2] == (TEMPLATE, {"bos_token": "<|endoftext|>"})
+        assert model._generator.bos == (256,)
+        assert model._generator.chat_template()[:2] == (TEMPLATE, {"bos_token": "<|endoftext|>"})
 
 
 @pytest.mark.parametrize(("first_context", "written"), [(8192, "llama3"), (32, "longrope")])
@@ -51,7 +51,7 @@ def test_a_file_with_rope_freqs_converts_to_a_folder(tmp_path, first_context, wr
     folder = make_family(tmp_path / "folder", "llama", head_dim=32, rope_parameters=rope)
     path, back = write_floats(folder, tmp_path / "model.gguf", "F32"), tmp_path / "back"
     write_folder(open_checkpoint(path), back, device="cpu")
-    assert open_checkpoint(back).settings.values["rope_parameters"]["rope_type"] == written
+    assert open_checkpoint(back).config.values["rope_parameters"]["rope_type"] == written
     logits = load(path)(IDS).numpy()
     np.testing.assert_array_equal(load(back)(IDS).numpy(), logits)
     np.testing.assert_allclose(load(folder)(IDS).numpy(), logits, atol=1e-4)
@@ -63,7 +63,7 @@ def test_the_keys_of_yarn_become_those_of_transformers(tmp_path):
     keys = {"type": "yarn", "factor": 4.0, "original_context_length": 16, "yarn_ext_factor": 1.0}
     keys |= {"yarn_attn_factor": 1.5, "yarn_beta_fast": 8.0, "yarn_beta_slow": 2.0}
     metadata |= {f"llama.rope.scaling.{key}": value for key, value in keys.items()}
-    settings = open_checkpoint(write(tmp_path / "model.gguf", metadata, tensors)).settings
+    settings = open_checkpoint(write(tmp_path / "model.gguf", metadata, tensors)).config
     assert settings.values["rope_parameters"] == {
         "rope_type": "yarn",
         "rope_theta": 10_000,

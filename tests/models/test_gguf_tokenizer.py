@@ -49,14 +49,14 @@ def test_each_pre_tokenizer_splits_in_its_own_way(tmp_path, change, expected):
     model = model_with(tmp_path, BYTE_PAIRS | change)
     assert pieces(model, BYTE_PAIRS, "1234ab<think>") == expected
     assert model.decode(model.encode("é <think><|eot_id|>🦙")) == "é <think>🦙"
-    assert model._checkpoint.eos == (260, 261, 263)
+    assert model._generator.eos == (260, 261, 263)
 
 
 def test_sentencepiece_joins_by_score_and_falls_back_on_bytes(tmp_path):
     model = model_with(tmp_path, SENTENCEPIECE)
     assert pieces(model, SENTENCEPIECE, "abc abé") == "<s> ▁a bc ▁ ab <0xC3> <0xA9>"
     assert model.decode(model.encode("abc abé")) == "abc abé"
-    assert (model._checkpoint.bos, model._checkpoint.eos) == ((1,), (2,))
+    assert (model._generator.bos, model._generator.eos) == ((1,), (2,))
 
 
 @pytest.mark.parametrize(
@@ -117,8 +117,8 @@ def test_generation_ends_where_llama_cpp_ends_it_also_after_convert(tmp_path, ke
     model = model_with(tmp_path, keys)
     assert run_here("convert", tmp_path / "model.gguf", "--out", tmp_path / "out").returncode == 0
     for each in (model, load(tmp_path / "out")):
-        assert " ".join(keys["tokens"][i] for i in each._checkpoint.eos) == f"<s:> {ends}"
-        assert each.decode(each._checkpoint.eos) == ""
+        assert " ".join(keys["tokens"][i] for i in each._generator.eos) == f"<s:> {ends}"
+        assert each.decode(each._generator.eos) == ""
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from hardware.gpt import through_cache
 from models.checkpoints import (
     CONTEXT,
     VOCABULARY,
@@ -12,8 +13,11 @@ from models.checkpoints import (
 )
 
 from tensorproof import kernels as tp
+from tensorproof import nn
 from tensorproof.kernels.devices import backend_for
 from tensorproof.models import load
+from tensorproof.models.generation.decoder import Decoder
+from tensorproof.models.language_model import logits_of
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=(3, 37))
 
@@ -63,32 +67,35 @@ def test_16_bit_options_round_a_little(tiny, device, option, narrow, largest_kl)
 
 
 def test_linear_weights_are_dense_out_by_in_and_of_the_back_ends_dtype(tmp_path, device):
-    parameters = load(make_checkpoint(tmp_path, "bfloat16"), device)._gpt.parameters
-    weight = parameters["blocks.0.mlp_in.weight"]
+    weight = (
+        load(make_checkpoint(tmp_path, "bfloat16"), device).module.transformer.h[0].mlp.c_fc.weight
+    )
     assert weight.dtype is backend_for(device).weight_dtype(tp.bfloat16)
     assert (weight.shape, weight.is_contiguous) == ((96, 24), True)
 
 
 def test_cached_logits_equal_uncached_however_the_ids_are_split(tiny, device):
-    gpt = load(tiny, device)._gpt
+    gpt = load(tiny, device)._model
     ids = tp.asarray(IDS, device=device)
-    cache = gpt.new_cache(IDS.shape[1], batch=len(IDS))
+    cache = nn.Cache(gpt.module, IDS.shape[1], batch=len(IDS))
     spans = [(0, 20), (20, 21), (21, 22), (22, 36), (36, 37)]
-    cached = np.concatenate([gpt(ids[:, a:b], cache).numpy() for a, b in spans], axis=1)
+    cached = np.concatenate(
+        [through_cache(gpt, cache, ids[:, a:b]).numpy() for a, b in spans], axis=1
+    )
     np.testing.assert_allclose(cached, gpt(ids).numpy(), rtol=0, atol=2e-5)
 
 
 def test_last_only_gives_the_last_position(tiny, device):
-    gpt = load(tiny, device)._gpt
+    gpt = load(tiny, device)._model
     ids = tp.asarray(IDS, device=device)
-    last = gpt(ids, last_only=True).numpy()
+    last = logits_of(gpt.module, ids, last_only=True).numpy()
     np.testing.assert_allclose(last, gpt(ids).numpy()[:, -1:], rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize(("tokens", "capacity"), [(1, 64), (64, 64), (65, CONTEXT)])
 def test_cache_is_rounded_up_but_not_past_the_context(tiny, tokens, capacity, monkeypatch):
-    monkeypatch.setattr("tensorproof.models.cache.CAPACITY_STEP", 64)
-    assert load(tiny)._gpt.new_cache(tokens).keys[0].shape == (1, 3, capacity, 8)
+    monkeypatch.setattr("tensorproof.models.generation.decoder.CAPACITY_STEP", 64)
+    assert Decoder(load(tiny)._model, tokens)._step.cache.size[:2] == (1, capacity)
 
 
 def test_ids_may_be_a_list_an_array_or_a_tensor_on_any_device(tiny, device):
@@ -107,6 +114,7 @@ def test_no_ids_give_no_logits(tiny, device, shape):
     ("ids", "error", "message"),
     [
         ([1, 2], ValueError, r"\[batch, time\], not \[2\]"),
+        ([[1, 2], [3]], ValueError, r"^ids: rows must be of one length, but \[0\] is 2 long"),
         ([[0.5]], TypeError, "integers, not float32"),
         ([[VOCABULARY]], IndexError, str(VOCABULARY)),
         ([[-1]], IndexError, "-1"),

@@ -6,10 +6,12 @@ import sys
 
 import numpy as np
 import pytest
+from hardware.gpt import through_cache
 from models.checkpoints import mean_kl, reference_greedy, reference_logits, reference_model
 from models.texts import TEXT
 
 from tensorproof import kernels as tp
+from tensorproof import nn
 from tensorproof.models import load
 
 pytestmark = pytest.mark.hub
@@ -47,9 +49,11 @@ def test_greedy_text_is_the_same(model, reference):
 
 def test_cached_and_uncached_logits_agree(model):
     ids = tp.asarray([model.encode(TEXT)[:40]])
-    cache = model._gpt.new_cache(40)
+    cache = nn.Cache(model.module, 40)
     spans = [(0, 30), *((i, i + 1) for i in range(30, 40))]
-    cached = np.concatenate([model._gpt(ids[:, a:b], cache).numpy() for a, b in spans], axis=1)
+    cached = np.concatenate(
+        [through_cache(model._model, cache, ids[:, a:b]).numpy() for a, b in spans], axis=1
+    )
     # GPT-2's logits are near -100, where float32's spacing is 8e-6.
     np.testing.assert_allclose(cached, model(ids).numpy(), rtol=0, atol=1e-3)
 

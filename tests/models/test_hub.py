@@ -164,7 +164,7 @@ def test_a_failed_request_is_an_error_until_it_succeeds(hub, has_api, file):
         with pytest.raises(ConnectionError, match=r"did not supply it \(status 503\)$"):
             load(NAME)
     hub.interfere = lambda file: None
-    assert load(NAME)._checkpoint.eos == (7,)
+    assert load(NAME)._generator.eos == (7,)
 
 
 def test_a_gated_model_says_what_to_do(hub):
@@ -178,7 +178,7 @@ def test_after_one_load_no_command_asks_the_hub(hub, folder, tmp_path, has_api):
     hub.has_api = has_api
     load(NAME)
     hub.requests.clear()
-    assert load(NAME)._checkpoint.chat_template().text == TEMPLATE
+    assert load(NAME)._generator.chat_template().text == TEMPLATE
     assert run_here("convert", NAME, "--out", tmp_path / "out").returncode == 0
     assert hub.requests == []
 
@@ -191,7 +191,7 @@ def test_after_one_load_no_command_asks_the_hub(hub, folder, tmp_path, has_api):
 def test_a_cache_that_transformers_filled_is_enough(hub, caplog):
     fill_cache(OF_TRANSFORMERS)
     hub.requests.clear()
-    checkpoint = load(NAME)._checkpoint
+    checkpoint = load(NAME)._generator
     assert (checkpoint.eos, checkpoint.chat_template().text) == ((7,), TEMPLATE)
     assert (hub.requests, caplog.messages) == ([], [])
 
@@ -203,7 +203,7 @@ def test_an_older_cache_loads_after_one_brief_question(hub, tmp_path, caplog, mo
     hub.fail(how)
     monkeypatch.setattr(hub_module, "BRIEF_SECONDS", 0.2)
     model = load(NAME)
-    assert model._checkpoint.eos == (7,)
+    assert model._generator.eos == (7,)
     assert len(hub.requests) <= 1
     assert ["cached files alone" in message for message in caplog.messages] == [True]
     with pytest.raises(ConnectionError, match="does not tell whether"):
@@ -247,7 +247,7 @@ def test_a_server_that_answers_404_to_everything_marks_nothing_as_absent(hub, ca
     load(NAME)
     assert len(caplog.messages) == 1
     hub.interfere = lambda file: None
-    assert load(NAME)._checkpoint.chat_template().text == TEMPLATE
+    assert load(NAME)._generator.chat_template().text == TEMPLATE
 
 
 @pytest.mark.parametrize("lacking", OF_RELEASE)

@@ -19,8 +19,8 @@ from tokenizers import Tokenizer, decoders, models
 from tensorproof.models.generation import constraints, json_schema
 from tensorproof.models.generation.constraints import Constraint, grammar_of
 from tensorproof.models.generation.json_validation import fault_in
-from tensorproof.models.generation.loop import Row, write
-from tensorproof.models.generation.token_bytes import Vocabulary
+from tensorproof.models.generation.loop import Continuation, write
+from tensorproof.models.generation.token_bytes import TokenBytes
 
 # Long tokens too, since one may close a key, or hold a whole one.
 FAVOURITES = [
@@ -43,14 +43,17 @@ END = len(NAMES)
 def vocabulary():
     tokenizer = Tokenizer(models.BPE({name: i for i, name in enumerate(NAMES)}, []))
     tokenizer.decoder = decoders.Fuse()
-    return Vocabulary(tokenizer, END + 1, [END])
+    return TokenBytes(tokenizer, END + 1, [END])
 
 
 def written(schema, choose, count=1, **options):
     """The rows that the decoding loop writes, if `choose` picks from each mask's tokens."""
     grammar = grammar_of(schema, **options)
     settings = {"max_tokens": 400, "room": 400, "eos": [END], "stops": ()}
-    rows = [Row([0], speller=Constraint(grammar, vocabulary()), **settings) for _ in range(count)]
+    rows = [
+        Continuation([0], detokenizer=Constraint(grammar, vocabulary()), **settings)
+        for _ in range(count)
+    ]
 
     def sampler(_, masks):
         bits = np.unpackbits(np.frombuffer(masks[0], np.uint8), bitorder="little")

@@ -38,7 +38,7 @@ def renamed(tensors, old, new):
 def test_other_spellings_of_the_tensors_load_the_same(tiny, folder, change):
     edit_tensors(folder, change)
     np.testing.assert_array_equal(logits(folder), logits(tiny))
-    assert "head.weight" not in load(folder)._gpt.parameters
+    assert "lm_head.weight" not in dict(load(folder).named_parameters())
 
 
 def test_a_saved_head_that_differs_is_used_though_the_config_ties_it(tiny, folder):

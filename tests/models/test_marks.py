@@ -16,7 +16,7 @@ from models.chats import (
 from models.checkpoints import byte_tokenizer
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from tensorproof.models.formats.checkpoint import ChatTemplate
+from tensorproof.models.text.chat_template import ChatTemplate
 from tensorproof.models.text.template import Template
 from tensorproof.models.training.answers import labelled
 from tensorproof.models.training.schemas import Conversation

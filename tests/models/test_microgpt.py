@@ -51,7 +51,7 @@ def test_a_float64_run_keeps_every_bit(tmp_path, weights):
 
 def test_both_files_are_written_as_they_are_read(tmp_path, weights):
     model = load(write_folder(tmp_path / "read", META, weights))
-    write_microgpt(tmp_path, META, model._gpt.parameters, as_json=True)
+    write_microgpt(tmp_path, META, model.module, as_json=True)
     assert json.loads((tmp_path / "meta.json").read_text()) == META
     assert json.loads((tmp_path / "weights.json").read_text()) == weights
     stored = load_file(tmp_path / "weights.safetensors")
@@ -75,7 +75,7 @@ def test_a_prompt_follows_bos_and_a_document_ends_at_it(tmp_path, weights):
 
 def test_a_conversation_has_bos_first(tmp_path):
     model = load(write_folder(tmp_path, CHAT, random_matrices(CHAT, random.Random(0))))
-    template = Template.of(model._checkpoint, model._tokenizer)
+    template = Template.of(model._generator.chat_template(), model.tokenizer, "microgpt")
     asked, answered = {"role": "user", "content": "a!"}, {"role": "assistant", "content": "b"}
     user, assistant, end_turn, bos = range(7, 11)
     assert template.prompt([asked]) == [bos, user, 3, 1, end_turn, assistant]

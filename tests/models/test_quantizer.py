@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tensorproof import kernels as tp
-from tensorproof.models.weights import dequantize
+from tensorproof.kernels.quantized_matrix import dequantized
 from tensorproof.nn import quantizer
 from tensorproof.nn.quantizer import quantized
 
@@ -12,7 +12,7 @@ MATRIX = np.random.default_rng(0).standard_t(6, (70, 128)).astype(np.float32) / 
 
 def round_trip(matrix, bits, importance=None, device="cpu"):
     weights = None if importance is None else tp.asarray(importance, tp.float32, device)
-    return dequantize(quantized(tp.asarray(matrix, device=device), bits, weights)).numpy()
+    return dequantized(quantized(tp.asarray(matrix, device=device), bits, weights)).numpy()
 
 
 @pytest.mark.parametrize("device", ["cpu", "numpy"])

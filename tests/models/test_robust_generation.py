@@ -18,8 +18,8 @@ from processes import output_of
 
 import tensorproof
 from tensorproof.kernels import layers
-from tensorproof.models import cache, load
-from tensorproof.models.generation import chat
+from tensorproof.models import load
+from tensorproof.models.generation import chat, decoder
 from tensorproof.models.generation import loop as generation
 
 PACKAGE = str(Path(tensorproof.__file__).parent)
@@ -36,9 +36,9 @@ def talker(tmp_path_factory):
 @pytest.fixture
 def small_caches(monkeypatch):
     """So that a few tokens make a cache grow."""
-    monkeypatch.setattr(cache, "CAPACITY_STEP", 2)
+    monkeypatch.setattr(decoder, "CAPACITY_STEP", 2)
     for module in (chat, generation):
-        monkeypatch.setattr(module, "FIRST_ROOM", 1)
+        monkeypatch.setattr(module, "FIRST_NEW_TOKENS", 1)
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tensorproof import kernels as tp
+from tensorproof.kernels.devices import backend_for
 from tensorproof.models.generation.sampling import BLOCK, CANDIDATES, NOT_FINITE, Sampler
 
 PROBABILITIES = np.array([0.05, 0.4, 0.02, 0.25, 0.1, 0.18])
@@ -96,8 +97,10 @@ def test_top_p_looks_no_further_than_it_must(likely, reads, monkeypatch):
     )
     best_first = np.argsort(-weights)
     needed = np.searchsorted(np.cumsum(weights[best_first]) / weights.sum(), 0.75) + 1
-    logits, views, view = logits_of(weights, rows=400), [], tp.Tensor._host_view
-    monkeypatch.setattr(tp.Tensor, "_host_view", lambda *a: views.append(a) or view(*a))
+    logits, views = logits_of(weights, rows=400), []
+    backend = backend_for(logits.device)
+    view = backend.to_numpy
+    monkeypatch.setattr(backend, "to_numpy", lambda *a: views.append(a) or view(*a))
 
     _, draws = Sampler(logits.device, top_p=0.75, seed=0)(logits)
 

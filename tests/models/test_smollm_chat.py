@@ -30,7 +30,7 @@ def test_a_chat_has_the_ids_of_transformers_and_clears_to_a_new_one(model, syste
         messages = [*chat.messages, {"role": "user", "content": question}]
         text = theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         answer = chat.stream(question)
-        assert answer.prompt_tokens == model._tokenizer.encode(text, add_special_tokens=False).ids
+        assert answer.prompt_tokens == model.tokenizer.encode(text, add_special_tokens=False).ids
         answers.append("".join(answer))
     assert "Paris" in answers[0]
     chat.clear()

@@ -8,8 +8,8 @@ from models.chats import (
     ids_of_transformers,
 )
 
-from tensorproof.models.formats.checkpoint import ChatTemplate
 from tensorproof.models.text import sandbox
+from tensorproof.models.text.chat_template import ChatTemplate
 from tensorproof.models.text.encoding import encode
 from tensorproof.models.text.template import Template
 from tensorproof.models.training import answers

@@ -15,7 +15,9 @@ from processes import run_here
 from training.tiny_runs import TINY
 
 from tensorproof.models import load
-from tensorproof.models.training.new_model import ARCHITECTURES
+from tensorproof.models.families import BUILT_IN
+
+ARCHITECTURES = [name for name, family in BUILT_IN.items() if family.architecture]
 
 TEXT = random_text(0, 600, [part for part in PARTS if "\r" not in part])
 TOKENIZERS = {
@@ -104,7 +106,7 @@ def test_an_adapters_files_win_when_it_is_loaded_and_once_merged(
     for model in (load(base, adapter=adapter), load(tmp_path / "out")):
         assert model.encode("ab<new>") == expected
         assert prompt_of(model) == theirs(text).input_ids
-        assert list(model._checkpoint.chat_template().others) == names
+        assert list(model._generator.chat_template().others) == names
 
 
 def test_an_adapters_files_win_over_a_gguf_files(tmp_path):

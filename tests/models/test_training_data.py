@@ -21,10 +21,10 @@ from models.chats import (
     text_of_transformers,
 )
 
-from tensorproof.models.formats.checkpoint import ChatTemplate
+from tensorproof.models.text.chat_template import ChatTemplate
 from tensorproof.models.training import new_tokenizer as vocabulary
 from tensorproof.models.training import pretrained_corpus as finetuning_data
-from tensorproof.models.training.hyperparameters import Recipe
+from tensorproof.models.training.hyperparameters import Hyperparameters
 
 TOKENIZER = chat_tokenizer()
 TOKENIZER.add_tokens(AGENT_TOKENS)
@@ -73,7 +73,8 @@ def read(file):
     def read(records, template=HEADERS, context=None, kept=None, held_out=0, **others):
         base = SimpleNamespace(
             name="tiny",
-            config=SimpleNamespace(context=2048, vocab_size=300),
+            context=2048,
+            vocab_size=300,
             eos=(TOKENIZER.token_to_id(BOS),),
             tokenizer=lambda: TOKENIZER,
             chat_template=lambda: template and ChatTemplate(template, SPECIAL_TOKENS, others),
@@ -362,7 +363,7 @@ def test_the_context_grows_only_for_what_must_stay_whole(read, read_anew):
     corpus = read([TALK, long])
     assert rows_of(corpus)[1].endswith(f"{'q' * 600}{END}\n{START}a\n«A{END}»\n")
     assert corpus.fingerprint() == read([TALK, long], context=corpus.training.context).fingerprint()
-    batches = corpus.training.for_step(Recipe(batch=1, accumulate=2), 0)
+    batches = corpus.training.for_step(Hyperparameters(batch=1, accumulate=2), 0)
     assert sorted(batch.ids.shape[1] for batch in batches) == [32, 611]
     assert [read_anew([chat])[0].training.context for chat in (TALK, long)] == [256, 606]
 

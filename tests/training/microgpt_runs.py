@@ -11,7 +11,7 @@ import pytest
 
 from tensorproof.models import load
 from tensorproof.models.training.data import Batch
-from tensorproof.models.training.new_model import MICROGPT_RECIPE
+from tensorproof.models.training.new_model import MICROGPT_DEFAULTS
 from tensorproof.models.training.trainer import Trainer
 
 GOLDEN_LOSSES = [3.3660, 3.4243, 3.1778, 2.6497]  # of steps 1, 2, 3 and 1000
@@ -59,6 +59,6 @@ def golden_losses(folder, device, dtype, steps):
     sizes = {"vocab_size": 27, "n_embd": 16, "n_head": 4, "n_layer": 1, "block_size": 16}
     meta = sizes | {"chars": list(string.ascii_lowercase)}
     model = load(write_folder(folder, meta, random_matrices(meta, generator)), device, dtype)
-    trainer = Trainer(model._gpt, MICROGPT_RECIPE)
+    trainer = Trainer(model._model, MICROGPT_DEFAULTS)
     rows = (np.array([[*model.encode(name), 26]], np.uint32) for name in names[:steps])
     return [trainer.step([Batch(row[:, :-1], row[:, 1:])]).loss for row in rows]

@@ -1,19 +1,16 @@
 """A fine-tuning run resumes on its own base alone."""
 
 import shutil
-from dataclasses import replace
 
 import pytest
+from models.checkpoints import edit_json
 from processes import run_here
-from training.tiny_runs import CONFIG, TEXT, TINY, as_format_1, contents
+from training.tiny_runs import TEXT, TINY, as_format_1, contents
 
 from tensorproof import kernels as tp
-from tensorproof.models.config import Rotary
-from tensorproof.models.gpt import GPT
 from tensorproof.models.loading import open_checkpoint
 from tensorproof.models.quantization.conversion import write_folder
-from tensorproof.models.training.base import _sampled_fingerprint, fingerprint
-from tensorproof.models.training.initial import new_gpt
+from tensorproof.models.training.base import _sampled_fingerprint, are_alike, fingerprint, probe
 
 pytestmark = pytest.mark.usefixtures("without_plots")
 LORA = "--targets", "q_proj,v_proj", "--rank", 2, "--steps", 3, "--rate", 0.05, "--warmup", 0
@@ -73,20 +70,35 @@ def test_a_fingerprint_is_the_same_on_every_device_and_in_every_dtype(made, tmp_
     base = open_checkpoint(tmp_path / "base")
     loads = base.load(device, None, tp.float16), base.load("cpu", tp.float64, None)
     assert len({fingerprint(gpt) for gpt in loads}) == 1
+    assert are_alike(*map(probe, loads))
 
 
-def test_every_weight_and_option_counts():
-    gpt = new_gpt(CONFIG, "cpu")
-
-    def of(weights=None, **options):
-        config, parameters = replace(CONFIG, **options), {**gpt.parameters, **(weights or {})}
-        return fingerprint(GPT(config, parameters, dtype=gpt.dtype, compute=gpt.compute))
-
-    found = [of(), of(heads=4), of(activation="gelu"), of(norm_eps=1e-6), of(scale_by_depth=True)]
-    found += [of(rotary=Rotary.geometric(8, base)) for base in (1e4, 1e5)]
-    for name, weight in gpt.parameters.items():
+def test_every_weight_counts(made):
+    model = open_checkpoint(made / "base").load("cpu", None, None)
+    found = [fingerprint(model)]
+    for weight in model.module.parameters():
         values = weight.numpy()
         values.flat[-1] += 1e-6
-        found.append(of({name: tp.asarray(values, device="cpu")}))
+        weight.assign(tp.asarray(values))
+        found.append(fingerprint(model))
     assert len(set(found)) == len(found)
-    assert of(context=2 * CONFIG.context) == of()
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_same"),
+    [
+        ({"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 8}, False),
+        ({"hidden_act": "gelu"}, False),
+        ({"rms_norm_eps": 1e-5}, False),
+        ({"rope_theta": 1e5}, False),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 1.01}}, False),
+        ({"max_position_embeddings": 64}, True),
+        ({"rope_parameters": {"rope_theta": 1e4}, "hidden_act": "swish"}, True),
+    ],
+    ids=str,
+)
+def test_every_option_counts_that_changes_the_logits(made, tmp_path, changes, is_same):
+    edit_json(shutil.copytree(made / "base", tmp_path / "other") / "config.json", **changes)
+    folders = made / "base", tmp_path / "other"
+    probes = [probe(open_checkpoint(folder).load("cpu", None, None)) for folder in folders]
+    assert are_alike(*probes) == is_same

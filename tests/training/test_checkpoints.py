@@ -90,7 +90,7 @@ def test_any_flipped_bit_is_refused(out, count):
 
 
 def test_a_damaged_checkpoint_does_not_replace_the_model(resume, out):
-    flip(out / CHECKPOINT_FILE, place_of(out / CHECKPOINT_FILE, "weight/tokens.weight"), 0)
+    flip(out / CHECKPOINT_FILE, place_of(out / CHECKPOINT_FILE, "weight/transformer.wte.weight"), 0)
     assert_refused(resume, out, "its checksum does not match")
 
 
@@ -106,10 +106,10 @@ def test_format_1_resumes_to_the_same_model(resume, out, made):
 @pytest.mark.parametrize(
     ("name", "byte", "bit", "words"),
     [
-        ("weight/blocks.0.qkv.weight", 0, 0, "one of them is damaged"),
-        ("first/tokens.weight", 3, 6, "no gradients give the moments"),
-        ("second/tokens.weight", 3, 7, "no gradients give the moments"),
-        ("second/tokens.weight", 3, 5, "no gradients give the moments"),
+        ("weight/transformer.h.0.attn.c_attn.weight", 0, 0, "one of them is damaged"),
+        ("first/transformer.wte.weight", 3, 6, "no gradients give the moments"),
+        ("second/transformer.wte.weight", 3, 7, "no gradients give the moments"),
+        ("second/transformer.wte.weight", 3, 5, "no gradients give the moments"),
     ],
 )
 def test_damage_to_format_1_is_refused_where_it_shows(resume, out, name, byte, bit, words):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from training.tiny_runs import TEXT
 
 from tensorproof.models.training.data import IGNORED, Corpus
-from tensorproof.models.training.hyperparameters import Recipe
+from tensorproof.models.training.hyperparameters import Hyperparameters
 from tensorproof.models.training.new_tokenizer import FORMATS, read_corpus
 
 
@@ -34,7 +34,7 @@ def test_each_marked_target_is_in_exactly_one_row(marks, context):
 
 def test_an_epoch_has_each_document_once_and_in_an_order_of_its_own():
     rows = Corpus.of_documents((([n, n], None) for n in range(20)), 20, 4, 0).training
-    batches = [rows.for_step(Recipe(batch=8), step)[0] for step in range(5)]
+    batches = [rows.for_step(Hyperparameters(batch=8), step)[0] for step in range(5)]
     first, second = np.concatenate([batch.ids[:, 0] for batch in batches]).reshape(2, 20).tolist()
     assert sorted(first) == sorted(second) == list(range(20))
     assert first != second
@@ -42,7 +42,7 @@ def test_an_epoch_has_each_document_once_and_in_an_order_of_its_own():
 
 def test_windows_start_anywhere_but_never_reach_the_held_out_text():
     corpus = Corpus.of_text(np.arange(40, dtype=np.uint8), 8, 0.25)
-    (batch,) = corpus.training.for_step(Recipe(batch=400), 0)
+    (batch,) = corpus.training.for_step(Hyperparameters(batch=400), 0)
     assert set(batch.ids[:, 0]) == set(range(22))
     assert (batch.targets == batch.ids + 1).all()
     assert pairs_in(corpus.held_out.spread(9, 4)) == Counter((n, n + 1) for n in range(30, 39))

@@ -1,11 +1,12 @@
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from safetensors.numpy import load_file, save_file
 from training.tiny_runs import (
-    CONFIG,
     CORPUS,
+    SIZES,
     assert_same_weights,
     contents,
     tiny_trainer,
@@ -20,16 +21,16 @@ from tensorproof.models.training.trainer import DivergedError
 from tensorproof.serialization.reader import metadata_of
 
 # Most of a run's time goes to recording the update of each tensor, so this has few.
-FEW_TENSORS = replace(CONFIG, layers=1, biases=frozenset())
+FEW_TENSORS = replace(SIZES, layers=1)
 
 
-def export(parameters, folder):
-    save_file({name: w.numpy() for name, w in parameters.items()}, folder / "result.safetensors")
+def export(trainer, folder):
+    save_file(weights_of(trainer), folder / "result.safetensors")
 
 
 def new_run(folder, resume=False, corpus=CORPUS, **options):
-    trainer = tiny_trainer(config=FEW_TENSORS, **{"save_every": 2, "evaluate_every": 3} | options)
-    return Run(trainer, corpus, Store(folder, resume), {"kind": "tiny"}, export)
+    trainer = tiny_trainer(sizes=FEW_TENSORS, **{"save_every": 2, "evaluate_every": 3} | options)
+    return Run(trainer, corpus, Store(folder, resume), {"kind": "tiny"}, partial(export, trainer))
 
 
 def finished(*arguments, **options):
@@ -136,9 +137,9 @@ def test_a_newer_or_damaged_checkpoint_is_refused(tmp_path):
     save_file(tensors, path, {key: json.dumps(fields)})
     with pytest.raises(ValueError, match="has lost its checksum"):
         Store(tmp_path, resume=True)
-    del tensors["first/tokens.weight"]
+    del tensors["first/transformer.wte.weight"]
     save_file(tensors, path, {key: json.dumps(fields | {"format": 1})})
-    with pytest.raises(ValueError, match=r"1 missing \(first/tokens.weight\)"):
+    with pytest.raises(ValueError, match=r"1 missing \(first/transformer.wte.weight\)"):
         finished(tmp_path, resume=True)
     save_file(tensors, path)
     with pytest.raises(ValueError, match="not a checkpoint"):

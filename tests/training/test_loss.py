@@ -8,51 +8,45 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from processes import run_python
-from training.tiny_runs import CONFIG, TEXT
+from training.tiny_runs import SIZES, TEXT, tiny_gpt
 
 from tensorproof import kernels as tp
+from tensorproof import nn
 from tensorproof.kernels.plan import intercept
 from tensorproof.models.training import loss
 from tensorproof.models.training.data import IGNORED, Batch
-from tensorproof.models.training.hyperparameters import Recipe
-from tensorproof.models.training.initial import new_gpt
+from tensorproof.models.training.hyperparameters import Hyperparameters
 from tensorproof.models.training.trainer import Trainer
-from tensorproof.models.weights import Quantized
 
-WIDE = replace(CONFIG, vocab_size=501, layers=1)
+WIDE = replace(SIZES, vocab_size=501, layers=1)
 IDS = np.random.default_rng(0).integers(WIDE.vocab_size, size=(4, 9))
 BATCH = Batch(IDS[:, :-1], np.where(np.arange(32).reshape(4, 8) < 13, IGNORED, IDS[:, 1:]))
 ROWS = 12  # so that there are chunks of 11, 11 and 10, and the first has no target
 
 
 def trainer_of(head, device="cpu", compute=tp.float32):
-    gpt = new_gpt(replace(WIDE, tied_head=head != "untied"), device, spread=0.3, compute=compute)
-    if head in ("tied", "untied"):
-        return Trainer(gpt, Recipe())
-    chance = np.random.default_rng(1)
+    gpt = tiny_gpt(device, compute, WIDE, std=0.3, tie_word_embeddings=head != "untied")
     if head == "quantized":
-        codes = chance.integers(2**32, size=(WIDE.vocab_size, 4), dtype=np.uint32)
-        scales = tp.full((WIDE.vocab_size, 1), 0.004, tp.float16, device)
-        gpt.parameters["tokens.weight"] = Quantized(
-            tp.asarray(codes, device=device), scales, None, 8
-        )
-    shapes = {"head.lora_a": (2, 16), "head.lora_b": (WIDE.vocab_size, 2)}
-    shapes |= {"blocks.0.qkv.lora_a": (2, 16), "blocks.0.qkv.lora_b": (48, 2)}
-    factors = {n: tp.asarray(chance.normal(0, 0.2, s), "f32", device) for n, s in shapes.items()}
-    return Trainer(gpt, Recipe(), factors, lambda t: t | {"head.lora_b": 2 * t["head.lora_b"]})
+        nn.quantize(gpt.module)
+    if head in ("adapted", "quantized"):
+        nn.seed(1)
+        nn.add_lora(gpt.module, 2, targets=["lm_head", "c_attn"])
+        for factor in gpt.module.trainable_parameters().values():
+            nn.init.normal_(factor, std=0.2)
+    return Trainer(gpt, Hyperparameters())
 
 
 def assert_chunks_give_the_whole(monkeypatch, head, device, compute, tolerance):
-    whole = trainer_of(head, "cpu", compute).slope([BATCH])
+    whole = trainer_of(head, "cpu", compute).gradient([BATCH])
     monkeypatch.setattr(loss, "MOST_LOGITS", ROWS * WIDE.vocab_size)
     trainer = trainer_of(head, device, compute)
     for _ in ("recorded", "replayed"):
-        ours = trainer.slope([BATCH])
+        ours = trainer.gradient([BATCH])
         assert ours[:2] == pytest.approx(whole[:2], rel=tolerance)
         assert trainer.evaluate([BATCH]) == pytest.approx(whole.loss, rel=tolerance)
-        for name, theirs in whole.gradient.items():
+        for name, theirs in whole.tensors.items():
             atol = tolerance * np.abs(theirs.numpy()).max()
-            np.testing.assert_allclose(ours.gradient[name].numpy(), theirs.numpy(), 0, atol)
+            np.testing.assert_allclose(ours.tensors[name].numpy(), theirs.numpy(), 0, atol)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +77,11 @@ def test_only_one_chunks_logits_are_alive_at_a_time(monkeypatch, head):
     def count(plan, arguments, proceed):
         result = proceed()
         shape = plan.output.shape
-        if shape[-1:] == (WIDE.vocab_size,) and shape[0] not in (2, WIDE.width, WIDE.vocab_size):
+        if (
+            len(shape) > 1
+            and shape[-1] == WIDE.vocab_size
+            and shape[-2] not in (2, WIDE.width, WIDE.vocab_size)
+        ):
             made.append((weakref.ref(result), math.prod(shape[:-1])))
             most.append(sum(rows for tensor, rows in made if tensor() is not None))
         return result
@@ -97,11 +95,11 @@ def test_only_one_chunks_logits_are_alive_at_a_time(monkeypatch, head):
 
 def test_a_lazy_device_works_on_one_chunk_at_a_time(monkeypatch):
     mx = pytest.importorskip("mlx.core")
-    config = replace(WIDE, vocab_size=2**14, width=2, head_width=1, mlp_width=2)
-    monkeypatch.setattr(loss, "MOST_LOGITS", 2 * config.vocab_size)
-    trainer = Trainer(new_gpt(config, "mlx-cpu"), Recipe())
+    sizes = replace(WIDE, vocab_size=2**14, width=2, mlp_width=2)
+    monkeypatch.setattr(loss, "MOST_LOGITS", 2 * sizes.vocab_size)
+    trainer = Trainer(tiny_gpt("mlx-cpu", sizes=sizes), Hyperparameters())
     batches = [Batch(IDS[:, :8], IDS[:, :8])]
-    for work in (trainer.slope, trainer.evaluate):
+    for work in (trainer.gradient, trainer.evaluate):
         work(batches)
         before = mx.get_active_memory()
         mx.reset_peak_memory()

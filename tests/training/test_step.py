@@ -1,28 +1,24 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from training.tiny_runs import (
-    CONFIG,
     CORPUS,
     assert_same_weights,
     take_steps,
+    tiny_gpt,
     tiny_trainer,
     weights_of,
 )
 
 from tensorproof import kernels as tp
-from tensorproof.models.families import FAMILIES
-from tensorproof.models.saving import stored_tensors
+from tensorproof import nn
 from tensorproof.models.training.data import IGNORED, Batch
-from tensorproof.models.training.hyperparameters import Recipe
-from tensorproof.models.training.initial import new_gpt
+from tensorproof.models.training.hyperparameters import Hyperparameters
 from tensorproof.models.training.trainer import FIRST_LOSS_SCALE, DivergedError, Trainer
 
 
 def as_transformers_has_them(trainer):
-    stored = stored_tensors(FAMILIES["gpt2"], CONFIG, trainer.parameters())
-    return {name: tensor.numpy() for name, tensor in stored.items()}
+    state = trainer.model.module.state_dict()
+    return {name: state[name].numpy() for name in trainer.parameters()}
 
 
 def test_steps_equal_those_of_pytorch():
@@ -41,7 +37,7 @@ def test_steps_equal_those_of_pytorch():
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99))
     for step, outcome in enumerate(take_steps(trainer, 6)):
-        (batch,) = CORPUS.training.for_step(trainer.recipe, step)
+        (batch,) = CORPUS.training.for_step(trainer.hyper, step)
         ids, targets = (torch.tensor(part.astype(np.int64)) for part in batch)
         loss = torch.nn.functional.cross_entropy(peer(ids).logits.flatten(0, 1), targets.flatten())
         optimizer.zero_grad()
@@ -56,13 +52,13 @@ def test_steps_equal_those_of_pytorch():
 
 
 def test_the_default_schedule_warms_up_and_falls_to_a_tenth():
-    rates = [Recipe().rate_after(steps) for steps in (0, 99, 100, 1050, 2000)]
+    rates = [Hyperparameters().rate_after(steps) for steps in (0, 99, 100, 1050, 2000)]
     assert rates == pytest.approx([1e-3 / 101, 1e-3 * 100 / 101, 1e-3, 5.5e-4, 1e-4])
 
 
 def test_accumulation_weighs_each_target_alike():
     whole, parts = tiny_trainer(compute=tp.float64), tiny_trainer(compute=tp.float64)
-    ((ids, targets),) = CORPUS.training.for_step(whole.recipe, 0)
+    ((ids, targets),) = CORPUS.training.for_step(whole.hyper, 0)
     targets[0], targets[1, 2:] = IGNORED, IGNORED
     split = [Batch(ids[rows], targets[rows]) for rows in (slice(1), slice(1, 2), slice(2, 4))]
     assert parts.step(split) == pytest.approx(whole.step([Batch(ids, targets)]), rel=1e-12)
@@ -92,10 +88,11 @@ def test_a_loss_scale_that_overflows_is_halved_and_costs_no_step():
 
 def test_loss_scaling_keeps_gradients_that_float16_would_flush():
     def norm(compute, scale=None):
-        gpt = new_gpt(CONFIG, "cpu", spread=1e-4, compute=compute)
-        name = "blocks.0.mlp_in.weight"
-        gpt.parameters["final_norm.weight"] *= 1e-3
-        trainer = Trainer(gpt, Recipe(), {name: gpt.parameters[name]})
+        gpt = tiny_gpt(compute=compute, std=1e-4)
+        body = gpt.module.freeze().transformer
+        nn.init.constant_(body.ln_f.weight, 1e-3)
+        body.h[0].mlp.c_fc.weight.requires_grad = True
+        trainer = Trainer(gpt, Hyperparameters())
         trainer.loss_scale = scale or trainer.loss_scale
         return take_steps(trainer, 1)[0].gradient_norm
 
@@ -104,26 +101,24 @@ def test_loss_scaling_keeps_gradients_that_float16_would_flush():
 
 
 def test_only_the_chosen_tensors_are_trained():
-    gpt = new_gpt(CONFIG, "cpu")
-    trainable = {"down": tp.ones((2, 16)) * tp.cast(tp.arange(16), "f32"), "up": tp.zeros((48, 2))}
-    trainer = Trainer(
-        gpt,
-        Recipe(batch=4, warmup=0),
-        trainable,
-        lambda t: {"blocks.0.qkv.lora_a": t["down"], "blocks.0.qkv.lora_b": 2 * t["up"]},
-    )
-    batches = CORPUS.training.for_step(trainer.recipe, 0)
+    gpt = tiny_gpt()
+    base = gpt.module.state_dict()
+    nn.add_lora(gpt.module, 2, targets=["h.0.attn.c_attn"])
+    trainer = Trainer(gpt, Hyperparameters(batch=4, warmup=0))
+    batches = CORPUS.training.for_step(trainer.hyper, 0)
     before = trainer.evaluate(batches)
     assert trainer.step(batches).loss == pytest.approx(before)
     assert trainer.evaluate(batches) < before
-    assert trainer.parameters().keys() == trainable.keys()
+    assert [name.split(".")[-2] for name in trainer.parameters()] == ["lora_A", "lora_B"]
+    after = gpt.module.state_dict()
+    assert_same_weights({name: after[name] for name in base}, base)
 
 
 def test_a_loss_that_is_not_finite_names_its_op_and_changes_nothing():
-    gpt = new_gpt(replace(CONFIG, activation="relu"), "cpu")
-    for name in ("mlp_in", "mlp_out"):
-        gpt.parameters[f"blocks.1.{name}.weight"] *= 1e25
-    trainer = Trainer(gpt, Recipe(batch=2))
+    gpt = tiny_gpt(activation_function="relu")
+    for layer in gpt.module.transformer.h[1].mlp.children():
+        layer.weight.assign(layer.weight * 1e25)
+    trainer = Trainer(gpt, Hyperparameters(batch=2))
     before = weights_of(trainer)
     with pytest.raises(DivergedError, match=r"loss of step 1 .* matmul in block 1 > mlp"):
         take_steps(trainer, 1)
@@ -131,31 +126,38 @@ def test_a_loss_that_is_not_finite_names_its_op_and_changes_nothing():
     assert trainer.steps_taken == 0
 
 
+class SteepBias(nn.Module):
+    """A norm and a bias that begins at zero, whose gradient is in proportion to `steepness`."""
+
+    def __init__(self, steepness, dtype, device):
+        self.root = tp.asarray(steepness**0.5, dtype, device)
+        self.halves = [nn.Parameter(tp.zeros(8, dtype, device)) for _ in range(2)]
+
+    def forward(self, x):
+        return tp.layer_norm(x) + tp.concat(self.halves) * self.root * self.root
+
+
 def steep_trainer(steepness, device="cpu", compute=tp.float32, **options):
-    """It trains a bias that begins at zero, so the gradient is in proportion to `steepness`."""
-    gpt, name = new_gpt(CONFIG, device, compute=compute), "final_norm.bias"
-    half = tp.asarray(steepness**0.5, gpt.dtype, device)
-    halves = {"a": gpt.parameters[name][:8], "b": gpt.parameters[name][8:]}
-
-    def assemble(trained):
-        return {name: tp.concat([trained["a"], trained["b"]]) * half * half}
-
-    return Trainer(gpt, Recipe(batch=4, warmup=0, **options), halves, assemble)
+    gpt = tiny_gpt(device, compute)
+    gpt.module.freeze().transformer.ln_f = SteepBias(steepness, gpt.dtype, device)
+    return Trainer(gpt, Hyperparameters(batch=4, warmup=0, **options))
 
 
-def slope_of(trainer):
-    return trainer.slope(CORPUS.training.for_step(trainer.recipe, 0))
+def gradient_of(trainer):
+    return trainer.gradient(CORPUS.training.for_step(trainer.hyper, 0))
 
 
 @pytest.mark.parametrize("steepness", [1e-30, 1e-20, 1e25])
 def test_the_norm_is_right_where_its_squares_do_not_fit(steepness, device):
-    usual = slope_of(steep_trainer(1.0)).norm
-    assert slope_of(steep_trainer(steepness, device)).norm / steepness == pytest.approx(usual, 1e-4)
+    usual = gradient_of(steep_trainer(1.0)).norm
+    assert gradient_of(steep_trainer(steepness, device)).norm / steepness == pytest.approx(
+        usual, 1e-4
+    )
 
 
 @pytest.mark.parametrize("steepness", [1e-200, 1e200])
 def test_the_norm_is_right_in_float64_too(steepness):
-    norms = (slope_of(steep_trainer(x, compute=tp.float64)).norm / x for x in (steepness, 1.0))
+    norms = (gradient_of(steep_trainer(x, compute=tp.float64)).norm / x for x in (steepness, 1.0))
     assert next(norms) == pytest.approx(next(norms), rel=1e-12)
 
 
@@ -163,11 +165,11 @@ def test_the_norm_is_right_in_float64_too(steepness):
 def test_a_huge_gradient_is_clipped_as_any_other(steepness):
     huge, usual = (steep_trainer(x, clip=1e-6) for x in (steepness, 1e6))
     for trainer in (huge, usual):
-        trainer.descend(slope_of(trainer))
+        trainer.update(gradient_of(trainer))
     for name, variable in huge.state().items():
         np.testing.assert_allclose(variable.value.numpy(), usual.state()[name].value.numpy(), 1e-4)
 
 
 def test_a_gradient_whose_square_adamw_cannot_keep_is_refused():
     with pytest.raises(DivergedError, match="bound it with --clip"):
-        slope_of(steep_trainer(1e25, clip=0))
+        gradient_of(steep_trainer(1e25, clip=0))

@@ -10,7 +10,9 @@ from training.tiny_runs import CHATS, TEXT, TINY, contents, log_of
 from tensorproof.files import is_draft
 from tensorproof.kernels.autograd.rule import RULES
 from tensorproof.models import load
-from tensorproof.models.training.new_model import ARCHITECTURES
+from tensorproof.models.families import BUILT_IN
+
+ARCHITECTURES = [name for name, family in BUILT_IN.items() if family.architecture]
 
 
 def loss_in_transformers(folder, ids, context):
@@ -162,7 +164,7 @@ def test_a_bad_file_is_refused_before_anything_is_written(
         ("--held-out 1", "held out must be a number from 0.0 to 0.9"),
         ("--family bert", "the family is one of"),
         ("--family gpt_neox --heads 4", "gpt_neox needs a width"),
-        ("--key-heads 1", "--key-heads needs one of"),
+        ("--key-heads 1", "--key-heads needs a family with grouped"),
         ("--format csv", "--format is one of"),
         ("--compute int8", "--compute must be"),
     ],

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorproof import kernels as tp
+from tensorproof import nn
 from tensorproof.bench.engines import Decoder, timed
 from tensorproof.bench.libraries import Ours, is_installed
 from tensorproof.bench.processes import EngineError, EngineProcess
@@ -17,15 +18,15 @@ from tensorproof.bench.runner import FORMAT, first_ceilings, last_ceilings
 from tensorproof.bench.summary import Report
 from tensorproof.bench.timing import ROUNDS, Timing
 from tensorproof.bench.workloads import Array, log_softmax
+from tensorproof.kernels.quantized_matrix import Quantized, bytes_of
 from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.folder import FolderCheckpoint
 from tensorproof.models.formats.source import find_gguf, is_gguf, split_revision
 from tensorproof.models.generation.loop import continue_tokens
 from tensorproof.models.generation.sampling import Sampler
-from tensorproof.models.gpt import GPT
+from tensorproof.models.language_model import LanguageModel
 from tensorproof.models.loading import open_checkpoint
 from tensorproof.models.quantization.conversion import write_folder
-from tensorproof.models.weights import Quantized, bytes_of, parts_of
 
 PROMPT_TOKENS = 256
 DECODE_TOKENS = 64
@@ -67,13 +68,21 @@ def mean_kl(wanted_logits: Array, logits: Array) -> float:
     return float((np.exp(wanted) * (wanted - got)).sum(axis=-1).mean())
 
 
-def bytes_per_step(gpt: GPT, live_tokens: int) -> int:
+def bytes_per_step(model: LanguageModel, live_tokens: int) -> int:
     """What one decoding step must read: the live cache, and each weight that is not a look-up."""
-    looked_up = {"positions.weight"} | (set() if gpt.config.tied_head else {"tokens.weight"})
-    weights = sum(bytes_of(p) for n, p in gpt.parameters.items() if n not in looked_up)
-    return (
-        weights + 2 * gpt.config.layers * live_tokens * gpt.config.qkv_rows[1] * gpt.dtype.itemsize
-    )
+    roles = model.roles
+    looked_up = {table.weight for table in roles.tables} - {roles.output_weight}
+    weights = sum(bytes_of(p._stored()) for p in model.module.parameters() if p not in looked_up)
+    attentions = (m for m in model.module.modules() if isinstance(m, nn.DotProductAttention))
+    features = sum(2 * layer.num_kv_heads * layer.head_dim for layer in attentions)
+    return weights + live_tokens * features * model.dtype.itemsize
+
+
+def _weights_of(model: LanguageModel) -> str:
+    """The form of the largest matrix but the head."""
+    weights = [layer.weight for layer in model.roles.inner_linears.values()]
+    stored = max(weights or model.module.parameters(), key=lambda weight: weight.size)._stored()
+    return f"{stored.bits}-bit" if isinstance(stored, Quantized) else stored.dtype.name
 
 
 def _interleaved(
@@ -103,15 +112,10 @@ def time_decoders(decoders: Sequence[Decoder], prompt: Sequence[int], steps: int
     return _interleaved([partial(timed, decoder) for decoder in decoders], prompt, steps, ROUNDS)
 
 
-def _weights_of(gpt: GPT) -> str:
-    part = parts_of(gpt.parameters["blocks.0.mlp_in.weight"])[0]
-    return f"{part.bits}-bit" if isinstance(part, Quantized) else part.dtype.name
-
-
 def _peers(
     job: ModelJob, source: Checkpoint, weights: str, ours: Ours, folder: Path, notes: list[str]
 ) -> Iterator[EngineProcess]:
-    is_plain = type(source) is FolderCheckpoint
+    is_plain = type(source) is FolderCheckpoint and source.family.architecture
     if job.with_transformers and is_plain:
         name, revision = split_revision(job.name)
         settings = {
@@ -123,14 +127,14 @@ def _peers(
         yield EngineProcess("transformers", "transformers", **settings, compiled=False)
         if job.compiled:
             yield EngineProcess("torch.compile", "transformers", **settings, compiled=True)
-    if ours.is_gpu:
+    if ours.is_gpu or source.family.gguf is None:
         return
     if not is_installed("llama_cpp"):
         notes.append("Timed without llama.cpp. For the comparison: pip install llama-cpp-python")
         return
     from tensorproof.bench.llama_files import llama_file
 
-    context = min(source.config.context, job.context)
+    context = min(source.context, job.context)
     llama = partial(EngineProcess, kind="llama.cpp", threads=job.threads, context=context)
     if is_gguf(job.name):
         yield llama("llama.cpp", model=str(find_gguf(job.name)))
@@ -171,23 +175,23 @@ def run_decoding(job: ModelJob, ours: Ours) -> Report:
     with ExitStack() as held:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="tensorproof-")))
         source, path = open_checkpoint(job.name), job.name
-        context = min(source.config.context, job.context)
+        context = min(source.context, job.context)
         steps = min(DECODE_TOKENS, context // 4)
         if steps == 0:
             raise ValueError(f"a context of {context} tokens is too short to time")
         length, longest = min(PROMPT_TOKENS, context - steps - 1), context - steps - 1
 
         # The model's own writing, so that the sides' KL is that of text and not of noise.
-        gpt = source.load(ours.device, job.dtype, None if job.bits else job.compute)
-        prompt = list(continue_tokens(gpt, [0], length, Sampler(ours.device, seed=0)))
+        model = source.load(ours.device, job.dtype, None if job.bits else job.compute)
+        prompt = list(continue_tokens(model, [0], length, Sampler(ours.device, seed=0)))
         if job.bits:
             path = str(folder / "quantized")
             write_folder(source, Path(path), bits=job.bits, dtype=job.dtype, device=ours.device)
-            gpt = open_checkpoint(path).load(ours.device, job.dtype, job.compute)
-        weights = _weights_of(gpt)
-        step_bytes = [bytes_per_step(gpt, tokens + steps // 2) for tokens in (length, longest)]
-        compute = gpt.compute.name
-        del gpt
+            model = open_checkpoint(path).load(ours.device, job.dtype, job.compute)
+        weights = _weights_of(model)
+        step_bytes = [bytes_per_step(model, tokens + steps // 2) for tokens in (length, longest)]
+        compute = model.compute.name
+        del model
 
         notes: list[str] = []
         dtypes = {"dtype": job.dtype and job.dtype.name, "compute": compute}

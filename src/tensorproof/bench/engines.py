@@ -39,22 +39,24 @@ class Tensorproof:
         from tensorproof.models import load
 
         set_threads(threads)
-        self._gpt = load(model, device, dtype, compute)._gpt
+        self._model = load(model, device, dtype, compute)._model
         self.description: dict[str, Any] = {}
 
     def tokens(self, prompt: Sequence[int], count: int) -> Iterator[int]:
         from tensorproof.models.generation.loop import continue_tokens
         from tensorproof.models.generation.sampling import Sampler
 
-        return continue_tokens(self._gpt, prompt, count, Sampler(self._gpt.device, temperature=0))
+        return continue_tokens(
+            self._model, prompt, count, Sampler(self._model.device, temperature=0)
+        )
 
     def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Any]:
         from tensorproof import kernels as tp
         from tensorproof.models.generation import decoder
 
-        reader = decoder.Decoder(self._gpt, sum(map(len, parts)))
+        reader = decoder.Decoder(self._model, sum(map(len, parts)))
         for part in parts:
-            yield reader.feed(tp.asarray([list(part)], device=self._gpt.device)).numpy()[0]
+            yield reader.feed(tp.asarray([list(part)], device=self._model.device)).numpy()[0]
 
 
 class Transformers:

@@ -13,13 +13,16 @@ from typing import Any
 import numpy as np
 
 from tensorproof import kernels as tp
+from tensorproof import nn
 from tensorproof.files import replacing
-from tensorproof.models.config import Rotary
+from tensorproof.kernels.quantized_matrix import dequantized
+from tensorproof.models.families import BUILT_IN
+from tensorproof.models.families.gguf import Gguf
 from tensorproof.models.formats.folder import FolderCheckpoint
-from tensorproof.models.formats.gguf.config import ARCHITECTURES
+from tensorproof.models.formats.gguf.checkpoint import rotary_of
 from tensorproof.models.formats.source import Name
 from tensorproof.models.loading import open_checkpoint
-from tensorproof.models.weights import dequantize
+from tensorproof.nn.rotary import geometric_frequencies
 
 FLOAT_TYPES = {"F32": tp.float32, "F16": tp.float16, "BF16": tp.bfloat16}
 
@@ -43,7 +46,7 @@ def _add_tokenizer(writer: Any, checkpoint: FolderCheckpoint) -> None:
     if tokenizer is None:
         raise FileNotFoundError(f"{checkpoint.name} has no tokenizer, which llama.cpp needs")
     description = json.loads(tokenizer.to_str())
-    tokens = [f"[PAD{i}]" for i in range(checkpoint.config.vocab_size)]
+    tokens = [f"[PAD{i}]" for i in range(checkpoint.vocab_size)]
     types = [TokenType.UNUSED] * len(tokens)
     for token, i in tokenizer.get_vocab().items():
         tokens[i], types[i] = token, TokenType.NORMAL
@@ -63,60 +66,55 @@ def _add_tokenizer(writer: Any, checkpoint: FolderCheckpoint) -> None:
         writer.add_chat_template(template.text)
 
 
-def _add_rotary(writer: Any, checkpoint: FolderCheckpoint, rotary: Rotary) -> None:
-    settings = checkpoint.settings
-    older = settings.positive("rope_theta", settings.positive("rotary_emb_base", 10_000.0))
-    base = settings.section("rope_parameters").positive("rope_theta", older)
-    plain = Rotary.geometric(2 * len(rotary.frequencies), base)
-    writer.add_rope_dimension_count(2 * len(rotary.frequencies))
-    writer.add_rope_freq_base(base)
+def _add_rotary(writer: Any, rotary: nn.RotaryEmbedding) -> None:
+    plain = geometric_frequencies(rotary.dim, rotary.base)
+    writer.add_rope_dimension_count(rotary.dim)
+    writer.add_rope_freq_base(rotary.base)
     if rotary.magnitude != 1:
         writer.add_rope_scaling_attn_factors(rotary.magnitude)
-    if rotary.frequencies != plain.frequencies:
-        factors = np.divide(plain.frequencies, rotary.frequencies)
+    if rotary.frequencies != plain:
+        factors = np.divide(plain, rotary.frequencies)
         writer.add_tensor("rope_freqs.weight", factors.astype(np.float32))
 
 
 def _add_sizes(writer: Any, checkpoint: FolderCheckpoint) -> None:
-    config = checkpoint.config
-    writer.add_context_length(config.context)
-    writer.add_embedding_length(config.width)
-    writer.add_block_count(config.layers)
-    writer.add_feed_forward_length(config.mlp_width)
-    writer.add_head_count(config.heads)
-    if config.gated:
-        writer.add_head_count_kv(config.key_heads)
-        writer.add_key_length(config.head_width)
-        writer.add_value_length(config.head_width)
-        writer.add_layer_norm_rms_eps(config.norm_eps)
+    module = checkpoint.skeleton
+    sizes, layers = vars(module)["sizes"], list(module.modules())
+    writer.add_context_length(sizes.context)
+    writer.add_embedding_length(sizes.width)
+    writer.add_block_count(sizes.layers)
+    writer.add_feed_forward_length(sizes.mlp_width)
+    writer.add_head_count(sizes.heads)
+    norm = next(layer for layer in layers if isinstance(layer, nn.RMSNorm | nn.LayerNorm))
+    if isinstance(norm, nn.RMSNorm):
+        attention = next(layer for layer in layers if isinstance(layer, nn.DotProductAttention))
+        writer.add_head_count_kv(attention.num_kv_heads)
+        writer.add_key_length(attention.head_dim)
+        writer.add_value_length(attention.head_dim)
+        writer.add_layer_norm_rms_eps(norm.eps)
     else:
-        writer.add_layer_norm_eps(config.norm_eps)
-    if config.qkv_by_head:
-        writer.add_parallel_residual(config.parallel_residual)
-    if config.rotary:
-        _add_rotary(writer, checkpoint, config.rotary)
+        writer.add_layer_norm_eps(norm.eps)
+    if writer.arch == "gptneox":
+        writer.add_parallel_residual(checkpoint.config.flag("use_parallel_residual", True))
+    if rotary := rotary_of(module):
+        _add_rotary(writer, rotary)
 
 
-def _add_tensors(writer: Any, checkpoint: FolderCheckpoint, kind: str) -> None:
+def _add_tensors(writer: Any, checkpoint: FolderCheckpoint, layout: Gguf, kind: str) -> None:
     import gguf
 
-    config = checkpoint.config
+    # By the package's own names, so that a test of reading such a file checks ours against them.
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == writer.arch)
-    names = gguf.get_tensor_name_map(architecture, config.layers)
-    for parameter, pieces in checkpoint.pieces.items():
-        is_matrix = len(pieces[0].shape) == 2 and parameter != "positions.weight"
-        stored = kind if is_matrix else "F32"
-        whole = dequantize(checkpoint.read(parameter, "numpy", FLOAT_TYPES[stored])).numpy()
-        for piece in pieces:
-            name = names.get_name(checkpoint.family.full_name(piece.name), (".weight", ".bias"))
-            assert name is not None
-            order: Any = np.arange(piece.rows.start, piece.rows.stop)
-            if writer.arch == "llama" and (".attn_q." in name or ".attn_k." in name):
-                order = order.reshape(-1, 2, config.head_width // 2).transpose(0, 2, 1)
-            elif config.qkv_by_head and ".attn_qkv." in name:
-                order = order.reshape(config.heads, 3, -1).transpose(1, 0, 2)
-            data = whole[order.reshape(-1)].view(np.uint8)
-            writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[stored])
+    names = gguf.get_tensor_name_map(architecture, vars(checkpoint.skeleton)["sizes"].layers)
+    for own, (parameter, _) in checkpoint.tensors.items():
+        name = names.get_name(own, (".weight", ".bias"))
+        assert name is not None
+        stored = kind if parameter.ndim == 2 and name != "position_embd.weight" else "F32"
+        rows = dequantized(checkpoint.read(own, "numpy", FLOAT_TYPES[stored])).numpy()
+        if axes := layout.row_order(checkpoint.skeleton, name.split(".")[-2]):
+            ours = rows.reshape(axes[0], axes[2], axes[1], -1)
+            rows = ours.swapaxes(1, 2).reshape(rows.shape)
+        writer.add_tensor(name, rows.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType[stored])
 
 
 def write_floats(model: Name, path: Path, kind: str = "F16") -> Path:
@@ -126,13 +124,16 @@ def write_floats(model: Name, path: Path, kind: str = "F16") -> Path:
     checkpoint = open_checkpoint(model)
     if type(checkpoint) is not FolderCheckpoint:
         raise ValueError(f"{checkpoint.name} is not a Hugging Face folder of floats")
-    model_type = checkpoint.settings.values["model_type"]
-    architecture = next(name for name, known in ARCHITECTURES.items() if known[0] == model_type)
-    writer = gguf.GGUFWriter(path, architecture)
+    layout = checkpoint.family.gguf
+    if layout is None or checkpoint.family.model_type not in BUILT_IN:
+        raise ValueError(
+            f"no GGUF file of the family {checkpoint.family.model_type} can be written"
+        )
+    writer = gguf.GGUFWriter(path, layout.architecture)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
     _add_sizes(writer, checkpoint)
     _add_tokenizer(writer, checkpoint)
-    _add_tensors(writer, checkpoint, kind)
+    _add_tensors(writer, checkpoint, layout, kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

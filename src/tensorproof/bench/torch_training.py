@@ -5,15 +5,15 @@ from typing import Any
 
 from tensorproof.bench.libraries import Torch
 from tensorproof.bench.workloads import Array
-from tensorproof.models.config import Config
+from tensorproof.models.families.family import Sizes
 from tensorproof.models.training.data import Batch
-from tensorproof.models.training.hyperparameters import Recipe
+from tensorproof.models.training.hyperparameters import Hyperparameters
 
 
 def torch_step(
     peer: Torch,
-    config: Config,
-    recipe: Recipe,
+    sizes: Sizes,
+    hyper: Hyperparameters,
     initial: Mapping[str, Array],
     compute: str,
     *,
@@ -21,13 +21,16 @@ def torch_step(
 ) -> Callable[[Batch], float]:
     """A function that learns from a batch and returns its loss. It uses every fused call it can."""
     torch, functional = peer.torch, peer.torch.nn.functional
-    weights = {name: peer.tensor(array).requires_grad_() for name, array in initial.items()}
+    weights = {
+        name.removeprefix("transformer."): peer.tensor(array).requires_grad_()
+        for name, array in initial.items()
+    }
     groups = [
         {"params": [w for w in weights.values() if w.ndim == rank], "weight_decay": decay}
-        for rank, decay in ((2, recipe.decay), (1, 0.0))
+        for rank, decay in ((2, hyper.decay), (1, 0.0))
     ]
-    betas = (recipe.beta1, recipe.beta2)
-    optimizer = torch.optim.AdamW(groups, recipe.rate, betas, recipe.eps, fused=True)
+    betas = (hyper.beta1, hyper.beta2)
+    optimizer = torch.optim.AdamW(groups, hyper.rate, betas, hyper.eps, fused=True)
     scaler = torch.amp.GradScaler(peer.device.type, enabled=compute == "float16")
     precision = torch.autocast(peer.device.type, getattr(torch, compute), compute != "float32")
 
@@ -38,15 +41,15 @@ def torch_step(
         return functional.linear(x, weights[f"{name}.weight"])
 
     def loss_of(ids: Any, targets: Any) -> Any:
-        x = functional.embedding(ids, weights["tokens.weight"]) + weights["positions.weight"]
-        for block in (f"blocks.{i}" for i in range(config.layers)):
-            qkv = linear(norm(x, f"{block}.attention_norm"), f"{block}.qkv")
-            parts = (p.unflatten(2, (config.heads, -1)).transpose(1, 2) for p in qkv.chunk(3, 2))
-            heard = functional.scaled_dot_product_attention(*parts, is_causal=True)
-            x = x + linear(heard.transpose(1, 2).flatten(2), f"{block}.attention_out")
-            wide = linear(norm(x, f"{block}.mlp_norm"), f"{block}.mlp_in")
-            x = x + linear(functional.gelu(wide), f"{block}.mlp_out")
-        logits = linear(norm(x, "final_norm"), "tokens")
+        x = functional.embedding(ids, weights["wte.weight"]) + weights["wpe.weight"]
+        for block in (f"h.{i}" for i in range(sizes.layers)):
+            qkv = linear(norm(x, f"{block}.ln_1"), f"{block}.attn.c_attn")
+            parts = (p.unflatten(2, (sizes.heads, -1)).transpose(1, 2) for p in qkv.chunk(3, 2))
+            attended = functional.scaled_dot_product_attention(*parts, is_causal=True)
+            x = x + linear(attended.transpose(1, 2).flatten(2), f"{block}.attn.c_proj")
+            wide = linear(norm(x, f"{block}.ln_2"), f"{block}.mlp.c_fc")
+            x = x + linear(functional.gelu(wide), f"{block}.mlp.c_proj")
+        logits = linear(norm(x, "ln_f"), "wte")
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
     forward = torch.compile(loss_of) if compiled else loss_of
@@ -55,12 +58,12 @@ def torch_step(
     def step(batch: Batch) -> float:
         nonlocal taken
         for group in optimizer.param_groups:
-            group["lr"] = recipe.rate_after(taken)
+            group["lr"] = hyper.rate_after(taken)
         with precision:
             loss = forward(*(torch.from_numpy(part).to(peer.device) for part in batch))
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
-        torch.nn.utils.clip_grad_norm_(weights.values(), recipe.clip, foreach=True)
+        torch.nn.utils.clip_grad_norm_(weights.values(), hyper.clip, foreach=True)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()

@@ -13,10 +13,11 @@ from tensorproof.bench.runner import FORMAT, first_ceilings, last_ceilings
 from tensorproof.bench.summary import Report
 from tensorproof.bench.timing import Side, time_sides
 from tensorproof.bench.torch_training import torch_step
-from tensorproof.models.config import Config, parameter_shapes
+from tensorproof.models.families import BUILT_IN
+from tensorproof.models.families.family import Sizes
 from tensorproof.models.training.data import Batch
-from tensorproof.models.training.hyperparameters import Recipe
-from tensorproof.models.training.initial import new_gpt
+from tensorproof.models.training.hyperparameters import Hyperparameters
+from tensorproof.models.training.new_model import NewModel
 from tensorproof.models.training.trainer import Trainer
 
 CHECKED_STEPS = 4
@@ -24,17 +25,8 @@ CHECKED_STEPS = 4
 LARGEST_DIFFERENCE = {4: 1e-3, 2: 5e-2}
 
 
-def _plain(vocab_size: int, context: int, width: int, layers: int) -> Config:
-    return Config(
-        vocab_size=vocab_size,
-        context=context,
-        width=width,
-        layers=layers,
-        heads=layers,
-        mlp_width=4 * width,
-        activation="gelu",
-        biases=frozenset(),
-    )
+def _plain(vocab_size: int, context: int, width: int, layers: int) -> Sizes:
+    return Sizes(vocab_size=vocab_size, context=context, width=width, layers=layers, heads=layers)
 
 
 # Each with the rows of its batch.
@@ -44,31 +36,30 @@ SIZES = {
 }
 
 
-def flops_of(config: Config, rows: int) -> int:
+def flops_of(sizes: Sizes, rows: int) -> int:
     """The products of the forward pass, with the causal half of attention, and twice that back."""
-    shapes = parameter_shapes(config).items()
-    weights = sum(s[0] * s[1] for name, s in shapes if len(s) == 2 and name != "positions.weight")
-    return 6 * rows * config.context * (weights + config.layers * config.context * config.width)
+    weights = (sizes.vocab_size + 12 * sizes.layers * sizes.width) * sizes.width
+    return 6 * rows * sizes.context * (weights + sizes.layers * sizes.context * sizes.width)
 
 
 def run_training(
     ours: Ours, peer: Torch | None, compute: tp.DType, *, is_large: bool, compiled: bool
 ) -> Report:
-    name, (config, rows) = list(SIZES.items())[is_large]
+    name, (sizes, rows) = list(SIZES.items())[is_large]
     # With no warm-up, so that the checked losses depend on the updates.
-    recipe = Recipe(batch=rows, warmup=0)
-    trainer = Trainer(new_gpt(config, ours.device, compute=compute), recipe)
+    hyper = Hyperparameters(batch=rows, warmup=0)
+    trainer = Trainer(NewModel(BUILT_IN["gpt2"], sizes).build(ours.device, compute=compute), hyper)
     steps: dict[str, Callable[[Batch], float]] = {"ours": lambda batch: trainer.step([batch]).loss}
     if peer:
         initial = {name: weight.numpy() for name, weight in trainer.parameters().items()}
-        make = partial(torch_step, peer, config, recipe, initial, compute.name)
+        make = partial(torch_step, peer, sizes, hyper, initial, compute.name)
         steps["PyTorch"] = make(compiled=False)
         if compiled:
             steps["torch.compile"] = make(compiled=True)
 
     # Each token gives the next, so there is something to learn.
-    starts = np.random.default_rng(0).integers(config.vocab_size, size=(8, rows, 1))
-    texts = (starts + np.arange(config.context + 1)) % config.vocab_size
+    starts = np.random.default_rng(0).integers(sizes.vocab_size, size=(8, rows, 1))
+    texts = (starts + np.arange(sizes.context + 1)) % sizes.vocab_size
     batches = [Batch(text[:, :-1].copy(), text[:, 1:].copy()) for text in texts]
     losses = {side: list(map(step, batches[:CHECKED_STEPS])) for side, step in steps.items()}
     for side, seen in losses.items():
@@ -86,7 +77,7 @@ def run_training(
         side: asdict(timing) | {"ratio": timing.median / own.median}
         for side, timing in zip(list(steps)[1:], others, strict=True)
     }
-    flops = flops_of(config, rows)
+    flops = flops_of(sizes, rows)
     limit = binding_ceiling(Work(flops, 0, 0), ceilings, compute.name)
     row = {
         "phase": f"a step of {name}",

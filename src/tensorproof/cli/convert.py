@@ -27,8 +27,8 @@ def convert(
     from rich import filesize
     from rich.progress import Progress
 
-    from tensorproof.models.loading import float_dtype, open_checkpoint
-    from tensorproof.models.quantization.conversion import write_folder
+    from tensorproof import models
+    from tensorproof.models.loading import float_dtype
     from tensorproof.nn.quantizer import BITS
 
     # Before a download, which can take minutes.
@@ -39,11 +39,10 @@ def convert(
     out = vacant_folder(out)
     device = choose_device(device)
 
-    checkpoint = open_checkpoint(model)
     with Progress(console=err, transient=True, disable=not err.is_terminal) as shown:
         task = shown.add_task("Converting", total=None)
-        write_folder(
-            checkpoint,
+        models.convert(
+            model,
             out,
             bits=bits,
             dtype=floats,

@@ -11,7 +11,7 @@ from tensorproof.cli.model_options import ModelArgument, usage_errors
 from tensorproof.cli.training_run import (
     CHAT_SUFFIXES,
     ResumeOption,
-    choose_recipe,
+    choose_hyperparameters,
     choose_settings,
     device_of_rank,
     follow,
@@ -78,14 +78,14 @@ def _prepare(model: str, file: Path, out: Path, options: dict[str, Any], ranks: 
     from tensorproof.models.training.examples import kept_in
     from tensorproof.models.training.hyperparameters import require_within
     from tensorproof.models.training.loop import Run
-    from tensorproof.models.training.new_adapter import RECIPE, NewAdapter
+    from tensorproof.models.training.new_adapter import ADAPTER_DEFAULTS, NewAdapter
     from tensorproof.models.training.pretrained_corpus import read_corpus
     from tensorproof.models.training.reading import require_enough
     from tensorproof.models.training.trainer import Trainer
 
     store = open_store(out, options["resume"])
     settings = _settings(file, options, store)
-    recipe = choose_recipe(RECIPE, options, store, ranks.count)
+    hyper = choose_hyperparameters(ADAPTER_DEFAULTS, options, store, ranks.count)
     device = device_of_rank(options["device"], ranks)
     if not file.exists():  # before a download, which can take minutes
         raise FileNotFoundError(f"the file {file} does not exist")
@@ -94,27 +94,27 @@ def _prepare(model: str, file: Path, out: Path, options: dict[str, Any], ranks: 
     settings["targets"] = _targets(base, options["targets"], store)
     with usage_errors():
         if settings["context"] is not None:
-            require_within("context", settings["context"], 1, base.config.context)
+            require_within("context", settings["context"], 1, base.context)
         adapter = NewAdapter(base, settings["rank"], settings["alpha"], settings["targets"])
     kept = kept_in(settings, store.saved is not None)
     form, context, held_out = (settings[name] for name in ("format", "context", "held_out"))
     corpus, template = read_corpus(base, file, form, context, held_out, kept)
     settings["context"] = corpus.training.context
-    require_enough(corpus, recipe, file)
+    require_enough(corpus, hyper, file)
     compute = float_dtype("--compute", settings["compute"])
-    gpt = base.load(device, compute if compute is float64 else None, compute)
-    settings["base"] = confirmed_base(base.name, gpt, corpus, store)
+    loaded = base.load(device, compute if compute is float64 else None, compute)
+    settings |= confirmed_base(base.name, loaded, corpus, store)
 
-    factors = adapter.initial(recipe.seed, device)
+    adapter.attach(loaded, hyper.seed)
     if ranks.is_first:
-        count = sum(factor.size for factor in factors.values())
+        count = loaded.module.num_parameters(only_trainable=True)
         rows = f"{len(corpus.training):,} rows to train on and {len(corpus.held_out):,} held out"
         err.print(f"Adapter: {count:,} parameters, on {device}.", soft_wrap=True)
         err.print(f"Read as {settings['format']}: {rows}.", soft_wrap=True)
         for note in corpus.notes:
             err.print(note, soft_wrap=True)
-    trainer = Trainer(gpt, recipe, factors, adapter.assemble, ranks=ranks)
-    return Run(trainer, corpus, store, settings, partial(adapter.export, template))
+    trainer = Trainer(loaded, hyper, ranks=ranks)
+    return Run(trainer, corpus, store, settings, partial(adapter.export, loaded, template))
 
 
 def finetune(

@@ -57,7 +57,7 @@ def _continue_each(
 
     start = time.perf_counter()
     try:
-        for i, outcome in model._continuations(prompts, Request.of(options)):
+        for i, outcome in model._generator.continuations(prompts, Request.of(options)):
             outcomes[i] = outcome
             if isinstance(outcome, ValueError):
                 err.print(f"tensorproof: --batch, line {numbers[i]}: {outcome}", soft_wrap=True)

@@ -10,25 +10,25 @@ from tensorproof.cli.model_options import ModelArgument, usage_errors
 from tensorproof.cli.outputs import vacant_folder
 
 if TYPE_CHECKING:
-    from tensorproof.models.lora.merging import Survival
+    from tensorproof.models.lora.merging import MergeReport
 
 
-def _names(survival: "Survival") -> str:
-    return " and ".join(sorted(dtype.name for dtype in survival.dtypes))
+def _names(report: "MergeReport") -> str:
+    return " and ".join(sorted(dtype.name for dtype in report.dtypes))
 
 
-def _choice(survival: "Survival") -> str:
+def _choice(report: "MergeReport") -> str:
     line = (
-        f"Stored in {_names(survival)}, which holds the update with an error of "
-        f"{survival.error:.1%} of its size."
+        f"Stored in {_names(report)}, which holds the update with an error of "
+        f"{report.error:.1%} of its size."
     )
-    return f"{line} The base's own dtype would not." if survival.is_widened else line
+    return f"{line} The base's own dtype would not." if report.is_widened else line
 
 
-def _warning(survival: "Survival") -> str:
+def _warning(report: "MergeReport") -> str:
     return (
-        f"Warning: rounding to {_names(survival)} kept {survival.kept:.0%} of the adapter's "
-        f"update, with an error of {survival.error:.0%} of its size. To keep it whole, "
+        f"Warning: rounding to {_names(report)} kept {report.kept:.0%} of the adapter's "
+        f"update, with an error of {report.error:.0%} of its size. To keep it whole, "
         "leave out --dtype, or run the base with --adapter."
     )
 
@@ -48,13 +48,15 @@ def merge(
     device: DeviceOption = "auto",
 ) -> None:
     """Add a LoRA adapter to its base's weights, in a dtype that holds the update."""
+    from tensorproof import models
     from tensorproof.models.loading import float_dtype
-    from tensorproof.models.lora import merging
 
     with usage_errors():
         chosen = float_dtype("--dtype", dtype)
-    survival = merging.merge(model, adapter, vacant_folder(out), chosen, choose_device(device))
+    report = models.merge(
+        model, adapter, vacant_folder(out), dtype=chosen, device=choose_device(device)
+    )
     if chosen is None:
-        err.print(_choice(survival), soft_wrap=True)
-    elif not survival.is_whole:
-        err.print(_warning(survival), soft_wrap=True)
+        err.print(_choice(report), soft_wrap=True)
+    elif not report.is_whole:
+        err.print(_warning(report), soft_wrap=True)

@@ -53,7 +53,8 @@ def usage_errors() -> Iterator[None]:
 def load_model(
     model: str, device: str, dtype: str | None, compute: str | None, adapter: str | None
 ) -> "Model":
-    from tensorproof.models.loading import compute_dtype, float_dtype, load
+    from tensorproof.models import load
+    from tensorproof.models.loading import compute_dtype, float_dtype
 
     with usage_errors():
         dtypes = float_dtype("dtype", dtype), compute_dtype(compute)

@@ -28,7 +28,7 @@ from tensorproof.kernels.devices import why_unusable
 from tensorproof.kernels.dtypes import DType, as_dtype, largest_finite
 
 if TYPE_CHECKING:
-    from tensorproof.models.tracing.comparison import Row, Trace
+    from tensorproof.models.tracing.comparison import Trace, TraceRow
 
 
 def _number(value: float) -> str:
@@ -50,9 +50,9 @@ def _table(found: "Trace") -> Table:
     return table
 
 
-def _spoken(row: "Row") -> str:
+def _spoken(row: "TraceRow") -> str:
     """block 5 attention scores is the attention scores of block 5."""
-    if not row.place.startswith("block"):
+    if not row.place.startswith("block "):
         return f"the {row.place}"
     _, number, part = row.place.split(" ", 2)
     return f"the {part} of block {number}"
@@ -129,7 +129,7 @@ def trace(
     json: JsonOption = None,
 ) -> None:
     """Show each layer's largest value and its error, and the first to overflow or diverge."""
-    from tensorproof.models.tracing import comparison as tracing
+    from tensorproof.models.tracing import comparison
 
     with usage_errors():
         imitated = None if imitate is None else as_dtype(imitate)
@@ -142,18 +142,16 @@ def trace(
         raise UsageError("give the text to trace with --prompt or --prompt-file")
 
     subject = load_model(model, device, dtype or imitate, compute, adapter)
-    if not (ids := subject.encode(text)):
-        raise ValueError("the prompt gives no tokens")
-    subject._check_fits("the prompt", len(ids))
+    ids = subject._traced_ids(text)
     if against != "float64":
-        reference = load_model(model, against, dtype, compute, adapter)._gpt
+        reference = load_model(model, against, dtype, compute, adapter)._model
     else:
         # On the host and from the weights as stored, so that it shares no fault with the subject.
         host = "numpy" if why_unusable("cpu") else "cpu"
         is_same = subject.device == host and not (dtype or imitate)
         plain = subject if is_same else load_model(model, host, None, None, adapter)
-        reference = tracing.in_float64(plain._gpt)
-    found = tracing.trace(subject._gpt, reference, ids, imitated)
+        reference = plain._model.in_float64()
+    found = comparison.trace(subject._model, reference, ids, imitated)
 
     out.print(_table(found))
     out.print()

@@ -1,6 +1,5 @@
 """`tensorproof train`: a new GPT from a text or from conversations."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -14,7 +13,7 @@ from tensorproof.cli.model_options import usage_errors
 from tensorproof.cli.training_run import (
     CHAT_SUFFIXES,
     ResumeOption,
-    choose_recipe,
+    choose_hyperparameters,
     choose_settings,
     device_of_rank,
     follow,
@@ -24,7 +23,7 @@ from tensorproof.cli.training_run import (
 )
 
 if TYPE_CHECKING:
-    from tensorproof.models.gpt import GPT
+    from tensorproof.models.language_model import LanguageModel
     from tensorproof.models.training.data import Corpus
     from tensorproof.models.training.loop import Run
     from tensorproof.models.training.ranks import Ranks
@@ -50,25 +49,31 @@ def _default_settings(file: Path, family: str | None, form: str | None) -> dict[
 
 
 def _introduction(
-    family: str, form: str, gpt: "GPT", corpus: "Corpus", ranks: int
+    family: str, form: str, model: "LanguageModel", corpus: "Corpus", ranks: int
 ) -> Iterator[str]:
-    from tensorproof.models.config import parameter_shapes
 
-    count = sum(map(math.prod, parameter_shapes(gpt.config).values()))
-    place = gpt.device + (f", in {ranks} ranks" if ranks > 1 else "")
+    count = model.module.num_parameters()
+    place = model.device + (f", in {ranks} ranks" if ranks > 1 else "")
     yield f"Model: {family}, {count:,} parameters, on {place}."
     training, held_out = (int(part.lengths.sum()) for part in (corpus.training, corpus.held_out))
     tokens = f"{training:,} tokens to train on and {held_out:,} held out"
-    yield f"Read as {form}: {tokens}, of {gpt.config.vocab_size:,} kinds."
+    yield f"Read as {form}: {tokens}, of {model.vocab_size:,} kinds."
     yield from corpus.notes
 
 
 def _prepare(file: Path, out: Path, options: dict[str, Any], ranks: "Ranks") -> "Run":
+    from tensorproof.models.families.family import Sizes
+    from tensorproof.models.families.microgpt import MICROGPT
     from tensorproof.models.loading import float_dtype
     from tensorproof.models.training.examples import kept_in
-    from tensorproof.models.training.hyperparameters import Recipe, require_within
+    from tensorproof.models.training.hyperparameters import Hyperparameters, require_within
     from tensorproof.models.training.loop import Run
-    from tensorproof.models.training.new_model import MICROGPT, MICROGPT_RECIPE, Design
+    from tensorproof.models.training.new_model import (
+        MICROGPT_DEFAULTS,
+        NewModel,
+        check_sizes,
+        family_named,
+    )
     from tensorproof.models.training.new_tokenizer import FORMATS, read_corpus
     from tensorproof.models.training.reading import require_enough
     from tensorproof.models.training.trainer import Trainer
@@ -84,33 +89,34 @@ def _prepare(file: Path, out: Path, options: dict[str, Any], ranks: "Ranks") -> 
     with usage_errors():
         compute = float_dtype("--compute", options["compute"] or settings.get("compute", "float32"))
         assert compute is not None
-        shape = {k: settings[k] for k in defaults if k not in ("format", "held_out")}
+        shape = {k: settings[k] for k in defaults if k not in ("format", "held_out", "family")}
         if context is None:  # until the file is read, so that the other options are checked first
             shape["context"] = 1
-        design = Design(**shape)
+        family, sizes = family_named(settings["family"]), Sizes(vocab_size=1, **shape)
+        check_sizes(family, sizes)
         require_within("the share held out", held_out, 0.0, 0.9)
     settings |= {"tokenizer": tokenizer, "compute": compute.name}
-    is_microgpt = design.family == MICROGPT
+    is_microgpt = family is MICROGPT
     if form not in FORMATS:
         raise UsageError(f"--format is one of {', '.join(FORMATS)}, not {form!r}")
     if is_microgpt and form == "text":
         raise UsageError("microgpt learns from documents, so its --format is lines or chat")
-    recipe = choose_recipe(
-        MICROGPT_RECIPE if is_microgpt else Recipe(), options, store, ranks.count
+    hyper = choose_hyperparameters(
+        MICROGPT_DEFAULTS if is_microgpt else Hyperparameters(), options, store, ranks.count
     )
     device = device_of_rank(options["device"], ranks)
 
     kept = kept_in(settings, store.saved is not None)
     corpus, vocabulary = read_corpus(file, form, context, held_out, tokenizer, is_microgpt, kept)
     settings["context"] = corpus.training.context
-    design = replace(design, context=corpus.training.context)
-    require_enough(corpus, recipe, file)
-    gpt = design.new_gpt(vocabulary, device, recipe.seed, compute)
+    require_enough(corpus, hyper, file)
+    new = NewModel(family, replace(sizes, vocab_size=vocabulary.size, context=settings["context"]))
+    model = new.build(device, hyper.seed, compute)
     if ranks.is_first:
-        for line in _introduction(design.family, form, gpt, corpus, ranks.count):
+        for line in _introduction(family.model_type, form, model, corpus, ranks.count):
             err.print(line, soft_wrap=True)
-    trainer = Trainer(gpt, recipe, ranks=ranks)
-    return Run(trainer, corpus, store, settings, partial(design.write, vocabulary))
+    trainer = Trainer(model, hyper, ranks=ranks)
+    return Run(trainer, corpus, store, settings, partial(new.write, model, vocabulary))
 
 
 def train(

@@ -18,7 +18,7 @@ from tensorproof.files import replacing
 from tensorproof.kernels.devices import why_unusable
 
 if TYPE_CHECKING:
-    from tensorproof.models.training.hyperparameters import Recipe
+    from tensorproof.models.training.hyperparameters import Hyperparameters
     from tensorproof.models.training.loop import Run
     from tensorproof.models.training.ranks import Ranks
     from tensorproof.models.training.store import Record, Store
@@ -77,10 +77,10 @@ def device_of_rank(name: str, ranks: "Ranks") -> str:
     return choose_device(f"cuda:{place % gpus}")
 
 
-def choose_recipe(
-    defaults: "Recipe", options: Mapping[str, Any], store: "Store", ranks: int = 1
-) -> "Recipe":
-    """The resumed run's recipe or else `defaults`, changed by the options that are not None.
+def choose_hyperparameters(
+    defaults: "Hyperparameters", options: Mapping[str, Any], store: "Store", ranks: int = 1
+) -> "Hyperparameters":
+    """The resumed run's or else `defaults`, changed by the options that are not None.
 
     `accumulate` is given for each rank. A resumed run keeps its total, on any number of ranks.
     """
@@ -88,7 +88,7 @@ def choose_recipe(
     if "accumulate" in given or not store.saved:
         given["accumulate"] = given.get("accumulate", defaults.accumulate) * ranks
     try:
-        return replace(store.saved.recipe if store.saved else defaults, **given)
+        return replace(store.saved.hyper if store.saved else defaults, **given)
     except ValueError as error:
         raise UsageError(str(error)) from error
 
@@ -96,7 +96,7 @@ def choose_recipe(
 def choose_settings(
     defaults: Mapping[str, Any], options: Mapping[str, Any], store: "Store"
 ) -> dict[str, Any]:
-    """As `choose_recipe`, for the options that shape the model and so cannot change on the way."""
+    """Likewise for the options that shape the model, and so cannot change on the way."""
     given = {name: options[name] for name in defaults if options.get(name) is not None}
     if store.saved is None:
         return {**defaults, **given}
@@ -148,7 +148,7 @@ def _line(record: "Record") -> str:
 def _show(run: "Run") -> None:
     from rich.progress import MofNCompleteColumn, Progress, TimeRemainingColumn
 
-    recipe, speaks = run.trainer.recipe, run.trainer.ranks.is_first
+    hyper, speaks = run.trainer.hyper, run.trainer.ranks.is_first
     text, bar, *_ = Progress.get_default_columns()
     columns = (text, bar, MofNCompleteColumn(), TimeRemainingColumn())
     is_hidden = not (speaks and err.is_terminal)
@@ -156,12 +156,12 @@ def _show(run: "Run") -> None:
         *columns, console=err, transient=True, disable=is_hidden, refresh_per_second=4
     ) as progress:
         first = run.store.saved.step if run.store.saved else 0
-        task = progress.add_task("Training", total=recipe.steps, completed=first)
+        task = progress.add_task("Training", total=hyper.steps, completed=first)
         for record in run.records():
             if "loss" in record:
                 description = f"Loss {record['loss']:.3f}"
                 progress.update(task, completed=record["step"], description=description)
-            is_due = record["step"] % recipe.evaluate_every == 0 or record["step"] == recipe.steps
+            is_due = record["step"] % hyper.evaluate_every == 0 or record["step"] == hyper.steps
             if speaks and is_due and _line(record):
                 err.print(f"Step {record['step']}: {_line(record)}", soft_wrap=True)
 
@@ -185,15 +185,15 @@ def _draw(store: "Store") -> None:
 def follow(run: "Run", json: Path | None = None) -> None:
     """Train to the end, or to Ctrl-C, and say what came of it."""
     trainer, store, speaks = run.trainer, run.store, run.trainer.ranks.is_first
-    if speaks and store.saved and store.saved.step <= trainer.recipe.steps:
-        err.print(f"Resuming after step {store.saved.step} of {trainer.recipe.steps}.")
+    if speaks and store.saved and store.saved.step <= trainer.hyper.steps:
+        err.print(f"Resuming after step {store.saved.step} of {trainer.hyper.steps}.")
     elif speaks and store.resume and not store.saved:
         err.print(f"{store.path} has no checkpoint yet, so the run begins anew.", soft_wrap=True)
     began = time.perf_counter()
     with _stopping_gently(run) as heard:
         _show(run)
     seconds = time.perf_counter() - began
-    if trainer.steps_taken < trainer.recipe.steps:
+    if trainer.steps_taken < trainer.hyper.steps:
         if speaks:
             err.print(f"Stopped and saved after step {trainer.steps_taken}; go on with --resume.")
         raise typer.Exit(128 + (heard[0] if heard else signal.SIGINT))

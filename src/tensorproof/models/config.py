@@ -1,96 +1,144 @@
-"""The shape of a GPT, in terms that no checkpoint format owns."""
+"""Checked access to the values of a config.json."""
 
-from dataclasses import dataclass
-from typing import Literal
+import json
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
 
-Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
-Biased = Literal["norm", "qkv", "attention_out", "mlp"]
-Shape = tuple[int, ...]
+T = TypeVar("T")
 
-EVERY_BIAS: frozenset[Biased] = frozenset(("norm", "qkv", "attention_out", "mlp"))
+MOST_LAYERS = 10_000
 
-
-@dataclass(frozen=True)
-class Rotary:
-    """Rotary positions. Pair `i` of a head turns by `frequencies[i]` radians a token."""
-
-    frequencies: tuple[float, ...]
-    magnitude: float = 1.0  # by which the turned features of queries and keys are multiplied
-
-    @classmethod
-    def geometric(cls, features: int, base: float) -> "Rotary":
-        return cls(tuple(base ** (-i / features) for i in range(0, features, 2)))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Config:
-    """Sizes and options. A family of checkpoints fills these in; the defaults are GPT-2's."""
-
-    vocab_size: int
-    context: int
-    width: int
-    layers: int
-    heads: int
-    mlp_width: int
-    key_heads: int = 0  # 0: as many as `heads`
-    head_width: int = 0  # 0: the heads share `width`
-    activation: Activation = "gelu_tanh"
-    gated: bool = False
-    norm: Literal["layer", "rms"] = "layer"
-    norm_eps: float = 1e-5
-    norm_gains: bool = True
-    biases: frozenset[Biased] = EVERY_BIAS
-    rotary: Rotary | None = None  # None: learned positions
-    qkv_by_head: bool = False  # the rows of qkv are q, k and v of the first head, and so on
-    qk_norms: bool = False
-    parallel_residual: bool = False
-    embedding_norm: bool = False
-    final_norm: bool = True
-    tied_head: bool = True
-    scale_by_head_width: bool = True
-    scale_by_depth: bool = False
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "key_heads", self.key_heads or self.heads)
-        object.__setattr__(self, "head_width", self.head_width or self.width // self.heads)
-
-    @property
-    def qkv_rows(self) -> tuple[int, int, int]:
-        keys = self.key_heads * self.head_width
-        return self.heads * self.head_width, keys, keys
+# In an unknown key, these words speak of the computation, and those of where a model came from.
+_OF_COMPUTATION = re.compile(
+    r"act(ivation)?|alibi|alpha|att(entio)?n|bias(es)?|cap|causal|clamp|clip|dim|dora|embed\w*|"
+    r"eps(ilon)?|experts?|factor|ffn|fn|gate\w*|\w*glu|\w*[erx]lu|heads?|hidden|impl\w*|"
+    r"layers?|logits?|lora|mask|mlp|moe|modules?|multiplier|\w*norm\w*|parallel|"
+    r"pos(ition\w*)?|q?kv?|quant\w*|rank|residual|\w*rope|rotary|scal\w+|soft\w*(cap\w*|max)|"
+    r"sparse|tied?|type|use|variant|weights?|window|arch\w*|mode|style|pattern"
+)
+_OF_PROVENANCE = re.compile(
+    r"authors?|citation|comments?|commit|created?|creators?|data(sets?)?|date|description|"
+    r"developers?|epochs?|eval\w*|finetun\w+|info|languages?|license|loss|metadata|modified|"
+    r"notes?|published|released?|seed|tags?|time(stamp)?|train\w*|updated|year"
+)
 
 
-def parameter_shapes(config: Config) -> dict[str, Shape]:
-    """Every parameter's name and shape.
+def is_note(key: str, value: object) -> bool:
+    """Whether an unknown key only describes a model: it is text, or is named as a record is.
 
-    Linear weights are [out, in]. `qkv` holds q, k and v, and a gated `mlp_in` the gate and then
-    the value, so that each is one product.
+    An unknown switch or number may be another program's option, whatever it is called.
     """
-    width, mlp_width = config.width, config.mlp_width
-    shapes: dict[str, Shape] = {"tokens.weight": (config.vocab_size, width)}
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", key).lower())
+    if any(map(_OF_COMPUTATION.fullmatch, words)):
+        return False
+    if any(map(_OF_PROVENANCE.fullmatch, words)):
+        return True
+    texts = value if isinstance(value, list) else [value]
+    return all(type(text) is str and not _OF_COMPUTATION.fullmatch(text.lower()) for text in texts)
 
-    def add(name: str, kind: Biased, *shape: int) -> None:
-        if kind != "norm" or config.norm_gains:
-            shapes[f"{name}.weight"] = shape
-        if kind in config.biases:
-            shapes[f"{name}.bias"] = shape[:1]
 
-    if config.rotary is None:
-        shapes["positions.weight"] = (config.context, width)
-    if config.embedding_norm:
-        add("embedding_norm", "norm", width)
-    for block in (f"blocks.{i}" for i in range(config.layers)):
-        add(f"{block}.attention_norm", "norm", width)
-        add(f"{block}.qkv", "qkv", sum(config.qkv_rows), width)
-        if config.qk_norms:
-            add(f"{block}.q_norm", "norm", config.head_width)
-            add(f"{block}.k_norm", "norm", config.head_width)
-        add(f"{block}.attention_out", "attention_out", width, config.qkv_rows[0])
-        add(f"{block}.mlp_norm", "norm", width)
-        add(f"{block}.mlp_in", "mlp", mlp_width * (1 + config.gated), width)
-        add(f"{block}.mlp_out", "mlp", width, mlp_width)
-    if config.final_norm:
-        add("final_norm", "norm", width)
-    if not config.tied_head:
-        shapes["head.weight"] = (config.vocab_size, width)
-    return shapes
+class Config:
+    """Each reader returns a usable value, or raises an error that names the file and the key.
+
+    A reader without a default needs its key.
+    """
+
+    def __init__(self, path: Path, values: Mapping[str, Any], within: str = "") -> None:
+        self.path = path
+        self.values = values
+        self._within = within
+        self._heeded: set[str] = set()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._heeded.add(key)
+        return self.values.get(key, default)
+
+    def section(self, key: str) -> "Config":
+        """The object under `key`, which is empty if that is missing or null."""
+        values = self.get(key) or {}
+        if not isinstance(values, dict):
+            raise self.invalid(key, "an object")
+        return Config(self.path, values, f"{self._within}{key}.")
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        filled = Config(self.path, {**defaults, **self.values}, self._within)
+        filled._heeded = self._heeded
+        return filled
+
+    def invalid(self, key: str, needed: str) -> ValueError:
+        found = json.dumps(self.values[key]) if key in self.values else "missing"
+        return ValueError(f"{self.path}: {self._within}{key} must be {needed}, but is {found}")
+
+    def size(self, key: str, default: int | None = None, *, at_most: int = 2**31) -> int:
+        value = self.get(key)
+        if value is None and default is not None:
+            return default
+        if type(value) is not int or not 0 < value <= at_most:
+            raise self.invalid(key, f"an integer from 1 to {at_most}")
+        return value
+
+    def divisor(self, key: str, default: int, what: str, whole: int) -> int:
+        value = self.size(key, default)
+        if whole % value:
+            raise self.invalid(key, f"a divisor of {what} {whole}")
+        return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value: Any = self.get(key)
+        value = default if value is None else value
+        if type(value) not in (int, float) or not 1e-30 <= value <= 1e30:
+            raise self.invalid(key, "a positive number")
+        return float(value)
+
+    def number(self, key: str, default: float) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 <= value <= sys.float_info.max:
+            raise self.invalid(key, "a finite number, zero or more")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, bool):
+            raise self.invalid(key, "true or false")
+        return value
+
+    def choice(self, key: str, options: Mapping[str, T], default: str | None = None) -> T:
+        value = self.get(key, default)
+        if not isinstance(value, str) or value not in options:
+            raise self.invalid(key, f"one that is supported ({', '.join(options)})")
+        return options[value]
+
+    def token_ids(self, key: str, default: tuple[int, ...]) -> tuple[int, ...]:
+        """One id, a list of them, or null for none."""
+        value = self.get(key, list(default))
+        ids = [] if value is None else value if isinstance(value, list) else [value]
+        if any(type(token) is not int for token in ids):
+            raise self.invalid(key, "a token id or a list of them")
+        return tuple(ids)
+
+    def refuse(self, *keys: str) -> None:
+        """Raise if one of these options is on: ignoring it would run another model."""
+        for key in keys:
+            if self.get(key):
+                raise ValueError(f"{self.path}: {self._within}{key} is not supported")
+
+    def unheeded(self, *without_effect: str) -> list[str]:
+        """The options that are on, that no reader asked for and no pattern matches."""
+        idle = re.compile("|".join(without_effect))
+        return [
+            self._within + key
+            for key, value in self.values.items()
+            if value
+            and key not in self._heeded
+            and not (idle.fullmatch(key) or is_note(key, value))
+        ]
+
+    def refuse_unheeded(self, *without_effect: str) -> None:
+        if unknown := self.unheeded(*without_effect):
+            raise ValueError(
+                f"{self.path}: not supported, and so not run: {', '.join(unknown)}; "
+                "remove any that does not change what the model computes"
+            )

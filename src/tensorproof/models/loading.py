@@ -1,9 +1,12 @@
 """From a name to a model, whatever the format of its files."""
 
-from typing import Any
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorproof import kernels as tp
-from tensorproof.kernels.devices import resolve_device
+from tensorproof.files import require_vacant
 from tensorproof.kernels.dtypes import as_dtype
 from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.folder import FolderCheckpoint
@@ -17,11 +20,24 @@ from tensorproof.models.formats.source import (
     find_gguf,
     is_gguf,
     open_source,
+    read_config,
     with_revision,
 )
-from tensorproof.models.formats.tokenizer_files import TOKENIZER_SETTINGS_FILE
-from tensorproof.models.model import Model
-from tensorproof.models.settings import Settings
+from tensorproof.models.formats.tokenizer_files import (
+    TOKENIZER_SETTINGS_FILE,
+    chat_template_of,
+    open_tokenizer_source,
+    read_tokenizer,
+    texts_of_ids,
+)
+from tensorproof.models.formats.tokenizer_settings import TokenizerSettings
+from tensorproof.models.language_model import LanguageModel
+from tensorproof.models.text.chat_template import ChatTemplate
+from tensorproof.models.text.encoding import TOKENIZER_FILE
+from tensorproof.nn.quantizer import BITS
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 MICROGPT_FILE = "meta.json"
 ADAPTER_FILE = "adapter_config.json"
@@ -42,10 +58,23 @@ def compute_dtype(value: Any) -> tp.DType | None:
     return dtype
 
 
+def conversion_options(out: Name, bits: int | None, dtype: Any) -> tuple[Path, tp.DType | None]:
+    """Checked before a download, which can take minutes."""
+    if bits is not None and (type(bits) is not int or bits not in BITS):
+        raise ValueError(f"bits is 4 or 8, not {bits!r}; for 16 bits give a dtype")
+    floats, path = float_dtype("dtype", dtype), Path(out).expanduser()
+    if path.suffix.lower() == ".gguf":
+        raise ValueError(f"{path} would be a folder and no GGUF file; choose another name")
+    require_vacant(path)
+    return path, floats
+
+
 def open_checkpoint(
-    name_or_folder: Name, adapter: Name | None = None, revision: str | None = None
+    name_or_folder: Name | Checkpoint, adapter: Name | None = None, revision: str | None = None
 ) -> Checkpoint:
     """With `adapter` applied, or the one that its own folder holds."""
+    if isinstance(name_or_folder, Checkpoint):
+        return name_or_folder if adapter is None else _adapted(name_or_folder, adapter)
     checkpoint = _open(with_revision(name_or_folder, revision), adapter)
     for source in checkpoint.sources:
         # A load can do with a guess, but one in a folder that a command writes would last.
@@ -71,18 +100,21 @@ def _open(name: Name, adapter: Name | None) -> Checkpoint:
                 "name its base as the model, and give this with --adapter or adapter="
             )
         base = _open_folder(source)
-    if own is None and adapter is None:
-        return base
-    from tensorproof.models.lora.adapter import open_adapter
+    if own is None:
+        return base if adapter is None else _adapted(base, adapter)
     from tensorproof.models.lora.checkpoint import AdaptedCheckpoint
 
-    if own is None:
-        assert adapter is not None
-        return AdaptedCheckpoint(base, open_adapter(adapter))
     adapted = AdaptedCheckpoint(base, own)
     if adapter is not None and not are_same(name, adapter):
         adapted.require_bare()
     return adapted
+
+
+def _adapted(base: Checkpoint, adapter: Name) -> Checkpoint:
+    from tensorproof.models.lora.adapter import open_adapter
+    from tensorproof.models.lora.checkpoint import AdaptedCheckpoint
+
+    return AdaptedCheckpoint(base, open_adapter(adapter))
 
 
 def _open_folder(source: Source) -> Checkpoint:
@@ -96,38 +128,70 @@ def _open_folder(source: Source) -> Checkpoint:
         from tensorproof.models.formats.microgpt import MicrogptCheckpoint
 
         return MicrogptCheckpoint(source)
-    settings = Settings(config_path)
-    quantization = settings.section("quantization_config")
+    config = read_config(config_path)
+    quantization = config.section("quantization_config")
     if quantization.values.get("quant_method") == "tensorproof":
         from tensorproof.models.formats.quantized_folder import QuantizedCheckpoint
 
-        return QuantizedCheckpoint(source, settings)
+        return QuantizedCheckpoint(source, config)
     if method := quantization.values.get("quant_method"):
         raise ValueError(f"{config_path}: the quantization method {method!r} is not supported")
-    settings.refuse("quantization_config", "quantization")
-    return FolderCheckpoint(source, settings)
+    config.refuse("quantization_config", "quantization")
+    return FolderCheckpoint(source, config)
 
 
-def load(
-    name_or_folder: Name,
-    device: str | None = None,
-    dtype: Any = None,
-    compute: Any = None,
-    adapter: Name | None = None,
-    revision: str | None = None,
-) -> Model:
-    """Load a checkpoint from a folder or a GGUF file, or by its name on the Hugging Face Hub.
-
-    `dtype` converts the weight matrices, which otherwise stay as stored. `compute` is the dtype of
-    what enters the linear layers. Everything else is float32, or float64 if `dtype` is. `adapter`
-    is a LoRA adapter in PEFT's format. `revision` is a branch, a tag or a commit on the Hub, which
-    any name there can also give as NAME@REVISION.
-    """
-    device = resolve_device(device)
-    dtype, compute = float_dtype("dtype", dtype), compute_dtype(compute)
-    checkpoint = _open(with_revision(name_or_folder, revision), adapter)
+def load_checkpoint(
+    name: Name,
+    revision: str | None,
+    adapter: Name | None,
+    device: str,
+    dtype: tp.DType | None,
+    compute: tp.DType | None,
+) -> tuple[Checkpoint, LanguageModel, "Tokenizer | None"]:
+    checkpoint = _open(with_revision(name, revision), adapter)
     tokenizer = checkpoint.tokenizer()
     checkpoint.settle()
-    gpt = checkpoint.load(device, dtype, compute)
+    model = checkpoint.load(device, dtype, compute)
     checkpoint.close()
-    return Model(checkpoint, gpt, tokenizer)
+    return checkpoint, model, tokenizer
+
+
+class OpenTokenizer(NamedTuple):
+    tokenizer: "Tokenizer | None"
+    named: Mapping[str, str] = {}  # its special tokens, such as bos_token
+    template: ChatTemplate | None = None
+
+    def _ids(self, role: str) -> tuple[int, ...]:
+        text = self.named.get(role)
+        token = self.tokenizer.token_to_id(text) if self.tokenizer and text else None
+        return () if token is None else (token,)
+
+    @property
+    def bos(self) -> tuple[int, ...]:
+        return self._ids("bos_token")
+
+    @property
+    def eos(self) -> tuple[int, ...]:
+        return self._ids("eos_token")
+
+    def special_tokens(self, bos: tuple[int, ...], eos: tuple[int, ...]) -> dict[str, str]:
+        return {**self.named, **texts_of_ids(self.tokenizer, bos, eos)}
+
+
+def open_tokenizer(tokenizer: "Tokenizer | Name | None") -> OpenTokenizer:
+    """One that is given as it is, or by the name of its file or of a model that has it."""
+    if not isinstance(tokenizer, str | os.PathLike):
+        if tokenizer is not None and not hasattr(tokenizer, "token_to_id"):
+            has_one = hasattr(tokenizer, "backend_tokenizer")
+            kind = type(tokenizer).__name__
+            raise TypeError(
+                f"tokenizer must be a tokenizers.Tokenizer or a name, not a {kind}"
+                + "; give its .backend_tokenizer" * has_one
+            )
+        return OpenTokenizer(tokenizer)
+    source = open_tokenizer_source(tokenizer)
+    if (found := read_tokenizer(source)) is None:
+        raise FileNotFoundError(f"found no {TOKENIZER_FILE} in {source.name}")
+    return OpenTokenizer(
+        found, TokenizerSettings(source).special_tokens(found), chat_template_of(source)
+    )

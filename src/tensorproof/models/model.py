@@ -1,93 +1,202 @@
-"""The public face of a loaded checkpoint."""
+"""The public face of a model."""
 
-import math
+import json
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, cast, overload
 
 from tensorproof import kernels as tp
-from tensorproof.models.config import parameter_shapes
+from tensorproof import nn
+from tensorproof.kernels.devices import resolve_device, why_unusable
+from tensorproof.kernels.dtypes import DTypeLike, as_dtype
+from tensorproof.kernels.interchange import nested_array
+from tensorproof.models.config import Config
+from tensorproof.models.families import find_family
 from tensorproof.models.formats.checkpoint import Checkpoint
+from tensorproof.models.formats.memory import MemoryCheckpoint
+from tensorproof.models.formats.source import CONFIG_FILE, Name
+from tensorproof.models.formats.tokenizer_files import token_ids
 from tensorproof.models.generation.chat import Chat
-from tensorproof.models.generation.constraints import Constraint
-from tensorproof.models.generation.loop import BatchError, Generation, Row, new_reader, write
+from tensorproof.models.generation.generator import DEFAULT_BATCH_SIZE, Generator
+from tensorproof.models.generation.loop import BatchError, Generation
 from tensorproof.models.generation.options import Options, Request
 from tensorproof.models.generation.perplexity import Score, score
 from tensorproof.models.generation.sampling import check_integer
-from tensorproof.models.generation.token_bytes import Vocabulary
-from tensorproof.models.gpt import GPT
-from tensorproof.models.text.encoding import (
-    TOKENIZER_FILE,
-    Detokenizer,
-    check_ids,
-    check_size,
-    check_text,
-    encode,
-    lines_of,
+from tensorproof.models.language_model import LanguageModel, logits_of
+from tensorproof.models.loading import (
+    compute_dtype,
+    conversion_options,
+    float_dtype,
+    load_checkpoint,
+    open_checkpoint,
+    open_tokenizer,
 )
+from tensorproof.models.quantization.conversion import write_folder
+from tensorproof.models.text.chat_template import ChatTemplate
+from tensorproof.models.text.encoding import check_size, check_text, encode, lines_of
+from tensorproof.models.tracing.comparison import Trace, trace
+from tensorproof.nn.cache import activations_of
+from tensorproof.nn.module import in_mode
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-DEFAULT_BATCH_SIZE = 16
+
+def _given(template: ChatTemplate | None) -> ChatTemplate | None:
+    return template
+
+
+def _as_ids(
+    name: str, value: int | Sequence[int] | None, default: tuple[int, ...]
+) -> tuple[int, ...]:
+    ids = default if value is None else value if isinstance(value, Sequence) else (value,)
+    for token in ids:
+        check_integer(name, token, 0)
+    return tuple(map(int, ids))
 
 
 class Model:
-    """A GPT with its tokenizer. `load` makes one."""
+    """A language model with its tokenizer. `load` makes one from a checkpoint.
 
-    def __init__(self, checkpoint: Checkpoint, gpt: GPT, tokenizer: "Tokenizer | None") -> None:
-        self._checkpoint = checkpoint
-        self._gpt = gpt
-        self._tokenizer = tokenizer
-        self._vocabularies: dict[frozenset[int], Vocabulary] = {}  # by their end tokens
+    Args:
+        module: Gives logits [batch, time, vocabulary] for `(ids, cache)`, or for `ids` alone if
+            none of its layers has a cache. It is used as it is, and never with its dropout on.
+        tokenizer: One of the `tokenizers` package, or a folder, a Hub name or a tokenizer.json,
+            which also gives the next three their defaults.
+        chat_template: In Jinja, as transformers renders it.
+        bos_token_id: The token that stands for an empty prompt.
+        eos_token_id: The token that ends a text, or several.
+        context: The most tokens that it takes, if the module has no attribute `context`.
+        config: What `save` writes as config.json. Its `model_type` names a registered family.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        tokenizer: "Tokenizer | Name | None" = None,
+        *,
+        chat_template: str | None = None,
+        bos_token_id: int | None = None,
+        eos_token_id: int | Sequence[int] | None = None,
+        context: int | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(module, nn.Module):
+            kind = type(module).__name__
+            raise TypeError(
+                f"Model: needs an nn.Module, got {kind}; to open a checkpoint, use load"
+            )
+        name, values = type(module).__name__, json.loads(json.dumps(dict(config or {})))
+        context = context or getattr(module, "context", values.get("max_position_embeddings"))
+        if context is None:
+            raise ValueError(f"Model: {name} has no attribute `context`, so give context=")
+        check_integer("context", context, 1)
+        with in_mode(module, training=False):
+            probe = logits_of(module, tp.zeros((1, 1), tp.int64, activations_of(module)[1]))
+        found = open_tokenizer(tokenizer)
+        bos = _as_ids("bos_token_id", bos_token_id, found.bos)
+        eos = _as_ids("eos_token_id", eos_token_id, found.eos)
+        template = found.template
+        if chat_template is not None:
+            check_text(chat_template, "the chat template")
+            template = ChatTemplate(chat_template, found.special_tokens(bos, eos))
+        usual = {
+            "model_type": name.lower(),
+            "vocab_size": probe.shape[-1],
+            "max_position_embeddings": context,
+        }
+        values = usual | values | token_ids(bos, eos)
+        self._config = Config(Path(name, CONFIG_FILE), values)
+        self._family = find_family(config.get("model_type")) if config else None
+        self._model = LanguageModel(module, probe.shape[-1], int(context))
+        self._generator = Generator(
+            name, self._model, found.tokenizer, partial(_given, template), bos, eos
+        )
+
+    @classmethod
+    def _of(
+        cls, checkpoint: Checkpoint, model: LanguageModel, tokenizer: "Tokenizer | None"
+    ) -> "Model":
+        made = cls.__new__(cls)
+        made._config, made._family, made._model = checkpoint.config, checkpoint.family, model
+        ids = checkpoint.bos, checkpoint.eos
+        made._generator = Generator(
+            checkpoint.name, model, tokenizer, checkpoint.chat_template, *ids
+        )
+        return made
+
+    def _as_checkpoint(self) -> Checkpoint:
+        generator = self._generator
+        text = generator.tokenizer, generator.chat_template, (generator.bos, generator.eos)
+        return MemoryCheckpoint(generator.name, self._model, self._config, self._family, *text)
 
     def __repr__(self) -> str:
-        count = sum(map(math.prod, parameter_shapes(self._gpt.config).values()))
-        return f"<Model {self._checkpoint.name}: {count:,} parameters on {self.device}>"
+        count = self.module.num_parameters()
+        return f"<Model {self._generator.name}: {count:,} parameters on {self.device}>"
 
-    def __getstate__(self) -> dict[str, Any]:
-        """llguidance's tables cannot be copied, so a copy makes its own when it needs them."""
-        return vars(self) | {"_vocabularies": {}}
+    @property
+    def module(self) -> nn.Module:
+        """What computes the logits. Train it or change it, and the model follows."""
+        return self._model.module
+
+    @property
+    def tokenizer(self) -> "Tokenizer | None":
+        return self._generator.tokenizer
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """A copy of its config.json."""
+        values: dict[str, Any] = json.loads(json.dumps(self._config.values))
+        return values
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return self.module.parameters()
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """By the names that its checkpoint has."""
+        return self.module.named_parameters()
 
     @property
     def device(self) -> str:
-        return self._gpt.device
+        return self._model.device
 
     @property
     def context(self) -> int:
         """The most tokens that a prompt and its continuation can have together."""
-        return self._gpt.config.context
+        return self._model.context
 
     def encode(self, text: str) -> list[int]:
         """The token ids of `text`."""
-        return encode(self._required_tokenizer(), text)
+        return encode(self._generator.required_tokenizer(), text)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of token ids, without special tokens."""
         tokens = list(ids)
         for token in tokens:
-            check_integer("a token id", token, 0, self._gpt.config.vocab_size - 1)
-        text: str = self._required_tokenizer().decode([int(token) for token in tokens])
+            check_integer("a token id", token, 0, self._model.vocab_size - 1)
+        text: str = self._generator.required_tokenizer().decode([int(token) for token in tokens])
         return text
-
-    def _required_tokenizer(self) -> "Tokenizer":
-        if self._tokenizer is None:
-            raise FileNotFoundError(
-                f"{self._checkpoint.name} has no {TOKENIZER_FILE}, so it cannot read or write text"
-            )
-        return self._tokenizer
 
     def __call__(self, ids: Any) -> tp.Tensor:
         """Logits [batch, time, vocabulary] for ids [batch, time]: a tensor, array or list."""
-        if isinstance(ids, tp.Tensor):
-            tensor = ids.to(self.device)
-        else:
-            tensor = tp.asarray(ids, device=self.device)
+        if isinstance(ids, list | tuple):
+            try:
+                nested_array([row for row in ids if not isinstance(row, tp.Tensor)])
+            except ValueError as error:
+                raise ValueError(f"ids: {error}; give texts of other lengths one by one") from None
+        tensor = (
+            ids.to(self.device)
+            if isinstance(ids, tp.Tensor)
+            else tp.asarray(ids, device=self.device)
+        )
         if tensor.ndim != 2:
             raise ValueError(f"ids must have the shape [batch, time], not {list(tensor.shape)}")
         if not tensor.dtype.is_integer:
             raise TypeError(f"ids must be integers, not {tensor.dtype.name}")
-        self._check_fits("the input", tensor.shape[1])
-        return self._gpt(tensor)
+        self._generator.check_fits("the input", tensor.shape[1])
+        return self._model(tensor)
 
     @overload
     def generate(self, prompt: str, **options: Unpack[Options]) -> str: ...
@@ -134,7 +243,9 @@ class Model:
         texts: list[str | None] = [None] * len(prompt)
         errors: dict[int, ValueError] = {}
         try:
-            for i, outcome in self._continuations(prompt, Request.of(options), batch_size):
+            for i, outcome in self._generator.continuations(
+                prompt, Request.of(options), batch_size
+            ):
                 if isinstance(outcome, str):
                     texts[i] = outcome
                 else:
@@ -146,38 +257,9 @@ class Model:
             raise BatchError(texts, dict(sorted(errors.items()))) from errors[min(errors)]
         return cast(list[str], texts)
 
-    def _continuations(
-        self, prompts: Sequence[str], request: Request, batch_size: int = DEFAULT_BATCH_SIZE
-    ) -> Iterator[tuple[int, str | ValueError]]:
-        """Each prompt's index, with its text or why it has none, as soon as that is known."""
-        sampler = request.sampler(self.device)
-        ids = {}
-        for i, prompt in enumerate(prompts):
-            try:
-                ids[i] = self._prompt_ids(prompt)
-            except TypeError as error:
-                raise TypeError(f"prompts[{i}]: {error}") from error
-            except ValueError as error:
-                yield i, error
-        # Prompts of like length need the least padding.
-        order = sorted(ids, key=lambda i: len(ids[i]))
-        for start in range(0, len(order), batch_size):
-            places = order[start : start + batch_size]
-            going = {i: self._row(ids[i], request, self.context - len(ids[i])) for i in places}
-            rows = list(going.values())
-            steps = write(rows, new_reader(self._gpt, rows), sampler)
-            while going:
-                next(steps, None)
-                for i in [i for i, row in going.items() if row.stop_reason]:
-                    row = going.pop(i)
-                    yield i, row.error or "".join(row.pieces)
-
     def stream(self, prompt: str, **options: Unpack[Options]) -> Generation:
         """As `generate` for one prompt, but an iterator over the text as it is written."""
-        request = Request.of(options)
-        ids = self._prompt_ids(prompt)
-        row = self._row(ids, request, self.context - len(ids))
-        return Generation(row, new_reader(self._gpt, [row]), request.sampler(self.device))
+        return self._generator.stream(prompt, Request.of(options))
 
     def chat(
         self,
@@ -190,7 +272,7 @@ class Model:
         if system is not None:
             check_text(system, "the system prompt")
             messages = [{"role": "system", "content": system}, *messages]
-        return Chat(self, messages, options)
+        return Chat(self._generator, messages, options)
 
     def perplexity(
         self,
@@ -210,11 +292,12 @@ class Model:
     def _score(
         self, text: str, window: int | None, stride: int | None, lines: bool, **watch: Any
     ) -> Score:
-        tokenizer = self._required_tokenizer()
+        generator = self._generator
+        tokenizer = generator.required_tokenizer()
         check_text(text, "the text")
         check_size(len(text), "the text")
         if lines:
-            bos, eos = self._opening(), self._checkpoint.eos[:1]
+            bos, eos = generator.opening(), generator.eos[:1]
             documents: Iterable[list[int]] = (
                 [*bos, *encode(tokenizer, line, "the text", add_special_tokens=False), *eos]
                 for line in lines_of(text)
@@ -222,52 +305,66 @@ class Model:
         else:
             ids = encode(tokenizer, text, "the text")
             documents, bos = [ids], ids[:1] if ids[:1] == self.encode("")[:1] else []
-        return score(self._gpt, map(self._checked, documents), window, stride, bos=bos, **watch)
+        checked = map(generator.checked, documents)
+        with in_mode(self.module, training=False):
+            return score(self._model, checked, window, stride, bos=bos, **watch)
 
-    def _checked(self, ids: list[int]) -> list[int]:
-        check_ids(ids, self._gpt.config.vocab_size)
-        return ids
+    def trace(
+        self, prompt: str, *, imitate: DTypeLike | None = None, against: "Model | None" = None
+    ) -> Trace:
+        """Each layer's largest value on `prompt`, and its error against a reference.
 
-    def _prompt_ids(self, prompt: str) -> list[int]:
-        check_text(prompt, "the prompt")
-        check_size(len(prompt), "the prompt")
-        ids = self.encode(prompt) or self._opening()
-        self._check_fits("the prompt", len(ids))
-        return self._checked(ids)
+        That is `against`, or else the same weights under float64 activations on the host. `imitate`
+        rounds every result to float16 or bfloat16, as other libraries do.
+        """
+        imitated = None if imitate is None else as_dtype(imitate)
+        if imitated and not (imitated.is_float and imitated.itemsize == 2):
+            raise ValueError(f"imitate takes float16 or bfloat16, not {imitated}")
+        ids = self._traced_ids(prompt)
+        reference = self._model.in_float64() if against is None else against._model
+        if against is None:  # so that it shares no fault with the device
+            reference.module.to("numpy" if why_unusable("cpu") else "cpu")
+        return trace(self._model, reference, ids, imitated)
 
-    def _row(self, ids: list[int], request: Request, room: int, end: int | None = None) -> Row:
-        """A text to write after `ids`, which the token `end` ends as well as the model's own."""
-        tokenizer = self._required_tokenizer()
-        eos = {*self._checkpoint.eos, *(() if end is None else (end,))}
-        if request.stops:
-            # A special token has no text in which to find it.
-            added = tokenizer.get_added_tokens_decoder().items()
-            eos |= {i for i, token in added if token.special and token.content in request.stops}
-        speller: Detokenizer | Constraint = Detokenizer(tokenizer, ids)
-        if request.grammar:
-            if (key := frozenset(eos)) not in self._vocabularies:
-                self._vocabularies[key] = Vocabulary(tokenizer, self._gpt.config.vocab_size, eos)
-            speller = Constraint(request.grammar, self._vocabularies[key])
-        return Row(
-            ids,
-            max_tokens=request.max_tokens,
-            room=room,
-            eos=eos,
-            stops=request.stops,
-            speller=speller,
+    def _traced_ids(self, prompt: str) -> list[int]:
+        if not (ids := self.encode(prompt)):
+            raise ValueError("the prompt gives no tokens")
+        self._generator.check_fits("the prompt", len(ids))
+        return self._generator.checked(ids)
+
+    def save(self, out: Name, *, bits: int | None = None, dtype: DTypeLike | None = None) -> None:
+        """Write the module as it is now, with its config and tokenizer, to a new folder.
+
+        `bits` quantizes its matrices to 4 or 8 bits, and `dtype` converts all else.
+        """
+        path, floats = conversion_options(out, bits, dtype)
+        write_folder(self._as_checkpoint(), path, bits=bits, dtype=floats, device=self.device)
+
+
+def as_checkpoint(model: Name | Model, adapter: Name | None = None) -> Checkpoint:
+    if not isinstance(model, Model | str | os.PathLike):
+        remedy = "; wrap a module in Model" if isinstance(model, nn.Module) else ""
+        raise TypeError(
+            f"a model is a name, a path or a Model, not a {type(model).__name__}{remedy}"
         )
+    return open_checkpoint(model._as_checkpoint() if isinstance(model, Model) else model, adapter)
 
-    def _opening(self) -> list[int]:
-        """What stands for an empty prompt: the token that comes before a document."""
-        for token in (*self._checkpoint.bos, *self._checkpoint.eos):
-            if 0 <= token < self._gpt.config.vocab_size:
-                return [token]
-        raise ValueError(
-            "the model has no bos_token_id, with which an empty prompt or a document begins"
-        )
 
-    def _check_fits(self, what: str, tokens: int) -> None:
-        if tokens > self.context:
-            raise ValueError(
-                f"{what} has {tokens} tokens, but the model's context holds {self.context}"
-            )
+def load(
+    name_or_folder: Name,
+    device: str | None = None,
+    dtype: Any = None,
+    compute: Any = None,
+    adapter: Name | None = None,
+    revision: str | None = None,
+) -> Model:
+    """Load a checkpoint from a folder or a GGUF file, or by its name on the Hugging Face Hub.
+
+    `dtype` converts the weight matrices, which otherwise stay as stored. `compute` is the dtype of
+    what enters the linear layers. Everything else is float32, or float64 if `dtype` is. `adapter`
+    is a LoRA adapter in PEFT's format. `revision` is a branch, a tag or a commit on the Hub, which
+    any name there can also give as NAME@REVISION.
+    """
+    device = resolve_device(device)
+    dtype, compute = float_dtype("dtype", dtype), compute_dtype(compute)
+    return Model._of(*load_checkpoint(name_or_folder, revision, adapter, device, dtype, compute))

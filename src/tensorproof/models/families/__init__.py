@@ -1,16 +1,67 @@
-"""Checkpoint families. Each maps its own config keys and tensor names onto the one GPT.
+"""Architectures, a file each: the mathematics, the config keys, and the names of the tensors.
 
-A missing config key has the default that transformers gives it.
+A checkpoint only names its family. The code is ours, or the user's: by `register`, or by an entry
+point of a package that the user has installed.
 """
 
-from tensorproof.models.families import gpt2, llama, neox
+from importlib import import_module
+from pkgutil import iter_modules
+
+from tensorproof.models.config import Config
 from tensorproof.models.families.family import Family
 
-# By the `model_type` of config.json.
-FAMILIES: dict[str, Family] = {
-    "gpt2": gpt2.FAMILY,
-    "gpt_neox": neox.FAMILY,
-    "llama": llama.LLAMA,
-    "qwen2": llama.QWEN2,
-    "qwen3": llama.QWEN3,
+ENTRY_POINT_GROUP = "tensorproof.families"
+
+BUILT_IN: dict[str, Family] = {
+    family.model_type: family
+    for file in iter_modules(__path__)
+    for family in getattr(import_module(f"{__name__}.{file.name}"), "FAMILIES", ())
 }
+"""By the `model_type` of config.json. A file here adds its own by listing them in `FAMILIES`."""
+_registered: dict[str, Family] = {}
+
+
+def register(family: Family) -> None:
+    """Let `load`, `train` and the rest know an architecture of your own, by its `model_type`."""
+    if not isinstance(family, Family):
+        raise TypeError(f"register: needs a Family, got {type(family).__name__}")
+    if not (isinstance(family.model_type, str) and family.model_type and callable(family.build)):
+        raise TypeError("register: a Family needs a name, and then a function that builds a module")
+    if family.model_type in BUILT_IN:
+        raise ValueError(f"register: {family.model_type} is built in; choose another model_type")
+    _registered[family.model_type] = family
+
+
+def find_family(model_type: object) -> Family | None:
+    if not isinstance(model_type, str):
+        return None
+    if family := BUILT_IN.get(model_type) or _registered.get(model_type):
+        return family
+    from importlib.metadata import entry_points  # slow to import, and seldom needed
+
+    for point in entry_points(group=ENTRY_POINT_GROUP, name=model_type):
+        try:
+            family = point.load()
+        except Exception as error:
+            raise ValueError(f"the family {point.value} failed to load: {error}") from error
+        if not isinstance(family, Family) or family.model_type != model_type:
+            raise ValueError(f"{point.value} must be a Family with the model_type {model_type}")
+        register(family)
+        return family
+    return None
+
+
+def family_names() -> list[str]:
+    return [*BUILT_IN, *_registered]
+
+
+def family_of(config: Config) -> Family:
+    if family := find_family(config.get("model_type")):
+        return family
+    error = config.invalid("model_type", f"one that is supported ({', '.join(family_names())})")
+    raise ValueError(f"{error}; an architecture of your own must be registered first")
+
+
+def gguf_families() -> dict[str, Family]:
+    """By llama.cpp's names."""
+    return {f.gguf.architecture: f for f in (BUILT_IN | _registered).values() if f.gguf}

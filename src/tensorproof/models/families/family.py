@@ -1,23 +1,27 @@
-"""What a checkpoint family must say about itself."""
+"""What a family of checkpoints says about itself, beside its module."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
-from tensorproof.models.config import Activation, Config, Shape, parameter_shapes
-from tensorproof.models.settings import Settings
+from tensorproof import kernels as tp
+from tensorproof import nn
+from tensorproof.models.config import Config
+from tensorproof.models.families.gguf import Gguf
+from tensorproof.nn.state import fill
 
-MOST_LAYERS = 10_000
-ACTIVATIONS: dict[str, Activation] = {
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-    "silu": "silu",
-    "swish": "silu",
+_GELU_TANH = partial(tp.gelu, approximate=True)
+ACTIVATIONS: dict[str, Callable[[tp.Tensor], tp.Tensor]] = {
+    "gelu": tp.gelu,
+    "gelu_new": _GELU_TANH,
+    "gelu_fast": _GELU_TANH,
+    "gelu_pytorch_tanh": _GELU_TANH,
+    "relu": tp.relu,
+    "silu": tp.silu,
+    "swish": tp.silu,
 }
 # Patterns for the keys of any config.json that leave the logits as they are.
 WITHOUT_EFFECT = (
@@ -37,55 +41,115 @@ WITHOUT_EFFECT = (
     r"early_stopping|no_repeat_ngram_size|(model_)?(max|min)_(length|new_tokens)",
     r"(max_)?seq(uence)?_len(gth)?",
     # The tensors show these, and are checked.
-    r"(attention_|qkv_|mlp_|use_)?bias",
+    r"(attention_|qkv_|mlp_|use_)?bias|tie_word_embeddings",
 )
 
 
-class Piece(NamedTuple):
-    """A tensor of the checkpoint, which holds some rows of a parameter."""
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    """Those of a new model, as `train` is given them. None leaves the choice to the family."""
 
-    name: str  # without the family's prefix
-    rows: slice
-    shape: Shape  # [out, in]
-    transposed: bool  # whether it lies in the file as [in, out]
+    vocab_size: int
+    context: int
+    width: int
+    layers: int
+    heads: int
+    key_heads: int | None = None
+    mlp_width: int | None = None
 
-    @property
-    def stored_shape(self) -> Shape:
-        return self.shape[::-1] if self.transposed else self.shape
+    def require_plain_heads(self, family: str) -> None:
+        if self.key_heads not in (None, self.heads):
+            raise ValueError(
+                f"--key-heads needs a family with grouped-query attention, not {family}"
+            )
+
+    def require_head_multiple(self, family: str, unit: int) -> None:
+        if self.width // self.heads % unit:
+            raise ValueError(f"{family} needs a width that is {unit} x heads x a whole number")
+
+
+def usual_config(sizes: Sizes) -> dict[str, Any]:
+    """The sizes, under the keys that most of transformers' models have."""
+    return {
+        "vocab_size": sizes.vocab_size,
+        "hidden_size": sizes.width,
+        "intermediate_size": sizes.mlp_width or 4 * sizes.width,
+        "num_hidden_layers": sizes.layers,
+        "num_attention_heads": sizes.heads,
+        "num_key_value_heads": sizes.key_heads or sizes.heads,
+        "max_position_embeddings": sizes.context,
+    }
+
+
+def initialize_normal(
+    module: nn.Module, key: tp.Tensor, std: float = 0.02, residual: Collection[str] = ()
+) -> None:
+    """Gains are 1, biases 0, and matrices normal with the standard deviation `std`.
+
+    The layers whose names end in `residual` add to the residual stream, and share that variance.
+    """
+    parameters = dict(module.named_parameters())
+    endings = tuple(f".{name}.weight" for name in residual)
+    sharers = sum(name.endswith(endings) for name in parameters)
+    for (name, parameter), own in zip(
+        parameters.items(), tp.random.split(key, len(parameters)), strict=True
+    ):
+        if parameter.ndim == 1:
+            nn.init.constant_(parameter, int(name.endswith(".weight")))
+        else:
+            drawn = tp.cast(tp.random.normal(own, parameter.shape), parameter.dtype)
+            fill(parameter, drawn * (std / math.sqrt(sharers if name.endswith(endings) else 1)))
 
 
 @dataclass(frozen=True)
 class Family:
-    read_config: Callable[[Settings], Config]
-    prefix: str  # on every tensor's name but the head's, and optional when reading
-    block: str  # before a block's number
-    layers: Mapping[str, str]  # our name to theirs, or to several with spaces between
-    unused_tensors: re.Pattern[str]
-    default_bos: tuple[int, ...]
-    default_eos: tuple[int, ...]
-    without_effect: tuple[str, ...] = ()  # as WITHOUT_EFFECT, for its own keys
-    transposed: Collection[str] = ()
+    """An architecture, and the checkpoints of it. Only the first two fields are needed.
+
+    Attributes:
+        model_type: Its name in config.json, and for `train`.
+        build: Makes the module, whose state dict has the checkpoint's names. A config key that it
+            does not read is refused.
+        new_config: The config of a new model, from its sizes.
+        initialize: Fills a new module from a random key. Without it, the layers' own values stay.
+        architecture: Its class in transformers, if it has one.
+        prefix: The start of the tensors' names that a file may leave out.
+        aliases: Other names that a file may have for tensors, to the module's without the prefix.
+        unused_tensors: A pattern for those that a file may hold besides, without the prefix.
+        default_bos, default_eos: The token ids of a config that names none.
+        without_effect: Patterns for config keys that leave the logits as they are.
+        gguf: How llama.cpp stores it.
+    """
+
+    model_type: str
+    build: Callable[[Config], nn.Module]
+    new_config: Callable[[Sizes], dict[str, Any]] = usual_config
+    initialize: Callable[[nn.Module, tp.Tensor], None] | None = None
+    architecture: str | None = None
+    prefix: str = ""
     aliases: Mapping[str, str] = field(default_factory=dict)
+    unused_tensors: str | None = None
+    default_bos: tuple[int, ...] = ()
+    default_eos: tuple[int, ...] = ()
+    without_effect: tuple[str, ...] = ()
+    gguf: Gguf | None = None
 
     def short_name(self, stored: str) -> str:
         name = stored.removeprefix(self.prefix)
         return self.aliases.get(name, name)
 
-    def full_name(self, name: str) -> str:
-        """A piece's name as transformers has it."""
-        return name if name.startswith(f"{self.layers['head']}.") else self.prefix + name
+    def is_unused(self, stored: str) -> bool:
+        pattern = self.unused_tensors
+        return pattern is not None and re.fullmatch(pattern, self.short_name(stored)) is not None
 
-    def pieces(self, config: Config) -> dict[str, list[Piece]]:
-        """For each parameter, the tensors that it is stacked from."""
-        pieces = {}
-        for parameter, shape in parameter_shapes(config).items():
-            *path, layer, kind = parameter.split(".")
-            block = f"{self.block}.{path[1]}." if path else ""
-            names = self.layers[layer].split()
-            counts = config.qkv_rows if len(names) == 3 else [shape[0] // len(names)] * len(names)
-            transposed = kind == "weight" and layer in self.transposed
-            pieces[parameter] = [
-                Piece(f"{block}{name}.{kind}", slice(end - n, end), (n, *shape[1:]), transposed)
-                for name, n, end in zip(names, counts, accumulate(counts), strict=True)
-            ]
-        return pieces
+    def built(self, config: Config) -> nn.Module:
+        module = self.build(config)
+        if not isinstance(module, nn.Module):
+            kind = type(module).__name__
+            raise TypeError(f"the family {self.model_type} must build an nn.Module, not a {kind}")
+        return module
+
+
+def limits_of(module: nn.Module, config: Config) -> tuple[int, int]:
+    """The vocabulary's size and the context: the module's attributes, or else the usual keys."""
+    vocab_size = getattr(module, "vocab_size", None) or config.size("vocab_size")
+    return vocab_size, getattr(module, "context", None) or config.size("max_position_embeddings")

@@ -1,15 +1,28 @@
-"""Llama checkpoints, and Qwen2's and Qwen3's, which differ in their biases, norms and defaults."""
+"""Llama, and Qwen2 and Qwen3, which differ from it in their biases, norms and defaults.
 
-import re
+A missing config key has the default that transformers gives it.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from tensorproof.models.config import Biased, Config
-from tensorproof.models.families.family import ACTIVATIONS, MOST_LAYERS, Family
+from tensorproof import kernels as tp
+from tensorproof import nn
+from tensorproof.models.config import MOST_LAYERS, Config
+from tensorproof.models.families.family import (
+    ACTIVATIONS,
+    Family,
+    Sizes,
+    initialize_normal,
+    usual_config,
+)
+from tensorproof.models.families.gguf import Gguf, GgufOptions
 from tensorproof.models.families.rope import read_rotary
-from tensorproof.models.settings import Settings
+from tensorproof.models.transformer import Transformer
 
-QWEN_DEFAULTS = {
+_QWEN_DEFAULTS = {
     "vocab_size": 151936,
     "intermediate_size": 22016,
     "max_position_embeddings": 32768,
@@ -17,82 +30,170 @@ QWEN_DEFAULTS = {
 }
 
 
-def _biases(settings: Settings, kind: str) -> frozenset[Biased]:
-    if kind == "qwen2":
-        return frozenset(["qkv"])
-    biases: list[Biased] = []
-    if settings.flag("attention_bias", False):
-        biases += ["qkv", "attention_out"]
-    if kind == "llama" and settings.flag("mlp_bias", False):
-        biases += ["mlp"]
-    return frozenset(biases)
+def _eps(config: Config) -> float:
+    return config.number("rms_norm_eps", 1e-6)
 
 
-def read_config(kind: str, settings: Settings) -> Config:
-    if kind != "llama":
-        head = {"head_dim": 128} if kind == "qwen3" else {}
-        settings = settings.with_defaults(QWEN_DEFAULTS | head)
-    settings.refuse("use_sliding_window", "rope_interleaved")
-    layer_types = settings.get("layer_types") or []
-    if not isinstance(layer_types, list) or any(t != "full_attention" for t in layer_types):
-        raise settings.invalid("layer_types", "full_attention throughout")
+class Block(nn.Module):
+    def __init__(self, config: Config, sizes: Sizes, rotary: nn.RotaryEmbedding, kind: str) -> None:
+        has_bias = kind != "qwen2" and config.flag("attention_bias", False)
+        self.input_layernorm = nn.RMSNorm(sizes.width, _eps(config))
+        self.self_attn = nn.Attention(
+            sizes.width,
+            sizes.heads,
+            sizes.key_heads,
+            head_dim=rotary.dim,
+            bias=has_bias or kind == "qwen2",
+            out_bias=has_bias,
+            rotary=rotary,
+            qk_norm_eps=_eps(config) if kind == "qwen3" else None,
+        )
+        self.post_attention_layernorm = nn.RMSNorm(sizes.width, _eps(config))
+        self.mlp = nn.GatedMLP(
+            sizes.width,
+            sizes.mlp_width or 4 * sizes.width,
+            bias=kind == "llama" and config.flag("mlp_bias", False),
+            activation=config.choice("hidden_act", ACTIVATIONS, "silu"),
+        )
+        self.dropout = nn.Dropout(0)
 
-    width = settings.size("hidden_size", 4096)
-    heads = settings.size("num_attention_heads", 32)
-    if settings.values.get("head_dim") is None:
-        settings.divisor("num_attention_heads", heads, "the width", width)
-    head_width = settings.size("head_dim", width // heads)
-    context = settings.size("max_position_embeddings", 2048)
-    rotary = read_rotary(settings, head_width, context)
-    if 2 * len(rotary.frequencies) != head_width:
-        raise ValueError(f"{settings.path}: partial_rotary_factor is not supported for {kind}")
-    return Config(
-        vocab_size=settings.size("vocab_size", 32000),
-        context=context,
-        width=width,
-        layers=settings.size("num_hidden_layers", 32, at_most=MOST_LAYERS),
-        heads=heads,
-        key_heads=settings.divisor("num_key_value_heads", heads, "the heads", heads),
-        head_width=head_width,
-        mlp_width=settings.size("intermediate_size", 11008),
-        activation=settings.choice("hidden_act", ACTIVATIONS, "silu"),
-        gated=True,
-        norm="rms",
-        norm_eps=settings.number("rms_norm_eps", 1e-6),
-        biases=_biases(settings, kind),
-        rotary=rotary,
-        qk_norms=kind == "qwen3",
-        tied_head=settings.flag("tie_word_embeddings", False),
+    def forward(self, x: tp.Tensor, cache: nn.CacheStep, last_only: bool = False) -> tp.Tensor:
+        with tp.layer("attention"):
+            normed = self.input_layernorm(x)
+            attended = self.dropout(self.self_attn(normed, cache, last_only=last_only))
+        x = (x[:, -1:] if last_only else x) + attended
+        with tp.layer("mlp"):
+            mixed = self.dropout(self.mlp(self.post_attention_layernorm(x)))
+        y: tp.Tensor = x + mixed
+        return y
+
+
+class Body(nn.Module):
+    def __init__(self, config: Config, sizes: Sizes, kind: str) -> None:
+        if config.values.get("head_dim") is None:
+            config.divisor("num_attention_heads", sizes.heads, "the width", sizes.width)
+        head_dim = config.size("head_dim", sizes.width // sizes.heads)
+        rotary = read_rotary(config, head_dim, sizes.context)
+        if rotary.dim != head_dim:
+            raise ValueError(f"{config.path}: partial_rotary_factor is not supported for {kind}")
+        self.embed_tokens, self.dropout = nn.Embedding(sizes.vocab_size, sizes.width), nn.Dropout(0)
+        self.layers = [Block(config, sizes, rotary, kind) for _ in range(sizes.layers)]
+        self.norm = nn.RMSNorm(sizes.width, _eps(config))
+
+
+class Llama(Transformer):
+    def __init__(self, config: Config, kind: str = "llama") -> None:
+        if kind != "llama":
+            config = config.with_defaults(
+                _QWEN_DEFAULTS | ({"head_dim": 128} if kind == "qwen3" else {})
+            )
+        config.refuse("use_sliding_window", "rope_interleaved")
+        layer_types = config.get("layer_types") or []
+        if not isinstance(layer_types, list) or any(t != "full_attention" for t in layer_types):
+            raise config.invalid("layer_types", "full_attention throughout")
+        heads = config.size("num_attention_heads", 32)
+        self.sizes = sizes = Sizes(
+            vocab_size=config.size("vocab_size", 32000),
+            context=config.size("max_position_embeddings", 2048),
+            width=config.size("hidden_size", 4096),
+            layers=config.size("num_hidden_layers", 32, at_most=MOST_LAYERS),
+            heads=heads,
+            key_heads=config.divisor("num_key_value_heads", heads, "the heads", heads),
+            mlp_width=config.size("intermediate_size", 11008),
+        )
+        self.vocab_size, self.context = sizes.vocab_size, sizes.context
+        self.model = Body(config, sizes, kind)
+        self.lm_head = nn.Linear(sizes.width, sizes.vocab_size, bias=False)
+        if config.flag("tie_word_embeddings", False):
+            self.lm_head.weight = self.model.embed_tokens.weight
+
+    def embed(self, ids: tp.Tensor, cache: nn.CacheStep) -> tp.Tensor:
+        x: tp.Tensor = self.model.dropout(self.model.embed_tokens(ids))
+        return x
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return self.model.layers
+
+    def head(self, hidden: tp.Tensor) -> tp.Tensor:
+        logits: tp.Tensor = self.lm_head(self.model.norm(hidden))
+        return logits
+
+
+def _new_config(kind: str, sizes: Sizes) -> dict[str, Any]:
+    sizes.require_head_multiple(kind, 2)  # Rotary positions turn pairs.
+    return usual_config(sizes) | {
+        # A gated MLP has three matrices, and at 8/3 of the width as many weights as two at 4.
+        "intermediate_size": sizes.mlp_width or 32 * -(-sizes.width // 12),
+        "head_dim": sizes.width // sizes.heads,
+        "tie_word_embeddings": True,
+    }
+
+
+def _config_of_gguf(kind: str, options: GgufOptions) -> dict[str, Any]:
+    sizes = options.sizes()
+    heads = sizes["num_attention_heads"]
+    head_dim = options.size("attention.key_length", sizes["hidden_size"] // heads)
+    for option in ("attention.value_length", "rope.dimension_count"):
+        options.require(option, head_dim, "the width of a key")
+    config: dict[str, Any] = sizes | {
+        "num_key_value_heads": options.size("attention.head_count_kv", heads),
+        "head_dim": head_dim,
+        "rope_parameters": options.rope_parameters(),
+        "rms_norm_eps": options.epsilon("layer_norm_rms"),
+    }
+    if kind != "qwen2":
+        config["attention_bias"] = "blk.0.attn_output.bias" in options.shapes
+    if kind == "llama":
+        config["mlp_bias"] = "blk.0.ffn_down.bias" in options.shapes
+    return config
+
+
+def _gguf_row_order(module: Llama, layer: str) -> tuple[int, int, int] | None:
+    """llama.cpp turns a Llama's neighbouring features together, and we a head's two halves."""
+    attention = module.model.layers[0].self_attn
+    heads = {"attn_q": attention.num_heads, "attn_k": attention.attend.num_kv_heads}.get(layer)
+    return (heads, attention.attend.head_dim // 2, 2) if heads else None
+
+
+_GGUF_NAMES = {
+    "embed_tokens": "token_embd",
+    "input_layernorm": "attn_norm",
+    "q_proj": "attn_q",
+    "k_proj": "attn_k",
+    "v_proj": "attn_v",
+    "q_norm": "attn_q_norm",
+    "k_norm": "attn_k_norm",
+    "o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    "gate_proj": "ffn_gate",
+    "up_proj": "ffn_up",
+    "down_proj": "ffn_down",
+    "norm": "output_norm",
+    "lm_head": "output",
+}
+
+
+def _family(kind: str, architecture: str) -> Family:
+    gguf = Gguf(kind, partial(_config_of_gguf, kind), _GGUF_NAMES)
+    family = Family(
+        kind,
+        partial(Llama, kind=kind),
+        partial(_new_config, kind),
+        partial(initialize_normal, residual=["o_proj", "down_proj"]),
+        architecture,
+        prefix="model.",
+        unused_tensors=r".*rotary_emb\.inv_freq",
+        gguf=gguf,
     )
-
-
-LLAMA = Family(
-    read_config=partial(read_config, "llama"),
-    prefix="model.",
-    block="layers",
-    layers={
-        "tokens": "embed_tokens",
-        "attention_norm": "input_layernorm",
-        "qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
-        "q_norm": "self_attn.q_norm",
-        "k_norm": "self_attn.k_norm",
-        "attention_out": "self_attn.o_proj",
-        "mlp_norm": "post_attention_layernorm",
-        "mlp_in": "mlp.gate_proj mlp.up_proj",
-        "mlp_out": "mlp.down_proj",
-        "final_norm": "norm",
-        "head": "lm_head",
-    },
-    unused_tensors=re.compile(r".*rotary_emb\.inv_freq"),
-    default_bos=(1,),
-    default_eos=(2,),
-)
-QWEN2 = replace(
-    LLAMA,
-    read_config=partial(read_config, "qwen2"),
-    default_bos=(),
-    default_eos=(),
+    if kind == "llama":
+        gguf = replace(gguf, row_order=_gguf_row_order)
+        return replace(family, default_bos=(1,), default_eos=(2,), gguf=gguf)
     # These wait on use_sliding_window, which is refused.
-    without_effect=("sliding_window", "max_window_layers"),
-)
-QWEN3 = replace(QWEN2, read_config=partial(read_config, "qwen3"))
+    return replace(family, without_effect=("sliding_window", "max_window_layers"))
+
+
+FAMILIES = [
+    _family("llama", "LlamaForCausalLM"),
+    _family("qwen2", "Qwen2ForCausalLM"),
+    _family("qwen3", "Qwen3ForCausalLM"),
+]

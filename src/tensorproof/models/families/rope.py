@@ -2,11 +2,24 @@
 
 import math
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from tensorproof.models.config import Rotary
-from tensorproof.models.settings import Settings
+from tensorproof import nn
+from tensorproof.models.config import Config
+from tensorproof.nn.rotary import geometric_frequencies
 
 WIDEST_HEAD = 2**16
+
+
+class Rotary(NamedTuple):
+    """Pair `i` of a head turns by `frequencies[i]` radians a token."""
+
+    frequencies: tuple[float, ...]
+    magnitude: float = 1.0  # by which the turned features of queries and keys are multiplied
+
+    @classmethod
+    def geometric(cls, features: int, base: float) -> "Rotary":
+        return cls(geometric_frequencies(features, base))
 
 
 def _blended(plain: Rotary, factor: float, kept: Iterable[float]) -> tuple[float, ...]:
@@ -15,11 +28,11 @@ def _blended(plain: Rotary, factor: float, kept: Iterable[float]) -> tuple[float
     return tuple(f * (s + (1 - s) / factor) for f, s in zip(plain.frequencies, shares, strict=True))
 
 
-def _linear(rope: Settings, plain: Rotary, base: float, context: int) -> Rotary:
+def _linear(rope: Config, plain: Rotary, base: float, context: int) -> Rotary:
     return Rotary(tuple(frequency / rope.positive("factor") for frequency in plain.frequencies))
 
 
-def _llama3(rope: Settings, plain: Rotary, base: float, context: int) -> Rotary:
+def _llama3(rope: Config, plain: Rotary, base: float, context: int) -> Rotary:
     """Pairs that turn few times in the first context are slowed, those that turn often are not."""
     few, many = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
     if many <= few:
@@ -29,7 +42,7 @@ def _llama3(rope: Settings, plain: Rotary, base: float, context: int) -> Rotary:
     return Rotary(_blended(plain, rope.positive("factor"), kept))
 
 
-def _yarn(rope: Settings, plain: Rotary, base: float, context: int) -> Rotary:
+def _yarn(rope: Config, plain: Rotary, base: float, context: int) -> Rotary:
     """As Llama 3's, but it blends by a pair's number, and sharpens the attention."""
     first, pairs = rope.size("original_max_position_embeddings", context), len(plain.frequencies)
     factor = rope.positive("factor", context / first)
@@ -47,7 +60,7 @@ def _yarn(rope: Settings, plain: Rotary, base: float, context: int) -> Rotary:
     return Rotary(_blended(plain, factor, kept), magnitude)
 
 
-def _longrope(rope: Settings, plain: Rotary, base: float, context: int) -> Rotary:
+def _longrope(rope: Config, plain: Rotary, base: float, context: int) -> Rotary:
     """A divisor for each pair. Two lists would move the cached keys as a text grew long."""
     divisors, pairs = rope.get("short_factor"), len(plain.frequencies)
     is_list = isinstance(divisors, list) and len(divisors) == pairs
@@ -60,7 +73,7 @@ def _longrope(rope: Settings, plain: Rotary, base: float, context: int) -> Rotar
     return Rotary(tuple(f / d for f, d in zip(plain.frequencies, divisors, strict=True)), magnitude)
 
 
-SCALINGS: dict[str, Callable[[Settings, Rotary, float, int], Rotary]] = {
+SCALINGS: dict[str, Callable[[Config, Rotary, float, int], Rotary]] = {
     "default": lambda rope, plain, base, context: plain,
     "linear": _linear,
     "llama3": _llama3,
@@ -70,27 +83,29 @@ SCALINGS: dict[str, Callable[[Settings, Rotary, float, int], Rotary]] = {
 
 
 def read_rotary(
-    settings: Settings,
+    config: Config,
     head_width: int,
     context: int,
     *,
     base_key: str = "rope_theta",
     share_key: str = "partial_rotary_factor",
     share: float = 1.0,
-) -> Rotary:
-    older, newer = settings.section("rope_scaling"), settings.section("rope_parameters")
+) -> nn.RotaryEmbedding:
+    older, newer = config.section("rope_scaling"), config.section("rope_parameters")
     rope = older if older.values else newer
     scaling = rope.choice(
         "rope_type" if "rope_type" in rope.values else "type", SCALINGS, "default"
     )
-    base = rope.positive("rope_theta", settings.positive(base_key, 10_000.0))
-    share = rope.positive("partial_rotary_factor", settings.positive(share_key, share))
+    base = rope.positive("rope_theta", config.positive(base_key, 10_000.0))
+    share = rope.positive("partial_rotary_factor", config.positive(share_key, share))
     features = int(head_width * min(share, 2))
     if features % 2 or not 0 < features <= min(head_width, WIDEST_HEAD):
         raise ValueError(
-            f"{settings.path}: rotary positions turn pairs of a head's {head_width} features, "
+            f"{config.path}: rotary positions turn pairs of a head's {head_width} features, "
             f"which {share_key} {share:g} does not give"
         )
     rotary = scaling(rope, Rotary.geometric(features, base), base, context)
     rope.refuse_unheeded("type", "finetuned", "original_max_position_embeddings")
-    return rotary
+    return nn.RotaryEmbedding(
+        features, base, frequencies=rotary.frequencies, magnitude=rotary.magnitude
+    )

@@ -1,37 +1,44 @@
 """Builds a weight from runs of its rows, so that it is never in memory twice."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import chain, groupby
 from typing import NamedTuple
 
 from tensorproof import kernels as tp
-from tensorproof.models.weights import Quantized, Stacked, Weight, tensors_of
+from tensorproof.kernels.quantized_matrix import Quantized, Weight, tensors_of
+from tensorproof.kernels.spec import Shape
+from tensorproof.kernels.variable import final_value
 from tensorproof.serialization.reader import blank
 
 
 class Rows(NamedTuple):
-    """Some rows of a weight, which are read only when `runs` is iterated."""
+    """A tensor of a checkpoint, which is read only when `runs` is iterated."""
 
-    total: int
-    form: Hashable  # equal for neighbours that one matrix can hold
-    runs: Iterable[tp.Tensor | Quantized]
+    shape: Shape
+    form: Hashable  # equal for tensors that one weight can hold
+    runs: Iterable[Weight]
+    are_columns: bool = False  # whether each run is some columns, of all the rows
 
 
-def _joined(pieces: Sequence[Rows]) -> tp.Tensor | Quantized:
-    total, at = sum(piece.total for piece in pieces), 0
+def assemble(pieces: Sequence[Rows]) -> Weight:
+    """The pieces, which have one form, one below the other."""
+    total, top = sum(piece.shape[0] for piece in pieces), 0
     wholes: list[tp.Variable] = []
-    for run in chain.from_iterable(piece.runs for piece in pieces):
-        tensors = tensors_of(run)
-        wholes = wholes or [blank((total, *t.shape[1:]), t.dtype, t.device) for t in tensors]
-        for whole, tensor in zip(wholes, tensors, strict=True):
-            whole.write(tensor, at)
-        at += tensors[0].shape[0]
-    if isinstance(run, tp.Tensor):
-        return wholes[0].value
-    biases = None if run.biases is None else wholes[2].value
-    return Quantized(wholes[0].value, wholes[1].value, biases, run.bits)
-
-
-def assemble(pieces: Iterable[Rows]) -> Weight:
-    parts = [_joined(list(alike)) for _, alike in groupby(pieces, lambda piece: piece.form)]
-    return parts[0] if len(parts) == 1 else Stacked(tuple(parts))
+    for piece in pieces:
+        at = top
+        for run in piece.runs:
+            tensors = tensors_of(run)
+            if not wholes:
+                rests = [piece.shape[1:]] if piece.are_columns else [t.shape[1:] for t in tensors]
+                wholes = [
+                    blank((total, *rest), t.dtype, t.device)
+                    for rest, t in zip(rests, tensors, strict=True)
+                ]
+            axis = int(piece.are_columns)
+            for whole, tensor in zip(wholes, tensors, strict=True):
+                whole.write(tensor, at, axis)
+            at += tensors[0].shape[axis]
+        top += piece.shape[0]
+    first, *others = map(final_value, wholes)
+    if not isinstance(run, Quantized):
+        return first
+    return Quantized(first, others[0], None if run.biases is None else others[1], run.bits)

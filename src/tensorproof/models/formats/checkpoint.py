@@ -1,42 +1,106 @@
-"""What every format of checkpoint gives, and the way from there to a GPT on a device."""
+"""What every format of checkpoint gives, and the way from there to a module on a device."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tensorproof import kernels as tp
+from tensorproof import nn
 from tensorproof.kernels.devices import backend_for
-from tensorproof.models.config import Config, parameter_shapes
-from tensorproof.models.families.family import Family
+from tensorproof.kernels.parameter import Block
+from tensorproof.kernels.quantized_matrix import Weight
+from tensorproof.models.config import Config
+from tensorproof.models.families.family import Family, limits_of
+from tensorproof.models.formats.assembly import Rows, assemble
 from tensorproof.models.formats.source import Source
-from tensorproof.models.gpt import GPT
-from tensorproof.models.weights import Quantized, Weight, parts_of
+from tensorproof.models.formats.tokenizer_files import (
+    texts_of_ids,
+    write_generation_ids,
+    write_tokenizer,
+)
+from tensorproof.models.language_model import LanguageModel
+from tensorproof.models.text.chat_template import ChatTemplate
+from tensorproof.nn.init import seeded
+from tensorproof.nn.roles import Roles
+from tensorproof.nn.state import Slot
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
+# A module is built there only to be looked at, since every machine has that device.
+HOST = "numpy"
 
-class ChatTemplate(NamedTuple):
-    text: str  # in Jinja, as transformers renders it
-    special_tokens: Mapping[str, str]  # its variables, such as bos_token
-    others: Mapping[str, str] = {}  # by their names, such as tool_use
+
+def named_once(module: nn.Module) -> tuple[dict[str, Slot], dict[str, str]]:
+    """Each tensor by its first name, and for each further name of a tied one, that first."""
+    firsts: dict[nn.Parameter, str] = {}
+    tensors, ties = {}, {}
+    for name, slot in module._slots().items():
+        if (first := firsts.setdefault(slot.parameter, name)) == name:
+            tensors[name] = slot
+        else:
+            ties[name] = first
+    return tensors, ties
+
+
+def _groups(
+    module: nn.Module, parameters: Collection[nn.Parameter]
+) -> Iterator[list[nn.Parameter]]:
+    """Each parameter once, with those that are to lie end to end with it."""
+    left = dict.fromkeys(parameters)
+    for owner in module.modules():
+        layers = [getattr(owner, name) for name in owner.joined]
+        if layers and all(type(layer) is nn.Linear for layer in layers):
+            for group in ([layer.weight for layer in layers], [layer.bias for layer in layers]):
+                if all(parameter in left for parameter in group) and len({*group}) == len(group):
+                    yield group
+                    for parameter in group:
+                        del left[parameter]
+    yield from ([parameter] for parameter in left)
 
 
 class Checkpoint(ABC):
-    """A model's files, found to agree with its config. Opening one reads no weight into memory."""
+    """A model's files, found to agree with its config. Opening one reads no weight into memory.
+
+    Its tensors go by the names in its module's state dict.
+    """
 
     name: str
     config: Config
-    family: Family | None
-    """How the Hugging Face folder of this model names its tensors, if it can have one."""
+    family: Family
     bos: tuple[int, ...]
     eos: tuple[int, ...]
     sources: tuple[Source, ...] = ()
+    untied: tuple[str, ...] = ()
+    """The tensors that the family ties to others, and that have values of their own here."""
+
+    def describe(self) -> None:
+        """Learn its tensors from its config. A format calls this before it looks at its own."""
+        self.skeleton = self.new_module(HOST)
+        self.vocab_size, self.context = limits_of(self.skeleton, self.config)
+        self.tensors, self.ties = named_once(self.skeleton)
+
+    def new_module(self, device: str, untied: Collection[str] = ()) -> nn.Module:
+        """Without weights."""
+        with tp.default_device(device), nn.without_weights(), seeded(0):
+            module = self.family.built(self.config)
+        if names := [*self.untied, *untied]:
+            slots = module._slots()
+            for name in names:
+                module._set(name, copy.copy(slots[name].parameter))
+        return module
 
     @abstractmethod
-    def read(self, parameter: str, device: str, dtype: tp.DType | None) -> Weight:
-        """One parameter. Unless it is quantized it has `dtype`, or else what the device prefers."""
+    def rows(self, name: str, device: str, dtype: tp.DType) -> Rows:
+        """One tensor, as its parameter holds it. It has `dtype` unless it is quantized."""
+
+    @abstractmethod
+    def stored_dtype(self, name: str) -> tp.DType:
+        """That of a quantized tensor is float32."""
 
     @abstractmethod
     def tokenizer(self) -> "Tokenizer | None": ...
@@ -44,12 +108,32 @@ class Checkpoint(ABC):
     @abstractmethod
     def chat_template(self) -> ChatTemplate | None: ...
 
-    @abstractmethod
-    def close(self) -> None:
-        """Let go of the weights' files, whose room on the disk an open one would keep."""
+    def close(self) -> None:  # noqa: B027
+        """Let go of the weights' files, whose space on the disk an open one would keep."""
+
+    def bare(self) -> "Checkpoint":
+        """Itself without its adapter, if it has one."""
+        return self
 
     def require_bare(self) -> None:  # noqa: B027
         """Raise if an adapter is part of it, which work on its weights alone would leave out."""
+
+    def require_writable(self) -> None:  # noqa: B027
+        """Raise unless a folder of its config and its tensors would load."""
+
+    def write_adapter(self, folder: Path) -> None:  # noqa: B027
+        """Write the adapter that is part of it."""
+
+    def special_tokens(self) -> dict[str, str]:
+        known, template = texts_of_ids(self.tokenizer(), self.bos, self.eos), self.chat_template()
+        return known | dict(template.special_tokens if template else {})
+
+    def write_companions(self, folder: Path) -> None:
+        """Write what the model's Hugging Face folder has beside its config and its weights."""
+        if tokenizer := self.tokenizer():
+            special, template = self.special_tokens(), self.chat_template()
+            write_tokenizer(folder, tokenizer, special, template, model_type=self.family.model_type)
+        write_generation_ids(folder, self.bos, self.eos)
 
     def settle(self) -> None:
         """Read what a model may need after its folder has changed, and see that it all agrees."""
@@ -59,26 +143,46 @@ class Checkpoint(ABC):
         for source in self.sources:
             source.confirm()
 
-    def load(self, device: str, dtype: tp.DType | None, compute: tp.DType | None) -> GPT:
+    def _rows_as(self, name: str, device: str, dtype: tp.DType | None) -> Rows:
+        declared = self.tensors[name].parameter.dtype
+        if not declared.is_float:
+            return self.rows(name, device, declared)
+        return self.rows(
+            name, device, dtype or backend_for(device).weight_dtype(self.stored_dtype(name))
+        )
+
+    def read(self, name: str, device: str, dtype: tp.DType | None) -> Weight:
+        """Floats have `dtype`, or else what the device prefers for their stored one."""
+        parameter = self.tensors[name].parameter
+        if not parameter.size:
+            return tp.zeros(parameter.shape, parameter.dtype, device)
+        weight = assemble([self._rows_as(name, device, dtype)])
+        return weight if parameter.ndim else tp.reshape(weight, ())  # type: ignore[arg-type]
+
+    def load(self, device: str, dtype: tp.DType | None, compute: tp.DType | None) -> LanguageModel:
+        """The layers' matrices have `dtype`. All else is small, and has the activations' dtype."""
         activations = tp.float64 if dtype is tp.float64 else tp.float32
-        # Biases and gains are a thousandth of the model, and join the activations uncast.
-        parameters = {
-            name: self.read(name, device, activations if len(shape) == 1 else dtype)
-            for name, shape in parameter_shapes(self.config).items()
-        }
-        parts = (part for weight in parameters.values() for part in parts_of(weight))
-        if compute is tp.int8 and not any(isinstance(part, Quantized) for part in parts):
+        module = self.new_module(device).eval()
+        names = {slot.parameter: name for name, slot in named_once(module)[0].items()}
+        matrices = Roles.of(module).matrices
+        for group in _groups(module, names):
+            wanted = dtype if group[0] in matrices else activations
+            if len(group) == 1:
+                group[0]._hold(self.read(names[group[0]], device, wanted), dtype=activations)
+                continue
+            pieces = [(p, self._rows_as(names[p], device, wanted)) for p in group]
+            for _, alike in groupby(pieces, lambda piece: (piece[1].form, piece[1].shape[1:])):
+                parameters, rows = zip(*alike, strict=True)
+                whole, start = assemble(rows), 0
+                for parameter in parameters:
+                    stop = start + parameter.shape[0]
+                    parameter._hold(whole[start:stop], Block(whole, start), activations)
+                    start = stop
+        if compute is tp.int8 and not any(parameter.is_quantized for parameter in names):
             raise ValueError(
                 f"compute int8 needs quantized weights, and {self.name} has none; "
                 "make them with `tensorproof convert --bits 8`"
             )
-        return GPT(self.config, parameters, dtype=activations, compute=compute or activations)
-
-
-def held_as(device: str, stored: Iterable[tp.DType], asked: tp.DType | None) -> tp.DType:
-    """The dtype for a weight whose pieces are stored in these."""
-    if asked:
-        return asked
-    kinds = set(stored)
-    wide = tp.float64 if tp.float64 in kinds else tp.float32
-    return backend_for(device).weight_dtype(kinds.pop() if len(kinds) == 1 else wide)
+        model = LanguageModel(module, self.vocab_size, self.context)
+        model.set_precision(activations, compute)
+        return model

@@ -1,33 +1,36 @@
 """A Hugging Face folder: matches its tensors to its config, and reads them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensorproof import kernels as tp
-from tensorproof.models.config import Shape, parameter_shapes
-from tensorproof.models.families import FAMILIES
-from tensorproof.models.families.family import WITHOUT_EFFECT, Family
-from tensorproof.models.formats.checkpoint import ChatTemplate, Checkpoint, held_as
+from tensorproof.kernels.spec import Shape
+from tensorproof.models.config import Config
+from tensorproof.models.families import family_of
+from tensorproof.models.families.family import WITHOUT_EFFECT
+from tensorproof.models.formats.assembly import Rows
+from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.shards import list_tensors
-from tensorproof.models.formats.source import Source
+from tensorproof.models.formats.source import Source, read_config
 from tensorproof.models.formats.tokenizer_files import (
     COMPANION_FILES,
+    GENERATION_FILE,
     TEMPLATE_FILE,
     TEMPLATES_FOLDER,
     TOKENIZER_SETTINGS_FILE,
     chat_template_of,
+    copy_companions,
     read_tokenizer,
 )
-from tensorproof.models.settings import Settings
-from tensorproof.models.weights import Weight
-from tensorproof.nn.state import converted, refuse_faults
-from tensorproof.serialization.reader import FLOAT_DTYPES, StoredTensor, blank
+from tensorproof.models.text.chat_template import ChatTemplate
+from tensorproof.nn.state import converted, packed_name, refuse_faults
+from tensorproof.serialization.reader import DTYPES, FLOAT_DTYPES, StoredTensor
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-GENERATION_FILE = "generation_config.json"
 
 Ids = tuple[int, ...]
 
@@ -41,7 +44,7 @@ def generation_ids(source: Source, bos: Ids, eos: Ids) -> tuple[Ids, Ids]:
     """The first and the end tokens that generation_config.json gives, or else these."""
     if (path := source.find(GENERATION_FILE)) is None:
         return bos, eos
-    generation = Settings(path)
+    generation = read_config(path)
     return generation.token_ids("bos_token_id", bos), generation.token_ids("eos_token_id", eos)
 
 
@@ -63,65 +66,68 @@ class DeferredTemplate:
 
 
 class FolderCheckpoint(Checkpoint):
-    family: Family
-
-    def __init__(self, source: Source, settings: Settings) -> None:
+    def __init__(self, source: Source, config: Config) -> None:
         self.source, self.sources = source, (source,)
-        self.settings = settings
-        self.name = source.name
-        self.family = settings.choice("model_type", FAMILIES)
-        settings.refuse("auto_map")
-        if not settings.flag("is_causal", True):
-            raise settings.invalid("is_causal", "true")
-        self.config = self.family.read_config(settings)
-        settings.refuse_unheeded(*WITHOUT_EFFECT, *self.family.without_effect)
+        self.name, self.config = source.name, config
+        config.refuse("auto_map")
+        self.family = family = family_of(config)
+        if not config.flag("is_causal", True):
+            raise config.invalid("is_causal", "true")
+        self.describe()
+        config.refuse_unheeded(*WITHOUT_EFFECT, *family.without_effect)
 
         hold_companions(source)
         self._template = DeferredTemplate()
         self.bos, self.eos = generation_ids(
             source,
-            settings.token_ids("bos_token_id", self.family.default_bos),
-            settings.token_ids("eos_token_id", self.family.default_eos),
+            config.token_ids("bos_token_id", family.default_bos),
+            config.token_ids("eos_token_id", family.default_eos),
         )
 
-        self.tensors: dict[str, StoredTensor] = {}
-        stored = list_tensors(source)
-        self._files = {tensor.file for tensor in stored}
-        for tensor in stored:
-            name = self.family.short_name(tensor.name)
-            if name in self.tensors:
+        self.stored: dict[str, StoredTensor] = {}
+        """By their names without the family's prefix."""
+        listed = list_tensors(source)
+        self._files = {tensor.file for tensor in listed}
+        for tensor in listed:
+            name = family.short_name(tensor.name)
+            if name in self.stored:
                 raise ValueError(f"{self.name} holds the tensor {name} twice")
-            if not self.family.unused_tensors.fullmatch(name):
-                self.tensors[name] = tensor
-        if self.config.tied_head:
-            self._settle_tied_head()
-        self.pieces = self.family.pieces(self.config)
+            if not family.is_unused(tensor.name):
+                self.stored[name] = tensor
+        if untied := tuple(name for name in self.ties if self._has_come_apart(name)):
+            self.untied = untied
+            self.describe()
         self._check_tensors()
 
-    def _settle_tied_head(self) -> None:
+    def find(self, name: str) -> StoredTensor | None:
+        return self.stored.get(self.family.short_name(name))
+
+    def _has_come_apart(self, name: str) -> bool:
         """A tied pair may be saved under either name or both, or have come apart in training."""
-        head_name, tokens_name = (f"{self.family.layers[n]}.weight" for n in ("head", "tokens"))
-        head = self.tensors.pop(head_name, None)
-        if head is None:
-            return
-        tokens = self.tensors.setdefault(tokens_name, head)
-        expected = parameter_shapes(self.config)["tokens.weight"]
-        readable = head.shape == expected and head.dtype_code in FLOAT_DTYPES
-        if tokens is not head and not (readable and head.has_same_data(tokens)):
-            self.tensors[head_name] = head
-            self.config = replace(self.config, tied_head=False)
+        first = self.ties[name]
+        if (own := self.find(name)) is None:
+            return self.find(packed_name(name, "codes")) is not None
+        other = self.stored.setdefault(self.family.short_name(first), own)
+        is_readable = own.shape == self.tensors[first].stored_shape and own.dtype_code in DTYPES
+        if other is not own and not (is_readable and own.has_same_data(other)):
+            return True
+        del self.stored[self.family.short_name(name)]
+        return False
 
     def expected_tensors(self) -> dict[str, tuple[Shape, Collection[str]]]:
         """The shape that each tensor must have, and the dtypes that it may."""
-        pieces = (piece for pieces in self.pieces.values() for piece in pieces)
-        return {piece.name: (piece.stored_shape, FLOAT_DTYPES) for piece in pieces}
+        others = DTYPES.keys() - FLOAT_DTYPES
+        return {
+            name: (slot.stored_shape, FLOAT_DTYPES if slot.parameter.dtype.is_float else others)
+            for name, slot in self.tensors.items()
+        }
 
     def _check_tensors(self) -> None:
-        expected = self.expected_tensors()
-        present = [(n, self.tensors[n], *expected[n]) for n in expected if n in self.tensors]
+        expected = {self.family.short_name(n): form for n, form in self.expected_tensors().items()}
+        present = [(n, self.stored[n], *expected[n]) for n in expected if n in self.stored]
         faults = {
-            "missing": [name for name in expected if name not in self.tensors],
-            "unexpected": [name for name in self.tensors if name not in expected],
+            "missing": [name for name in expected if name not in self.stored],
+            "unexpected": sorted(name for name in self.stored if name not in expected),
             "misshapen": [
                 f"{name} is {list(tensor.shape)} and not {list(shape)}"
                 for name, tensor, shape, _ in present
@@ -135,19 +141,19 @@ class FolderCheckpoint(Checkpoint):
         }
         refuse_faults(f"the tensors of {self.name} do not fit its config.json", faults)
 
-    def read(self, parameter: str, device: str, dtype: tp.DType | None) -> Weight:
-        pieces = self.pieces[parameter]
-        stored = [self.tensors[piece.name] for piece in pieces]
-        target = held_as(device, (FLOAT_DTYPES[tensor.dtype_code] for tensor in stored), dtype)
-        weight = blank((pieces[-1].rows.stop, *pieces[-1].shape[1:]), target, device)
-        for piece, tensor in zip(pieces, stored, strict=True):
-            for start, chunk in tensor.chunks():
-                part = converted(tp.asarray(chunk, device=device), target, piece.name)
-                if piece.transposed:  # which no parameter of several pieces is
-                    weight.write(part.T, start, axis=1)
-                else:
-                    weight.write(part, piece.rows.start + start)
-        return weight.value
+    def stored_dtype(self, name: str) -> tp.DType:
+        return DTYPES[tensor.dtype_code] if (tensor := self.find(name)) else tp.float32
+
+    def rows(self, name: str, device: str, dtype: tp.DType) -> Rows:
+        short, (parameter, transposed) = self.family.short_name(name), self.tensors[name]
+        tensor = replace(self.stored[short], shape=self.stored[short].shape or (1,))
+
+        def runs() -> Iterator[tp.Tensor]:
+            for _, chunk in tensor.chunks():
+                run = converted(tp.asarray(chunk, device=device), dtype, short)
+                yield run.T if transposed else run
+
+        return Rows(parameter.shape or (1,), dtype, runs(), are_columns=transposed)
 
     def tokenizer(self) -> "Tokenizer | None":
         return read_tokenizer(self.source)
@@ -158,6 +164,9 @@ class FolderCheckpoint(Checkpoint):
             self.source.require_known(TOKENIZER_SETTINGS_FILE)
             self.source.require_known(TEMPLATE_FILE)
         return template
+
+    def write_companions(self, folder: Path) -> None:
+        copy_companions(self.source, folder)
 
     def close(self) -> None:
         for file in self._files:

@@ -10,13 +10,13 @@ from typing import Any
 
 from tensorproof import kernels as tp
 from tensorproof.kernels.ops.quantized import GROUPS
-from tensorproof.models.config import Shape
-from tensorproof.models.families.family import Piece
-from tensorproof.models.formats.assembly import Rows, assemble
+from tensorproof.kernels.quantized_matrix import Quantized
+from tensorproof.kernels.spec import Shape
+from tensorproof.models.config import Config
+from tensorproof.models.formats.assembly import Rows
 from tensorproof.models.formats.folder import FolderCheckpoint
 from tensorproof.models.formats.source import Source
-from tensorproof.models.settings import Settings
-from tensorproof.models.weights import Quantized, Weight
+from tensorproof.nn.state import packed_name
 
 FORMAT = 1
 SECTION = "quantization_config"
@@ -26,9 +26,8 @@ def section_for(bits: int) -> dict[str, Any]:
     return {"quant_method": "tensorproof", "format": FORMAT, "bits": bits}
 
 
-def packed_names(weight_name: str) -> tuple[str, str]:
-    layer = weight_name.removesuffix(".weight")
-    return f"{layer}.codes", f"{layer}.scales"
+def packed_names(name: str) -> tuple[str, str]:
+    return packed_name(name, "codes"), packed_name(name, "scales")
 
 
 def packed_shapes(shape: Shape, bits: int, group: int) -> tuple[Shape, Shape]:
@@ -37,8 +36,8 @@ def packed_shapes(shape: Shape, bits: int, group: int) -> tuple[Shape, Shape]:
 
 
 class QuantizedCheckpoint(FolderCheckpoint):
-    def __init__(self, source: Source, settings: Settings) -> None:
-        section = settings.section(SECTION)
+    def __init__(self, source: Source, config: Config) -> None:
+        section = config.section(SECTION)
         if (found := section.size("format", 0)) > FORMAT:
             raise ValueError(
                 f"{source.name} is quantized in format {found}, and this tensorproof reads "
@@ -47,46 +46,43 @@ class QuantizedCheckpoint(FolderCheckpoint):
         if found != FORMAT:
             raise section.invalid("format", str(FORMAT))
         if unknown := sorted(section.values.keys() - section_for(8).keys()):
-            raise ValueError(f"{settings.path}: {SECTION}.{unknown[0]} is not supported")
+            raise ValueError(f"{config.path}: {SECTION}.{unknown[0]} is not supported")
         self.bits = section.size("bits", 0)
         if self.bits not in (4, 8):
             raise section.invalid("bits", "4 or 8")
-        super().__init__(source, settings)
+        super().__init__(source, config)
 
-    def _form(self, piece: Piece) -> tuple[int, int]:
+    def _form(self, name: str) -> tuple[int, int]:
         """The bits and the group that the stored shapes give, or else the usual ones."""
-        codes, scales = (self.tensors.get(name) for name in packed_names(piece.name))
-        width = piece.shape[1]
+        codes, scales = map(self.find, packed_names(name))
+        width = self.tensors[name].parameter.shape[1]
         groups = [group for group in GROUPS if width % group == 0]
         bits = (n for n in (4, 8) if codes and codes.shape[1:] == (width * n // 32,))
         stored = (n for n in groups if scales and scales.shape[1:] == (width // n,))
         return next(bits, self.bits), next(stored, 32 if 32 in groups else 16)
 
-    def _is_quantized(self, pieces: list[Piece]) -> bool:
+    def _is_quantized(self, name: str) -> bool:
         """Whether a parameter is stored as codes, or would be if it were not missing."""
-        shape = pieces[0].shape
-        fits = len(shape) == 2 and shape[1] % GROUPS[0] == 0
-        return fits and not all(piece.name in self.tensors for piece in pieces)
+        shape = self.tensors[name].parameter.shape
+        return len(shape) == 2 and shape[1] % GROUPS[0] == 0 and self.find(name) is None
 
     def expected_tensors(self) -> dict[str, tuple[Shape, Collection[str]]]:
         expected = super().expected_tensors()
-        for pieces in filter(self._is_quantized, self.pieces.values()):
-            for piece in pieces:
-                del expected[piece.name]
-                codes, scales = packed_names(piece.name)
-                shapes = packed_shapes(piece.shape, *self._form(piece))
-                expected |= {codes: (shapes[0], ["U32"]), scales: (shapes[1], ["F16"])}
+        for name in filter(self._is_quantized, self.tensors):
+            del expected[name]
+            codes, scales = packed_names(name)
+            shapes = packed_shapes(self.tensors[name].parameter.shape, *self._form(name))
+            expected |= {codes: (shapes[0], ["U32"]), scales: (shapes[1], ["F16"])}
         return expected
 
-    def read(self, parameter: str, device: str, dtype: tp.DType | None) -> Weight:
-        pieces = self.pieces[parameter]
-        if not self._is_quantized(pieces):
-            return super().read(parameter, device, dtype)
-        return assemble(Rows(p.shape[0], self._form(p), self._runs(p, device)) for p in pieces)
+    def rows(self, name: str, device: str, dtype: tp.DType) -> Rows:
+        if not self._is_quantized(name):
+            return super().rows(name, device, dtype)
+        return Rows(self.tensors[name].parameter.shape, self._form(name), self._runs(name, device))
 
-    def _runs(self, piece: Piece, device: str) -> Iterator[Quantized]:
-        codes, scales = (self.tensors[name] for name in packed_names(piece.name))
-        bits, _ = self._form(piece)
+    def _runs(self, name: str, device: str) -> Iterator[Quantized]:
+        codes, scales = (self.stored[self.family.short_name(part)] for part in packed_names(name))
+        bits, _ = self._form(name)
         for start, chunk in codes.chunks():
             steps = tp.asarray(scales.rows(start, start + len(chunk)), device=device)
             yield Quantized(tp.asarray(chunk, device=device), steps, None, bits)

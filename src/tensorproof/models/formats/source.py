@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
+from tensorproof.models.config import Config
 from tensorproof.models.formats.hub import HubRepository
 from tensorproof.serialization.pinned import PinnedFile, changed, refuse_lfs_pointer, version_of
 
@@ -187,3 +188,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise ValueError(f"{path} must hold a JSON object, not a {type(data).__name__}")
     return data
+
+
+def read_config(path: Path) -> Config:
+    return Config(path, read_json_object(path))

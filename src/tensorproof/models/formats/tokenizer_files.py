@@ -3,13 +3,19 @@
 import codecs
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tensorproof.models.formats.checkpoint import ChatTemplate
 from tensorproof.models.formats.sentencepiece import read_sentencepiece
-from tensorproof.models.formats.source import Source, read_json_object
+from tensorproof.models.formats.source import (
+    Folder,
+    Name,
+    Source,
+    is_gguf,
+    open_source,
+    read_json_object,
+)
 from tensorproof.models.formats.tokenizer_settings import (
     ADDED_TOKENS_FILE,
     GENERIC,
@@ -23,11 +29,14 @@ from tensorproof.models.formats.tokenizer_settings import (
     TOKENIZER_SETTINGS_FILE as TOKENIZER_SETTINGS_FILE,
 )
 from tensorproof.models.text import tokenizer_steps as steps
+from tensorproof.models.text.chat_template import ChatTemplate
 from tensorproof.models.text.encoding import TOKENIZER_FILE, read_text
+from tensorproof.serialization.pinned import refuse_lfs_pointer
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
+GENERATION_FILE = "generation_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
 OLD_TEMPLATE_FILE = "chat_template.json"
 TEMPLATES_FOLDER = "additional_chat_templates"
@@ -53,7 +62,7 @@ TOKENIZER_FILES = (
 )
 # What a model needs beside its config and its weights, with the templates' folder.
 COMPANION_FILES = (
-    "generation_config.json",
+    GENERATION_FILE,
     *TOKENIZER_FILES,
     TEMPLATE_FILE,
     OLD_TEMPLATE_FILE,
@@ -225,3 +234,42 @@ def copy_companions(source: Source, folder: Path) -> None:
         if path := source.find(name):
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
+
+
+def token_ids(bos: Sequence[int], eos: Sequence[int]) -> dict[str, Any]:
+    """As config.json and generation_config.json have them."""
+    return {
+        "bos_token_id": next(iter(bos), None),
+        "eos_token_id": eos[0] if len(eos) == 1 else list(eos) or None,
+    }
+
+
+def write_generation_ids(folder: Path, bos: Sequence[int], eos: Sequence[int]) -> None:
+    (folder / GENERATION_FILE).write_text(json.dumps(token_ids(bos, eos), indent=2) + "\n")
+
+
+def texts_of_ids(
+    tokenizer: "Tokenizer | None", bos: Sequence[int], eos: Sequence[int]
+) -> dict[str, str]:
+    """A template's `bos_token` and `eos_token`."""
+    ids = {"bos_token": bos, "eos_token": eos}
+    texts = {role: tokenizer.id_to_token(v[0]) for role, v in ids.items() if v and tokenizer}
+    return {role: text for role, text in texts.items() if text is not None}
+
+
+class _TokenizerFile(Folder):
+    """A tokenizer.json under any name. The files beside it may belong to something else."""
+
+    def find(self, filename: str) -> Path | None:
+        if filename != TOKENIZER_FILE:
+            return None
+        refuse_lfs_pointer(path := Path(self.name))
+        return path
+
+
+def open_tokenizer_source(name: Name) -> Source:
+    """A model's files, or a tokenizer's one."""
+    if is_gguf(name):
+        raise ValueError(f"{name} is a GGUF file; `tensorproof convert` makes a folder of it")
+    path = Path(name).expanduser()
+    return _TokenizerFile(path) if path.is_file() else open_source(name)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from tensorproof.models.formats.source import CONFIG_FILE, read_json_object
-from tensorproof.models.settings import Settings
+from tensorproof.models.config import Config
+from tensorproof.models.formats.source import CONFIG_FILE, read_config, read_json_object
 from tensorproof.models.text import tokenizer_steps as steps
 from tensorproof.models.text.characters import id_of
 from tensorproof.models.text.encoding import TOKENIZER_FILE
@@ -63,7 +63,7 @@ class TokenizerSettings:
     def __init__(self, source: Files) -> None:
         self._source = source
         path = source.find(TOKENIZER_SETTINGS_FILE)
-        self.config = Settings(path) if path else Settings(Path(source.name), {})
+        self.config = read_config(path) if path else Config(Path(source.name), {})
         self.config.refuse("fast_tokenizer_files")
         model = self._read(CONFIG_FILE)
         self.class_name = self.config.get("tokenizer_class") or model.get("tokenizer_class")

@@ -2,19 +2,17 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from tensorproof import kernels as tp
 from tensorproof.models.generation.decoder import Decoder
-from tensorproof.models.generation.loop import FIRST_ROOM, Generation
+from tensorproof.models.generation.generator import Generator
+from tensorproof.models.generation.loop import FIRST_NEW_TOKENS, Generation
 from tensorproof.models.generation.options import Options, Request
-from tensorproof.models.gpt import GPT
+from tensorproof.models.language_model import LanguageModel, Version
 from tensorproof.models.text.conversations import SYSTEM_ROLES, checked_messages
 from tensorproof.models.text.encoding import check_ids, check_text
 from tensorproof.models.text.template import Message, Template
-
-if TYPE_CHECKING:
-    from tensorproof.models.model import Model
 
 # Dropping a turn means reading all the others again, so enough go to leave this share in use.
 KEPT_SHARE = 0.75
@@ -22,26 +20,33 @@ KEPT_SHARE = 0.75
 SEED_STEP = 0x9E3779B97F4A7C15
 
 
-class _Memory:
+class _PrefixCache:
     """A cache that knows its ids, and so reads only where a new text parts from them."""
 
-    def __init__(self, gpt: GPT) -> None:
-        self._gpt = gpt
+    def __init__(self, model: LanguageModel) -> None:
+        self._model, self._device = model, model.device
         self._decoder: Decoder | None = None
         self._ids: list[int] = []  # the decoder holds the first `length` of these
+        self._version = Version(model.module)
+
+    def is_stale(self) -> bool:
+        """Whether the module has been trained or changed since."""
+        return not self._version.is_current(self._model.module)
 
     def read(self, ids: list[int]) -> tp.Tensor:
         """The logits after the whole text `ids`."""
         if self._decoder is None:
-            self._decoder = Decoder(self._gpt, len(ids) + FIRST_ROOM)
+            self._decoder = Decoder(self._model, len(ids) + FIRST_NEW_TOKENS)
         # The last token is read in any case, for its logits.
         same = min(self._decoder.length, len(ids) - 1)
         if self._ids[:same] != ids[:same]:
             same = next(i for i in range(same) if self._ids[i] != ids[i])
-        if same < self._decoder.length:
-            self._decoder.rewind(same)
+        same = self._decoder.rewind(same)
         self._ids = ids
-        return self._decoder.feed(tp.asarray([ids[same:]], tp.int64, self._gpt.device))
+        logits = self._decoder.feed(tp.asarray([ids[same:]], tp.int64, self._device))
+        if len(ids) - same > 1:  # a prompt, after which the next turn's ids may part from these
+            self._decoder.mark()
+        return logits
 
 
 class Chat:
@@ -51,11 +56,11 @@ class Chat:
     they always begin as the template begins them.
     """
 
-    def __init__(self, model: "Model", messages: Sequence[Message], options: Options) -> None:
+    def __init__(self, generator: Generator, messages: Sequence[Message], options: Options) -> None:
         Request.of(options)
-        self._model = model
+        self._generator, self._model = generator, generator.model
         self._options = options
-        self._template = Template.of(model._checkpoint, model._tokenizer)
+        self._template = Template.of(generator.chat_template(), generator.tokenizer, generator.name)
         history = checked_messages(messages)
         roles = [message["role"] in SYSTEM_ROLES for message in history]
         self._system = history[: [*roles, False].index(False)]
@@ -66,7 +71,7 @@ class Chat:
             self._template.prompt([*self._system, {"role": "user", "content": ""}])
 
     def __repr__(self) -> str:
-        return f"<Chat with {self._model._checkpoint.name}: {len(self.messages)} messages>"
+        return f"<Chat with {self._generator.name}: {len(self.messages)} messages>"
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -84,7 +89,7 @@ class Chat:
             self._open[1].close()
         self._open, self._turns, self._dropped = None, [], 0
         self._dropped_before = 0  # the open turn, whose own drops count only if it is kept
-        self._memory = _Memory(self._model._gpt)
+        self._cache = _PrefixCache(self._model)
 
     def send(self, text: str, **options: Unpack[Options]) -> str:
         """The answer to `text`. The options are `Model.generate`'s, for this turn alone."""
@@ -117,14 +122,16 @@ class Chat:
         prompt = self._prompt(turns, self._dropped)
         if len(prompt) >= context:
             prompt = self._drop_turns(turns, 0)
+        if self._cache.is_stale():
+            self._cache = _PrefixCache(self._model)
         end = self._template.frame.end_token
-        row = self._model._row(prompt, request, context - len(shortest), end)
+        row = self._generator.continuation(prompt, request, context - len(shortest), end)
 
         def read(_: list[list[int]]) -> tp.Tensor:
             nonlocal prompt
             if len(prompt) + len(row.tokens) > context:
                 prompt = self._drop_turns(turns, len(row.tokens))
-            return self._memory.read(prompt + row.tokens)
+            return self._cache.read(prompt + row.tokens)
 
         self._open = question, Generation(row, read, request.sampler(self._model.device))
         return self._open[1]
@@ -143,7 +150,7 @@ class Chat:
         ids = self._template.prompt([*self._system, *turns[first:]])
         if not ids:
             raise ValueError("the chat template makes no text of the message")
-        check_ids(ids, self._model._gpt.config.vocab_size)
+        check_ids(ids, self._model.vocab_size)
         return ids
 
     def _drop_turns(self, turns: Sequence[Message], written: int) -> list[int]:

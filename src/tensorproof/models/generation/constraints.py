@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tensorproof.lazy import importing
 from tensorproof.models.generation.json_keys import Keys
 from tensorproof.models.generation.json_schema import narrowed, schema_text
-from tensorproof.models.generation.token_bytes import Vocabulary
+from tensorproof.models.generation.token_bytes import TokenBytes
 from tensorproof.models.text.encoding import check_text, no_token_for
 
 MOST_GRAMMAR_CHARACTERS = 2**20
@@ -86,7 +86,7 @@ def grammar_of(
 class Constraint:
     """One text's way through a grammar. It also spells the tokens, as the grammar read them."""
 
-    def __init__(self, grammar: Grammar, vocabulary: Vocabulary) -> None:
+    def __init__(self, grammar: Grammar, vocabulary: TokenBytes) -> None:
         from llguidance import LLMatcher, LLParserLimits
 
         self.what = grammar.what

@@ -1,4 +1,4 @@
-"""A GPT with its cache: ids go in, and the logits of the next token come out."""
+"""A model with its cache: ids go in, and the logits of the next token come out."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -6,89 +6,169 @@ from dataclasses import dataclass
 from functools import partial
 
 from tensorproof import kernels as tp
-from tensorproof.models.cache import Cache, capacity_for
-from tensorproof.models.gpt import GPT
+from tensorproof import nn
+from tensorproof.models.language_model import LanguageModel, logits_of
+from tensorproof.nn.cache import Snapshot, cached_layers
+from tensorproof.nn.module import in_mode
 
 # A longer prompt is read in parts, which bounds the activations' memory at no cost in speed.
 PREFILL_TOKENS = 512
+# Capacities come in steps, so that prompts of similar lengths share plans and recordings.
+CAPACITY_STEP = 256
+# A chat goes back into its last turn at most, unless it drops its first.
+MOST_SNAPSHOTS = 2
+
+
+def capacity_for(context: int, tokens: int, padding: Sequence[int] = ()) -> int:
+    most = context + max(padding, default=0)
+    return min(most, -(-tokens // CAPACITY_STEP) * CAPACITY_STEP)
+
+
+def takes_padding(model: LanguageModel) -> bool:
+    cache = nn.Cache(model.module, 1)
+    return cache.has_state and cache.skips_padding
 
 
 @dataclass
-class _Room:
+class _CachedStep:
     """A cache, and the recordings that are bound to it."""
 
-    size: tuple[int, ...]
-    cache: Cache
-    step: Callable[[tp.Tensor], tp.Tensor]
+    key: tuple[object, ...]
+    cache: nn.Cache
+    run: Callable[[tp.Tensor], tp.Tensor]
     # Stays set if Ctrl-C, or a fork by another thread, comes in the middle of a change.
     is_changing: bool = False
 
 
-# A model's last room outlives its decoder, so that the next text replays from its first token.
-_spare: weakref.WeakKeyDictionary[GPT, _Room] = weakref.WeakKeyDictionary()
-
-
-def _step(gpt: Callable[..., tp.Tensor], cache: Cache, ids: tp.Tensor) -> tp.Tensor:
-    return gpt(ids, cache, last_only=True)[:, 0]
+def _step(module: nn.Module, cache: nn.Cache, ids: tp.Tensor) -> tp.Tensor:
+    with in_mode(module, training=False), cache.step(ids.shape[1]) as step:
+        return logits_of(module, ids, step, last_only=True)[:, 0]
 
 
 class Decoder:
-    """Starts with room for `tokens` in each row, and doubles it when that is full.
+    """Starts with a cache for `tokens` in each row, and doubles it when that is full.
 
-    Row `i` begins with `padding[i]` ids that are ignored. `length` counts those too.
+    Row `i` begins with `padding[i]` ids that are ignored. `length` counts those too. A module
+    without a cache reads the whole text again for each token.
     """
 
-    def __init__(self, gpt: GPT, tokens: int, batch: int = 1, padding: Sequence[int] = ()) -> None:
-        self._gpt, self._batch = gpt, batch
+    def __init__(
+        self, model: LanguageModel, tokens: int, batch: int = 1, padding: Sequence[int] = ()
+    ) -> None:
+        self._model, self._batch = model, batch
         self._padding = tuple(padding) if any(padding) else ()
         self.length = 0
+        self._text: tp.Tensor | None = None
+        self._snapshots: list[Snapshot] = []
         self._withdraw_offer: Callable[[], object] = lambda: None
-        self._move_in(self._room_for(tokens))
+        self._use(self._step_for(tokens))
+        self._has_state, self._can_rewind = self._step.cache.has_state, self._step.cache.can_rewind
         self.rewind(0)
 
-    def _room_for(self, tokens: int) -> _Room:
-        gpt, batch, padding = self._gpt, self._batch, self._padding
+    def _step_for(self, tokens: int) -> _CachedStep:
+        model, batch, padding = self._model, self._batch, self._padding
+        capacity = capacity_for(model.context, tokens, padding)
         # Only the very same size will do: a sum's order, and so a seed's text, may depend on it.
-        size = (capacity_for(gpt.config, tokens, padding), batch, *padding)
-        spare = _spare.pop(gpt, None)
-        if spare and spare.size == size and not spare.is_changing:
+        key = (
+            capacity,
+            batch,
+            padding,
+            model.dtype,
+            model.device,
+            *map(id, cached_layers(model.module)),
+        )
+        spare: _CachedStep | None = model.spare.pop("step", None)
+        if spare and spare.key == key and not spare.is_changing:
             return spare
         del spare  # freed before the next is made
-        cache = gpt.new_cache(tokens, batch, padding)
-        return _Room(size, cache, tp.capture(partial(_step, weakref.proxy(gpt), cache)))
+        cache = nn.Cache(model.module, capacity, batch, padding, context=model.context)
+        return _CachedStep(key, cache, tp.capture(partial(_step, model.module, cache)))
 
-    def _move_in(self, room: _Room) -> None:
-        self._room = room
+    def _use(self, step: _CachedStep) -> None:
+        """Once this decoder is gone, its model has the step to spare."""
+        self._step = step
         self._withdraw_offer()
-        self._withdraw_offer = weakref.finalize(self, _spare.__setitem__, self._gpt, room).detach
+        self._withdraw_offer = weakref.finalize(
+            self, self._model.spare.__setitem__, "step", step
+        ).detach
 
     def _grow(self, tokens: int) -> None:
         """The smaller cache stays in use until the larger holds all of it."""
-        larger = self._room_for(max(tokens, 2 * self._room.cache.capacity))
-        larger.cache.take_over(self._room.cache)
-        self._move_in(larger)
+        larger = self._step_for(max(tokens, 2 * self._step.cache.size.capacity))
+        larger.cache.take_over(self._step.cache)
+        self._use(larger)
 
     def feed(self, ids: tp.Tensor) -> tp.Tensor:
         """Logits [batch, vocabulary] for the token after ids [batch, time], of one or more."""
-        time = ids.shape[1]
-        if self._room.is_changing:  # The cache may have counted ids that `length` has not.
-            self.rewind(self.length)
-        if self.length + time > self._room.cache.capacity:
-            self._grow(self.length + time)
-        room = self._room
-        room.is_changing = True
+        if not self._has_state:
+            return self._read_again(ids)
+        time, length = ids.shape[1], self.length
+        if self._step.is_changing and self.rewind(length) != length:
+            raise RuntimeError("a step was interrupted, and the model's state cannot be undone")
+        if length + time > self._step.cache.size.capacity:
+            self._grow(length + time)
+        step = self._step
+        step.is_changing = True
         if time <= PREFILL_TOKENS:
-            logits = room.step(ids)
+            logits = step.run(ids)
         else:
             for start in range(0, time, PREFILL_TOKENS):
-                logits = room.step(ids[:, start : start + PREFILL_TOKENS])
+                logits = step.run(ids[:, start : start + PREFILL_TOKENS])
         self.length += time
-        room.is_changing = False
+        step.is_changing = False
         return logits
 
-    def rewind(self, length: int) -> None:
-        """Forget all but the first `length` tokens."""
-        self._room.is_changing = True
-        self.length = length
-        self._room.cache.length.assign(tp.asarray(length, tp.int64, self._gpt.device))
-        self._room.is_changing = False
+    def _read_again(self, ids: tp.Tensor) -> tp.Tensor:
+        before = [self._text[:, : self.length]] if self._text is not None else []
+        self._text = text = tp.concat([*before, ids], axis=1)
+        with in_mode(self._model.module, training=False):
+            logits = logits_of(self._model.module, text, last_only=True)[:, 0]
+        self.length = text.shape[1]
+        return logits
+
+    def mark(self) -> None:
+        """Note a place that `rewind` may be asked for, if the cache cannot go back by itself."""
+        if not self._can_rewind:
+            self._snapshots = [*self._snapshots, self._step.cache.snapshot()][-MOST_SNAPSHOTS:]
+
+    def rewind(self, length: int) -> int:
+        """Forget all but the first `length` tokens, or more if need be. Returns how many stay."""
+        step = self._step
+        if length == self.length > 0 and not step.is_changing:
+            return length
+        step.is_changing = True
+        self._snapshots = [snapshot for snapshot in self._snapshots if snapshot.length <= length]
+        if self._snapshots:
+            self.length = self._snapshots[-1].length
+            step.cache.restore(self._snapshots[-1])
+        else:
+            self.length = length if self._can_rewind else 0
+            step.cache.rewind(self.length if self._has_state else 0)
+        step.is_changing = False
+        return self.length
+
+
+def require_consistent(model: LanguageModel) -> None:
+    """A layer of a user's that mixes tokens, and keeps none in a cache, would write wrong text."""
+    count = min(6, model.context)
+    if count < 2 or all(
+        type(m).__module__.startswith("tensorproof.") for m in model.module.modules()
+    ):
+        return
+    ids = tp.asarray([[(7 * i + 3) % model.vocab_size for i in range(count)]], device=model.device)
+    cache = nn.Cache(model.module, count)
+    if not cache.has_state:
+        return
+    with in_mode(model.module, training=False):
+        whole = tp.cast(model(ids)[:, -1], tp.float32)
+    for start, stop in ((0, count // 2), *((at, at + 1) for at in range(count // 2, count))):
+        stepped = tp.cast(_step(model.module, cache, ids[:, start:stop]), tp.float32)
+    finite = tp.isfinite(whole)  # A model may rule tokens out.
+    whole, stepped = tp.where(finite, whole, 0), tp.where(finite, stepped, 0)
+    error, spread = tp.var(stepped - whole).item(), tp.var(whole).item()
+    # Rounding to 16 bits or to int8 stays far below a twentieth of the logits' spread.
+    if error > spread / 400:
+        raise ValueError(
+            f"{type(model.module).__name__} gives other logits token by token than for a whole "
+            "text; pass `cache` to each layer that mixes tokens, and take positions from it"
+        )

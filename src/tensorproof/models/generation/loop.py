@@ -8,7 +8,7 @@ from tensorproof import kernels as tp
 from tensorproof.models.generation.constraints import Constraint
 from tensorproof.models.generation.decoder import Decoder
 from tensorproof.models.generation.sampling import NOT_FINITE, Sampler, not_finite
-from tensorproof.models.gpt import GPT
+from tensorproof.models.language_model import LanguageModel
 from tensorproof.models.text.encoding import Detokenizer, StopStrings
 
 StopReason = Literal["eos", "stop", "complete", "max_tokens", "context", "cancelled"]
@@ -16,15 +16,15 @@ StopReason = Literal["eos", "stop", "complete", "max_tokens", "context", "cancel
 Reader = Callable[[list[list[int]]], tp.Tensor]
 
 # A cache starts with room for this many new tokens at most, and grows when they are written.
-FIRST_ROOM = 256
+FIRST_NEW_TOKENS = 256
 
 
 def continue_tokens(
-    gpt: GPT, prompt: Sequence[int], count: int, sampler: Sampler
+    model: LanguageModel, prompt: Sequence[int], count: int, sampler: Sampler
 ) -> Generator[int, None, None]:
     """The `count` tokens after `prompt`, each computed when it is asked for."""
-    decoder = Decoder(gpt, len(prompt) + count)
-    ids = tp.asarray([list(prompt)], tp.int64, gpt.device)
+    decoder = Decoder(model, len(prompt) + count)
+    ids = tp.asarray([list(prompt)], tp.int64, model.device)
     for _ in range(count):
         ids, [token] = sampler(decoder.feed(ids))
         yield _drawn(token)
@@ -36,8 +36,8 @@ def _drawn(token: int) -> int:
     return token
 
 
-class Row:
-    """One text being written. It takes tokens, spells them, and knows when to stop."""
+class Continuation:
+    """One text being written. It takes tokens, decodes them, and knows when to stop."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Row:
         room: int,
         eos: Collection[int],
         stops: Sequence[str],
-        speller: Detokenizer | Constraint,
+        detokenizer: Detokenizer | Constraint,
     ) -> None:
         self.prompt = list(prompt)
         self.unread = list(prompt)  # what the model has yet to be given
@@ -56,12 +56,12 @@ class Row:
         self.stop_reason: StopReason | None = None
         self.error: ValueError | None = None  # if that is what stopped it
         self.most = min(max_tokens, room)
-        self.constraint = speller if isinstance(speller, Constraint) else None
+        self.constraint = detokenizer if isinstance(detokenizer, Constraint) else None
         self.mask = b""
         self._limit: StopReason = "max_tokens" if max_tokens <= room else "context"
         self._eos = eos
         self._stops = StopStrings(stops)
-        self._speller = speller
+        self._detokenizer = detokenizer
 
     def advance(self, token: int | None = None) -> None:
         """Take a drawn token, and what it forces. A failure stops this row, and not its batch."""
@@ -89,7 +89,7 @@ class Row:
         self.tokens.append(token)
         self.unread.append(token)
         ends = token in self._eos
-        self.pieces.append("" if ends else self._stops.push(self._speller.push(token)))
+        self.pieces.append("" if ends else self._stops.push(self._detokenizer.push(token)))
         if ends:
             self._end("eos")
         elif self._stops.found:
@@ -116,24 +116,26 @@ class Row:
             self._end(self._limit)
 
     def _end(self, reason: StopReason) -> None:
-        rest = self._stops.push(self._speller.finish()) + self._stops.finish()
+        rest = self._stops.push(self._detokenizer.finish()) + self._stops.finish()
         if rest:
             self.pieces[-1] += rest
         self.stop_reason = "stop" if self._stops.found else reason
 
 
-def new_reader(gpt: GPT, rows: Sequence[Row]) -> Reader:
+def new_reader(model: LanguageModel, rows: Sequence[Continuation]) -> Reader:
     """Pads the rows on the left, so that their prompts end together."""
     longest = max(len(row.prompt) for row in rows)
     padding = [longest - len(row.prompt) for row in rows]
     for row, count in zip(rows, padding, strict=True):
         row.unread[:0] = row.prompt[:1] * count
-    room = min(max(row.most for row in rows), FIRST_ROOM)
-    decoder = Decoder(gpt, longest + room, len(rows), padding)
-    return lambda ids: decoder.feed(tp.asarray(ids, tp.int64, gpt.device))
+    room = min(max(row.most for row in rows), FIRST_NEW_TOKENS)
+    decoder, device = Decoder(model, longest + room, len(rows), padding), model.device
+    return lambda ids: decoder.feed(tp.asarray(ids, tp.int64, device))
 
 
-def write(rows: Sequence[Row], read: Reader, sampler: Sampler) -> Generator[bool, None, None]:
+def write(
+    rows: Sequence[Continuation], read: Reader, sampler: Sampler
+) -> Generator[bool, None, None]:
     """Write the rows to their ends, pausing before each pass through the model."""
     for row in rows:
         row.advance()
@@ -165,7 +167,7 @@ class Generation:
         decode_seconds: The time taken to draw the others.
     """
 
-    def __init__(self, row: Row, read: Reader, sampler: Sampler) -> None:
+    def __init__(self, row: Continuation, read: Reader, sampler: Sampler) -> None:
         self.prompt_tokens = row.prompt
         self.tokens: list[int] = []
         self.stop_reason: StopReason | None = None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tensorproof import kernels as tp
 from tensorproof.models.generation.sampling import check_integer, not_finite
-from tensorproof.models.gpt import GPT
+from tensorproof.models.language_model import LanguageModel
 
 DEFAULT_WINDOW = 2048
 # Short windows go through the model together, up to this many tokens.
@@ -54,14 +54,14 @@ def _windows(
         done = end
 
 
-def _loss(gpt: GPT, windows: list[list[int]], scored: int) -> float:
-    ids = tp.asarray(windows, tp.int64, gpt.device)
-    hidden = tp.reshape(gpt.hidden(ids[:, :-1])[:, -scored:], (1, len(windows) * scored, -1))
+def _loss(model: LanguageModel, windows: list[list[int]], scored: int) -> float:
+    ids = tp.asarray(windows, tp.int64, model.device)
+    hidden = tp.reshape(model.hidden(ids[:, :-1])[:, -scored:], (1, len(windows) * scored, -1))
     targets = tp.reshape(ids[:, -scored:], (1, -1))
     total = 0.0
     for start in range(0, targets.size, LOGIT_ROWS):
         rows = slice(start, start + LOGIT_ROWS)
-        losses = tp.cross_entropy(gpt.logits(hidden[:, rows]), targets[:, rows], reduction="sum")
+        losses = tp.cross_entropy(model.logits(hidden[:, rows]), targets[:, rows], reduction="sum")
         total += losses.item()
     if not math.isfinite(total):
         raise not_finite("the text has no perplexity")
@@ -69,7 +69,7 @@ def _loss(gpt: GPT, windows: list[list[int]], scored: int) -> float:
 
 
 def score(
-    gpt: GPT,
+    model: LanguageModel,
     documents: Iterable[Sequence[int]],
     window: int | None = None,
     stride: int | None = None,
@@ -82,8 +82,8 @@ def score(
     The model reads `window` tokens at a time, and moves on by `stride`. Every window begins with
     `bos`, as the documents do: a model that was trained on it predicts badly without it.
     """
-    check_windows(window, stride, gpt.config.context)
-    window = int(window or min(gpt.config.context, DEFAULT_WINDOW))
+    check_windows(window, stride, model.context)
+    window = int(window or min(model.context, DEFAULT_WINDOW))
     bos = bos if len(bos) < window else ()
     stride = min(int(stride or window), window - len(bos))
     # Arrays, since a list for each window or line would take a hundred times the text's size.
@@ -102,6 +102,6 @@ def score(
         count = max(1, BATCH_TOKENS // (len(head) + length))
         for first in range(0, len(starts), count):
             batch = [[*head, *ids[at : at + length]] for at in starts[first : first + count]]
-            loss += _loss(gpt, batch, scored)
+            loss += _loss(model, batch, scored)
             progress(done := done + scored * len(batch), total)
     return Score(loss / total, total)

@@ -77,7 +77,7 @@ class _Encoder:
         return ids
 
 
-class Vocabulary:
+class TokenBytes:
     """The model's `size` tokens, and after them stand-ins that lie outside every mask.
 
     One stands for each byte that has no token, so that any text can be encoded. The last is the end

@@ -1,20 +1,19 @@
-"""LoRA adapters in PEFT's folder format, and their place in the GPT's fused layers."""
+"""LoRA adapters in PEFT's folder format."""
 
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorproof import kernels as tp
-from tensorproof.models.config import parameter_shapes
-from tensorproof.models.families.family import Family, Piece
+from tensorproof import nn
 from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.source import Name, Source, open_source
 from tensorproof.models.lora.base import check_base
 from tensorproof.models.lora.config import CONFIG_FILE, AdapterConfig
+from tensorproof.nn.roles import Roles
 from tensorproof.nn.state import refuse_faults
 from tensorproof.serialization.reader import DTYPES, FLOAT_DTYPES, StoredTensor, TensorFile
 from tensorproof.serialization.writer import Entry, write_safetensors
@@ -22,15 +21,6 @@ from tensorproof.serialization.writer import Entry, write_safetensors
 WEIGHTS_FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
-_LINEAR_LAYERS = ("qkv", "attention_out", "mlp_in", "mlp_out", "head")
-
-
-class Module(NamedTuple):
-    """A linear layer as transformers has it, which is some rows of one of the GPT's."""
-
-    layer: str  # the GPT's, such as blocks.0.qkv
-    layer_rows: int
-    piece: Piece
 
 
 class Factors(NamedTuple):
@@ -38,27 +28,6 @@ class Factors(NamedTuple):
 
     down: tp.Tensor  # [rank, in]
     up: tp.Tensor  # [out, rank]
-
-
-def family_of(checkpoint: Checkpoint) -> Family:
-    checkpoint.require_bare()
-    if checkpoint.family is None:
-        raise ValueError(f"{checkpoint.name} has no form in transformers, so it takes no adapter")
-    return checkpoint.family
-
-
-def linear_modules(checkpoint: Checkpoint) -> dict[str, Module]:
-    """What an adapter can change, by the names in transformers. A tied head is among them."""
-    family, config = family_of(checkpoint), replace(checkpoint.config, tied_head=False)
-    shapes = parameter_shapes(config)
-    return {
-        family.full_name(piece.name).removesuffix(".weight"): Module(
-            parameter.removesuffix(".weight"), shapes[parameter][0], piece
-        )
-        for parameter, pieces in family.pieces(config).items()
-        if parameter.endswith(".weight") and parameter.split(".")[-2] in _LINEAR_LAYERS
-        for piece in pieces
-    }
 
 
 def open_adapter(name: Name) -> Source:
@@ -72,7 +41,12 @@ class Adapter:
 
     def __init__(self, source: Source, base: Checkpoint) -> None:
         self.source, self.name, self._base = source, source.name, base
-        self.modules = linear_modules(base)
+        base.require_bare()
+        roles = Roles.of(base.skeleton, base.vocab_size)
+        self.modules = roles.linears
+        """What an adapter can change, by the names in transformers. A tied head is among them."""
+        self._names = {base.family.short_name(name): name for name in (*base.tensors, *base.ties)}
+        self._vocabulary_matrices = {layer.weight for layer in (roles.tokens, roles.head) if layer}
         if (config_path := source.find(CONFIG_FILE)) is None:
             raise FileNotFoundError(f"{self.name} has no {CONFIG_FILE}, so it is no adapter")
         self._config = AdapterConfig(config_path)
@@ -82,7 +56,8 @@ class Adapter:
                 "code and are never read: save them again with PEFT's save_pretrained"
             )
         self._weights = TensorFile(weights_path)
-        self._stored = {t.name.removeprefix(PREFIX): t for t in self._weights.tensors}
+        stored = sorted(self._weights.tensors, key=lambda tensor: tensor.name)
+        self._stored = {tensor.name.removeprefix(PREFIX): tensor for tensor in stored}
         self._refuse_other_kinds()
         # The file may leave out the family's prefix, or have another name for the head.
         in_file = (name.removesuffix(DOWN).removesuffix(UP) for name in self._stored)
@@ -93,8 +68,8 @@ class Adapter:
             check_base(self.name, str(self._config.base), self._weights.metadata, base)
 
     def _known_as(self, module: str) -> str:
-        family = family_of(self._base)
-        return family.full_name(family.short_name(f"{module}.weight")).removesuffix(".weight")
+        name = self._names.get(self._base.family.short_name(f"{module}.weight"), module)
+        return name.removesuffix(".weight")
 
     def _refuse_other_kinds(self) -> None:
         others = [name for name in self._stored if not name.endswith((DOWN, UP))]
@@ -112,15 +87,14 @@ class Adapter:
 
     def _is_copy(self, name: str) -> bool:
         """PEFT saves the base's embedding and head if it is asked to, or if one is a target."""
-        stored, config, layers = self._stored[name], self._base.config, family_of(self._base).layers
-        parameter = {
-            f"{layers['tokens']}.weight": "tokens.weight",
-            f"{layers['head']}.weight": "tokens.weight" if config.tied_head else "head.weight",
-        }.get(family_of(self._base).short_name(name.replace(".base_layer.", ".")))
+        stored, base = self._stored[name], self._base
+        known = self._names.get(base.family.short_name(name.replace(".base_layer.", ".")), "")
+        slot = base.tensors.get(known := base.ties.get(known, known))
         dtype = FLOAT_DTYPES.get(stored.dtype_code)
-        if not (parameter and dtype and stored.shape == (config.vocab_size, config.width)):
+        is_candidate = slot is not None and slot.parameter in self._vocabulary_matrices
+        if not (slot and is_candidate and dtype and stored.shape == slot.parameter.shape):
             return False
-        own = self._base.read(parameter, "numpy", dtype)
+        own = base.read(known, "numpy", dtype)
         if not isinstance(own, tp.Tensor):
             raise ValueError(
                 f"the adapter {self.name} holds {name}, which cannot be compared with the "
@@ -138,7 +112,7 @@ class Adapter:
             name = self.adapted.get(known, known)
             targeted = config.targets(name)
             if targeted or (targeted is None and known in self.adapted):
-                (rows, columns), rank = module.piece.shape, config.rank(name)
+                (rows, columns), rank = module.weight.shape, config.rank(name)
                 expected |= {name + DOWN: (rank, columns), name + UP: (rows, rank)}
         faults = {
             "missing": [name for name in expected if name not in stored],
@@ -154,11 +128,22 @@ class Adapter:
                 if tensor.dtype_code not in FLOAT_DTYPES
             ],
         }
-        is_on_head = any(m.layer == "head" and n in self.adapted for n, m in self.modules.items())
-        if is_on_head and config.ties_weights and self._base.config.tied_head:
+        if config.ties_weights and self.tied_weights():
             faults["that ensure_weight_tying would add to the embedding too"] = ["the head's"]
         origin = f", made for {config.base}," if config.base else ""
         refuse_faults(f"the adapter {self.name}{origin} does not fit {self._base.name}", faults)
+
+    def tied_weights(self) -> list[str]:
+        """The names by which the layers that it changes share their weights with others."""
+        weights = {f"{module}.weight" for module in self.adapted}
+        return [name for name, first in self._base.ties.items() if {name, first} & weights]
+
+    def attach(self, module: nn.Module, device: str, dtype: tp.DType) -> None:
+        """Give the base's layers its factors."""
+        layers = Roles.of(module).linears
+        for known, name in self.adapted.items():
+            down, up = (self._read(self._stored[name + end], device, dtype) for end in (DOWN, UP))
+            layers[known]._set_lora(nn.Parameter(down), nn.Parameter(up), self._config.scale(name))
 
     def factors(self, module: str, device: str, dtype: tp.DType) -> Factors:
         """With the scale in `up`. The dtype that they were stored or trained in plays no part."""
@@ -196,32 +181,6 @@ def _is_rounding(own: tp.Tensor, copy: tp.Tensor) -> bool:
 
 def _runs_of(stored: StoredTensor) -> Iterator[tp.Tensor]:
     return (tp.asarray(rows, device="numpy") for _, rows in stored.chunks())
-
-
-def fused(modules: Mapping[str, Module], factors: Mapping[str, Factors]) -> dict[str, tp.Tensor]:
-    """The GPT's `lora_a` and `lora_b` parameters.
-
-    Modules that share a layer have their `down`s stacked and their `up`s set along a diagonal, so
-    the layer still takes two products. Gradients pass through to the factors alone.
-    """
-    by_layer: dict[str, list[Factors]] = defaultdict(list)
-    for name, (down, up) in factors.items():
-        layer, layer_rows, piece = modules[name]
-        zero = tp.zeros((), up.dtype, up.device)
-        above, below = (
-            [tp.broadcast_to(zero, (rows, up.shape[1]))] if rows else []
-            for rows in (piece.rows.start, layer_rows - piece.rows.stop)
-        )
-        by_layer[layer].append(Factors(down, _joined([*above, up, *below], 0)))
-    parameters = {}
-    for layer, parts in by_layer.items():
-        parameters[f"{layer}.lora_a"] = _joined([part.down for part in parts], 0)
-        parameters[f"{layer}.lora_b"] = _joined([part.up for part in parts], 1)
-    return parameters
-
-
-def _joined(parts: list[tp.Tensor], axis: int) -> tp.Tensor:
-    return parts[0] if len(parts) == 1 else tp.concat(parts, axis)
 
 
 def write_adapter(

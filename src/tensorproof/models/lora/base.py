@@ -18,15 +18,21 @@ from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.source import HUB_NAME, split_revision
 
 _KEY = "tensorproof.base_gains"
-_BLOCKS, _GAINS = 8, 64
+_NORMS, _GAINS = 8, 64
 _TUNED = re.compile(r"[-_](instruct|chat|it|base)\b")
 
 
 def _gains(base: Checkpoint) -> NDArray[np.float32]:
-    layers = base.config.layers
-    blocks = sorted({layers - 1 - i * layers // _BLOCKS for i in range(_BLOCKS)})
-    read = (base.read(f"blocks.{i}.attention_norm.weight", "numpy", tp.float32) for i in blocks)
-    return np.concatenate([gain.numpy()[:_GAINS] for gain in read if isinstance(gain, tp.Tensor)])
+    """Of a few norms throughout the model. By their names, which no change of our code reorders."""
+    names = sorted(
+        name
+        for name, slot in base.tensors.items()
+        if slot.parameter.ndim == 1 and name.endswith("weight")
+    )
+    chosen = dict.fromkeys(names[i * len(names) // _NORMS] for i in range(_NORMS) if names)
+    read = (base.read(name, "numpy", tp.float32) for name in chosen)
+    gains = [gain.numpy()[:_GAINS] for gain in read if isinstance(gain, tp.Tensor)]
+    return np.concatenate([np.empty(0, np.float32), *gains])
 
 
 def base_record(base: Checkpoint) -> dict[str, str]:

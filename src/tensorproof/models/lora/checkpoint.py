@@ -6,23 +6,27 @@ from typing import TYPE_CHECKING, NoReturn
 
 from tensorproof import kernels as tp
 from tensorproof.lazy import cached_property
-from tensorproof.models.formats.checkpoint import ChatTemplate, Checkpoint
+from tensorproof.models.formats.assembly import Rows
+from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.folder import (
-    GENERATION_FILE,
     DeferredTemplate,
     generation_ids,
     hold_companions,
 )
 from tensorproof.models.formats.source import CONFIG_FILE, Source, read_json_object
-from tensorproof.models.formats.tokenizer_files import read_special_tokens
-from tensorproof.models.gpt import GPT
-from tensorproof.models.lora.adapter import Adapter, fused
+from tensorproof.models.formats.tokenizer_files import (
+    GENERATION_FILE,
+    read_special_tokens,
+    token_ids,
+)
+from tensorproof.models.language_model import LanguageModel
+from tensorproof.models.lora.adapter import Adapter
 from tensorproof.models.lora.tokenizer_overlay import (
     adapter_template,
     adapter_tokenizer,
     copy_adapter_companions,
 )
-from tensorproof.models.weights import Weight
+from tensorproof.models.text.chat_template import ChatTemplate
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -35,6 +39,7 @@ class AdaptedCheckpoint(Checkpoint):
         self.base, self.adapter = base, Adapter(source, base)
         hold_companions(source)
         self.name, self.config, self.family = base.name, base.config, base.family
+        self.skeleton, self.vocab_size, self.context = base.skeleton, base.vocab_size, base.context
         self._shares_folder = source in base.sources
         self.sources = base.sources if self._shares_folder else (*base.sources, source)
         self._template = DeferredTemplate()
@@ -59,16 +64,23 @@ class AdaptedCheckpoint(Checkpoint):
             f"`tensorproof merge {self.name} {self.adapter.name} --out DIR`"
         )
 
-    def read(self, parameter: str, device: str, dtype: tp.DType | None) -> Weight:
+    def bare(self) -> Checkpoint:
+        return self.base
+
+    def write_adapter(self, folder: Path) -> None:
+        self.adapter.copy_to(folder)
+
+    def rows(self, name: str, device: str, dtype: tp.DType) -> Rows:
         self.require_bare()
 
-    def load(self, device: str, dtype: tp.DType | None, compute: tp.DType | None) -> GPT:
+    def stored_dtype(self, name: str) -> tp.DType:
+        return self.base.stored_dtype(name)
+
+    def load(self, device: str, dtype: tp.DType | None, compute: tp.DType | None) -> LanguageModel:
         """The factors have the activations' dtype, whatever the base's weights have."""
-        adapter, wide = self.adapter, tp.float64 if dtype is tp.float64 else tp.float32
-        factors = {module: adapter.factors(module, device, wide) for module in adapter.adapted}
-        gpt = self.base.load(device, dtype, compute)
-        gpt.parameters = {**gpt.parameters, **fused(adapter.modules, factors)}
-        return gpt
+        model = self.base.load(device, dtype, compute)
+        self.adapter.attach(model.module.freeze(), device, model.dtype)
+        return model
 
     def tokenizer(self) -> "Tokenizer | None":
         return self._tokenizer
@@ -82,15 +94,14 @@ class AdaptedCheckpoint(Checkpoint):
         self.base.close()
         self.adapter.close()
 
-    def write_companions(self, folder: Path) -> None:
+    def overlay_companions(self, folder: Path) -> None:
         """Put what the adapter brings in place of the base's own, which `folder` holds."""
         if self._shares_folder:
             return
         copy_adapter_companions(self.adapter.source, self.base, folder)
         if (self.bos, self.eos) == (self.base.bos, self.base.eos):
             return
-        eos = self.eos[0] if len(self.eos) == 1 else list(self.eos) or None
-        ids = {"bos_token_id": next(iter(self.bos), None), "eos_token_id": eos}
+        ids = token_ids(self.bos, self.eos)
         for path in (folder / CONFIG_FILE, folder / GENERATION_FILE):
             values = read_json_object(path) if path.exists() else {}
             path.write_text(json.dumps(values | ids, indent=2) + "\n")

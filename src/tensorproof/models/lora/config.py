@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from tensorproof.models.formats.source import split_revision
-from tensorproof.models.settings import Settings, is_note
+from tensorproof.models.config import is_note
+from tensorproof.models.formats.source import read_config, split_revision
 
 CONFIG_FILE = "adapter_config.json"
 
@@ -73,7 +73,7 @@ class AdapterConfig:
     """Any option that is on and not known here is refused, so a newer variant is never misread."""
 
     def __init__(self, path: Path) -> None:
-        self._settings = settings = Settings(path)
+        self._settings = settings = read_config(path)
         settings.choice("peft_type", {"LORA": None}, "LORA")
         settings.choice("bias", {"none": None}, "none")
         if settings.values.get("task_type") not in (None, "CAUSAL_LM", "FEATURE_EXTRACTION"):

@@ -1,7 +1,6 @@
 """Adds an adapter's update to its base's weights, a tensor at a time."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,10 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorproof import kernels as tp
-from tensorproof.models.formats.source import Name
-from tensorproof.models.loading import open_checkpoint
 from tensorproof.models.lora.checkpoint import AdaptedCheckpoint
-from tensorproof.models.quantization.conversion import stored_dtypes, write_folder
+from tensorproof.models.quantization.conversion import write_folder
 
 MOST_ERROR = 0.1  # of the update's size
 
@@ -36,7 +33,7 @@ class _Rounding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Survival:
+class MergeReport:
     """What rounding left of the update."""
 
     dtypes: frozenset[tp.DType]
@@ -45,7 +42,7 @@ class Survival:
     is_widened: bool  # because the base's own dtype did not hold it
 
     @classmethod
-    def of(cls, roundings: Iterable[_Rounding], is_widened: bool = False) -> "Survival":
+    def of(cls, roundings: Iterable[_Rounding], is_widened: bool = False) -> "MergeReport":
         dtypes, *sums = zip(*roundings, strict=True)
         update, along, error = map(sum, sums)
         figures = (along / update, math.sqrt(error / update)) if update else (1.0, 0.0)
@@ -60,23 +57,23 @@ class _RoundedAwayError(ValueError):
     pass
 
 
-def merge(model: Name, name: Name, out: Path, dtype: tp.DType | None, device: str) -> Survival:
-    """Write a Hugging Face folder of `model` with the adapter `name` in its weights.
+def write_merged(
+    adapted: AdaptedCheckpoint, out: Path, dtype: tp.DType | None, device: str
+) -> MergeReport:
+    """Write a Hugging Face folder of the base, with the adapter in its weights.
 
     Without `dtype`, the weights keep their own if it holds the update, and are widened if not.
     """
-    adapted = open_checkpoint(model, name)
-    assert isinstance(adapted, AdaptedCheckpoint)
     if dtype is not None:
-        return Survival.of(_write(adapted, out, dtype, device, must_hold=False))
-    stored = set(stored_dtypes(adapted.base).values())
+        return MergeReport.of(_write(adapted, out, dtype, device, must_hold=False))
+    stored = {adapted.base.stored_dtype(name) for name in adapted.base.tensors}
     # A try ends at the first matrix that fails, so it costs less than a pass to measure them all.
     with suppress(_RoundedAwayError):
-        return Survival.of(_write(adapted, out, None, device))
+        return MergeReport.of(_write(adapted, out, None, device))
     if tp.float64 not in stored and stored != {tp.float32}:
         with suppress(_RoundedAwayError):
-            return Survival.of(_write(adapted, out, tp.float32, device), is_widened=True)
-    return Survival.of(_write(adapted, out, tp.float64, device), is_widened=True)
+            return MergeReport.of(_write(adapted, out, tp.float32, device), is_widened=True)
+    return MergeReport.of(_write(adapted, out, tp.float64, device), is_widened=True)
 
 
 def _write(
@@ -87,46 +84,36 @@ def _write(
     must_hold: bool = True,
 ) -> Iterable[_Rounding]:
     base, adapter = adapted.base, adapted.adapter
-    stored = stored_dtypes(base)
     roundings: dict[str, _Rounding] = {}
-    by_parameter: dict[str, list[str]] = defaultdict(list)
-    for module in adapter.adapted:
-        by_parameter[f"{adapter.modules[module].layer}.weight"].append(module)
 
     def require_held(parts: Iterable[_Rounding]) -> None:
-        if must_hold and not Survival.of(parts).is_whole:
+        if must_hold and not MergeReport.of(parts).is_whole:
             raise _RoundedAwayError(
                 f"the update of {adapter.name} is too small beside the weights of {base.name} "
                 "for any dtype to hold it; to merge it all the same, give --dtype"
             )
 
-    def updated(parameter: str, weight: tp.Tensor) -> tp.Tensor:
+    def updated(name: str, weight: tp.Tensor) -> tp.Tensor:
         """Still wide: the writer rounds it."""
-        if parameter not in by_parameter:
+        if (module := name.removesuffix(".weight")) not in adapter.adapted:
             return weight
         wide = tp.float64 if tp.float64 in (weight.dtype, dtype) else tp.float32
-        merged = tp.Variable(tp.cast(weight, wide))
-        for module in by_parameter[parameter]:
-            piece = adapter.modules[module].piece
-            down, up = adapter.factors(module, device, wide)
-            before, update = tp.cast(weight[piece.rows], wide), up @ down
-            if not tp.all(tp.isfinite(after := before + update)):
-                raise ValueError(f"with the update of {adapter.name}, {module} holds NaN or inf")
-            # A tied head is stored under the embedding's name, and is read in its dtype.
-            held = dtype or stored.get(piece.name, weight.dtype)
-            roundings[module] = _Rounding.of(update, before, tp.cast(after, held))
-            # 16 bits must hold each matrix's update, or a large one would hide the loss of the
-            # rest. But one that has hardly learnt is no reason for a model in float64.
-            if held.itemsize == 2:
-                require_held([roundings[module]])
-            merged.write(after, piece.rows.start)
-        return merged.value
+        down, up = adapter.factors(module, device, wide)
+        before, update = tp.cast(weight, wide), up @ down
+        if not tp.all(tp.isfinite(after := before + update)):
+            raise ValueError(f"with the update of {adapter.name}, {module} holds NaN or inf")
+        held = dtype or weight.dtype
+        roundings[module] = _Rounding.of(update, before, tp.cast(after, held))
+        # 16 bits must hold each matrix's update, or a large one would hide the loss of the
+        # rest. But one that has hardly learnt is no reason for a model in float64.
+        if held.itemsize == 2:
+            require_held([roundings[module]])
+        return after
 
     def finish(draft: Path) -> None:
         require_held(roundings.values())
-        adapted.write_companions(draft)
+        adapted.overlay_companions(draft)
 
-    # An update to a tied head must not reach the embedding.
-    untie = "head.weight" in by_parameter
+    untie = adapter.tied_weights()  # An update to a tied head must not reach the embedding.
     write_folder(base, out, dtype=dtype, device=device, change=updated, untie=untie, finish=finish)
     return roundings.values()

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tensorproof.models.formats.checkpoint import ChatTemplate, Checkpoint
+from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.folder import FolderCheckpoint
 from tensorproof.models.formats.source import CONFIG_FILE, Folder, Source
 from tensorproof.models.formats.tokenizer_files import (
@@ -22,6 +22,7 @@ from tensorproof.models.formats.tokenizer_files import (
     read_tokenizer,
     with_special_tokens,
 )
+from tensorproof.models.text.chat_template import ChatTemplate
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -55,13 +56,10 @@ def _adapted(adapter: Source, base: Checkpoint) -> Iterator[_Adapted]:
     if isinstance(base, FolderCheckpoint):
         yield _Adapted(adapter, base.source)
         return
-    from tensorproof.models.formats.gguf.checkpoint import GgufCheckpoint
-
-    # A GGUF file has none to replace, until they are written as `merge` writes them.
-    assert isinstance(base, GgufCheckpoint), "no other kind takes an adapter"
+    # Any other has none to replace, until they are written as `merge` writes them.
     with tempfile.TemporaryDirectory() as name:
         base.write_companions(Path(name))
-        model_type = base.settings.values["model_type"]
+        model_type = base.family.model_type
         Path(name, CONFIG_FILE).write_text(json.dumps({"model_type": model_type}))
         yield _Adapted(adapter, Folder(Path(name)))
 

@@ -4,63 +4,50 @@ A few of a trained model's features are far larger than the rest whatever the te
 tokens find them, and the user need bring no data.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable
+from functools import partial
 
 from tensorproof import kernels as tp
-from tensorproof.models.config import parameter_shapes
-from tensorproof.models.formats.checkpoint import Checkpoint
-from tensorproof.models.gpt import GPT
-from tensorproof.models.weights import Weight
+from tensorproof.models.formats.checkpoint import Checkpoint, named_once
+from tensorproof.models.language_model import LanguageModel
 
 TEXTS, TOKENS = 4, 128
 # Of the mean, so that a feature that these tokens never excite still counts.
 FLOOR = 0.01
 
 
-class _Unloaded(Mapping[str, Weight]):
-    """Parameters that are read whenever they are asked for, and not kept."""
-
-    def __init__(self, checkpoint: Checkpoint, device: str) -> None:
-        self._checkpoint = checkpoint
-        self._device = device
-        self._shapes = parameter_shapes(checkpoint.config)
-
-    def __getitem__(self, name: str) -> Weight:
-        dtype = tp.float32 if len(self._shapes[name]) == 1 else None
-        return self._checkpoint.read(name, self._device, dtype)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._shapes)
-
-    def __len__(self) -> int:
-        return len(self._shapes)
-
-
-class _Listening(GPT):
-    def __init__(self, checkpoint: Checkpoint, device: str) -> None:
-        parameters = _Unloaded(checkpoint, device)
-        super().__init__(checkpoint.config, parameters, dtype=tp.float32, compute=tp.float32)
-        self.importance: dict[str, tp.Tensor] = {}
-
-    def linear(self, x: tp.Tensor, name: str, weight_of: str | None = None) -> tp.Tensor:
-        if name == "head":  # It keeps 8 bits, nothing follows it, and its product is the largest.
-            return x
-        squares = tp.mean(x * x, (0, 1))
-        relative = squares / tp.mean(squares) + FLOOR
-        # A damaged weight is for the quantizer to name.
-        self.importance[f"{name}.weight"] = tp.where(tp.isfinite(relative), relative, 1)
-        return super().linear(x, name, weight_of)
+def _unloaded(checkpoint: Checkpoint, device: str) -> LanguageModel:
+    """Its weights are read whenever they are used, and not kept."""
+    module = checkpoint.new_module(device).eval().to(tp.float32)
+    model = LanguageModel(module, checkpoint.vocab_size, checkpoint.context)
+    matrices = model.roles.matrices
+    for name, (parameter, _) in named_once(module)[0].items():
+        if parameter in matrices:
+            parameter._defer(partial(checkpoint.read, name, device, None), device)
+        else:
+            parameter._hold(checkpoint.read(name, device, tp.float32))
+    model.set_precision(tp.float32, None)
+    return model
 
 
 def measure_importance(checkpoint: Checkpoint, device: str) -> dict[str, tp.Tensor]:
-    """For the weight of each linear layer in a block, a number for each column, 1 on average."""
-    config = checkpoint.config
-    shape = (TEXTS, min(TOKENS, config.context))
-    draws = tp.random.uniform(tp.random.key(0, device), shape)
+    """For the weight of each linear layer but the head, a number for each column, 1 on average."""
+    model, importance = _unloaded(checkpoint, device), {}
+
+    def observed(name: str, forward: Callable[[tp.Tensor], tp.Tensor], x: tp.Tensor) -> tp.Tensor:
+        squares = tp.mean(x * x, tuple(range(x.ndim - 1)))
+        relative = squares / tp.mean(squares) + FLOOR
+        # A damaged weight is for the quantizer to name.
+        importance[f"{name}.weight"] = tp.where(tp.isfinite(relative), relative, 1)
+        return forward(x)
+
+    for name, layer in model.roles.inner_linears.items():
+        vars(layer)["forward"] = partial(observed, name, layer.forward)
+    size = model.vocab_size
+    draws = tp.random.uniform(tp.random.key(0, device), (TEXTS, min(TOKENS, model.context)))
     # Tokenizers number their tokens from common to rare, after some 200 single bytes. These follow
     # Zipf's law from there.
-    first = max(1, config.vocab_size // 256)
-    ids = tp.cast(first * (config.vocab_size / first) ** draws, tp.int64)
-    gpt = _Listening(checkpoint, device)
-    gpt(tp.minimum(ids, config.vocab_size - 1))
-    return gpt.importance
+    first = max(1, size // 256)
+    # The head keeps 8 bits, nothing follows it, and its product is the largest.
+    model.hidden(tp.minimum(tp.cast(first * (size / first) ** draws, tp.int64), size - 1))
+    return importance

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorproof.lazy import cached_property, importing
-from tensorproof.models.formats.checkpoint import ChatTemplate, Checkpoint
+from tensorproof.models.text.chat_template import ChatTemplate
 from tensorproof.models.text.conversations import (
     REASONING_KEYS,
     SYSTEM_ROLES,
@@ -74,16 +74,17 @@ class Template:
             self._sandbox = Sandbox(template.text)
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, tokenizer: "Tokenizer | None") -> "Template":
-        template = checkpoint.chat_template()
+    def of(
+        cls, template: ChatTemplate | None, tokenizer: "Tokenizer | None", name: str
+    ) -> "Template":
         if template is None:
             raise ValueError(
-                f"{checkpoint.name} has no chat template, so it knows no conversations; "
+                f"{name} has no chat template, so it knows no conversations; "
                 "use an instruction-tuned model, or continue plain text with `generate`"
             )
         if tokenizer is None:
-            raise FileNotFoundError(f"{checkpoint.name} has no {TOKENIZER_FILE}")
-        return cls(template, tokenizer, checkpoint.name)
+            raise FileNotFoundError(f"{name} has no {TOKENIZER_FILE}")
+        return cls(template, tokenizer, name)
 
     @contextmanager
     def _named_errors(self) -> Iterator[None]:

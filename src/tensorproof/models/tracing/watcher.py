@@ -1,4 +1,4 @@
-"""Watches one pass of a GPT, and notes what each of its places computes."""
+"""Watches one pass of a model, and notes what each of its places computes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,14 +8,15 @@ from typing import Any
 from tensorproof import kernels as tp
 from tensorproof.kernels.layers import current_layers
 from tensorproof.kernels.plan import Plan, intercept
-from tensorproof.models.gpt import GPT
+from tensorproof.models.language_model import LanguageModel
+from tensorproof.nn.module import in_mode
 
 SCORES = "scores"
 
 
 @dataclass
 class Place:
-    """What the ops directly inside one `tp.layer` made, or else an attention's scores."""
+    """What the ops directly inside one `tp.layer` or module made, or else an attention's scores."""
 
     result: tp.Tensor  # the last value; of scores, the last token's in each head
     largest: float = 0.0  # of the finite magnitudes, before any imitated rounding
@@ -33,13 +34,15 @@ def is_finite(x: tp.Tensor) -> bool:
     return bool(tp.all(tp.isfinite(x)))
 
 
-def watch(gpt: GPT, ids: Sequence[int], imitate: tp.DType | None) -> dict[tuple[str, ...], Place]:
-    """The places, in the order in which they finish."""
+def watch(
+    model: LanguageModel, ids: Sequence[int], imitate: tp.DType | None
+) -> tuple[dict[tuple[str, ...], Place], tp.Tensor]:
+    """The places, in the order in which they finish, and the logits."""
     watcher = _Watcher(imitate)
-    tokens = tp.asarray([list(ids)], tp.int64, gpt.device)
-    with intercept(watcher):
-        gpt(tokens)
-    return watcher.places
+    tokens = tp.asarray([list(ids)], tp.int64, model.device)
+    with in_mode(model.module, training=False), intercept(watcher):
+        logits = model(tokens)
+    return watcher.places, logits
 
 
 class _Watcher:
@@ -60,7 +63,7 @@ class _Watcher:
         finally:
             self._is_inside_op = False
         if plan.call.op == "attention":
-            result = self._attention(plan, result, *arguments[:3])
+            result = self._attention(plan, result, *arguments[:5])
         if not _is_activation(result):
             return result
         return self._note(current_layers(), plan.call.op, result, arguments)
@@ -86,7 +89,14 @@ class _Watcher:
         return kept
 
     def _attention(
-        self, plan: Plan, heard: tp.Tensor, q: tp.Tensor, k: tp.Tensor, v: tp.Tensor
+        self,
+        plan: Plan,
+        output: tp.Tensor,
+        q: tp.Tensor,
+        k: tp.Tensor,
+        v: tp.Tensor,
+        causal: bool,
+        mask: tp.Tensor | None,
     ) -> tp.Tensor:
         """Forms the scores that the op never shows, a head at a time to bound their memory.
 
@@ -94,14 +104,28 @@ class _Watcher:
         """
         path, group = (*current_layers(), SCORES), q.shape[1] // k.shape[1]
         positions = tp.arange(q.shape[2], device=q.device)
-        mask = tp.where(positions <= positions[:, None], tp.zeros((), q.dtype, q.device), -math.inf)
+        bias = _bias(q, k, causal, mask) if self._imitate else None
         last_rows, imitated = [], []
         for head in range(q.shape[1]):
             query, key = q[:, head], k[:, head // group]
             scores = self._note(path, "matmul", query @ key.mT, (query, key))
             last_rows.append(tp.index_select(scores, positions[-1:], axis=1))  # a view keeps it all
-            if self._imitate:
+            if bias is not None:
                 scaled = self._rounded(scores * plan.call.attributes["scale"])
-                imitated.append(self._rounded(tp.softmax(scaled + mask)) @ v[:, head // group])
+                imitated.append(
+                    self._rounded(tp.softmax(scaled + bias[:, head])) @ v[:, head // group]
+                )
         self.places[path].result = tp.concat(last_rows)
-        return tp.concat(imitated)[None] if imitated else heard
+        return tp.concat([part[:, None] for part in imitated], 1) if imitated else output
+
+
+def _bias(q: tp.Tensor, k: tp.Tensor, causal: bool, mask: tp.Tensor | None) -> tp.Tensor:
+    """What an unfused attention adds to its scores, as a view of [batch, heads, queries, keys]."""
+    queries, keys = q.shape[2], k.shape[2]
+    bias = tp.zeros((), q.dtype, q.device)
+    if mask is not None:
+        bias = tp.cast(mask, q.dtype) if mask.dtype.is_float else tp.where(mask, bias, -math.inf)
+    if causal:
+        last = tp.arange(keys - queries, keys, device=q.device)[:, None]
+        bias = tp.where(tp.arange(keys, device=q.device) <= last, bias, -math.inf)
+    return tp.broadcast_to(bias, (*q.shape[:3], keys))

@@ -1,73 +1,90 @@
 """Knowing again the frozen model on which a run was begun."""
 
+import copy
 import hashlib
 import math
-from collections.abc import Iterator
-from dataclasses import fields
+from typing import Any
 
 import numpy as np
 
 from tensorproof import kernels as tp
+from tensorproof import nn
 from tensorproof.kernels.dtypes import as_dtype
-from tensorproof.models import weights
-from tensorproof.models.config import Config, Rotary
-from tensorproof.models.gpt import GPT
+from tensorproof.kernels.quantized_matrix import dequantized, tensors_of
+from tensorproof.models.language_model import LanguageModel, logits_of
 from tensorproof.models.training.checkpoint import Saved
 from tensorproof.models.training.data import IGNORED, Batch, Corpus
+from tensorproof.models.training.format_1 import format_1_name
 from tensorproof.models.training.loop import SAMPLED_BATCHES
 from tensorproof.models.training.loss import summed_loss
 from tensorproof.models.training.store import Store
 from tensorproof.serialization.reader import CHUNK_ELEMENTS
 
+_PROBE_TOKENS, _PROBE_LOGITS = 16, 8
 
-def confirmed_base(name: str, gpt: GPT, corpus: Corpus, store: Store) -> str:
-    """The fingerprint to keep as the setting `base`. A resumed run must have been begun on it."""
-    found, saved = fingerprint(gpt), store.saved
-    if saved is None:
+
+def confirmed_base(name: str, model: LanguageModel, corpus: Corpus, store: Store) -> dict[str, Any]:
+    """The settings by which a run knows its base. A resumed run must have been begun on it."""
+    found: dict[str, Any] = {"base": fingerprint(model), "base_logits": probe(model)}
+    if (saved := store.saved) is None:
         return found
     refusal = f"the run in {store.path} was begun on other weights or another config than {name}"
-    if saved.settings.get("base") != (_sampled_fingerprint(gpt) if saved.format == 1 else found):
+    if saved.format == 1:
+        if saved.settings.get("base") != _sampled_fingerprint(model):
+            raise ValueError(refusal)
+        if not _has_logged_loss(model, corpus, store, saved):
+            raise ValueError(f"{refusal}, which does not give the first loss in its log")
+        return found
+    kept = {key: saved.settings.get(key) for key in found}
+    if kept["base"] != found["base"] or not are_alike(
+        kept["base_logits"] or [], found["base_logits"]
+    ):
         raise ValueError(refusal)
-    if saved.format == 1 and not _has_logged_loss(gpt, corpus, store, saved):
-        raise ValueError(f"{refusal}, which does not give the first loss in its log")
-    return found
+    return kept
 
 
-def fingerprint(gpt: GPT) -> str:
-    """Of every weight and the config, as float32, and so alike on any device and in any dtype."""
-    digest = hashlib.sha256(repr(dict(_mathematics(gpt.config))).encode())
-    for name in sorted(gpt.parameters):
+def fingerprint(model: LanguageModel) -> str:
+    """Of every weight, as float32, and so alike on any device and in any dtype."""
+    digest = hashlib.sha256()
+    for name, parameter in sorted(model.module.named_parameters(), key=lambda pair: pair[0]):
         digest.update(name.encode())
-        for tensor in weights.tensors_of(gpt.parameters[name]):
-            step = max(1, CHUNK_ELEMENTS // math.prod(tensor.shape[1:]))
+        for whole in tensors_of(parameter._stored()):
+            tensor = whole if whole.ndim else whole[None]
+            step = max(1, CHUNK_ELEMENTS // max(1, math.prod(tensor.shape[1:])))
             for start in range(0, tensor.shape[0], step):
                 rows = tensor[start : start + step]
-                rows = weights.as_dtype(rows, tp.float32) if rows.dtype.is_float else rows
-                digest.update(np.ascontiguousarray(rows.numpy()).data)
+                digest.update(
+                    (tp.cast(rows, tp.float32) if rows.dtype.is_float else rows).numpy().data
+                )
     return digest.hexdigest()
 
 
-def _mathematics(config: Config) -> Iterator[tuple[str, object]]:
-    """Defaults are left out, so that a new option changes no stored fingerprint."""
-    for field in sorted(fields(config), key=lambda field: field.name):
-        value = getattr(config, field.name)
-        if isinstance(value, float):
-            if np.float32(value) != np.float32(field.default):  # type: ignore[arg-type]
-                yield field.name, float(np.float32(value))
-        elif isinstance(value, Rotary):  # whose last bits depend on the C library
-            yield field.name, np.array(value.frequencies, np.float32).tolist()
-        elif value != field.default and field.name != "context":  # which only limits
-            yield field.name, sorted(value) if isinstance(value, frozenset) else value
+def probe(model: LanguageModel) -> list[float]:
+    """A few logits in float64. They show any option that matters, however a config spells it."""
+    ids = [(7 * place + 3) % model.vocab_size for place in range(min(_PROBE_TOKENS, model.context))]
+    logits = logits_of(
+        model.in_float64().module, tp.asarray([ids], device=model.device), last_only=True
+    )
+    return [x if math.isfinite(x) else 0.0 for x in logits[0, 0, :_PROBE_LOGITS].tolist()]
 
 
-def _sampled_fingerprint(gpt: GPT) -> str:
-    """Format 1's, of one matrix alone."""
-    weight = gpt.parameters[f"blocks.{gpt.config.layers - 1}.attention_out.weight"]
-    rows = weights.rows(weight, tp.arange(gpt.config.width, device=gpt.device), tp.float32)
+def are_alike(first: list[float], second: list[float]) -> bool:
+    """But for a config's numbers that a format has rounded to float32."""
+    tolerance = 1e-6 * max(map(abs, second))
+    return len(first) == len(second) and bool(np.allclose(first, second, 0, tolerance))
+
+
+def _sampled_fingerprint(model: LanguageModel) -> str | None:
+    """Format 1's, of one matrix alone: the last block's attention output."""
+    named = model.module.named_parameters()
+    found = [p for name, p in named if (format_1_name(name) or "").endswith("attention_out.weight")]
+    if not found:
+        return None
+    rows = tp.cast(dequantized(found[-1]._stored(), tp.float32), tp.float32)
     return hashlib.sha256(rows.numpy().tobytes()).hexdigest()
 
 
-def _has_logged_loss(gpt: GPT, corpus: Corpus, store: Store, saved: Saved) -> bool:
+def _has_logged_loss(model: LanguageModel, corpus: Corpus, store: Store, saved: Saved) -> bool:
     """A new adapter changes nothing, so a run's first loss is its base's. True if none is known."""
     first = _first_loss(corpus, store, saved)
     if first is None:
@@ -76,13 +93,13 @@ def _has_logged_loss(gpt: GPT, corpus: Corpus, store: Store, saved: Saved) -> bo
     last = as_dtype(saved.settings.get("compute", "float32"))
     tolerance = 1e-3 if last.itemsize == 2 else 2e-5  # for another device's rounding
     # The run may have begun in another precision than it last had.
+    trial = LanguageModel(copy.deepcopy(model.module), model.vocab_size, model.context)
     for compute in dict.fromkeys((last, tp.float32, tp.bfloat16, tp.float16)):
-        compute = compute if compute.itemsize == 2 else gpt.dtype
-        model = GPT(gpt.config, gpt.parameters, dtype=gpt.dtype, compute=compute)
+        nn.mixed_precision(trial.module, compute if compute.itemsize == 2 else None)
         total = 0.0
         for batch in batches:
-            ids, targets = (tp.asarray(part, device=gpt.device) for part in batch)
-            total += summed_loss(model, model.hidden(ids), targets, IGNORED).item()
+            ids, targets = (tp.asarray(part, device=model.device) for part in batch)
+            total += summed_loss(trial, ids, targets, IGNORED).item()
         loss = total / sum(batch.tokens for batch in batches)
         if math.isclose(loss, logged, rel_tol=tolerance, abs_tol=tolerance):
             return True
@@ -93,12 +110,12 @@ def _first_loss(corpus: Corpus, store: Store, saved: Saved) -> tuple[list[Batch]
     """A loss from before the first update and its batches, unless --batch has changed since."""
     if corpus.fingerprint() != saved.data:  # which the run refuses in its own words
         return None
-    rows = saved.recipe.batch
+    rows = saved.hyper.batch
     for record in store.records():
         if record["step"] == 0:
             batches, kind = corpus.held_out.spread(SAMPLED_BATCHES * rows, rows), "held_out_"
         elif record["step"] == 1:
-            batches, kind = corpus.training.for_step(saved.recipe, 0), ""
+            batches, kind = corpus.training.for_step(saved.hyper, 0), ""
         else:
             break
         if record.get(f"{kind}tokens") == sum(batch.tokens for batch in batches) > 0:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tensorproof import kernels as tp
-from tensorproof.models.training.hyperparameters import Recipe, require_within
+from tensorproof.models.training.format_1 import by_module_names
+from tensorproof.models.training.hyperparameters import Hyperparameters, require_within
 from tensorproof.models.training.trainer import Trainer
 from tensorproof.nn.state import converted, refuse_faults
-from tensorproof.serialization.reader import FLOAT_DTYPES, metadata_of, tensors_in
+from tensorproof.serialization.reader import DTYPES, FLOAT_DTYPES, metadata_of, tensors_in
 from tensorproof.serialization.writer import Entry, write_safetensors
 
 FORMAT = 2
@@ -27,15 +28,19 @@ class Saved:
 
     step: int
     loss_scale: float | None  # only under float16
-    recipe: Recipe
+    hyper: Hyperparameters
     data: str  # the corpus's fingerprint
     settings: dict[str, Any]  # whatever else its command needs to build the same model again
     files: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each that was exported
     format: int = FORMAT
 
 
+def _fields(saved: Saved) -> dict[str, Any]:
+    return {("recipe" if key == "hyper" else key): value for key, value in asdict(saved).items()}
+
+
 def write_checkpoint(path: Path, trainer: Trainer, saved: Saved) -> None:
-    metadata = {_CHECKSUM_KEY: _BLANK, _METADATA_KEY: json.dumps(asdict(saved))}
+    metadata = {_CHECKSUM_KEY: _BLANK, _METADATA_KEY: json.dumps(_fields(saved))}
     entries = [Entry.of(name, variable.value) for name, variable in trainer.state().items()]
     write_safetensors(path, entries, metadata)
     with path.open("r+b") as file:
@@ -76,7 +81,7 @@ def read_saved(path: Path) -> Saved:
     try:
         fields = json.loads(metadata_of(path)[_METADATA_KEY])
         if (version := fields["format"]) in (1, FORMAT):
-            saved = Saved(**fields | {"recipe": Recipe(**fields["recipe"])})
+            saved = Saved(hyper=Hyperparameters(**fields.pop("recipe")), **fields)
             require_within("step", saved.step, 0)
             require_within("loss_scale", saved.loss_scale or 1, 1.0)
             return saved
@@ -91,6 +96,8 @@ def read_saved(path: Path) -> Saved:
 def restore(path: Path, trainer: Trainer, saved: Saved) -> None:
     state = trainer.state()
     stored = {tensor.name: tensor for tensor in tensors_in(path)}
+    if saved.format == 1:
+        stored = by_module_names(stored, {name: variable.shape for name, variable in state.items()})
     faults = {
         "missing": [name for name in state if name not in stored],
         "unexpected": [name for name in stored if name not in state],
@@ -98,22 +105,27 @@ def restore(path: Path, trainer: Trainer, saved: Saved) -> None:
             name
             for name, variable in state.items()
             if (tensor := stored.get(name))
-            and (tensor.shape != variable.shape or tensor.dtype_code not in FLOAT_DTYPES)
+            and (
+                tensor.shape != variable.shape
+                or tensor.dtype_code not in (FLOAT_DTYPES if variable.dtype.is_float else DTYPES)
+            )
         ],
     }
     refuse_faults(f"the tensors of {path} do not fit the model", faults)
     for name, variable in state.items():
-        for start, chunk in stored[name].chunks():
+        if not variable.ndim:
+            variable.assign(converted(stored[name].read(variable.device), variable.dtype, name))
+        for start, chunk in stored[name].chunks() if variable.ndim else ():
             rows = tp.asarray(chunk, device=variable.device)
             variable.write(converted(rows, variable.dtype, name), start)
     if saved.format == 1:
-        _require_possible(path, trainer, saved.recipe)
-    trainer.steps_taken = saved.step
+        _require_possible(path, trainer, saved.hyper)
+    trainer.resume_after(saved.step)
     if trainer.is_scaled and saved.loss_scale:
         trainer.loss_scale = saved.loss_scale
 
 
-def _require_possible(path: Path, trainer: Trainer, recipe: Recipe) -> None:
+def _require_possible(path: Path, trainer: Trainer, hyper: Hyperparameters) -> None:
     """For want of a checksum: the state is finite, and AdamW can have led to it.
 
     The moments average the same gradients, so by Cauchy-Schwarz the second bounds the first.
@@ -122,11 +134,9 @@ def _require_possible(path: Path, trainer: Trainer, recipe: Recipe) -> None:
     for name, tensor in state.items():
         if not tp.all(tp.isfinite(tensor)):
             raise damaged(path, f"{name} holds NaN or inf")
-    if recipe.beta1**2 >= recipe.beta2:
+    if hyper.beta1**2 >= hyper.beta2:
         return
-    ratio = (1 - recipe.beta1) / math.sqrt(
-        (1 - recipe.beta2) * (1 - recipe.beta1**2 / recipe.beta2)
-    )
+    ratio = (1 - hyper.beta1) / math.sqrt((1 - hyper.beta2) * (1 - hyper.beta1**2 / hyper.beta2))
     for name in trainer.parameters():
         # With room for rounding, and for squares that underflowed.
         most = 1.01 * ratio * tp.sqrt(state[f"second/{name}"]) + 1e-15

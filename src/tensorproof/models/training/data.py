@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorproof.models.training.hyperparameters import Recipe
+from tensorproof.models.training.hyperparameters import Hyperparameters
 
 IGNORED = -100
 SHORTEST_BATCH = 16
@@ -61,10 +61,10 @@ class Examples:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def for_step(self, recipe: Recipe, step: int) -> list[Batch]:
+    def for_step(self, hyper: Hyperparameters, step: int) -> list[Batch]:
         """The batches of the step that follows `step` others."""
-        starts, lengths = self._draw(recipe.seed, step, recipe.batch * recipe.accumulate)
-        return self._batches(starts, lengths, recipe.batch)
+        starts, lengths = self._draw(hyper.seed, step, hyper.batch * hyper.accumulate)
+        return self._batches(starts, lengths, hyper.batch)
 
     def spread(self, most: int, batch: int) -> list[Batch]:
         """Every row, or `most` at even distances. Rows of like length go together."""

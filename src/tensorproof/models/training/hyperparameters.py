@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from tensorproof import optim
+
 MOST_ROWS = 2**24
 
 
@@ -16,7 +18,7 @@ def require_within(name: str, value: object, least: float, most: float = math.in
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class Hyperparameters:
     """The defaults are nanoGPT's for a CPU."""
 
     steps: int = 2000
@@ -31,6 +33,7 @@ class Recipe:
     eps: float = 1e-8
     decay: float = 0.1  # on matrices alone
     clip: float = 1.0  # the largest norm of the gradient; 0 for any
+    dropout: float = 0.0
     seed: int = 0
     evaluate_every: int = 250
     save_every: int = 250
@@ -43,6 +46,7 @@ class Recipe:
             require_within(name, getattr(self, name), 0.0, 1e38)
         for name in ("beta1", "beta2"):
             require_within(name, getattr(self, name), 0.0, 0.999999)
+        require_within("dropout", self.dropout, 0.0, 0.999)
         require_within("warmup", self.warmup, 0)
         require_within("seed", self.seed, 0, 2**64 - 1)
         if self.schedule not in ("cosine", "linear"):
@@ -50,8 +54,5 @@ class Recipe:
 
     def rate_after(self, steps: int) -> float:
         """The learning rate of the step that follows so many."""
-        if steps < self.warmup:
-            return self.rate * (steps + 1) / (self.warmup + 1)
-        done = min(1, (steps - self.warmup) / max(1, self.steps - self.warmup))
-        left = 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
-        return self.rate * (self.final_share + (1 - self.final_share) * left)
+        schedule = optim.linear_schedule if self.schedule == "linear" else optim.cosine_schedule
+        return schedule(self.rate, self.steps, self.warmup, self.rate * self.final_share)(steps)

@@ -4,13 +4,11 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tensorproof.models.training.checkpoint import Saved
 from tensorproof.models.training.data import Batch, Corpus
-from tensorproof.models.training.ranks import Tensors
 from tensorproof.models.training.store import Record, Store
 from tensorproof.models.training.trainer import DivergedError, Trainer
 
@@ -32,14 +30,14 @@ class Run:
     corpus: Corpus
     store: Store
     settings: Mapping[str, Any]
-    export: Callable[[Tensors, Path], None]
+    export: Callable[[Path], None]
     stop_asked: bool = False  # Set it, and the run saves and ends after the step in progress.
 
     def records(self) -> Iterator[Record]:
         """Train, and give each line of the log. Step 0 has only the held-out loss."""
-        trainer, recipe, ranks = self.trainer, self.trainer.recipe, self.trainer.ranks
+        trainer, hyper, ranks = self.trainer, self.trainer.hyper, self.trainer.ranks
         self._data = self.corpus.fingerprint()
-        start = (self._data, recipe, self.store.saved and self.store.saved.step)
+        start = (self._data, hyper, self.store.saved and self.store.saved.step)
         are_alike = ranks.agree(hashlib.sha256(repr(start).encode()).digest())
         with ExitStack() as stack:
             with ranks.together():
@@ -61,22 +59,22 @@ class Run:
                 raise OSError(self._with_way_on(error, "")) from error
 
     def _steps(self) -> Iterator[Record]:
-        trainer, recipe = self.trainer, self.trainer.recipe
+        trainer, hyper = self.trainer, self.trainer.hyper
         ahead = None
-        while trainer.steps_taken < recipe.steps:
+        while trainer.steps_taken < hyper.steps:
             batches = self._next_batches()
-            outcome, ahead = trainer.descend(ahead or trainer.slope(batches)), None
+            outcome, ahead = trainer.update(ahead or trainer.gradient(batches)), None
             record = {"step": trainer.steps_taken, **outcome._asdict()}
             record["tokens"] = sum(batch.tokens for batch in batches)
-            is_last = trainer.steps_taken == recipe.steps
-            if is_last or trainer.steps_taken % recipe.evaluate_every == 0:
+            is_last = trainer.steps_taken == hyper.steps
+            if is_last or trainer.steps_taken % hyper.evaluate_every == 0:
                 record |= self._held_out(FINAL_BATCHES if is_last else SAMPLED_BATCHES)
             self._write(self.store.log, record)
             stops = trainer.ranks.add_numbers(self.stop_asked) > 0
-            if stops or is_last or trainer.steps_taken % recipe.save_every == 0:
+            if stops or is_last or trainer.steps_taken % hyper.save_every == 0:
                 # Weights can be finite and yet ruined. Only those from which a step can be taken
                 # replace the checkpoint.
-                ahead = trainer.slope(self._next_batches())
+                ahead = trainer.gradient(self._next_batches())
                 self._require_sound(ahead.loss)
                 self._save()
             yield record
@@ -92,7 +90,7 @@ class Run:
                 )
 
     def _next_batches(self) -> list[Batch]:
-        return self.corpus.training.for_step(self.trainer.recipe, self.trainer.steps_taken)
+        return self.corpus.training.for_step(self.trainer.hyper, self.trainer.steps_taken)
 
     def _with_way_on(self, error: Exception, remedy: str) -> str:
         if self.store.saved is None:
@@ -101,14 +99,14 @@ class Run:
         return f"{error}\n{kept}; go on from there with {remedy}--resume"
 
     def _check(self) -> None:
-        saved, recipe, ranks = self.store.saved, self.trainer.recipe, self.trainer.ranks
+        saved, hyper, ranks = self.store.saved, self.trainer.hyper, self.trainer.ranks
         if saved and saved.data != self._data:
             raise ValueError(f"the run in {self.store.path} was trained on other data than this")
-        if saved and saved.step > recipe.steps:
+        if saved and saved.step > hyper.steps:
             raise ValueError(f"the run in {self.store.path} has taken {saved.step} steps already")
-        if recipe.accumulate < ranks.count:
+        if hyper.accumulate < ranks.count:
             raise ValueError(
-                f"a step has {recipe.accumulate} batches, too few for {ranks.count} ranks; give "
+                f"a step has {hyper.accumulate} batches, too few for {ranks.count} ranks; give "
                 "--accumulate 1, and a smaller --batch to keep the rows of a step"
             )
 
@@ -125,7 +123,7 @@ class Run:
             self.store.log(record)
 
     def _held_out(self, most: int) -> Record:
-        rows = self.trainer.recipe.batch
+        rows = self.trainer.hyper.batch
         batches = self.corpus.held_out.spread(most * rows, rows)
         if not batches:
             return {}
@@ -135,9 +133,9 @@ class Run:
     def _save(self) -> None:
         trainer = self.trainer
         scale = trainer.loss_scale if trainer.is_scaled else None
-        saved = Saved(trainer.steps_taken, scale, trainer.recipe, self._data, dict(self.settings))
+        saved = Saved(trainer.steps_taken, scale, trainer.hyper, self._data, dict(self.settings))
         self._write(trainer.require_finite)
-        self._write(self.store.save, trainer, saved, partial(self.export, trainer.parameters()))
+        self._write(self.store.save, trainer, saved, self.export)
         if not trainer.ranks.is_first:
             self.store.saved = saved
 

@@ -1,11 +1,12 @@
-"""The cross entropy of a GPT's head, a few rows at a time: logits are far wider than the stream."""
+"""The cross entropy of a model, a few rows at a time: logits are far wider than the stream."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import reduce
+from collections.abc import Iterable, Iterator
+from functools import partial, reduce
 
 from tensorproof import kernels as tp
-from tensorproof.models.config import Config
-from tensorproof.models.gpt import GPT
+from tensorproof import nn
+from tensorproof.kernels.autograd.transforms import Traced
+from tensorproof.models.language_model import LanguageModel, as_transformer
 
 # 128 MiB of float32. That is 131 rows of the widest vocabularies, which keep a product efficient.
 MOST_LOGITS = 2**25
@@ -13,20 +14,21 @@ MOST_LOGITS = 2**25
 Tensors = dict[str, tp.Tensor]
 
 
-def _fits_at_once(config: Config, targets: tp.Tensor) -> bool:
-    return targets.size * config.vocab_size <= MOST_LOGITS
+def _fits_at_once(model: LanguageModel, targets: tp.Tensor) -> bool:
+    """A module whose head cannot be run apart gives all its logits in any case."""
+    return targets.size * model.vocab_size <= MOST_LOGITS or not as_transformer(model.module)
 
 
 def _chunks(
-    config: Config, hidden: tp.Tensor, targets: tp.Tensor
+    model: LanguageModel, hidden: tp.Tensor, targets: tp.Tensor
 ) -> Iterator[tuple[tp.Tensor, tp.Tensor]]:
     """Runs of rows of about one size, each with its targets."""
     rows = targets.size
-    count = -(-rows // max(1, MOST_LOGITS // config.vocab_size))
+    count = -(-rows // max(1, MOST_LOGITS // model.vocab_size))
     size = -(-rows // count)
-    hidden, targets = tp.reshape(hidden, (rows, config.width)), tp.reshape(targets, (rows,))
+    hidden, targets = tp.reshape(hidden, (1, rows, -1)), tp.reshape(targets, (1, rows))
     for start in range(0, rows, size):
-        yield hidden[start : start + size], targets[start : start + size]
+        yield hidden[:, start : start + size], targets[:, start : start + size]
 
 
 def _after(earlier: Iterable[tp.Tensor], x: tp.Tensor) -> tp.Tensor:
@@ -36,63 +38,67 @@ def _after(earlier: Iterable[tp.Tensor], x: tp.Tensor) -> tp.Tensor:
     return x
 
 
-def _loss(gpt: GPT, hidden: tp.Tensor, targets: tp.Tensor, ignored: int) -> tp.Tensor:
-    logits = gpt.logits(hidden)
+def _loss(model: LanguageModel, hidden: tp.Tensor, targets: tp.Tensor, ignored: int) -> tp.Tensor:
+    logits = model.logits(hidden)
     with tp.layer("loss"):
         return tp.cross_entropy(logits, targets, ignored, reduction="sum")
 
 
-def summed_loss(gpt: GPT, hidden: tp.Tensor, targets: tp.Tensor, ignored: int) -> tp.Tensor:
-    """From the residual stream. Its gradient would keep every logit: see `weighted_loss`."""
-    if _fits_at_once(gpt.config, targets):
-        return _loss(gpt, hidden, targets, ignored)
+def summed_loss(
+    model: LanguageModel, ids: tp.Tensor, targets: tp.Tensor, ignored: int
+) -> tp.Tensor:
+    hidden = model.hidden(ids)
+    if _fits_at_once(model, targets):
+        return _loss(model, hidden, targets, ignored)
     losses: list[tp.Tensor] = []
-    for rows, wanted in _chunks(gpt.config, hidden, targets):
-        losses.append(_loss(gpt, _after(losses[-1:], rows), wanted, ignored))
+    for rows, wanted in _chunks(model, hidden, targets):
+        losses.append(_loss(model, _after(losses[-1:], rows), wanted, ignored))
     return reduce(tp.add, losses)
 
 
-def weighted_loss(
-    config: Config,
-    model: Callable[[Tensors], GPT],
-    trained: Tensors,
-    ids: tp.Tensor,
-    targets: tp.Tensor,
-    ignored: int,
-    weight: tp.Tensor,
-) -> tuple[tp.Tensor, tp.Tensor]:
-    """A number whose gradient is that of `weight` times the summed loss, and that loss.
+def loss_and_gradients(
+    model: LanguageModel, ids: tp.Tensor, targets: tp.Tensor, ignored: int, weight: tp.Tensor
+) -> tuple[tp.Tensor, Tensors]:
+    """The summed loss, and the gradient of `weight` times it for each parameter that is trained.
 
-    `model` makes a GPT of the parameters `trained`, or one that has a head of some of them.
-
-    Each chunk's gradient is taken at once, so that its logits can go. The first result is then the
-    inner product of those gradients with the stream and with the head's parameters.
+    Each chunk's gradient is taken at once, so that its logits can go. The stream's gradient then
+    goes back through the blocks.
     """
-    gpt = model(trained)
-    hidden = gpt.hidden(ids)
-    if _fits_at_once(config, targets):
-        loss = _loss(gpt, hidden, targets, ignored)
-        return loss * weight, loss
+    if _fits_at_once(model, targets):
 
-    layers = ("final_norm.", "head.", *(["tokens."] if config.tied_head else []))
-    head = {name: tp.stop_gradient(w) for name, w in trained.items() if name.startswith(layers)}
-    embedding = {name: w for name, w in trained.items() if name == "tokens.weight"}
+        def weighted() -> tuple[tp.Tensor, tp.Tensor]:
+            loss = summed_loss(model, ids, targets, ignored)
+            return loss * weight, loss
 
-    def of_chunk(inputs: tuple[tp.Tensor, Tensors], wanted: tp.Tensor) -> tuple[tp.Tensor, ...]:
-        loss = _loss(model(embedding | inputs[1]), inputs[0], wanted, ignored)
-        return loss * weight, loss
+        (_, loss), gradients = nn.value_and_grad(model.module, weighted, has_aux=True)()
+        return loss, gradients
 
+    parameters = model.module.trainable_parameters()
+    values = [parameter.value for parameter in parameters.values()]
+    totals: Tensors = {}
+
+    def add(shares: Iterable[tp.Tensor | None]) -> None:
+        for name, share in zip(parameters, shares, strict=True):
+            if share is not None:
+                totals[name] = totals[name] + share if name in totals else share
+
+    body = Traced(values, partial(model.hidden, ids))
     losses: list[tp.Tensor] = []
     of_rows: list[tp.Tensor] = []
-    of_head: Tensors = {}
-    for rows, wanted in _chunks(config, tp.stop_gradient(hidden), targets):
-        rows = _after([*losses[-1:], *of_rows[-1:], *of_head.values()], rows)
-        (_, loss), (slope, shares) = tp.value_and_grad(of_chunk, has_aux=True)((rows, head), wanted)
-        losses.append(loss)
-        of_rows.append(slope)
-        of_head = {name: of_head[name] + shares.pop(name) for name in of_head} or shares
-    with tp.layer("loss"):
-        product = tp.sum(hidden * tp.reshape(tp.concat(of_rows), hidden.shape))
-        for name, slope in of_head.items():
-            product = product + tp.sum(trained[name] * slope)
-        return product, reduce(tp.add, losses)
+    for rows, wanted in _chunks(model, body.returned, targets):
+        rows = _after([*losses[-1:], *of_rows[-1:], *totals.values()], rows)
+        head = Traced([rows, *values], partial(_loss, model, rows, wanted, ignored))
+        shares = head.pull_back([(head.tape.seed_of(head.returned), weight)])
+        losses.append(head.returned)
+        of_chunk = shares.pop(0)
+        of_rows.append(rows * 0 if of_chunk is None else of_chunk)
+        add(shares)
+        del shares
+    of_hidden = tp.reshape(tp.concat(of_rows, 1), body.returned.shape)
+    add(body.pull_back([(body.tape.seed_of(body.returned), of_hidden)]))
+    return reduce(tp.add, losses), {
+        name: tp.contiguous(totals[name])
+        if name in totals
+        else tp.zeros(p.shape, p.dtype, p.device)
+        for name, p in parameters.items()
+    }

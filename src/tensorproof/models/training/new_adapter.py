@@ -1,82 +1,75 @@
-"""A new LoRA adapter, in the form that the training loop asks for."""
+"""A new LoRA adapter for a checkpoint, and the folder in which PEFT expects it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 
-from tensorproof import kernels as tp
+from tensorproof import nn
 from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.tokenizer_files import TEMPLATE_FILE
-from tensorproof.models.lora.adapter import (
-    DOWN,
-    UP,
-    Factors,
-    Module,
-    fused,
-    linear_modules,
-    write_adapter,
-)
+from tensorproof.models.language_model import LanguageModel
+from tensorproof.models.lora.adapter import write_adapter
 from tensorproof.models.lora.base import base_record
 from tensorproof.models.lora.config import plain_config
-from tensorproof.models.training.hyperparameters import Recipe
+from tensorproof.models.training.hyperparameters import Hyperparameters
+from tensorproof.nn.init import seeded
+from tensorproof.nn.lora import target_of
+from tensorproof.nn.roles import Roles
 
-RECIPE = Recipe(
+ADAPTER_DEFAULTS = Hyperparameters(
     steps=200, batch=4, rate=3e-4, warmup=10, decay=0.0, evaluate_every=50, save_every=50
 )
 
 
-def _target_of(module: str) -> str:
-    return module.rpartition(".")[2]
-
-
-def _block_modules(base: Checkpoint) -> dict[str, Module]:
-    return {name: m for name, m in linear_modules(base).items() if m.layer != "head"}
+def _inner_linears(base: Checkpoint) -> dict[str, nn.Linear]:
+    base.require_bare()
+    return Roles.of(base.skeleton, base.vocab_size).inner_linears
 
 
 def all_targets(base: Checkpoint) -> list[str]:
-    return list(dict.fromkeys(map(_target_of, _block_modules(base))))
+    return list(dict.fromkeys(map(target_of, _inner_linears(base))))
 
 
 class NewAdapter:
-    """It changes the blocks' linear layers that `targets` names, such as q_proj, or all of them."""
+    """It changes the linear layers that `targets` names, such as q_proj, or all but the head."""
 
     def __init__(self, base: Checkpoint, rank: int, alpha: float, targets: Collection[str]) -> None:
-        modules, known = _block_modules(base), all_targets(base)
+        layers, known = _inner_linears(base), all_targets(base)
+        if not layers:
+            raise ValueError(f"{base.name} has no nn.Linear but its head, so it takes no adapter")
         if unknown := [name for name in targets if name not in known]:
             raise ValueError(
                 f"the blocks of {base.name} have no linear layer {unknown[0]!r}; "
                 f"choose among {', '.join(known)}"
             )
         chosen = set(targets or known)
-        self._modules = {name: m for name, m in modules.items() if _target_of(name) in chosen}
-        if rank > (most := max(min(module.piece.shape) for module in self._modules.values())):
+        layers = {name: layer for name, layer in layers.items() if target_of(name) in chosen}
+        if rank > (most := max(min(layer.weight.shape) for layer in layers.values())):
             raise ValueError(f"the rank {rank} is past the {most} that these layers can have")
-        self._rank, self._scale = rank, alpha / rank
+        self._names, self._rank, self._alpha = list(layers), rank, alpha
         self._metadata = base_record(base)
-        transposed = any(module.piece.transposed for module in self._modules.values())
+        # A head that has the name of a target must not count as one.
+        others = Roles.of(base.skeleton).linears.keys() - layers.keys()
+        are_short = chosen.isdisjoint(map(target_of, others))
+        transposed = any(layer.transposed for layer in layers.values())
         self._config = plain_config(
-            base.name, chosen, rank=rank, alpha=alpha, transposed=transposed
+            base.name,
+            chosen if are_short else layers,
+            rank=rank,
+            alpha=alpha,
+            transposed=transposed,
         )
 
-    def initial(self, seed: int, device: str) -> dict[str, tp.Tensor]:
-        """As PEFT begins: `up` is zero, so the model is at first its base."""
-        keys = tp.random.split(tp.random.key(seed, device), len(self._modules))
-        factors = {}
-        for number, (name, module) in enumerate(self._modules.items()):
-            rows, columns = module.piece.shape
-            drawn = tp.random.uniform(keys[number], (self._rank, columns))
-            factors[name + DOWN] = (2 * drawn - 1) * columns**-0.5
-            factors[name + UP] = tp.zeros((rows, self._rank), tp.float32, device)
-        return factors
+    def attach(self, model: LanguageModel, seed: int) -> None:
+        """Freeze the model, and add the factors. As in PEFT, it is at first its base."""
+        layers = model.roles.linears
+        model.module.freeze()
+        with seeded(seed):
+            for name in self._names:
+                layers[name].add_lora(self._rank, self._alpha)
 
-    def assemble(self, trained: Mapping[str, tp.Tensor]) -> dict[str, tp.Tensor]:
-        factors = {
-            name: Factors(trained[name + DOWN], trained[name + UP] * self._scale)
-            for name in self._modules
-        }
-        return fused(self._modules, factors)
-
-    def export(self, template: str | None, trained: Mapping[str, tp.Tensor], folder: Path) -> None:
+    def export(self, model: LanguageModel, template: str | None, folder: Path) -> None:
         """`template` is the chat template that it learnt under, if any."""
-        write_adapter(folder, self._config, trained, self._metadata)
+        factors = {name: p.value for name, p in model.module.trainable_parameters().items()}
+        write_adapter(folder, self._config, factors, self._metadata)
         if template is not None:
             (folder / TEMPLATE_FILE).write_bytes(template.encode())

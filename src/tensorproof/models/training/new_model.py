@@ -1,31 +1,30 @@
 """A new model of some family and size, and the files in which others expect it."""
 
-import json
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from tensorproof import kernels as tp
-from tensorproof.models.config import Config, parameter_shapes
-from tensorproof.models.families import FAMILIES
-from tensorproof.models.families.family import MOST_LAYERS
+from tensorproof import nn
+from tensorproof.models.config import MOST_LAYERS, Config
+from tensorproof.models.families import family_names, find_family
+from tensorproof.models.families.family import WITHOUT_EFFECT, Family, Sizes, limits_of
+from tensorproof.models.families.microgpt import MICROGPT
 from tensorproof.models.formats import microgpt
-from tensorproof.models.formats.folder import GENERATION_FILE
-from tensorproof.models.formats.shards import WEIGHTS_FILE
-from tensorproof.models.formats.source import CONFIG_FILE
-from tensorproof.models.formats.tokenizer_files import write_tokenizer
-from tensorproof.models.gpt import GPT
-from tensorproof.models.saving import stored_tensors
-from tensorproof.models.settings import Settings
+from tensorproof.models.formats.checkpoint import HOST
+from tensorproof.models.formats.tokenizer_files import (
+    token_ids,
+    write_generation_ids,
+    write_tokenizer,
+)
+from tensorproof.models.formats.writing import write_config, write_weights
+from tensorproof.models.language_model import LanguageModel
 from tensorproof.models.text.encoding import TOKENIZER_FILE
-from tensorproof.models.training.hyperparameters import Recipe, require_within
-from tensorproof.models.training.initial import new_gpt
-from tensorproof.models.training.new_tokenizer import Vocabulary
-from tensorproof.models.training.ranks import Tensors
-from tensorproof.serialization.writer import Entry, write_safetensors
+from tensorproof.models.training.hyperparameters import Hyperparameters, require_within
+from tensorproof.models.training.new_tokenizer import NewTokenizer
+from tensorproof.nn.init import seeded
 
-MICROGPT = "microgpt"
-MICROGPT_RECIPE = Recipe(
+MICROGPT_DEFAULTS = Hyperparameters(
     steps=1000,
     batch=1,
     rate=0.01,
@@ -36,128 +35,90 @@ MICROGPT_RECIPE = Recipe(
     decay=0,
     clip=0,
 )
-# The class of each family in transformers.
-ARCHITECTURES = {
-    "gpt2": "GPT2LMHeadModel",
-    "gpt_neox": "GPTNeoXForCausalLM",
-    "llama": "LlamaForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
-_GATED = ("llama", "qwen2", "qwen3")
 LARGEST_SIZE = 2**24
 # Past this, each checkpoint would spend seconds on microgpt's weights.json.
 MOST_IN_JSON = 2_000_000
+# The sizes that a family is free to lack, with their usual keys.
+_OPTIONAL = {"key_heads": "num_key_value_heads", "mlp_width": "intermediate_size"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Design:
-    family: str
-    layers: int
-    heads: int
-    width: int
-    context: int
-    key_heads: int | None = None
-    mlp_width: int | None = None
+def family_named(name: str) -> Family:
+    if (family := find_family(name)) is None:
+        raise ValueError(f"the family is one of {', '.join(family_names())}, not {name!r}")
+    return family
 
-    def __post_init__(self) -> None:
-        if self.family not in (names := (*ARCHITECTURES, MICROGPT)):
-            raise ValueError(f"the family is one of {', '.join(names)}, not {self.family!r}")
-        require_within("layers", self.layers, 1, MOST_LAYERS)
-        for name in ("heads", "width", "context", "key_heads", "mlp_width"):
-            if (size := getattr(self, name)) is not None:
-                require_within(name, size, 1, LARGEST_SIZE)
-        if self.width % self.heads:
-            raise ValueError(f"{self.heads} heads do not divide the width {self.width}")
-        if self.key_heads not in (None, self.heads) and self.family not in _GATED:
-            raise ValueError(f"--key-heads needs one of the families {', '.join(_GATED)}")
-        if self.heads % (self.key_heads or 1):
-            raise ValueError(f"{self.key_heads} key heads do not divide the {self.heads} heads")
-        if self.family == MICROGPT and self.mlp_width not in (None, 4 * self.width):
-            raise ValueError("microgpt's MLP is always four times as wide as the model")
-        # Rotary positions turn pairs: of a whole head, or in GPT-NeoX of a quarter.
-        unit = 8 if self.family == "gpt_neox" else 2 if self.family in _GATED else 1
-        if self.width // self.heads % unit:
-            raise ValueError(f"{self.family} needs a width that is {unit} x heads x a whole number")
 
-    def settings(self, vocabulary: Vocabulary) -> dict[str, Any]:
-        """The contents of config.json, or of microgpt's meta.json."""
-        values: dict[str, Any] = {"vocab_size": vocabulary.size}
-        short = {"n_embd": self.width, "n_head": self.heads, "n_layer": self.layers}
-        if self.family == MICROGPT:
-            values |= short | {"block_size": self.context}
-            if vocabulary.characters is not None:
-                values["chars"] = vocabulary.characters
-            return values | (
-                {"special_tokens": microgpt.CHAT_TOKENS} if vocabulary.template else {}
-            )
-        values |= {"architectures": [ARCHITECTURES[self.family]], "model_type": self.family}
-        values |= {"tie_word_embeddings": True, **_token_ids(vocabulary)}
-        if self.family == "gpt2":
-            values |= short | {"n_positions": self.context, "n_inner": self.mlp_width}
-            no_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
-            return values | no_dropout | {"activation_function": "gelu"}
-        # A gated MLP has three matrices, and at 8/3 of the width as many weights as two at 4.
-        usual = 32 * -(-self.width // 12) if self.family in _GATED else 4 * self.width
-        values |= {
-            "hidden_size": self.width,
-            "intermediate_size": self.mlp_width or usual,
-            "num_hidden_layers": self.layers,
-            "num_attention_heads": self.heads,
-            "max_position_embeddings": self.context,
-        }
-        if self.family in _GATED:
-            values["num_key_value_heads"] = self.key_heads or self.heads
-            values["head_dim"] = self.width // self.heads
-        return values
+def check_sizes(family: Family, sizes: Sizes) -> None:
+    require_within("layers", sizes.layers, 1, MOST_LAYERS)
+    for name in ("heads", "width", "context", "key_heads", "mlp_width"):
+        if (size := getattr(sizes, name)) is not None:
+            require_within(name, size, 1, LARGEST_SIZE)
+    if sizes.width % sizes.heads:
+        raise ValueError(f"{sizes.heads} heads do not divide the width {sizes.width}")
+    family.new_config(sizes)
+    if sizes.heads % (sizes.key_heads or 1):
+        raise ValueError(f"{sizes.key_heads} key heads do not divide the {sizes.heads} heads")
 
-    def config(self, vocabulary: Vocabulary) -> Config:
-        """Read from the settings as a load will, so that the two cannot differ."""
-        read = (
-            microgpt.read_config if self.family == MICROGPT else FAMILIES[self.family].read_config
-        )
-        return read(Settings(Path(self.family), self.settings(vocabulary)))
 
-    def new_gpt(self, vocabulary: Vocabulary, device: str, seed: int, compute: tp.DType) -> GPT:
-        config = self.config(vocabulary)
-        if self.family == MICROGPT:
-            return new_gpt(config, device, seed, spread=0.08, by_depth=False, compute=compute)
-        if self.family == "gpt2":  # as nanoGPT; the folder gets zeros, which GPT-2 cannot lack
-            config = replace(config, biases=frozenset())
-        return new_gpt(config, device, seed, compute=compute)
+class NewModel:
+    """Its module is built from its config as a load will build it, so the two cannot differ."""
 
-    def write(self, vocabulary: Vocabulary, parameters: Tensors, folder: Path) -> None:
-        settings, config = self.settings(vocabulary), self.config(vocabulary)
-        sample = parameters["tokens.weight"]
-        if self.family == MICROGPT:
-            as_json = sum(weight.size for weight in parameters.values()) <= MOST_IN_JSON
-            microgpt.write_microgpt(folder, settings, parameters, as_json=as_json)
-            if vocabulary.characters is None:
-                (folder / TOKENIZER_FILE).write_bytes(vocabulary.tokenizer.to_str().encode())
-            return
-        zeros = {
-            name: tp.zeros(shape, sample.dtype, sample.device)
-            for name, shape in parameter_shapes(config).items()
-            if name not in parameters
-        }
-        stored = stored_tensors(FAMILIES[self.family], config, parameters | zeros)
-        write_safetensors(folder / WEIGHTS_FILE, [Entry.of(*pair) for pair in stored.items()])
-        settings["dtype"] = sample.dtype.name
-        for name, values in ((CONFIG_FILE, settings), (GENERATION_FILE, _token_ids(vocabulary))):
-            (folder / name).write_text(json.dumps(values, indent=2) + "\n")
+    def __init__(self, family: Family, sizes: Sizes) -> None:
+        check_sizes(family, sizes)
+        self.family = family
+        config = Config(Path(family.model_type), family.new_config(sizes))
+        with tp.default_device(HOST), nn.without_weights(), seeded(0):
+            self._skeleton = family.built(config)
+        self._limits = limits_of(self._skeleton, config)
+        # A load would refuse the keys that the family does not read.
+        unread = config.unheeded(*WITHOUT_EFFECT, *family.without_effect)
+        for option, key in _OPTIONAL.items():
+            if key in unread and getattr(sizes, option) is not None:
+                flag = option.replace("_", "-")
+                raise ValueError(
+                    f"the family {family.model_type} reads no {key}, so it takes no --{flag}"
+                )
+        self.values = {key: value for key, value in config.values.items() if key not in unread}
+
+    def build(self, device: str, seed: int = 0, compute: tp.DType = tp.float32) -> LanguageModel:
+        family, dtype = self.family, tp.float64 if compute is tp.float64 else tp.float32
+        config = Config(Path(family.model_type), self.values)
+        with tp.default_device(device), seeded(seed):
+            with nn.without_weights() if family.initialize else nullcontext():
+                module = family.built(config).to(dtype)
+            if family.initialize:
+                family.initialize(module, tp.random.key(seed))
+        model = LanguageModel(module, *self._limits)
+        model.set_precision(dtype, compute)
+        return model
+
+    def write(self, model: LanguageModel, tokenizer: NewTokenizer, folder: Path) -> None:
+        if self.family is MICROGPT:
+            return self._write_microgpt(model, tokenizer, folder)
+        bos = () if tokenizer.bos is None else (tokenizer.bos,)
+        names: dict[str, Any] = {"model_type": self.family.model_type}
+        if self.family.architecture:
+            names = {"architectures": [self.family.architecture], **names}
+        ids = token_ids(bos, tokenizer.eos)
+        write_weights(folder, model.module, self._skeleton, model.dtype)
+        write_config(folder, names | self.values | ids | {"dtype": model.dtype.name})
+        write_generation_ids(folder, bos, tokenizer.eos)
         write_tokenizer(
             folder,
-            vocabulary.tokenizer,
-            vocabulary.special,
-            vocabulary.template,
-            model_type=self.family,
-            context=self.context,
+            tokenizer.tokenizer,
+            tokenizer.special,
+            tokenizer.template,
+            model_type=self.family.model_type,
+            context=model.context,
         )
 
-
-def _token_ids(vocabulary: Vocabulary) -> dict[str, Any]:
-    eos = vocabulary.eos
-    return {
-        "bos_token_id": vocabulary.bos,
-        "eos_token_id": eos[0] if len(eos) == 1 else eos or None,
-    }
+    def _write_microgpt(self, model: LanguageModel, tokenizer: NewTokenizer, folder: Path) -> None:
+        meta = dict(self.values)
+        if tokenizer.characters is None:
+            (folder / TOKENIZER_FILE).write_bytes(tokenizer.tokenizer.to_str().encode())
+        else:
+            meta["chars"] = tokenizer.characters
+        if tokenizer.template:
+            meta["special_tokens"] = microgpt.CHAT_TOKENS
+        as_json = model.module.num_parameters() <= MOST_IN_JSON
+        microgpt.write_microgpt(folder, meta, model.module, as_json=as_json)

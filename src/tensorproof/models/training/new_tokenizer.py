@@ -6,9 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from tensorproof.models.formats.checkpoint import ChatTemplate
-from tensorproof.models.formats.source import Folder, Source, is_gguf, open_source
 from tensorproof.models.formats.tokenizer_files import (
+    open_tokenizer_source,
     read_chat_template,
     read_plain_special_tokens,
     read_plain_tokenizer,
@@ -17,6 +16,7 @@ from tensorproof.models.formats.tokenizer_files import (
 )
 from tensorproof.models.text import characters
 from tensorproof.models.text.characters import BOS, END_TURN, ROLES
+from tensorproof.models.text.chat_template import ChatTemplate
 from tensorproof.models.text.encoding import TOKENIZER_FILE, encode, lines_of, read_text
 from tensorproof.models.text.template import Template, with_tool_use
 from tensorproof.models.training import reading
@@ -25,7 +25,6 @@ from tensorproof.models.training.data import Corpus, Document
 from tensorproof.models.training.examples import ExampleReader, Kept, has_first_rules
 from tensorproof.models.training.records import blaming
 from tensorproof.models.training.schemas import Conversation, Example, Text, read_examples
-from tensorproof.serialization.pinned import refuse_lfs_pointer
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -35,18 +34,8 @@ FORMATS = ("text", "lines", "chat")
 CHAT_CONTEXTS = 256, 2048
 
 
-class _TokenizerFile(Folder):
-    """A tokenizer.json under any name. The files beside it may belong to something else."""
-
-    def find(self, filename: str) -> Path | None:
-        if filename != TOKENIZER_FILE:
-            return None
-        refuse_lfs_pointer(path := Path(self.name))
-        return path
-
-
 @dataclass
-class Vocabulary:
+class NewTokenizer:
     tokenizer: "Tokenizer"
     special: dict[str, str] = field(default_factory=dict)  # bos_token and the like
     template: ChatTemplate | None = None
@@ -66,10 +55,7 @@ class Vocabulary:
     @classmethod
     def named(cls, name: str, bare: bool, kept: Kept) -> Self:
         """From a model, or a tokenizer's file. `bare` leaves out its template and its BOS."""
-        if is_gguf(name):
-            raise ValueError(f"{name} is a GGUF file; `tensorproof convert` makes a folder of it")
-        path = Path(name).expanduser()
-        source: Source = _TokenizerFile(path) if path.is_file() else open_source(name)
+        source = open_tokenizer_source(name)
         is_plain = has_first_rules(kept)
         tokenizer = (read_plain_tokenizer if is_plain else read_tokenizer)(source)
         if tokenizer is None:
@@ -203,9 +189,9 @@ def read_corpus(
     tokenizer: str | None,
     is_microgpt: bool,
     kept: Kept,
-) -> tuple[Corpus, Vocabulary]:
+) -> tuple[Corpus, NewTokenizer]:
     """Examples can choose the context: it is then `corpus.training.context`."""
-    given = None if tokenizer is None else Vocabulary.named(tokenizer, is_microgpt, kept)
+    given = None if tokenizer is None else NewTokenizer.named(tokenizer, is_microgpt, kept)
     if form == "chat":
         examples = list(read_examples(path))
         for place, message in _messages(examples) if is_microgpt else ():
@@ -215,12 +201,12 @@ def read_corpus(
                         f"microgpt has no {message['role']} role; "
                         "remove such messages, or choose another --family"
                     )
-        vocabulary = given or Vocabulary.of_characters(_texts(examples))
+        vocabulary = given or NewTokenizer.of_characters(_texts(examples))
         return vocabulary.examples(path, examples, context, held_out, kept), vocabulary
     assert context is not None
     text = read_text(path)
     if form == "lines":
-        vocabulary = given or Vocabulary.of_characters(lines_of(text))
+        vocabulary = given or NewTokenizer.of_characters(lines_of(text))
         return vocabulary.lines(text, context, held_out), vocabulary
-    vocabulary = given or Vocabulary.of_characters([text])
+    vocabulary = given or NewTokenizer.of_characters([text])
     return vocabulary.text(text, context, held_out), vocabulary

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tensorproof.models.formats.checkpoint import ChatTemplate, Checkpoint
+from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.folder import FolderCheckpoint
 from tensorproof.models.formats.tokenizer_files import (
     read_plain_special_tokens,
     read_plain_tokenizer,
 )
+from tensorproof.models.text.chat_template import ChatTemplate
 from tensorproof.models.text.encoding import (
     TOKENIZER_FILE,
     check_ids,
@@ -61,7 +62,7 @@ def read_corpus(
         tokenizer, special = base.tokenizer(), {}
     if tokenizer is None:
         raise FileNotFoundError(f"{base.name} has no {TOKENIZER_FILE}, so it cannot read {path}")
-    size, least = reading.vocab_size_of(tokenizer), context or min(CONTEXT, base.config.context)
+    size, least = reading.vocab_size_of(tokenizer), context or min(CONTEXT, base.context)
     tokens = _Tokens(tokenizer, [token for token in base.eos if 0 <= token < size][:1], kept)
     if form == "text":
         corpus = Corpus.of_text(reading.text_ids(read_text(path), tokenizer), least, held_out)
@@ -79,11 +80,11 @@ def read_corpus(
             template = with_tool_use(template) if template else tokens.plain_template()
             template = template._replace(special_tokens={**template.special_tokens, **special})
             tokens.template = Template(template, tokenizer, base.name)
-        most = context or base.config.context
+        most = context or base.context
         reader = ExampleReader(path, tokens.document, tokens.template, least, most, kept)
         corpus = reader.corpus(examples, size, held_out)
         corpus = corpus._replace(notes=(*notes, *corpus.notes))
-    check_ids([int(part.ids.max(initial=0)) for part in corpus[:2]], base.config.vocab_size)
+    check_ids([int(part.ids.max(initial=0)) for part in corpus[:2]], base.vocab_size)
     return corpus, tokens.template.text if tokens.template else None
 
 

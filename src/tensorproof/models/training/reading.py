@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tensorproof.models.text.pieces import id_runs
 from tensorproof.models.training.data import Corpus, Windows, id_dtype
-from tensorproof.models.training.hyperparameters import Recipe
+from tensorproof.models.training.hyperparameters import Hyperparameters
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -40,17 +40,17 @@ def text_ids(text: str, tokenizer: "Tokenizer") -> NDArray[Any]:
     return np.concatenate([np.empty(0, dtype), *runs])
 
 
-def require_enough(corpus: Corpus, recipe: Recipe, path: Path) -> None:
+def require_enough(corpus: Corpus, hyper: Hyperparameters, path: Path) -> None:
     rows = corpus.training
     if isinstance(rows, Windows):
-        if len(rows.ids) <= recipe.batch * rows.context:
+        if len(rows.ids) <= hyper.batch * rows.context:
             raise ValueError(
                 f"{path} is too short for one batch: it has {len(rows.ids)} tokens to train on, "
-                f"and needs {recipe.batch * rows.context + 1}; add text, or lower --batch or "
+                f"and needs {hyper.batch * rows.context + 1}; add text, or lower --batch or "
                 "--context"
             )
-    elif len(rows) < recipe.batch:
+    elif len(rows) < hyper.batch:
         raise ValueError(
             f"{path} is too short for one batch: it has {len(rows)} rows to train on, and needs "
-            f"{recipe.batch}; add lines, or lower --batch"
+            f"{hyper.batch}; add lines, or lower --batch"
         )

@@ -1,19 +1,23 @@
-"""One step of AdamW on any of a GPT's parameters."""
+"""One step of AdamW on a model's parameters."""
 
+import hashlib
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, TypeAlias
 
 from tensorproof import kernels as tp
+from tensorproof import nn, optim
 from tensorproof.kernels.dtypes import largest_finite
-from tensorproof.models.gpt import GPT
+from tensorproof.kernels.quantized_matrix import tensors_of
+from tensorproof.models.language_model import LanguageModel
 from tensorproof.models.training.data import IGNORED, Batch
-from tensorproof.models.training.hyperparameters import Recipe
-from tensorproof.models.training.loss import summed_loss, weighted_loss
+from tensorproof.models.training.hyperparameters import Hyperparameters
+from tensorproof.models.training.loss import loss_and_gradients, summed_loss
 from tensorproof.models.training.ranks import Ranks, Tensors
-from tensorproof.models.weights import Weight, tensors_of
+from tensorproof.nn.cache import activations_of
+from tensorproof.nn.dropout import rekey
+from tensorproof.nn.module import in_mode
 
 FIRST_LOSS_SCALE = 2.0**16
 LARGEST_LOSS_SCALE = 2.0**24
@@ -21,7 +25,8 @@ LOSS_SCALE_PERIOD = 500
 # Above this norm, the squares that underflow in float32 are lost in the rounding of their sum.
 _LEAST_PLAIN_NORM = 1e-10
 _LEAST_PLAIN_FACTOR = 1e-30
-_EMBEDDINGS = ("tokens.weight", "positions.weight")
+
+_OnDevice: TypeAlias = tuple[tp.Tensor, tp.Tensor, tp.Tensor | None]  # ids, targets, dropout's key
 
 
 class DivergedError(ValueError):
@@ -34,51 +39,51 @@ class Outcome(NamedTuple):
     rate: float
 
 
-class Slope(NamedTuple):
+class Gradient(NamedTuple):
     """A finite loss and gradient at the present weights."""
 
     loss: float
     norm: float
-    gradient: Tensors  # times the loss scale
+    tensors: Tensors  # times the loss scale
 
 
 class Trainer:
-    """Trains copies of the tensors in `trainable`, or of all the GPT's parameters.
+    """Trains the module's parameters that are not frozen, where they are.
 
-    `assemble` makes parameters of them, by ops, which join or replace the GPT's own. The rest stay
-    frozen, and may be quantized. The copies have the dtype `gpt.dtype`. If `gpt.compute` has 16
-    bits, each step rounds them to that for its linear layers.
+    They get the activations' dtype first. The rest may be narrower, or quantized.
 
     A step is captured in parts, with the host between the gradient and the update: there it adds
     the other ranks' gradients, and sees an overflow while the weights are still whole.
     """
 
     def __init__(
-        self,
-        gpt: GPT,
-        recipe: Recipe,
-        trainable: Mapping[str, Weight] | None = None,
-        assemble: Callable[[Tensors], Tensors] = dict,
-        *,
-        ranks: Ranks | None = None,
+        self, model: LanguageModel, hyper: Hyperparameters, *, ranks: Ranks | None = None
     ) -> None:
-        self.recipe, self.ranks = recipe, ranks or Ranks()
-        self.config, self.device = gpt.config, gpt.device
-        self._dtype, self._compute = gpt.dtype, gpt.compute
-        self._weights: dict[str, tp.Variable] = {}
-        self._assemble = assemble
-        for name, weight in (gpt.parameters if trainable is None else trainable).items():
-            if not isinstance(weight, tp.Tensor):
-                raise ValueError(f"{name} is quantized, so it cannot be trained")
-            self._weights[name] = tp.Variable(tp.cast(weight, gpt.dtype))
-        self._frozen = {n: w for n, w in gpt.parameters.items() if n not in self._weights}
-        zero = tp.zeros((), gpt.dtype, gpt.device)
-        self._first, self._second = (
-            {n: tp.Variable(tp.broadcast_to(zero, w.shape)) for n, w in self._weights.items()}
-            for _ in range(2)
+        self.model, self.hyper, self.ranks = model, hyper, ranks or Ranks()
+        self.device, self._dtype = model.device, model.dtype
+        module = model.module.train()
+        self._weights = module.trainable_parameters()
+        if not self._weights:
+            raise ValueError(
+                "the model has no parameter that can be trained: all are frozen or quantized"
+            )
+        for weight in self._weights.values():
+            if weight.dtype is not self._dtype:
+                weight._hold(tp.cast(weight, self._dtype))
+        self._buffers = dict(module.named_buffers())
+        self._has_dropout = _set_dropout(module, hyper.dropout)
+        groups = [
+            {
+                "params": [w for w in self._weights.values() if (w.ndim > 1) == decays],
+                "weight_decay": hyper.decay * decays,
+            }
+            for decays in (True, False)
+        ]
+        self._optimizer = optim.AdamW(
+            module, 0, (hyper.beta1, hyper.beta2), hyper.eps, params=groups
         )
         self.steps_taken = 0
-        self.is_scaled = gpt.compute is tp.float16
+        self.is_scaled = model.compute is tp.float16
         self.loss_scale = FIRST_LOSS_SCALE if self.is_scaled else 1.0
         self._captured_loss = tp.capture(self._loss)
         self._captured_gradient = tp.capture(self._gradient)
@@ -90,23 +95,33 @@ class Trainer:
         return {name: weight.value for name, weight in self._weights.items()}
 
     def state(self) -> dict[str, tp.Variable]:
-        """Every tensor that a step changes."""
-        groups = {"weight": self._weights, "first": self._first, "second": self._second}
-        return {f"{kind}/{n}": v for kind, group in groups.items() for n, v in group.items()}
+        """Every tensor that a step changes, but for the count of the steps."""
+        state: dict[str, tp.Variable] = {f"weight/{n}": w for n, w in self._weights.items()}
+        for kind, slot in (("first", "exp_avg"), ("second", "exp_avg_sq")):
+            state |= {
+                f"{kind}/{n}": self._optimizer.state[w][slot] for n, w in self._weights.items()
+            }
+        return state | {f"buffer/{name}": buffer for name, buffer in self._buffers.items()}
+
+    def resume_after(self, steps: int) -> None:
+        self.steps_taken = steps
+        for count in {state["step"] for state in self._optimizer.state.values()}:
+            count.assign(tp.asarray(steps, count.dtype, count.device))
 
     def step(self, batches: Sequence[Batch]) -> Outcome:
         """Learn from the mean loss of all the batches' targets. Every rank gives the same ones."""
-        return self.descend(self.slope(batches))
+        return self.update(self.gradient(batches))
 
-    def slope(self, batches: Sequence[Batch]) -> Slope:
+    def gradient(self, batches: Sequence[Batch]) -> Gradient:
         """The first half of a step, which changes no weight."""
         tokens = max(1, sum(batch.tokens for batch in batches))
-        own = [self._on_device(batch) for batch in self.ranks.share(batches)]
+        numbered = self.ranks.share(list(enumerate(batches)))
+        own = [(*self._on_device(batch), self._dropout_key(number)) for number, batch in numbered]
         while True:
             weight = self._scalar(self.loss_scale / tokens)
             sums = None
-            for ids, targets in own:
-                sums = self._captured_gradient(ids, targets, weight, sums)
+            for batch in own:
+                sums = self._captured_gradient(*batch, weight, sums)
             assert sums is not None, "a step has a batch for each rank"
             gradient = self.ranks.add_tensors(sums[1])
             norm_tensor = self._captured_norm(*gradient.values())
@@ -117,7 +132,7 @@ class Trainer:
             norm /= self.loss_scale
             if math.isfinite(loss) and math.isfinite(norm):
                 self._require_room(norm)
-                return Slope(loss, norm, gradient)
+                return Gradient(loss, norm, gradient)
             if not (self.is_scaled and math.isfinite(loss) and self.loss_scale > 1):
                 what = "gradient" if math.isfinite(loss) else "loss"
                 again = partial(self._gradients, own, weight)
@@ -126,22 +141,22 @@ class Trainer:
 
     def _require_room(self, norm: float) -> None:
         """AdamW keeps the gradient's square, and a weight whose square is inf never moves again."""
-        if min(norm, self.recipe.clip or norm) > math.sqrt(largest_finite(self._dtype)):
+        if min(norm, self.hyper.clip or norm) > math.sqrt(largest_finite(self._dtype)):
             with self.ranks.together():
                 raise DivergedError(
                     f"the gradient of step {self.steps_taken + 1} has the norm {norm:.3g}, whose "
                     f"square AdamW cannot keep in {self._dtype}; bound it with --clip"
                 )
 
-    def descend(self, slope: Slope) -> Outcome:
-        loss, norm, gradient = slope
-        rate, clip = self.recipe.rate_after(self.steps_taken), self.recipe.clip
+    def update(self, found: Gradient) -> Outcome:
+        loss, norm, gradient = found
+        rate, clip = self.hyper.rate_after(self.steps_taken), self.hyper.clip
         shrink = min(1, clip / (norm + 1e-6)) if clip else 1
         factor = shrink / self.loss_scale
         if factor < _LEAST_PLAIN_FACTOR:  # It could underflow, so it is applied in two halves.
             factor = math.sqrt(factor)
             gradient = {name: part * self._scalar(factor) for name, part in gradient.items()}
-        numbers = (rate, self.steps_taken + 1, factor)
+        numbers = (rate, factor)
         # Bare tensors are the quickest arguments for a captured function.
         self._captured_update(*map(self._scalar, numbers), *(gradient[n] for n in self._weights))
         self.steps_taken += 1
@@ -170,8 +185,8 @@ class Trainer:
         """Repeat the work op by op, to find the first whose result is not finite."""
         with self.ranks.together():
             self.require_finite()
-            for name, frozen in self._frozen.items():
-                if not all(tp.all(tp.isfinite(x)) for x in tensors_of(frozen) if x.dtype.is_float):
+            for name, parameter in self.model.module.named_parameters():
+                if not all(tp.all(tp.isfinite(x)) for x in tensors_of(parameter._stored())):
                     raise DivergedError(f"{what} is not finite: {name} holds NaN or inf")
             try:
                 with tp.checked():
@@ -188,69 +203,52 @@ class Trainer:
     def _scalar(self, number: float) -> tp.Tensor:
         return tp.asarray(float(number), self._dtype, self.device)
 
-    def _model(self, trained: Tensors) -> GPT:
-        config, parameters = self.config, {**self._frozen, **trained}
-        if self._compute.itemsize == 2:
-            matrices = {
-                name: weight
-                for name, weight in trained.items()
-                if weight.ndim == 2 and name.endswith(".weight") and name not in _EMBEDDINGS
-            }
-            if config.tied_head and "tokens.weight" in trained:  # rounded only as the head
-                matrices["head.weight"] = trained["tokens.weight"]
-                config = replace(config, tied_head=False)
-            for name, weight in matrices.items():
-                with tp.layer(name):
-                    parameters[name] = tp.cast(weight, self._compute)
-        return GPT(config, parameters, dtype=self._dtype, compute=self._compute)
+    def _dropout_key(self, batch: int) -> tp.Tensor | None:
+        """By the step and the batch alone, so that neither a resumption nor the ranks change it."""
+        if not self._has_dropout:
+            return None
+        place = repr((self.hyper.seed, self.steps_taken, batch)).encode()
+        return tp.random.key(int.from_bytes(hashlib.sha256(place).digest()[:8]), self.device)
 
     def _loss(self, ids: tp.Tensor, targets: tp.Tensor) -> tp.Tensor:
-        gpt = self._model(self._assemble(self.parameters()))
-        return summed_loss(gpt, gpt.hidden(ids), targets, IGNORED)
+        with in_mode(self.model.module, training=False):
+            return summed_loss(self.model, ids, targets, IGNORED)
 
     def _gradient(
         self,
         ids: tp.Tensor,
         targets: tp.Tensor,
+        key: tp.Tensor | None,
         weight: tp.Tensor,
         before: tuple[tp.Tensor, Tensors] | None,
     ) -> tuple[tp.Tensor, Tensors]:
         """The summed loss, and the gradient of `weight` times it, each added to that `before`."""
-
-        def weighted(trained: Tensors) -> tuple[tp.Tensor, tp.Tensor]:
-            trained = self._assemble(trained)
-            return weighted_loss(self.config, self._model, trained, ids, targets, IGNORED, weight)
-
-        (_, loss), gradient = tp.value_and_grad(weighted, has_aux=True)(self.parameters())
+        if key is not None:
+            rekey(self.model.module, key)
+        loss, gradient = loss_and_gradients(self.model, ids, targets, IGNORED, weight)
         if before is None:
             return loss, gradient
         return before[0] + loss, {name: before[1][name] + g for name, g in gradient.items()}
 
-    def _gradients(self, batches: Sequence[tuple[tp.Tensor, tp.Tensor]], weight: tp.Tensor) -> None:
+    def _gradients(self, batches: Sequence[_OnDevice], weight: tp.Tensor) -> None:
         sums = None
-        for ids, targets in batches:
-            sums = self._gradient(ids, targets, weight, sums)
+        for batch in batches:
+            sums = self._gradient(*batch, weight, sums)
 
-    def _update(
-        self, rate: tp.Tensor, step: tp.Tensor, scale: tp.Tensor, *gradient: tp.Tensor
-    ) -> None:
-        recipe = self.recipe
-        for (name, weight), slope in zip(self._weights.items(), gradient, strict=True):
-            first, second = self._first[name], self._second[name]
-            moved = tp.adamw(
-                weight.value,
-                slope,
-                first.value,
-                second.value,
-                rate,
-                step,
-                betas=(recipe.beta1, recipe.beta2),
-                eps=recipe.eps,
-                decay=recipe.decay if len(weight.shape) > 1 else 0.0,
-                gradient_scale=scale,
-            )
-            for variable, value in zip((weight, first, second), moved, strict=True):
-                variable.assign(value)
+    def _update(self, rate: tp.Tensor, scale: tp.Tensor, *gradient: tp.Tensor) -> None:
+        self._optimizer.lr = rate
+        self._optimizer.update(dict(zip(self._weights, gradient, strict=True)), scale=scale)
+
+
+def _set_dropout(module: nn.Module, rate: float) -> bool:
+    """Without a rate, each layer keeps its own. True if any then drops."""
+    layers = [layer for layer in module.modules() if isinstance(layer, nn.Dropout)]
+    if rate and not layers:
+        raise ValueError(f"--dropout needs nn.Dropout layers, and {type(module).__name__} has none")
+    for layer in layers if rate else ():
+        layer.p = rate
+    rekey(module, tp.random.key(0, activations_of(module)[1]))  # so that each has its variable
+    return any(layer.p for layer in layers)
 
 
 @tp.layer("gradient norm")

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorproof.models.config import Shape
+from tensorproof.kernels.spec import Shape
 from tensorproof.models.formats.gguf.types import TYPES, TensorType, type_name
 from tensorproof.models.formats.source import GGUF_MAGIC
 from tensorproof.serialization.pinned import PinnedFile

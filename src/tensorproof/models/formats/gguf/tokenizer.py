@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tensorproof.models.formats.checkpoint import ChatTemplate
+from tensorproof.models.config import Config
 from tensorproof.models.formats.sentencepiece import CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
-from tensorproof.models.settings import Settings
 from tensorproof.models.text import tokenizer_steps as steps
+from tensorproof.models.text.chat_template import ChatTemplate
 from tensorproof.models.text.tokenizer_steps import (
     GPT2_WORDS,
     QWEN_SPLITTING,
@@ -54,7 +54,7 @@ SPLITTINGS = {
 _IMPLIED = {"gpt2": "gpt-2", "gptneox": "olmo", "qwen2": "qwen2", "qwen3": "qwen2"}
 
 
-def _array(metadata: Settings, name: str, kinds: set[type], length: int | None = None) -> list[Any]:
+def _array(metadata: Config, name: str, kinds: set[type], length: int | None = None) -> list[Any]:
     items = metadata.values.get(KEY + name)
     fits = isinstance(items, list) and length in (None, len(items))
     if not (isinstance(items, list) and fits and {*map(type, items[:1])} <= kinds):
@@ -63,8 +63,8 @@ def _array(metadata: Settings, name: str, kinds: set[type], length: int | None =
     return items
 
 
-class Vocabulary:
-    def __init__(self, metadata: Settings) -> None:
+class GgufVocabulary:
+    def __init__(self, metadata: Config) -> None:
         self._metadata = metadata
         models = {"gpt2": False, "llama": True}
         self._is_sentencepiece = metadata.choice(f"{KEY}model", models)
@@ -192,6 +192,6 @@ class Vocabulary:
         return tokenizer
 
 
-def vocabulary_of(metadata: Settings) -> Vocabulary | None:
+def vocabulary_of(metadata: Config) -> GgufVocabulary | None:
     absent = metadata.values.get(f"{KEY}model", "none") in ("none", "no_vocab")
-    return None if absent else Vocabulary(metadata)
+    return None if absent else GgufVocabulary(metadata)

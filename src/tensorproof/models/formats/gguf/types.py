@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorproof import kernels as tp
-from tensorproof.models.weights import Quantized
+from tensorproof.kernels.quantized_matrix import Quantized
 
 Bytes: TypeAlias = NDArray[Any]  # of uint8, which NumPy's types lose in arithmetic
 

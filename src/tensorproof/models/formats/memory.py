@@ -1,0 +1,100 @@
+"""A module in memory as a checkpoint, so that it can be saved, converted and trained like one."""
+
+import copy
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
+
+from tensorproof import kernels as tp
+from tensorproof import nn
+from tensorproof.kernels.quantized_matrix import Quantized
+from tensorproof.models.config import Config
+from tensorproof.models.families.family import WITHOUT_EFFECT, Family
+from tensorproof.models.formats.assembly import Rows
+from tensorproof.models.formats.checkpoint import HOST, Checkpoint, named_once
+from tensorproof.models.language_model import LanguageModel
+from tensorproof.models.text.chat_template import ChatTemplate
+from tensorproof.nn.state import converted, refuse_faults
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+
+class MemoryCheckpoint(Checkpoint):
+    """Work on it is done on a copy of the module, which shares the weights until they change."""
+
+    def __init__(
+        self,
+        name: str,
+        model: LanguageModel,
+        config: Config,
+        family: Family | None,
+        tokenizer: "Tokenizer | None",
+        template: Callable[[], ChatTemplate | None],
+        ids: tuple[tuple[int, ...], tuple[int, ...]],
+    ) -> None:
+        self.name, self.config, self.skeleton = name, config, model.module
+        self.vocab_size, self.context = model.vocab_size, model.context
+        self._is_registered = family is not None
+        self.family = family or Family(config.values["model_type"], lambda _: model.module)
+        self._tokenizer, self._template, (self.bos, self.eos) = tokenizer, template, ids
+        self.tensors, self.ties = named_once(model.module)
+
+    def new_module(self, device: str, untied: Collection[str] = ()) -> nn.Module:
+        module = copy.deepcopy(self.skeleton)
+        slots = module._slots()
+        for name in untied:
+            module._set(name, copy.copy(slots[name].parameter))
+        for parameter, _ in module._slots().values():
+            parameter._drop(parameter.dtype, device)
+        return module.to(device).unfreeze()
+
+    def stored_dtype(self, name: str) -> tp.DType:
+        parameter = self.tensors[name].parameter
+        return tp.float32 if parameter.is_quantized else parameter.dtype
+
+    def rows(self, name: str, device: str, dtype: tp.DType) -> Rows:
+        weight = self.tensors[name].parameter._stored()
+        if isinstance(weight, Quantized):
+            form = (weight.bits, *((x.dtype, x.shape[1]) for x in weight.tensors.values()))
+            return Rows(weight.shape, form, [weight.map(lambda x: x.to(device))])
+        rows = converted(weight.to(device), dtype, name)
+        return Rows(rows.shape or (1,), dtype, [rows if rows.ndim else rows[None]])
+
+    def _adapted_layers(self) -> list[str]:
+        modules = self.skeleton.named_modules()
+        return [name for name, m in modules if isinstance(m, nn.Linear) and m.lora_A is not None]
+
+    def require_bare(self) -> None:
+        if adapted := self._adapted_layers():
+            raise ValueError(
+                f"{self.name} has a LoRA adapter on {adapted[0]}; first fold it into the weights, "
+                "with nn.merge_lora(model.module)"
+            )
+
+    def require_writable(self) -> None:
+        self.require_bare()
+        if not self._is_registered:
+            return
+        with tp.default_device(HOST), nn.without_weights():
+            built = self.family.built(self.config)
+        self.config.refuse_unheeded(*WITHOUT_EFFECT, *self.family.without_effect)
+        wanted, own = built._slots(), self.skeleton._slots()
+        faults = {
+            "missing": [name for name in wanted if name not in own],
+            "unexpected": [name for name in own if name not in wanted],
+            "misshapen": [
+                n for n in own if n in wanted and own[n].stored_shape != wanted[n].stored_shape
+            ],
+            "tied only in the module": [
+                n for n in self.ties if n in wanted and n not in named_once(built)[1]
+            ],
+        }
+        subject = f"{self.name} is not what {self.family.model_type} builds from its config"
+        refuse_faults(f"{subject}, so its folder would not load", faults)
+        self.untied = tuple(name for name in named_once(built)[1] if name not in self.ties)
+
+    def tokenizer(self) -> "Tokenizer | None":
+        return self._tokenizer
+
+    def chat_template(self) -> ChatTemplate | None:
+        return self._template()

@@ -1,0 +1,116 @@
+"""Any module that gives logits for ids, as generation, training and tracing see it."""
+
+import copy
+from operator import call, is_
+from typing import Any
+from weakref import ref
+
+from tensorproof import kernels as tp
+from tensorproof import nn
+from tensorproof.models.transformer import Transformer
+from tensorproof.nn.cache import activations_of
+from tensorproof.nn.roles import Roles
+
+
+def as_transformer(module: nn.Module) -> Transformer | None:
+    """None unless its parts can be run apart: a `forward` of its own may do more than they do."""
+    is_plain = type(module).forward is Transformer.forward and "forward" not in vars(module)
+    return module if isinstance(module, Transformer) and is_plain else None
+
+
+def logits_of(
+    module: nn.Module, ids: tp.Tensor, cache: nn.CacheStep | None = None, *, last_only: bool = False
+) -> tp.Tensor:
+    """[batch, time, vocabulary]. With `last_only`, the time axis holds the last token alone."""
+    if last_only and (transformer := as_transformer(module)):
+        return transformer.logits(transformer.hidden(ids, cache, last_only=True))
+    logits = module(ids) if cache is None else module(ids, cache)
+    if not isinstance(logits, tp.Tensor) or logits.shape[:-1] != ids.shape:
+        got = list(logits.shape) if isinstance(logits, tp.Tensor) else f"a {type(logits).__name__}"
+        raise TypeError(
+            f"{type(module).__name__}.forward must give logits [batch, time, vocabulary] for ids "
+            f"{list(ids.shape)}, and gave {got}"
+        )
+    return logits[:, -1:] if last_only and ids.shape[1] > 1 else logits
+
+
+class Version:
+    """Tells whether a module's weights and parts are still those of an earlier time."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._marks = [ref(part) for part in self._parts(module)]
+
+    @staticmethod
+    def _parts(module: nn.Module) -> list[object]:
+        # Each write gives a parameter another tensor.
+        return [*module.modules(), *(parameter._value for parameter in module.parameters())]
+
+    def is_current(self, module: nn.Module) -> bool:
+        parts = self._parts(module)
+        return len(parts) == len(self._marks) and all(map(is_, parts, map(call, self._marks)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Version, (nn.Module(),)
+
+
+class LanguageModel:
+    def __init__(self, module: nn.Module, vocab_size: int, context: int) -> None:
+        self.module, self.vocab_size, self.context = module, vocab_size, context
+        self.spare: dict[str, Any] = {}
+        """The last decoder's cache and recordings, so that the next text replays from its start."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"spare": {}}
+
+    @property
+    def dtype(self) -> tp.DType:
+        """That of the activations."""
+        return activations_of(self.module)[0]
+
+    @property
+    def device(self) -> str:
+        return activations_of(self.module)[1]
+
+    @property
+    def compute(self) -> tp.DType:
+        """The dtype of what enters a linear layer."""
+        layers = (layer for layer in self.module.modules() if isinstance(layer, nn.Linear))
+        return next((layer.compute for layer in layers), None) or self.dtype
+
+    @property
+    def roles(self) -> Roles:
+        return Roles.of(self.module, self.vocab_size)
+
+    def __call__(self, ids: tp.Tensor) -> tp.Tensor:
+        return logits_of(self.module, ids)
+
+    def hidden(self, ids: tp.Tensor) -> tp.Tensor:
+        """What `logits` takes, row by row. Of a module with no such seam, its logits."""
+        transformer = as_transformer(self.module)
+        return transformer.hidden(ids) if transformer else self(ids)
+
+    def logits(self, hidden: tp.Tensor) -> tp.Tensor:
+        transformer = as_transformer(self.module)
+        return transformer.logits(hidden) if transformer else hidden
+
+    def set_precision(self, activations: tp.DType, compute: tp.DType | None) -> None:
+        """The layers' matrices stay as they are. All else is small, and joins the activations."""
+        roles = self.roles
+        matrices = roles.matrices
+        for table in roles.tables:
+            table.out_dtype = activations
+        for parameter, _ in self.module._slots().values():
+            if parameter.dtype.is_float and parameter.dtype is not activations:
+                if parameter.is_quantized:
+                    parameter._hold(parameter._stored(), parameter._block, activations)
+                elif parameter not in matrices:
+                    parameter._hold(tp.cast(parameter, activations))
+        for layer in self.module.modules():
+            layer._move_own(None, activations)
+        nn.mixed_precision(self.module, None if compute is activations else compute)
+
+    def in_float64(self) -> "LanguageModel":
+        """The same matrices under float64 activations. Widening them would add no digit."""
+        wide = LanguageModel(copy.deepcopy(self.module).eval(), self.vocab_size, self.context)
+        wide.set_precision(tp.float64, None)
+        return wide
