@@ -99,7 +99,7 @@ def whole_step(dropout=0.25):
     """A model, its optimizer and scaler, and a step with all that training has, not captured."""
     model, scaler = mlp(dropout), optim.GradScaler(2.0**10, growth_interval=2)
     optimizer = optim.AdamW(model, lr=optim.cosine_schedule(0.05, 8, warmup=2))
-    loss_and_grads = scaler.value_and_grad(model, lambda x: (model(x) ** 2).mean())
+    loss_and_grads = scaler.value_and_grad(model, lambda x: model(x).square().mean())
 
     def step(x):
         loss, grads = loss_and_grads(x)

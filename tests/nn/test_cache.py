@@ -130,6 +130,8 @@ def test_misuse_is_refused():
         model(ids, cache)
     with pytest.raises(ValueError, match=r"step\(1\) was given to a call on 3"), cache.step(1) as s:
         model(ids, s)
+    with pytest.raises(ValueError, match="for a batch of 1, and got 2"):
+        feed(model, cache, some_ids(2, 1))
     feed(model, cache, ids)
     with pytest.raises(IndexError, match="holds 3 tokens, and 3 more are past its capacity of 4"):
         feed(model, cache, ids)

@@ -123,3 +123,18 @@ def test_a_buffer_is_carried_from_replay_to_replay():
 def test_a_module_cannot_be_made_inside():
     with pytest.raises(RuntimeError, match="make it before the first call"):
         tp.capture(lambda x: nn.Linear(2, 2)(x))(noise(2))
+
+
+def test_a_module_that_keeps_a_result_or_a_count_is_never_stale():
+    class Keeper(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            self.aux_loss = x * self.calls
+            return x
+
+    module = Keeper()
+    step = tp.capture(lambda x: module(x) + module.aux_loss)
+
+    assert [step(tp.asarray(10.0)).item() for _ in range(4)] == [20, 30, 40, 50]

@@ -9,6 +9,8 @@ from modules import Tiny, assert_close, assert_same, differ, mlp, noise, some_id
 
 import tensorproof as tp
 from tensorproof import nn, optim
+from tensorproof.nn.dropout import rekey
+from tensorproof.nn.module import in_mode
 
 
 class Mixed(nn.Module):
@@ -66,6 +68,8 @@ def test_a_wrapped_submodule_is_still_trained_saved_and_moved(wrap):
     assert_close(*(nn.value_and_grad(m, m.loss)(ids) for m in (model, plain)))
     assert_same(model.to("f64").state_dict(), plain.to("f64").state_dict())
     assert model.layers[0] is first
+    with pytest.raises(TypeError, match="would share the parameters of a wrapped submodule"):
+        copy.deepcopy(model)
 
 
 @pytest.mark.parametrize("hide", [set, deque, lambda layers: (layer for layer in layers)])
@@ -243,6 +247,7 @@ def test_a_move_that_would_overflow_changes_nothing():
     [
         (lambda: nn.ModuleList, "a plain list"),
         (lambda: tp.no_grad(), "outside value_and_grad"),
+        (lambda: tp.value_and_grad(tp.sum)(mlp()), "is a module; use nn.value_and_grad"),
         (lambda: nn.functional, "tp.gelu"),
         (lambda: optim.Adam, "AdamW with weight_decay=0"),
         (lambda: mlp().register_buffer, "nn.Buffer"),
@@ -261,3 +266,49 @@ def test_a_move_that_would_overflow_changes_nothing():
 def test_a_habit_from_pytorch_is_told_what_to_write(habit, remedy):
     with pytest.raises((AttributeError, TypeError), match=remedy):
         habit()
+
+
+def test_a_transposed_parameter_is_reversed_in_state_dicts_alone():
+    class Conv1D(nn.Linear):
+        transposed = ("weight",)
+
+    layer, stored, x = Conv1D(2, 3, False), noise(2, 3), noise(4, 2)
+
+    layer.load_state_dict({"weight": stored})
+
+    assert_close(layer(x), x @ stored)
+    assert_same(layer.state_dict(), {"weight": stored})
+
+
+def test_checked_names_the_module_that_overflows():
+    model = Tiny()
+    nn.init.constant_(model.layers[0].mlp.up_proj.weight, 3e38)
+
+    with pytest.raises(tp.NumericError) as caught, tp.checked():
+        model(some_ids(2, 5))
+
+    assert caught.value.layers == ("layers.0.mlp.up_proj",)
+
+
+def test_a_passing_mode_gives_each_submodule_its_own_back():
+    model = mlp()
+    model[2].eval()
+
+    with in_mode(model, training=False):
+        assert not any(module.training for module in model.modules())
+
+    assert [module.training for module in model] == [True, True, False, True]
+
+
+def test_a_key_fixes_the_masks_and_a_seed_of_ours_spares_the_users():
+    first, second, x = mlp(0.5), mlp(0.5), noise(8, 4)
+    first(x)
+    for model in (first, second, mlp()):
+        rekey(model, tp.random.key(5))
+    assert_same(first(x), second(x))
+
+    nn.seed(0)
+    with nn.init.seeded(1):
+        ours = nn.Linear(4, 6)
+    users = nn.Linear(4, 6)
+    assert_same([ours.weight, users.weight], [mlp(seed=1)[0].weight, mlp()[0].weight])

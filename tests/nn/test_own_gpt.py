@@ -73,7 +73,9 @@ def forwards(monkeypatch):
     return runs
 
 
-def test_its_losses_follow_pytorchs_and_it_writes_as_without_a_cache(device, forwards):
+def test_its_losses_follow_pytorchs_and_it_writes_as_without_a_cache(device, forwards, monkeypatch):
+    if device == "cpu":  # which must take each step as one native call
+        monkeypatch.delattr("tensorproof.kernels.capturing.function.step_by_step")
     model = small_model()
     wanted = list(torch_losses(model.state_dict(), 20))
 

@@ -124,6 +124,17 @@ def test_a_step_follows_its_model_to_another_device():
     assert_close(*histories, 1e-5)
 
 
+def test_a_rate_that_is_a_variable_is_read_on_each_update():
+    weight, rate = tp.Variable(tp.zeros(())), tp.Variable(tp.ones(()))
+    step, runs = counted(optim.SGD({"w": weight}, rate).update)
+
+    for _ in range(3):
+        rate *= 10
+        step({"w": tp.asarray(-1.0)})
+
+    assert (weight.item(), len(runs)) == (1110, 1)
+
+
 def test_a_schedule_that_branches_in_python_is_told_what_to_use():
     optimizer = optim.SGD({"w": tp.Variable(tp.zeros(()))}, lambda step: 1 if step < 9 else 0)
 

@@ -172,11 +172,12 @@ class Parameter(Variable, Stateful):
         return _unpickled, (type(self), *place, weight, self._requires_grad)
 
     def __repr__(self) -> str:
+        kind = type(self).__name__
         if callable(self._source):
-            return f"Parameter(<{self._spec}, without weights>)"
+            return f"{kind}(<{self._spec}, without weights>)"
         if isinstance(stored := self._stored(), Quantized):
-            return f"Parameter(<{list(self.shape)} in {stored.bits}-bit codes on {self.device}>)"
-        return f"Parameter({stored!r}{'' if self._requires_grad else ', requires_grad=False'})"
+            return f"{kind}(<{list(self.shape)} in {stored.bits}-bit codes on {self.device}>)"
+        return f"{kind}({stored!r}{'' if self._requires_grad else ', requires_grad=False'})"
 
 
 def _owned(x: Tensor) -> Tensor:

@@ -42,6 +42,8 @@ class KVCache(LayerCache):
     def extend(self, k: tp.Tensor, v: tp.Tensor, step: CacheStep) -> tuple[tp.Tensor, tp.Tensor]:
         """Write the new tokens' keys and values, and give the whole buffers."""
         step._require_time(k.shape[2])
+        if k.shape[0] != self.keys.shape[0]:
+            raise ValueError(f"the cache is for a batch of {len(self.keys)}, and got {len(k)}")
         self.keys.write(k, step.start, axis=2)
         self.values.write(v, step.start, axis=2)
         return self.keys.value, self.values.value

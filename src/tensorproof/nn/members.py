@@ -49,6 +49,12 @@ def with_members(change: Callable[[str, Any], object], name: str, value: Any) ->
     return value
 
 
+def has_wrapper(value: object) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(has_wrapper, value.values() if isinstance(value, dict) else value))
+    return type(value) is FunctionType and _member(value) is not None
+
+
 def refuse_hiding(name: str, value: object) -> None:
     """Parameters in such a place would be neither trained nor saved."""
     holds_any = isinstance(value, _UNSEARCHED) and any(

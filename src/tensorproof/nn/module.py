@@ -13,7 +13,7 @@ from tensorproof.kernels.layers import running_module
 from tensorproof.kernels.parameter import Parameter
 from tensorproof.kernels.plan import interceptor
 from tensorproof.kernels.scopes import Scope
-from tensorproof.nn.members import Node, members_in, refuse_hiding, with_members
+from tensorproof.nn.members import Node, has_wrapper, members_in, refuse_hiding, with_members
 from tensorproof.nn.moving import destination, move_parameters, moved_plain
 from tensorproof.nn.state import IncompatibleKeys, Slot, load_slots, state_of
 
@@ -69,6 +69,14 @@ class Module(Node):
         """The same before the first `eval` as after the `train` that follows it."""
         own = {"training": self.training, **vars(self)}
         return (*own, *own.values())
+
+    def __getstate__(self) -> object:
+        if has_wrapper(vars(self)):  # Python does not copy a function.
+            raise TypeError(
+                f"a copy of this {type(self).__name__} would share the parameters of a wrapped "
+                "submodule; copy it before you wrap that, or call tp.checkpoint in `forward`"
+            )
+        return super().__getstate__()
 
     def _watched(self) -> Scope:
         """Tell a capture of this module, and `checked` and `trace` of its name."""

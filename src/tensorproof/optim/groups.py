@@ -1,6 +1,7 @@
 """Groups of parameters, each with its options and its learning rate."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorproof import kernels as tp
@@ -14,6 +15,10 @@ from tensorproof.nn.linear import as_dtype_of
 Schedule: TypeAlias = Callable[[Any], Any]
 """From the number of updates so far, as a 0-d float tensor, to the learning rate."""
 Params: TypeAlias = Iterable[tp.Variable] | Iterable[Mapping[str, Any]] | None
+
+
+def _present(rate: tp.Variable, updates: tp.Tensor) -> tp.Tensor:
+    return rate.value
 
 
 class ParamGroup(Attributes):
@@ -45,8 +50,11 @@ class ParamGroup(Attributes):
 
     @lr.setter
     def lr(self, value: Operand | Schedule) -> None:
+        if isinstance(value, tp.Variable):
+            self._as_rate(value)
+            value = partial(_present, value)
         if not callable(value):
-            if not isinstance(value, tp.Tensor | tp.Variable):
+            if not isinstance(value, tp.Tensor):
                 value = arguments.number("optimizer", "lr", value)
             self._rate.assign(self._as_rate(value))
         self._schedule = value if callable(value) else None

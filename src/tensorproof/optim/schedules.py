@@ -42,7 +42,7 @@ class WarmupAndDecay:
         count = step if step.dtype.is_float else tp.cast(step, tp.float32)
         share = tp.maximum(span + self.warmup - count, 0) / span
         if self.is_cosine:  # as a squared sine, since 1 + cos would cancel near the end
-            share = tp.sin(share * (math.pi / 2)) ** 2
+            share = tp.square(tp.sin(share * (math.pi / 2)))  # Metal compiles no step with a pow.
         rising = (count + 1) * (self.peak / (self.warmup + 1))
         return tp.where(count < self.warmup, rising, share * height + self.final)
 

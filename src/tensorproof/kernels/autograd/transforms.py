@@ -45,6 +45,8 @@ def _traced(user: str, name: str, inputs: Any, fn: Callable[[Any], Any]) -> tupl
 
     def source(leaf: Any, path: str) -> Any:
         with rules.errors_of(user):
+            if hasattr(leaf, "trainable_parameters"):
+                raise TypeError(f"`{name}{path}` is a module; use nn.value_and_grad(model, fn)")
             spec = rules.spec_of(leaf, name + path)
             if not spec.dtype.is_float:
                 raise TypeError(
