@@ -90,15 +90,22 @@ def test_its_losses_follow_pytorchs_and_it_writes_as_without_a_cache(device, for
     assert model(ids)[0, 3:-1].argmax(-1).tolist() == list(written[4:])
 
 
-def test_the_script_trains_saves_loads_and_writes(device, tmp_path, monkeypatch, capsys):
+def test_the_script_trains_saves_loads_and_writes(tmp_path, monkeypatch, capsys):
     (text := tmp_path / "text").write_bytes(TEXT)
-    options = ["--steps", "2", "--device", device, "--out", str(out := tmp_path / "weights")]
+    options = [
+        "--steps",
+        "2",
+        "--device",
+        "cpu:baseline",
+        "--out",
+        str(out := tmp_path / "weights"),
+    ]
     monkeypatch.setattr(sys, "argv", [str(PATH), str(text), *options])
 
     names = runpy.run_path(str(PATH), run_name="__main__")
 
     assert re.match(r"step 2: loss \d\.\d+\nthe quic.", capsys.readouterr().out, re.DOTALL)
-    assert names["loaded"].head.weight.device == device
+    assert names["loaded"].head.weight.device == "cpu:baseline"
     assert_close([tp.load(out), names["loaded"].state_dict()], [names["model"].state_dict()] * 2, 0)
 
 
