@@ -96,7 +96,7 @@ def test_the_script_trains_saves_loads_and_writes(tmp_path, monkeypatch, capsys)
         "--steps",
         "2",
         "--device",
-        "cpu:baseline",
+        "numpy",
         "--out",
         str(out := tmp_path / "weights"),
     ]
@@ -105,7 +105,7 @@ def test_the_script_trains_saves_loads_and_writes(tmp_path, monkeypatch, capsys)
     names = runpy.run_path(str(PATH), run_name="__main__")
 
     assert re.match(r"step 2: loss \d\.\d+\nthe quic.", capsys.readouterr().out, re.DOTALL)
-    assert names["loaded"].head.weight.device == "cpu:baseline"
+    assert names["loaded"].head.weight.device == "numpy"
     assert_close([tp.load(out), names["loaded"].state_dict()], [names["model"].state_dict()] * 2, 0)
 
 
