@@ -62,7 +62,7 @@ class Model:
 
     Args:
         module: Gives logits [batch, time, vocabulary] for `(ids, cache)`, or for `ids` alone if
-            none of its layers has a cache. It is used as it is, and never with its dropout on.
+            none of its layers has a cache. It is not copied. Its dropout is off while it writes.
         tokenizer: One of the `tokenizers` package, or a folder, a Hub name or a tokenizer.json,
             which also gives the next three their defaults.
         chat_template: In Jinja, as transformers renders it.
