@@ -41,3 +41,25 @@ def test_training_is_replayed(outcomes, tmp_path, without_plots, command):
     assert done.returncode == 0, done.stderr
     assert set(outcomes) == {capturing._Captured}
     assert len(outcomes) < 10
+
+
+def test_prompts_of_new_lengths_share_one_walk_of_the_model_until_it_changes(tmp_path, monkeypatch):
+    model, walks, walk = load(make_checkpoint(tmp_path), "cpu"), [], capturing.Surroundings
+    monkeypatch.setattr(capturing, "Surroundings", lambda roots: walks.append(roots) or walk(roots))
+
+    def texts():
+        return [model.generate("The ferry"[:n], max_tokens=6, temperature=0) for n in (3, 5, 7)]
+
+    def of_the_model():
+        return sum(model.module in getattr(roots[0], "args", ()) for roots in walks)
+
+    before = texts()
+    assert of_the_model() == 1
+    model.module.transformer.ln_f.eps = 1e3
+    assert texts() != before
+    assert of_the_model() == 2
+    model.module.transformer.h[0].mlp.activation = lambda x: x * factor[0]
+    factor = [1.0]
+    after = texts()
+    factor[0] = -40.0
+    assert texts() != after

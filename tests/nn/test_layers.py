@@ -211,3 +211,10 @@ def test_copies_of_a_layer_draw_masks_of_their_own():
 def test_a_mistake_is_named(mistake, error, words):
     with pytest.raises(error, match=words):
         mistake()
+
+
+def test_rotary_positions_put_no_float64_op_into_a_step():
+    rotary, x = nn.RotaryEmbedding(6, base=77), tp.ones((1, 2, 5, 6))
+
+    assert "float64" not in str(tp.explain(rotary, x))
+    assert rotary(x)[0, 0, 4, 0].item() == pytest.approx(np.cos(4) - np.sin(4))

@@ -21,6 +21,10 @@ def current_layers() -> tuple[str, ...]:
     return _path.get() or running_module.get()
 
 
+def has_named_layer() -> bool:
+    return bool(_path.get())
+
+
 def in_layers(path: tuple[str, ...], work: Callable[..., None], *arguments: Any) -> None:
     """Run `work` as if inside these layers alone."""
     run_with(_path, path, work, *arguments)

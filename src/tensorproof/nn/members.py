@@ -1,9 +1,9 @@
 """Finding and replacing the modules, variables and tensors in a module's attributes."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, ValuesView
+from collections.abc import Callable, Iterable, ValuesView
 from types import FunctionType, GeneratorType
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 from tensorproof import kernels as tp
 from tensorproof.kernels.state import Attributes
@@ -16,21 +16,58 @@ class Node(Attributes):
     """The base of `Module`, by which this file knows one."""
 
 
+N = TypeVar("N", bound=Node)
+Members: TypeAlias = list[tuple[str, object]]
+
+_MEMBERS = (Node, tp.Variable, tp.Tensor)
+_PLAIN = frozenset([int, float, bool, str, type(None)])
+
+
 def _member(value: object) -> object | None:
     """`tp.checkpoint(block)` and `tp.capture(block)` stand for their block."""
     while type(value) is FunctionType:
         value = vars(value).get("__wrapped__")
-    return value if isinstance(value, Node | tp.Variable | tp.Tensor) else None
+    return value if isinstance(value, _MEMBERS) else None
 
 
-def members_in(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, object]]:
-    if (member := _member(value)) is not None:
-        yield name, member
-    elif isinstance(value, list | tuple | dict):
-        require_depth(depth)
-        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-            if type(part) not in (int, float, str):
-                yield from members_in(f"{name}.{key}", part, depth + 1)
+def members_of(node: Node) -> Members:
+    found: Members = []
+    _collect(found, "", vars(node).items(), 0)
+    return found
+
+
+def _collect(
+    found: Members, prefix: str, items: Iterable[tuple[object, object]], depth: int
+) -> None:
+    """Each generation and each new length of prompt walks a whole model, so this is kept lean."""
+    for key, value in items:
+        if type(value) in _PLAIN:
+            continue
+        if isinstance(value, _MEMBERS):
+            found.append((f"{prefix}{key}", value))
+        elif isinstance(value, list | tuple | dict):
+            require_depth(depth)
+            parts = value.items() if isinstance(value, dict) else enumerate(value)
+            _collect(found, f"{prefix}{key}.", parts, depth + 1)
+        elif (member := _member(value)) is not None:
+            found.append((f"{prefix}{key}", member))
+
+
+def walk(root: N, remove_duplicate: bool) -> list[tuple[str, N, Members]]:
+    """`root` and all below it, parents first, each with its path and its members."""
+    found: list[tuple[str, N, Members]] = []
+    _enter(found, "", root, set(), remove_duplicate)
+    return found
+
+
+def _enter(found: list[Any], path: str, node: Node, barred: set[int], stay_barred: bool) -> None:
+    barred.add(id(node))
+    found.append((path, node, members := members_of(node)))
+    for name, part in members:
+        if isinstance(part, Node) and id(part) not in barred:
+            _enter(found, f"{path}.{name}" if path else name, part, barred, stay_barred)
+    if not stay_barred:  # It was barred only so that a module that holds its parent ends the walk.
+        barred.remove(id(node))
 
 
 def with_members(change: Callable[[str, Any], object], name: str, value: Any) -> object:

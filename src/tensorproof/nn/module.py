@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from tensorproof import kernels as tp
 from tensorproof.kernels.dtypes import DTypeLike
 from tensorproof.kernels.hints import add_hints
-from tensorproof.kernels.layers import running_module
+from tensorproof.kernels.layers import has_named_layer, running_module
 from tensorproof.kernels.parameter import Parameter
 from tensorproof.kernels.plan import interceptor
 from tensorproof.kernels.scopes import Scope
-from tensorproof.nn.members import Node, has_wrapper, members_in, refuse_hiding, with_members
+from tensorproof.nn.members import Node, has_wrapper, members_of, refuse_hiding, walk, with_members
 from tensorproof.nn.moving import destination, move_parameters, moved_plain
 from tensorproof.nn.state import IncompatibleKeys, Slot, load_slots, state_of
 
@@ -48,7 +48,10 @@ class Module(Node):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if interceptor.get() is None:
             return self.forward(*args, **kwargs)
-        with self._watched():
+        self._announce_use()
+        if has_named_layer():
+            return self.forward(*args, **kwargs)
+        with self._as_running():
             return self.forward(*args, **kwargs)
 
     if not TYPE_CHECKING:  # to which it would allow any attribute
@@ -78,19 +81,17 @@ class Module(Node):
             )
         return super().__getstate__()
 
-    def _watched(self) -> Scope:
-        """Tell a capture of this module, and `checked` and `trace` of its name."""
-        self._announce_use()
+    def _as_running(self) -> Scope:
+        """Tell `checked` and `trace` its name."""
         if (name := _names.get().get(id(self))) is None:
             names = {id(module): path for path, module in self.named_modules()}
             return Scope(_names, lambda outer: {**names, **outer})
         return Scope(running_module, lambda outer: (name,) if name else outer)
 
-    def _members(self) -> Iterator[tuple[str, object]]:
+    def _members(self) -> list[tuple[str, object]]:
         """The modules, variables and tensors that it holds itself, by their names."""
         self._announce_use()
-        for name, value in vars(self).items():
-            yield from members_in(name, value)
+        return members_of(self)
 
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
         return ((name, part) for name, part in self._members() if isinstance(part, Module))
@@ -100,26 +101,19 @@ class Module(Node):
 
     def named_modules(self, remove_duplicate: bool = True) -> Iterator[tuple[str, "Module"]]:
         """Itself, with the name "", and all below it. A shared one comes once, or by every name."""
-        seen: set[int] = set()
-
-        def walk(path: str, module: Module, above: tuple[int, ...]) -> Iterator[tuple[str, Module]]:
-            if id(module) not in (seen if remove_duplicate else above):
-                seen.add(id(module))
-                yield path, module
-                for name, child in module.named_children():
-                    yield from walk(_joined(path, name), child, (*above, id(module)))
-
-        return walk("", self, ())
+        self._announce_use()
+        return iter([(path, module) for path, module, _ in walk(self, remove_duplicate)])
 
     def modules(self) -> Iterator["Module"]:
         return (module for _, module in self.named_modules())
 
     def _slots(self) -> dict[str, Slot]:
         """Every parameter and buffer, by every name that it has."""
+        self._announce_use()
         return {
-            _joined(path, name): Slot(part, name in module.transposed)
-            for path, module in self.named_modules(remove_duplicate=False)
-            for name, part in module._members()
+            f"{path}.{name}" if path else name: Slot(part, name in module.transposed)
+            for path, module, members in walk(self, remove_duplicate=False)
+            for name, part in members
             if isinstance(part, Parameter)
         }
 
@@ -217,9 +211,9 @@ class Module(Node):
 
     def _move_own(self, device: str | None, dtype: tp.DType | None) -> None:
         """Its plain tensors and variables."""
-        self._replace(
-            lambda _, x: x if isinstance(x, Module | Parameter) else moved_plain(x, device, dtype)
-        )
+        members = members_of(self)
+        if plain := {name for name, x in members if not isinstance(x, Module | Parameter)}:
+            self._replace(lambda name, x: moved_plain(x, device, dtype) if name in plain else x)
 
     def state_dict(self) -> dict[str, tp.Tensor]:
         """Every parameter and buffer, by each of its names. No later update changes these."""
@@ -267,10 +261,6 @@ def in_mode(module: Module, *, training: bool) -> Iterator[None]:
     finally:
         for part in others:
             part.training = not training
-
-
-def _joined(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
 
 
 def _list_of(name: str) -> str:

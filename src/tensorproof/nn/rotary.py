@@ -1,10 +1,12 @@
 """Rotary position embedding (RoPE)."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 from tensorproof import kernels as tp
+from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.dtypes import accumulator
+from tensorproof.kernels.watching import unwatched
 from tensorproof.nn import arguments
 from tensorproof.nn.cache import CacheSize, CacheStep, LayerCache, step_for
 from tensorproof.nn.module import Module
@@ -14,6 +16,25 @@ Angles = tuple[tp.Tensor, tp.Tensor]  # their cosines and sines
 
 def geometric_frequencies(dim: int, base: float) -> tuple[float, ...]:
     return tuple(base ** (-i / dim) for i in range(0, dim, 2))
+
+
+def _angles(
+    frequencies: tuple[float, ...], magnitude: float, length: int, dtype: tp.DType, device: str
+) -> Angles:
+    """[length, pairs], by way of float64: in float32, an angle at 100,000 would be 0.004 off."""
+    positions = tp.arange(length, dtype=tp.float64, device=device)
+    radians = positions[:, None] * tp.asarray(frequencies, tp.float64, device)
+    cos, sin = (tp.cast(turn(radians) * magnitude, accumulator(dtype)) for turn in (tp.cos, tp.sin))
+    return cos, sin
+
+
+@lru_cache(maxsize=4)
+def _angles_on_host(
+    frequencies: tuple[float, ...], magnitude: float, length: int, dtype: tp.DType, device: str
+) -> list[HostArray]:
+    """Apart from any capture, since a step with float64 ops is not compiled on Metal."""
+    angles = partial(_angles, frequencies, magnitude, length, dtype, device)
+    return unwatched(lambda: [table.numpy() for table in angles()])
 
 
 class _Tables(LayerCache):
@@ -48,18 +69,11 @@ class RotaryEmbedding(Module):
         )
         self.interleaved, self.magnitude = interleaved, magnitude
 
-    def angles(self, positions: tp.Tensor, dtype: tp.DType) -> Angles:
-        """[..., pairs] for positions [...]. In float32, an angle at 100,000 would be 0.004 off."""
-        frequencies = tp.asarray(self.frequencies, tp.float64, positions.device)
-        radians = tp.cast(positions, tp.float64)[..., None] * frequencies
-        cos, sin = tp.cos(radians), tp.sin(radians)
-        if self.magnitude != 1:
-            cos, sin = cos * self.magnitude, sin * self.magnitude
-        return tp.cast(cos, accumulator(dtype)), tp.cast(sin, accumulator(dtype))
-
     def new_cache(self, size: CacheSize) -> LayerCache:
         tables = _Tables()
-        tables.angles = self.angles(tp.arange(size.capacity, device=size.device), size.dtype)
+        tables.angles = _angles(
+            self.frequencies, self.magnitude, size.capacity, size.dtype, size.device
+        )
         return tables
 
     def forward(self, x: tp.Tensor, cache: CacheStep | None = None) -> tp.Tensor:
@@ -72,7 +86,9 @@ class RotaryEmbedding(Module):
 
     def _of_step(self, step: CacheStep, tables: _Tables | None, dtype: tp.DType) -> Angles:
         if tables is None:
-            return self.angles(step.positions, dtype)
+            device = step.positions.device
+            found = _angles_on_host(self.frequencies, self.magnitude, step.time, dtype, device)
+            return tp.asarray(found[0], device=device), tp.asarray(found[1], device=device)
         by_head = step.positions if step.positions.ndim == 1 else step.positions[:, None]
         cos, sin = (tp.index_select(table, by_head) for table in tables.angles)
         return cos, sin

@@ -55,7 +55,7 @@ class _Captured:
             return leaf
 
         self._form = with_leaves(stand_in, returned)
-        self._surroundings, self._held = surroundings, held
+        self.surroundings, self._held = surroundings, held
         self._recording = recording = recorder.finish(outputs)
         self._variables = list(recorder.variables)
         self._leases = list(recorder.leases)
@@ -75,6 +75,10 @@ class _Captured:
         own = backend_for(devices.pop()).replayer(self._recording) if len(devices) == 1 else None
         return own or step_by_step(self._recording)
 
+    def shares_surroundings(self) -> bool:
+        surroundings = self.surroundings
+        return not self._held and surroundings.is_only_ours and surroundings.are_unchanged()
+
     def is_safe(self, arguments: Sequence[Tensor]) -> bool:
         """Only a run op by op can tell if a tensor is used after its Variable is written."""
         for lease in self._leases:
@@ -85,7 +89,7 @@ class _Captured:
                 held.expired or any(variable._value._lease is held for variable in self._written)
             ):
                 return False
-        return self._surroundings.are_unchanged()
+        return self.surroundings.are_unchanged()
 
     def __call__(self, arguments: Sequence[Tensor]) -> Any:
         others = announce([*arguments, *self._variables], "capture") if watchers else ()
@@ -115,12 +119,22 @@ class _Captured:
             variable._renew(array)
 
 
-def _record(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[_Captured | _Unrecorded, Any]:
+def _surroundings_of(fn: Callable[..., Any], form: Form, others: Sequence[object]) -> Surroundings:
+    """Those of its other recordings, if they still hold. Each new length of prompt needs them."""
+    for other in others if not form.held else ():
+        if type(other) is _Captured and other.shares_surroundings():
+            return other.surroundings
+    return Surroundings([fn, *form.held])
+
+
+def _record(
+    fn: Callable[..., Any], args: Any, kwargs: Any, recordings: Sequence[object]
+) -> tuple[_Captured | _Unrecorded, Any]:
     """What `fn` returns, and its recording unless a replay of that could give something else."""
     form = Form(args, kwargs)
     surroundings = None
     with suppress(UnknownStateError):
-        surroundings = Surroundings([fn, *form.held])
+        surroundings = _surroundings_of(fn, form, recordings[-1:])
     if surroundings is None:
         return _Unrecorded.FOR_GOOD, fn(*args, **kwargs)
     recorder = Recorder(surroundings)
@@ -198,7 +212,7 @@ def capture(fn: F) -> F:
         if known is _Unrecorded.FOR_GOOD:
             recordings[key] = known
             return fn(*args, **kwargs)
-        known, returned = _record(fn, args, kwargs)
+        known, returned = _record(fn, args, kwargs, list(recordings.values()))
         if known is not _Unrecorded.FOR_NOW:
             recordings[key] = known
             for oldest in list(recordings)[:-MOST_RECORDINGS]:

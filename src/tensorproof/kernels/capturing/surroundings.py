@@ -148,6 +148,8 @@ class Surroundings:
         self._seen: dict[int, Any] = {}
         self._owners: list[tuple[Any, set[str]]] = []
         self._methods: set[tuple[type, str]] = set()
+        self.is_only_ours = True
+        """Whether no code of the user's was met, which might read what is not there yet."""
         self._walk()
 
     def add(self, root: object) -> None:
@@ -215,6 +217,7 @@ class Surroundings:
             return self._stateful(value)
         elif read := _state_reader(value):
             self._generators.append((read, read()))
+            self.is_only_ours = False
         elif issubclass(kind, _BUFFERS):
             self._array(value)
         elif _hides_its_state(kind):
@@ -256,6 +259,7 @@ class Surroundings:
         self._waiting.append(vars(function).get("__wrapped__"))
         if is_library_code(function):
             return
+        self.is_only_ours = False
         names = names_in(function.__code__)
         if names.bare_calls & _GENERATOR_MAKERS:
             raise UnknownStateError
@@ -331,7 +335,8 @@ class Surroundings:
 
     def settle(self) -> bool:
         """After the recording: False if the function has changed what it reads."""
-        self._seen, self._owners = {}, []
+        if not self.is_only_ours:  # and so no other recording can share them
+            self._seen, self._owners = {}, []
         return all(read() == state for read, state in self._generators) and self.are_unchanged()
 
     def are_unchanged(self) -> bool:
