@@ -32,7 +32,7 @@ def device(request):
 @pytest.fixture
 def without_plots(monkeypatch):
     """As if matplotlib were missing: a plot takes longer than a tiny run."""
-    monkeypatch.setattr("tensorproof.cli.training_run.find_spec", lambda _: None)
+    monkeypatch.setattr("tensorproof.models.training.plot.find_spec", lambda _: None)
 
 
 @pytest.fixture

@@ -45,7 +45,9 @@ def chats(tmp_path):
 
 @pytest.fixture
 def finetune(capfd, monkeypatch):
-    monkeypatch.setattr("tensorproof.cli.training_run._draw", lambda store: None)  # it is slow
+    monkeypatch.setattr(
+        "tensorproof.models.training.running.try_plot", lambda store: None
+    )  # it is slow
 
     def run(base, file, out, *options):
         status, _, errors = run_command(capfd, "finetune", base, file, "--out", out, *options)

@@ -26,7 +26,7 @@ def made(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bases")
     (folder / "text.txt").write_text(TEXT, encoding="utf-8")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tensorproof.cli.training_run._draw", lambda store: None)
+        patch.setattr("tensorproof.models.training.running.try_plot", lambda store: None)
         options = *TINY, "--family", "llama", "--width", 32, "--rate", 0.02
         succeeds("train", "text.txt", "--out", "base", *options, cwd=folder)
         succeeds("finetune", "base", "text.txt", "--out", "adapter", *LORA, cwd=folder)

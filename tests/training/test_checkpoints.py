@@ -24,7 +24,7 @@ def made(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     (folder / "text.txt").write_text(TEXT, encoding="utf-8")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tensorproof.cli.training_run._draw", lambda store: None)
+        patch.setattr("tensorproof.models.training.running.try_plot", lambda store: None)
         for steps in (2, 4):
             options = *TINY, "--warmup", 9, "--steps", steps
             done = run_here("train", "text.txt", "--out", steps, *options, cwd=folder)
@@ -151,7 +151,7 @@ def test_a_run_resumes_if_it_failed_between_its_checkpoint_and_its_model(
 
 @pytest.mark.parametrize("is_format_1", [False, True])
 def test_a_users_files_stay(resume, out, made, is_format_1, monkeypatch):
-    monkeypatch.setattr("tensorproof.cli.training_run.find_spec", lambda _: True)
+    monkeypatch.setattr("tensorproof.models.training.plot.find_spec", lambda _: True)
     if is_format_1:
         as_format_1(out)
     own = {"generation_config.json": b'{"eos_token_id": 3}', "README.md": b"!", "loss.png": b"!"}

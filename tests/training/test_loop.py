@@ -106,7 +106,7 @@ def test_a_folder_that_holds_something_is_refused(tmp_path):
         with pytest.raises(FileExistsError, match="already holds something"):
             Store(tmp_path, resume)
     finished(tmp_path / "run")
-    with pytest.raises(FileExistsError, match="continue it with --resume"):
+    with pytest.raises(FileExistsError, match="continue it with `resume=True`"):
         Store(tmp_path / "run", resume=False)
 
 

@@ -49,7 +49,7 @@ def fails(*_, **__):
 
 @pytest.mark.parametrize("failing", ["plot", "json", "stdout"])
 def test_a_failure_at_the_end_costs_no_other_result(text, tmp_path, monkeypatch, failing):
-    monkeypatch.setattr(training_run, "find_spec", lambda _: True)
+    monkeypatch.setattr(plot, "find_spec", lambda _: True)
     monkeypatch.setattr(plot, "draw_losses", lambda records, path: path.write_text("plot"))
     places = {
         "plot": (plot, "draw_losses"),

@@ -171,5 +171,5 @@ def test_a_huge_gradient_is_clipped_as_any_other(steepness):
 
 
 def test_a_gradient_whose_square_adamw_cannot_keep_is_refused():
-    with pytest.raises(DivergedError, match="bound it with --clip"):
+    with pytest.raises(DivergedError, match="bound it with `clip=`"):
         gradient_of(steep_trainer(1e25, clip=0))

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
@@ -27,6 +28,7 @@ from tensorproof.models.generation.sampling import Sampler
 from tensorproof.models.language_model import LanguageModel
 from tensorproof.models.loading import open_checkpoint
 from tensorproof.models.quantization.conversion import write_folder
+from tensorproof.nn.cache import cached_layers
 
 PROMPT_TOKENS = 256
 DECODE_TOKENS = 64
@@ -60,6 +62,7 @@ class ModelJob:
     with_transformers: bool = False
     compiled: bool = False
     context: int = LONG_CONTEXT
+    plugins: tuple[str, ...] = ()  # the files that register the user's families
 
 
 def mean_kl(wanted_logits: Array, logits: Array) -> float:
@@ -73,9 +76,11 @@ def bytes_per_step(model: LanguageModel, live_tokens: int) -> int:
     roles = model.roles
     looked_up = {table.weight for table in roles.tables} - {roles.output_weight}
     weights = sum(bytes_of(p._stored()) for p in model.module.parameters() if p not in looked_up)
-    attentions = (m for m in model.module.modules() if isinstance(m, nn.DotProductAttention))
-    features = sum(2 * layer.num_kv_heads * layer.head_dim for layer in attentions)
-    return weights + live_tokens * features * model.dtype.itemsize
+    size = nn.CacheSize(1, live_tokens, model.dtype, model.device)
+    with tp.default_device(model.device):
+        states = (cast(Any, layer).new_cache(size) for layer in cached_layers(model.module))
+        held = (x for state in states if not state.is_shared for x in vars(state).values())
+        return weights + sum(x.size * x.dtype.itemsize for x in held if isinstance(x, tp.Variable))
 
 
 def _weights_of(model: LanguageModel) -> str:
@@ -194,9 +199,9 @@ def run_decoding(job: ModelJob, ours: Ours) -> Report:
         del model
 
         notes: list[str] = []
-        dtypes = {"dtype": job.dtype and job.dtype.name, "compute": compute}
+        form = {"dtype": job.dtype and job.dtype.name, "compute": compute, "plugins": job.plugins}
         own = EngineProcess(
-            "ours", "tensorproof", model=path, threads=job.threads, device=ours.device, **dtypes
+            "ours", "tensorproof", model=path, threads=job.threads, device=ours.device, **form
         )
         sides, facts = [], []
         for side in [own, *_peers(job, source, weights, ours, folder, notes)]:

@@ -33,11 +33,20 @@ class Engine(Protocol):
 
 class Tensorproof:
     def __init__(
-        self, model: str, threads: int, device: str, dtype: str | None, compute: str | None
+        self,
+        model: str,
+        threads: int,
+        device: str,
+        dtype: str | None,
+        compute: str | None,
+        plugins: Sequence[str] = (),
     ) -> None:
         from tensorproof.backends import set_threads
         from tensorproof.models import load
+        from tensorproof.plugins import run_plugin
 
+        for file in plugins:
+            run_plugin(Path(file))
         set_threads(threads)
         self._model = load(model, device, dtype, compute)._model
         self.description: dict[str, Any] = {}

@@ -126,6 +126,7 @@ def _bench_model(
     bits: int | None,
     context: int | None,
     compiled: bool,
+    plugins: tuple[str, ...],
 ) -> "Report":
     from tensorproof.bench.decoding import LONG_CONTEXT, ModelJob, run_decoding
     from tensorproof.models.loading import compute_dtype
@@ -139,7 +140,7 @@ def _bench_model(
     has_peer = _torch_beside(ours, threads, "torch", "transformers") is not None
     err.print(f"Timing {model}")
     threads, context = threads or host.usable_cores(), context or LONG_CONTEXT
-    job = ModelJob(model, threads, dtype, entering, bits, has_peer, compiled, context)
+    job = ModelJob(model, threads, dtype, entering, bits, has_peer, compiled, context, plugins)
     return run_decoding(job, ours)
 
 
@@ -159,6 +160,7 @@ def _bench_training(
 
 
 def bench(
+    call: typer.Context,
     device: DeviceOption = "auto",
     op: Annotated[
         list[str] | None, typer.Option(help="Only these ops. Repeat it, or use commas.")
@@ -230,7 +232,10 @@ def bench(
         )
     else:
         dtypes = split_names(dtype)
-        report = _bench_model(device, threads, model, dtypes, compute, bits, context, compiled)
+        plugins = tuple(map(str, call.find_root().params.get("plugin") or ()))
+        report = _bench_model(
+            device, threads, model, dtypes, compute, bits, context, compiled, plugins
+        )
         parts = render_decoding(report)
     for part in parts:
         out.print(part)

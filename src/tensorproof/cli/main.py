@@ -1,6 +1,7 @@
 """The `tensorproof` program: its commands, and how their failures end."""
 
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -20,10 +21,12 @@ from tensorproof.cli.interrupts import quiet_interrupts, unwinding_on_sigterm
 from tensorproof.cli.merge import merge
 from tensorproof.cli.outputs import guarded
 from tensorproof.cli.perplexity import perplexity
+from tensorproof.cli.spellings import Command, with_hyphens
 from tensorproof.cli.streams import standard_streams, stdout_failure
 from tensorproof.cli.trace import trace
 from tensorproof.cli.train import train
 from tensorproof.kernels.errors import DeviceError
+from tensorproof.plugins import run_plugin
 
 _USER_ERRORS = (ValueError, TypeError, IndexError, OSError, MemoryError, DeviceError)
 # typer does not export the base of its usage errors, which it would print in four lines.
@@ -33,7 +36,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": with_hyphens},
 )
 _OF_OPS = (conform, audit, diff, bench)
 _OF_MODELS = (generate, chat, perplexity, trace, convert, train, finetune, merge)
@@ -41,7 +44,7 @@ _OF_MODELS = (generate, chat, perplexity, trace, convert, train, finetune, merge
 _UNWINDING = (generate, chat, convert, merge)
 for command in (*_OF_OPS, *_OF_MODELS, doctor):
     run = guarded(command)
-    app.command()(unwinding_on_sigterm()(run) if command in _UNWINDING else run)
+    app.command(cls=Command)(unwinding_on_sigterm()(run) if command in _UNWINDING else run)
 
 
 def _show_version(asked: bool) -> None:
@@ -55,8 +58,19 @@ def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Print the version.")
     ] = False,
+    plugin: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE",
+            help="First run this Python file, which registers a model family. May be repeated.",
+        ),
+    ] = None,
 ) -> None:
     """Prove tensor ops on your device, time them beside PyTorch, and run a GPT on them."""
+    for file in plugin or ():
+        if not file.expanduser().is_file():
+            raise UsageError(f"--plugin needs a Python file, and {file} is none")
+        run_plugin(file)
 
 
 def _fail(error: BaseException | str, status: int) -> int:
@@ -68,6 +82,8 @@ def _run() -> int:
     try:
         return app(sys.argv[1:] or ["--help"], "tensorproof", standalone_mode=False) or 0
     except _PARSER_ERROR as error:
+        if getattr(error, "option_name", None) == "--plugin" and error.ctx and error.ctx.parent:
+            return _fail("--plugin goes before the command: tensorproof --plugin FILE COMMAND", 2)
         return _fail(f"{error.format_message()} See --help.", 2)
     except UsageError as error:
         return _fail(error, 2)

@@ -8,6 +8,7 @@ import typer
 from tensorproof.cli.common import DeviceOption, choose_device, err
 from tensorproof.cli.model_options import ModelArgument, usage_errors
 from tensorproof.cli.outputs import vacant_folder
+from tensorproof.cli.spellings import errors_in_flags
 
 if TYPE_CHECKING:
     from tensorproof.models.lora.merging import MergeReport
@@ -34,6 +35,7 @@ def _warning(report: "MergeReport") -> str:
 
 
 def merge(
+    call: typer.Context,
     model: ModelArgument,
     adapter: Annotated[str, typer.Argument(help="A LoRA adapter in PEFT's format.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the merged model.")],
@@ -53,9 +55,10 @@ def merge(
 
     with usage_errors():
         chosen = float_dtype("--dtype", dtype)
-    report = models.merge(
-        model, adapter, vacant_folder(out), dtype=chosen, device=choose_device(device)
-    )
+    with errors_in_flags(call):
+        report = models.merge(
+            model, adapter, vacant_folder(out), dtype=chosen, device=choose_device(device)
+        )
     if chosen is None:
         err.print(_choice(report), soft_wrap=True)
     elif not report.is_whole:

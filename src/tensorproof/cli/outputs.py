@@ -23,7 +23,7 @@ from tensorproof.files import replacing, require_vacant
 # The commands' parameters by name. Any other whose value is a Path names an input.
 FILE_OUTPUTS = ("json", "html", "junit", "plot")
 FOLDER_OUTPUTS = ("out", "scripts")
-NAMED_INPUTS = ("model", "adapter", "tokenizer", "json_schema")
+NAMED_INPUTS = ("model", "adapter", "init", "tokenizer", "json_schema")
 
 _MODEL_FILE = re.compile(
     r"((adapter|generation|tokenizer)_)?config\.json|tokenizer\.(json|model)|merges\.txt"

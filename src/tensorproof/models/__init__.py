@@ -1,5 +1,8 @@
 """Language models on the op set: loading, generation, training, LoRA, quantization and tracing."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
 from tensorproof.models.config import Config
 from tensorproof.models.conversion import convert, merge
 from tensorproof.models.families import register
@@ -10,6 +13,24 @@ from tensorproof.models.model import Model, load
 from tensorproof.models.text.characters import character_tokenizer
 from tensorproof.models.transformer import Transformer
 
+if TYPE_CHECKING:
+    from tensorproof.models.training.finetuning import finetune
+    from tensorproof.models.training.full_training import train
+    from tensorproof.models.training.results import (
+        TrainingInterrupted,
+        TrainingProgress,
+        TrainingResult,
+    )
+
+# These load when they are first used, so that generation does not wait for them.
+_OF_TRAINING = {
+    "TrainingInterrupted": "results",
+    "TrainingProgress": "results",
+    "TrainingResult": "results",
+    "finetune": "finetuning",
+    "train": "full_training",
+}
+
 __all__ = [
     "BatchError",
     "Chat",
@@ -18,10 +39,25 @@ __all__ = [
     "Generation",
     "Model",
     "Sizes",
+    "TrainingInterrupted",
+    "TrainingProgress",
+    "TrainingResult",
     "Transformer",
     "character_tokenizer",
     "convert",
+    "finetune",
     "load",
     "merge",
     "register",
+    "train",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name in _OF_TRAINING:
+        return getattr(_import_module(f"{__name__}.training.{_OF_TRAINING[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -109,7 +109,7 @@ class Model:
         }
         values = usual | values | token_ids(bos, eos)
         self._config = Config(Path(name, CONFIG_FILE), values)
-        self._family = find_family(config.get("model_type")) if config else None
+        self._family = find_family(self._config.get("model_type")) if config else None
         self._model = LanguageModel(module, probe.shape[-1], int(context))
         self._generator = Generator(
             name, self._model, found.tokenizer, partial(_given, template), bos, eos
@@ -196,7 +196,8 @@ class Model:
         if not tensor.dtype.is_integer:
             raise TypeError(f"ids must be integers, not {tensor.dtype.name}")
         self._generator.check_fits("the input", tensor.shape[1])
-        return self._model(tensor)
+        with in_mode(self.module, training=False):
+            return self._model(tensor)
 
     @overload
     def generate(self, prompt: str, **options: Unpack[Options]) -> str: ...

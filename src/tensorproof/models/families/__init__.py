@@ -59,7 +59,10 @@ def family_of(config: Config) -> Family:
     if family := find_family(config.get("model_type")):
         return family
     error = config.invalid("model_type", f"one that is supported ({', '.join(family_names())})")
-    raise ValueError(f"{error}; an architecture of your own must be registered first")
+    raise ValueError(
+        f"{error}; an architecture of your own must be registered first, "
+        "by `register` or `tensorproof --plugin FILE`"
+    )
 
 
 def gguf_families() -> dict[str, Family]:

@@ -56,11 +56,12 @@ class Sizes:
     heads: int
     key_heads: int | None = None
     mlp_width: int | None = None
+    dropout: float = 0.0  # for a config to record; `train` itself sets the layers' rate
 
     def require_plain_heads(self, family: str) -> None:
         if self.key_heads not in (None, self.heads):
             raise ValueError(
-                f"--key-heads needs a family with grouped-query attention, not {family}"
+                f"`key_heads=` needs a family with grouped-query attention, not {family}"
             )
 
     def require_head_multiple(self, family: str, unit: int) -> None:
@@ -151,5 +152,10 @@ class Family:
 
 def limits_of(module: nn.Module, config: Config) -> tuple[int, int]:
     """The vocabulary's size and the context: the module's attributes, or else the usual keys."""
-    vocab_size = getattr(module, "vocab_size", None) or config.size("vocab_size")
-    return vocab_size, getattr(module, "context", None) or config.size("max_position_embeddings")
+
+    def limit(attribute: str, key: str) -> int:
+        own: int | None = getattr(module, attribute, None)
+        # A key that only repeats the attribute counts as read, since `Model.save` writes both.
+        return own if own and own != config.values.get(key) else config.size(key)
+
+    return limit("vocab_size", "vocab_size"), limit("context", "max_position_embeddings")

@@ -124,7 +124,8 @@ def _new_config(sizes: Sizes) -> dict[str, Any]:
         "n_inner": sizes.mlp_width,
         "activation_function": "gelu",
         "tie_word_embeddings": True,
-        **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
+        "attn_pdrop": 0.0,  # The fused attention has no dropout.
+        **dict.fromkeys(("embd_pdrop", "resid_pdrop"), float(sizes.dropout)),
     }
 
 

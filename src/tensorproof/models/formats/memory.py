@@ -8,7 +8,7 @@ from tensorproof import kernels as tp
 from tensorproof import nn
 from tensorproof.kernels.quantized_matrix import Quantized
 from tensorproof.models.config import Config
-from tensorproof.models.families.family import WITHOUT_EFFECT, Family
+from tensorproof.models.families.family import WITHOUT_EFFECT, Family, limits_of
 from tensorproof.models.formats.assembly import Rows
 from tensorproof.models.formats.checkpoint import HOST, Checkpoint, named_once
 from tensorproof.models.language_model import LanguageModel
@@ -77,6 +77,7 @@ class MemoryCheckpoint(Checkpoint):
             return
         with tp.default_device(HOST), nn.without_weights():
             built = self.family.built(self.config)
+        limits_of(built, self.config)  # which a load reads too
         self.config.refuse_unheeded(*WITHOUT_EFFECT, *self.family.without_effect)
         wanted, own = built._slots(), self.skeleton._slots()
         faults = {

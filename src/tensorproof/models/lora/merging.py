@@ -90,7 +90,7 @@ def _write(
         if must_hold and not MergeReport.of(parts).is_whole:
             raise _RoundedAwayError(
                 f"the update of {adapter.name} is too small beside the weights of {base.name} "
-                "for any dtype to hold it; to merge it all the same, give --dtype"
+                "for any dtype to hold it; to merge it all the same, give `dtype=`"
             )
 
     def updated(name: str, weight: tp.Tensor) -> tp.Tensor:

@@ -83,7 +83,7 @@ def read_saved(path: Path) -> Saved:
         if (version := fields["format"]) in (1, FORMAT):
             saved = Saved(hyper=Hyperparameters(**fields.pop("recipe")), **fields)
             require_within("step", saved.step, 0)
-            require_within("loss_scale", saved.loss_scale or 1, 1.0)
+            require_within("loss scale", saved.loss_scale or 1, 1.0)
             return saved
     except (KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is not a checkpoint of tensorproof's, or is damaged") from error

@@ -167,7 +167,7 @@ class Corpus(NamedTuple):
             Examples(flat, row_starts[chosen], row_lengths[chosen], context, mask)
             for chosen in (~is_held, is_held)
         )
-        notes = (f"Lines split to fit --context {context}: {cut:,}.",) if cut else ()
+        notes = (f"Lines split to fit `context={context}`: {cut:,}.",) if cut else ()
         return cls(training, kept, notes)
 
     def fingerprint(self) -> str:

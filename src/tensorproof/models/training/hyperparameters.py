@@ -7,6 +7,13 @@ from typing import Literal
 from tensorproof import optim
 
 MOST_ROWS = 2**24
+# A checkpoint has these fields under its own names.
+_KEYWORDS = {"batch": "batch_size", "rate": "lr", "decay": "weight_decay"}
+
+
+def keyword_of(field: str) -> str:
+    """The name by which `train` and `finetune` take a field of `Hyperparameters`."""
+    return _KEYWORDS.get(field, field)
 
 
 def require_within(name: str, value: object, least: float, most: float = math.inf) -> None:
@@ -14,7 +21,7 @@ def require_within(name: str, value: object, least: float, most: float = math.in
     kinds, kind = ((int,), "an integer") if isinstance(least, int) else ((int, float), "a number")
     if type(value) not in kinds or not (least <= value <= most and value < math.inf):  # type: ignore[operator]
         limits = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise ValueError(f"{name.replace('_', ' ')} must be {kind} {limits}, not {value!r}")
+        raise ValueError(f"{name} must be {kind} {limits}, not {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,15 +47,17 @@ class Hyperparameters:
 
     def __post_init__(self) -> None:
         for name in ("steps", "batch", "accumulate", "evaluate_every", "save_every"):
-            require_within(name, getattr(self, name), 1)
-        require_within("batch times accumulate", self.batch * self.accumulate, 1, MOST_ROWS)
+            require_within(f"`{keyword_of(name)}`", getattr(self, name), 1)
+        require_within(
+            "`batch_size` times `accumulate`", self.batch * self.accumulate, 1, MOST_ROWS
+        )
         for name in ("rate", "final_share", "eps", "decay", "clip"):
-            require_within(name, getattr(self, name), 0.0, 1e38)
+            require_within(f"`{keyword_of(name)}`", getattr(self, name), 0.0, 1e38)
         for name in ("beta1", "beta2"):
-            require_within(name, getattr(self, name), 0.0, 0.999999)
-        require_within("dropout", self.dropout, 0.0, 0.999)
-        require_within("warmup", self.warmup, 0)
-        require_within("seed", self.seed, 0, 2**64 - 1)
+            require_within(f"`{keyword_of(name)}`", getattr(self, name), 0.0, 0.999999)
+        require_within("`dropout`", self.dropout, 0.0, 0.999)
+        require_within("`warmup`", self.warmup, 0)
+        require_within("`seed`", self.seed, 0, 2**64 - 1)
         if self.schedule not in ("cosine", "linear"):
             raise ValueError(f"the schedule must be cosine or linear, not {self.schedule!r}")
 

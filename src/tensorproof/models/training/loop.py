@@ -1,7 +1,7 @@
 """The steps of a run, with its evaluations and checkpoints between them."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +33,7 @@ class Run:
     export: Callable[[Path], None]
     stop_asked: bool = False  # Set it, and the run saves and ends after the step in progress.
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Generator[Record, None, None]:
         """Train, and give each line of the log. Step 0 has only the held-out loss."""
         trainer, hyper, ranks = self.trainer, self.trainer.hyper, self.trainer.ranks
         self._data = self.corpus.fingerprint()
@@ -54,7 +54,7 @@ class Run:
             except DivergedError as error:
                 if trainer.steps_taken == 0:  # which no rate has had a part in
                     raise
-                raise DivergedError(self._with_way_on(error, "a lower --rate and ")) from error
+                raise DivergedError(self._with_way_on(error, "a lower `lr=` and ")) from error
             except OSError as error:
                 raise OSError(self._with_way_on(error, "")) from error
 
@@ -96,7 +96,7 @@ class Run:
         if self.store.saved is None:
             return str(error)
         kept = f"{self.store.path} keeps the checkpoint of step {self.store.saved.step}"
-        return f"{error}\n{kept}; go on from there with {remedy}--resume"
+        return f"{error}\n{kept}; go on from there with {remedy}`resume=True`"
 
     def _check(self) -> None:
         saved, hyper, ranks = self.store.saved, self.trainer.hyper, self.trainer.ranks
@@ -107,7 +107,7 @@ class Run:
         if hyper.accumulate < ranks.count:
             raise ValueError(
                 f"a step has {hyper.accumulate} batches, too few for {ranks.count} ranks; give "
-                "--accumulate 1, and a smaller --batch to keep the rows of a step"
+                "`accumulate=1`, and a smaller `batch_size=` to keep the rows of a step"
             )
 
     def _begin(self) -> Iterator[Record]:

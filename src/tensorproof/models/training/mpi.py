@@ -1,6 +1,8 @@
 """Ranks that an MPI launcher started."""
 
+import atexit
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +20,15 @@ BUCKET_BYTES = 2**25
 
 class FailedElsewhereError(Exception):
     """Another rank has failed, and says why."""
+
+    def __str__(self) -> str:
+        return "another rank has failed, and says why"
+
+
+def _finalize(mpi: Any, has_failed_together: bool) -> None:
+    """Not if the program has since failed on this rank alone, since the others may never come."""
+    if not mpi.Is_finalized() and (has_failed_together or not hasattr(sys, "last_value")):
+        mpi.Finalize()
 
 
 def buckets(tensors: Tensors, most_bytes: int) -> Iterator[Tensors]:
@@ -61,10 +72,22 @@ class MpiRanks(Ranks):
         self.index_on_machine = machine.Get_rank()
         # A launcher that binds its ranks gives them different cores.
         first_core = min(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
-        self.sharing_cores: int = machine.Split(first_core).Get_size()
+        sharers = machine.Split(first_core)
+        self.sharing_cores: int = sharers.Get_size()
+        for communicator in (sharers, machine):
+            communicator.Free()
 
-    def finish(self) -> None:
-        self._mpi.Finalize()
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        """Around a run. MPI cannot start twice, so it is finalized only when the process ends."""
+        atexit.unregister(_finalize)
+        try:
+            yield
+        except Exception:
+            if self.has_failed_together:
+                atexit.register(_finalize, self._mpi, True)
+            raise
+        atexit.register(_finalize, self._mpi, False)
 
     def _reduced(self, values: Any, how: Any) -> Any:
         self._world.Allreduce(self._mpi.IN_PLACE, values, how)

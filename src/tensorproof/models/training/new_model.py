@@ -7,7 +7,7 @@ from typing import Any
 from tensorproof import kernels as tp
 from tensorproof import nn
 from tensorproof.models.config import MOST_LAYERS, Config
-from tensorproof.models.families import family_names, find_family
+from tensorproof.models.families import BUILT_IN, family_names, find_family
 from tensorproof.models.families.family import WITHOUT_EFFECT, Family, Sizes, limits_of
 from tensorproof.models.families.microgpt import MICROGPT
 from tensorproof.models.formats import microgpt
@@ -42,17 +42,23 @@ MOST_IN_JSON = 2_000_000
 _OPTIONAL = {"key_heads": "num_key_value_heads", "mlp_width": "intermediate_size"}
 
 
-def family_named(name: str) -> Family:
-    if (family := find_family(name)) is None:
+def family_named(name: str | Family) -> Family:
+    """A name in another letter case will do, if only one family has it."""
+    if isinstance(name, Family):
+        if BUILT_IN.get(name.model_type, name) is not name:  # whose folder would load as ours
+            raise ValueError(f"{name.model_type} is built in; choose another model_type")
+        return name
+    alike = [known for known in family_names() if known.lower() == str(name).lower()]
+    if (family := find_family(alike[0] if len(alike) == 1 else name)) is None:
         raise ValueError(f"the family is one of {', '.join(family_names())}, not {name!r}")
     return family
 
 
 def check_sizes(family: Family, sizes: Sizes) -> None:
-    require_within("layers", sizes.layers, 1, MOST_LAYERS)
+    require_within("`layers`", sizes.layers, 1, MOST_LAYERS)
     for name in ("heads", "width", "context", "key_heads", "mlp_width"):
         if (size := getattr(sizes, name)) is not None:
-            require_within(name, size, 1, LARGEST_SIZE)
+            require_within(f"`{name}`", size, 1, LARGEST_SIZE)
     if sizes.width % sizes.heads:
         raise ValueError(f"{sizes.heads} heads do not divide the width {sizes.width}")
     family.new_config(sizes)
@@ -74,9 +80,8 @@ class NewModel:
         unread = config.unheeded(*WITHOUT_EFFECT, *family.without_effect)
         for option, key in _OPTIONAL.items():
             if key in unread and getattr(sizes, option) is not None:
-                flag = option.replace("_", "-")
                 raise ValueError(
-                    f"the family {family.model_type} reads no {key}, so it takes no --{flag}"
+                    f"the family {family.model_type} reads no {key}, so it takes no `{option}=`"
                 )
         self.values = {key: value for key, value in config.values.items() if key not in unread}
 

@@ -1,5 +1,6 @@
 """A new model's tokens: the file's own characters or a given tokenizer, and the file in them."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 FORMATS = ("text", "lines", "chat")
-# Without --context, a model of examples gets the first, or up to the second to keep one whole.
+# Without a context, a model of examples gets the first, or up to the second to keep one whole.
 CHAT_CONTEXTS = 256, 2048
 
 
@@ -66,12 +67,19 @@ class NewTokenizer:
         template = read_chat_template(source)
         if template and is_plain:
             template = template._replace(special_tokens=special)
-        if not special and tokenizer.token_to_id("<|endoftext|>") is not None:
-            special = dict.fromkeys(("bos_token", "eos_token"), "<|endoftext|>")
+        special = special or _usual_special_tokens(tokenizer)
         known = {
             k: token for k, token in special.items() if tokenizer.token_to_id(token) is not None
         }
         return cls(tokenizer, known, template)
+
+    @classmethod
+    def copy_of(cls, tokenizer: "Tokenizer", bare: bool) -> Self:
+        """The user's own gains no token, and its padding and truncation are left behind."""
+        own = copy.deepcopy(tokenizer)
+        own.no_padding()
+        own.no_truncation()
+        return cls(own, {} if bare else _usual_special_tokens(own))
 
     @property
     def size(self) -> int:
@@ -133,7 +141,7 @@ class NewTokenizer:
         has_texts = any(isinstance(example.content, Text) for example in examples)
         first, last = self._mark_documents() if has_texts else (0, 0)
         if self.template is not None:
-            name = "the tokenizer" if is_own else "a new model without one from --tokenizer"
+            name = "the tokenizer" if is_own else "a new model without one from `tokenizer=`"
             template = Template(with_tool_use(self.template), self.tokenizer, name)
             self.turn_ends = template.frame.end_token, template.earlier_frame.end_token
         # Characters need no rendering, and the first rules encode each message alone.
@@ -170,6 +178,11 @@ class NewTokenizer:
         return [*ids, mark(BOS)], None if all(labels) else [*labels, questions]
 
 
+def _usual_special_tokens(tokenizer: "Tokenizer") -> dict[str, str]:
+    has_end = tokenizer.token_to_id(end := "<|endoftext|>") is not None
+    return dict.fromkeys(("bos_token", "eos_token"), end) if has_end else {}
+
+
 def _messages(examples: Iterable[Example]) -> Iterator[tuple[str, dict[str, Any]]]:
     for place, content, _ in examples:
         if isinstance(content, Conversation):
@@ -186,12 +199,16 @@ def read_corpus(
     form: str,
     context: int | None,
     held_out: float,
-    tokenizer: str | None,
+    tokenizer: "str | Tokenizer | None",
     is_microgpt: bool,
     kept: Kept,
 ) -> tuple[Corpus, NewTokenizer]:
     """Examples can choose the context: it is then `corpus.training.context`."""
-    given = None if tokenizer is None else NewTokenizer.named(tokenizer, is_microgpt, kept)
+    given = None
+    if isinstance(tokenizer, str):
+        given = NewTokenizer.named(tokenizer, is_microgpt, kept)
+    elif tokenizer is not None:
+        given = NewTokenizer.copy_of(tokenizer, is_microgpt)
     if form == "chat":
         examples = list(read_examples(path))
         for place, message in _messages(examples) if is_microgpt else ():
@@ -199,7 +216,7 @@ def read_corpus(
                 with blaming(path, place):
                     raise ValueError(
                         f"microgpt has no {message['role']} role; "
-                        "remove such messages, or choose another --family"
+                        "remove such messages, or choose another `family=`"
                     )
         vocabulary = given or NewTokenizer.of_characters(_texts(examples))
         return vocabulary.examples(path, examples, context, held_out, kept), vocabulary

@@ -52,7 +52,13 @@ _PLAIN_TEMPLATE = """\
 
 
 def read_corpus(
-    base: Checkpoint, path: Path, form: str, context: int | None, held_out: float, kept: Kept
+    base: Checkpoint,
+    path: Path,
+    form: str,
+    context: int | None,
+    held_out: float,
+    kept: Kept,
+    product: str = "the adapter",
 ) -> tuple[Corpus, str | None]:
     """And the chat template, if the file has conversations. `form` is chat, text or lines."""
     if has_first_rules(kept) and isinstance(base, FolderCheckpoint):
@@ -74,9 +80,7 @@ def read_corpus(
         examples, notes = list(_answered(path)), []
         if any(isinstance(example.content, Conversation) for example in examples):
             if (template := base.chat_template()) is None:
-                notes.append(
-                    f"{base.name} has no chat template, so the adapter brings a plain one."
-                )
+                notes.append(f"{base.name} has no chat template, so {product} brings a plain one.")
             template = with_tool_use(template) if template else tokens.plain_template()
             template = template._replace(special_tokens={**template.special_tokens, **special})
             tokens.template = Template(template, tokenizer, base.name)

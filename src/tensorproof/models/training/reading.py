@@ -46,11 +46,11 @@ def require_enough(corpus: Corpus, hyper: Hyperparameters, path: Path) -> None:
         if len(rows.ids) <= hyper.batch * rows.context:
             raise ValueError(
                 f"{path} is too short for one batch: it has {len(rows.ids)} tokens to train on, "
-                f"and needs {hyper.batch * rows.context + 1}; add text, or lower --batch or "
-                "--context"
+                f"and needs {hyper.batch * rows.context + 1}; add text, or lower `batch_size=` or "
+                "`context=`"
             )
     elif len(rows) < hyper.batch:
         raise ValueError(
             f"{path} is too short for one batch: it has {len(rows)} rows to train on, and needs "
-            f"{hyper.batch}; add lines, or lower --batch"
+            f"{hyper.batch}; add lines, or lower `batch_size=`"
         )

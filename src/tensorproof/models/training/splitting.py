@@ -78,7 +78,7 @@ def fitted(
                 raise ValueError(
                     f"a question takes {question:,} tokens with all that must come before it, "
                     f"which leaves no room for its answer in a context of {context:,}; "
-                    "shorten it, or raise --context as far as the model allows"
+                    "shorten it, or raise `context=` as far as the model allows"
                 )
             shortened += labels is None or any(labels[context + 1 :])
         documents.append((ids[: context + 1], labels and labels[: context + 1]))

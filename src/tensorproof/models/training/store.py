@@ -40,7 +40,7 @@ class Store:
             if self.resume:
                 return read(self.path / CHECKPOINT_FILE)
             raise FileExistsError(
-                f"{self.path} already holds a run; continue it with --resume, "
+                f"{self.path} already holds a run; continue it with `resume=True`, "
                 "or choose another place"
             )
         # A run that was killed before its first checkpoint leaves nothing but drafts.

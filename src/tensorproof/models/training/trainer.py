@@ -145,7 +145,7 @@ class Trainer:
             with self.ranks.together():
                 raise DivergedError(
                     f"the gradient of step {self.steps_taken + 1} has the norm {norm:.3g}, whose "
-                    f"square AdamW cannot keep in {self._dtype}; bound it with --clip"
+                    f"square AdamW cannot keep in {self._dtype}; bound it with `clip=`"
                 )
 
     def update(self, found: Gradient) -> Outcome:
@@ -244,7 +244,9 @@ def _set_dropout(module: nn.Module, rate: float) -> bool:
     """Without a rate, each layer keeps its own. True if any then drops."""
     layers = [layer for layer in module.modules() if isinstance(layer, nn.Dropout)]
     if rate and not layers:
-        raise ValueError(f"--dropout needs nn.Dropout layers, and {type(module).__name__} has none")
+        raise ValueError(
+            f"`dropout=` needs nn.Dropout layers, and {type(module).__name__} has none"
+        )
     for layer in layers if rate else ():
         layer.p = rate
     rekey(module, tp.random.key(0, activations_of(module)[1]))  # so that each has its variable

@@ -1,0 +1,225 @@
+"""A module that no family builds, in `Model(module, tokenizer)`."""
+
+import numpy as np
+import pytest
+from training.tiny_runs import TEXT
+
+import tensorproof as tp
+from tensorproof import models, nn, optim
+from tensorproof.bench import decoding
+from tensorproof.bench.engines import Tensorproof, timed
+from tensorproof.models import families
+
+CHARACTERS, WIDTH = sorted(set(TEXT)), 32
+TEMPLATE = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
+GREEDY = {"temperature": 0, "max_tokens": 12}
+PROMPTS = ["3 squared", "1", "café\n2 squared is"]
+
+
+class Cached(nn.Module):
+    context = 96
+
+    def __init__(self):
+        self.embed = nn.Embedding(len(CHARACTERS), WIDTH)
+        self.attention = nn.Attention(WIDTH, 2, rotary=nn.RotaryEmbedding(16))
+        self.drop = nn.Dropout(0.5)
+        self.head = nn.Linear(WIDTH, len(CHARACTERS))
+
+    def hidden(self, ids, cache):
+        x = self.embed(ids)
+        return x / 8 + 4 * self.drop(self.attention(x, cache))
+
+    def forward(self, ids, cache=None):
+        return self.head(self.hidden(ids, cache))
+
+
+class Tied(Cached):
+    def __init__(self):
+        super().__init__()
+        del self.head
+
+    def forward(self, ids, cache=None):
+        return self.hidden(ids, cache) @ self.embed.weight.T
+
+
+class Uncached(nn.Module):
+    """It has no linear layer either."""
+
+    context = 96
+
+    def __init__(self):
+        self.embed = nn.Embedding(len(CHARACTERS), WIDTH)
+        self.mix = nn.init.normal_(nn.Parameter(tp.zeros((WIDTH, WIDTH))), std=0.2)
+
+    def forward(self, ids):
+        x = self.embed(ids)[:, None]
+        return tp.attention(x @ self.mix, x, x, causal=True)[:, 0] @ self.mix @ self.embed.weight.T
+
+
+class Forgetful(Cached):
+    def forward(self, ids, cache=None):
+        return self.head(self.hidden(ids, None))
+
+
+each_kind = pytest.mark.parametrize("kind", [Cached, Tied, Uncached])
+
+
+def model_of(kind, seed=0):
+    with tp.default_device("cpu"):
+        nn.seed(seed)
+        module = kind()
+    return models.Model(module, models.character_tokenizer(CHARACTERS), chat_template=TEMPLATE)
+
+
+def greedy(model, prompt):
+    """From the whole text at each token."""
+    ids = model.encode(prompt)
+    for _ in range(GREEDY["max_tokens"]):
+        ids.append(int(model([ids]).numpy()[0, -1].argmax()))
+    return model.decode(ids)[len(prompt) :]
+
+
+def take_steps(model):
+    module, ids = model.module, tp.asarray([model.encode(TEXT[:64])], device="cpu")
+    optimizer = optim.AdamW(module, lr=0.03)
+    loss = nn.value_and_grad(module, lambda: tp.cross_entropy(module(ids[:, :-1]), ids[:, 1:]))
+    for _ in range(3):
+        optimizer.update(loss()[1])
+
+
+def weights_of(model):
+    return {name: tensor.tolist() for name, tensor in model.module.state_dict().items()}
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    return tmp_path / "text.txt"
+
+
+@each_kind
+def test_it_generates_what_the_whole_text_gives_and_stays_in_training_mode(kind):
+    model = model_of(kind)
+    wanted = [greedy(model, prompt) for prompt in PROMPTS]
+
+    assert [model.generate(prompt, **GREEDY) for prompt in PROMPTS] == wanted
+    assert model.generate(PROMPTS, **GREEDY) == wanted
+    assert len(set(wanted)) > 1
+    assert model.generate("1", regex="[0-9]{5}").isdigit()
+    assert model.perplexity(TEXT[:200]) == model.perplexity(TEXT[:200])
+    assert all(part.training for part in model.module.modules())
+
+
+def test_one_that_forgets_to_pass_its_cache_on_is_refused():
+    model = model_of(Forgetful)
+
+    for use in (lambda: model.generate("1"), lambda: model.chat().send("1")):
+        with pytest.raises(ValueError, match="pass `cache` to each layer that mixes tokens"):
+            use()
+
+
+@each_kind
+def test_it_is_saved_and_traced(kind, tmp_path):
+    model, other = model_of(kind), model_of(kind, seed=1)
+
+    model.save(tmp_path / "saved")
+    other.module.load_state_dict(tp.load(tmp_path / "saved" / "model.safetensors"))
+    trace = model.trace("3 squared is 9")
+
+    assert weights_of(other) == weights_of(model)
+    assert (
+        models.Model(other.module, tmp_path / "saved").chat(**GREEDY).send("1")
+        == greedy(model, "1\n").partition("\n")[0]
+    )
+    with pytest.raises(ValueError, match="must be registered first"):
+        models.load(tmp_path / "saved")
+    assert any(row.place.endswith("scores") for row in trace.rows)
+    assert 0 < max(row.error for row in trace.rows) < 1e-5
+
+
+@each_kind
+def test_its_folder_loads_and_is_timed_once_a_family_builds_it(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(families, "_registered", {})
+    model, ids = model_of(kind), [[1, 2, 3, 4]]
+    model.save(tmp_path / "8", bits=8)
+    models.register(models.Family(kind.__name__.lower(), lambda config: kind()))
+
+    small = models.load(tmp_path / "8", "cpu")
+    engine = Tensorproof(str(tmp_path / "8"), tp.backends.get_threads(), "cpu", None, None)
+
+    wanted = model(ids).numpy()
+    assert 0 < np.std(small(ids).numpy() - wanted) < np.std(wanted) / 50
+    assert small.generate("1", **GREEDY) == greedy(small, "1")
+    assert min(timed(engine.tokens, ids[0], 3)) > 0
+    np.testing.assert_allclose(
+        list(engine.logits([[1, 2, 3], [4]])), small(ids).numpy()[0, 2:], atol=1e-4
+    )
+    growth = decoding.bytes_per_step(small._model, 11) - decoding.bytes_per_step(small._model, 1)
+    assert growth == (0 if kind is Uncached else 10 * 2 * WIDTH * 4)
+    assert decoding._weights_of(small._model) == ("float32" if kind is Uncached else "8-bit")
+
+
+@each_kind
+def test_generation_follows_training(kind):
+    model = model_of(kind)
+    before = [model.generate(PROMPTS[0], **GREEDY) for _ in range(2)]  # recorded, and replayed
+
+    for _ in range(2):  # The first makes the weights writable, and the second writes in place.
+        take_steps(model)
+        after = model.generate(PROMPTS[0], **GREEDY)
+        assert after == greedy(model, PROMPTS[0])
+    assert after not in before
+
+
+@each_kind
+def test_a_chat_follows_training(kind):
+    model = model_of(kind)
+    options = {"regex": "[a-z0-9]{12}", "temperature": 0}
+    chat = model.chat(**options)
+    chat.send("3 squared is")
+
+    for _ in range(2):
+        take_steps(model)
+        fresh = model.chat(messages=chat.messages, **options)
+        assert chat.send("4") == fresh.send("4")
+
+
+@each_kind
+def test_train_starts_from_it_and_leaves_it_alone(kind, text, tmp_path):
+    model = model_of(kind)
+    before, options = weights_of(model), {"context": 16, "lr": 0.02, "warmup": 0, "plot": False}
+    seen = []
+
+    result = models.train(
+        text, tmp_path / "out", init=model, steps=5, progress=seen.append, **options
+    )
+
+    assert weights_of(model) == before
+    assert result.held_out_loss < seen[0].held_out_loss
+    model.module.load_state_dict(tp.load(result.folder / "model.safetensors"))
+    assert all(weights != before[name] for name, weights in weights_of(model).items())
+
+
+def test_finetune_leaves_it_alone_and_merge_takes_the_adapter(text, tmp_path):
+    model = model_of(Tied)
+    before, options = weights_of(model), {"context": 16, "steps": 2, "lr": 0.1, "plot": False}
+
+    models.finetune(model, text, tmp_path / "adapter", targets=["v_proj"], **options)
+    models.merge(model, tmp_path / "adapter", tmp_path / "merged")
+
+    assert weights_of(model) == before
+    assert model.module.trainable_parameters().keys() == before.keys()
+    merged = tp.load(tmp_path / "merged" / "model.safetensors")
+    assert [n for n in before if merged[n].tolist() != before[n]] == ["attention.v_proj.weight"]
+    with pytest.raises(ValueError, match=r"no nn\.Linear but its head"):
+        models.finetune(model_of(Uncached), text, tmp_path / "none", **options)
+
+
+def test_a_given_dropout_replaces_the_modules_own(text, tmp_path):
+    def first_loss(out, **options):
+        options |= {"context": 16, "steps": 1, "plot": False}
+        return models.train(text, tmp_path / out, init=model_of(Cached), **options).loss
+
+    assert first_loss("own") == first_loss("same", dropout=0.5) != first_loss("none", dropout=0)
+    with pytest.raises(ValueError, match=r"`dropout=` needs nn\.Dropout layers, and Uncached has"):
+        models.train(text, tmp_path / "out", init=model_of(Uncached), context=16, dropout=0.1)
