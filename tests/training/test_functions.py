@@ -82,7 +82,12 @@ def test_a_function_takes_and_documents_all_that_its_command_does(function):
 def test_the_function_writes_and_reports_what_the_command_does(train, text, tmp_path, capsys):
     printed = train(text, "--rate", 0.01, "--decay", 0.5, "--device", "cpu", out="command")
     seen, lines = [], []
-    options = NEW | {"lr": 0.01, "weight_decay": 0.5, "plot": True}
+    options = NEW | {
+        "lr": np.float64(0.01),
+        "steps": np.int64(4),
+        "weight_decay": 0.5,
+        "plot": True,
+    }
 
     result = models.train(
         text, tmp_path / "out", **options, progress=seen.append, report=lines.append

@@ -49,7 +49,8 @@ def family_named(name: str | Family) -> Family:
             raise ValueError(f"{name.model_type} is built in; choose another model_type")
         return name
     alike = [known for known in family_names() if known.lower() == str(name).lower()]
-    if (family := find_family(alike[0] if len(alike) == 1 else name)) is None:
+    family = find_family(name) or (find_family(alike[0]) if len(alike) == 1 else None)
+    if family is None:
         raise ValueError(f"the family is one of {', '.join(family_names())}, not {name!r}")
     return family
 

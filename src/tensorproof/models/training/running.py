@@ -8,6 +8,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from tensorproof import nn
 from tensorproof.kernels.devices import resolve_device, why_unusable
 from tensorproof.models.language_model import LanguageModel
@@ -90,6 +92,8 @@ def carry_out(prepare: Callable[[Call], Run], options: Options) -> TrainingResul
     for name in ("progress", "report"):
         if options[name] is not None and not callable(options[name]):
             raise TypeError(f"`{name}` must be a function, such as print, not {options[name]!r}")
+    # A sweep over np.logspace gives NumPy's scalars, which a checkpoint's JSON cannot hold.
+    options = {name: x.item() if isinstance(x, np.generic) else x for name, x in options.items()}
     with _launched_ranks() as ranks:
         with ranks.together():
             store = open_store(options["out"], options["resume"])
