@@ -32,7 +32,7 @@ install() { "$python" -m pip install --quiet --no-compile "$@"; }
 .venv/bin/python -m venv "$work/env"
 export PATH="$work/env/bin:$PATH"
 install $(lowest build run mlx mpi) cmake ninja torch==2.13.0 mpich matplotlib safetensors \
-  pytest pytest-benchmark pytest-xdist hypothesis
+  pytest pytest-benchmark pytest-xdist hypothesis grimp
 install --no-deps --no-build-isolation -C cmake.define.TENSORPROOF_HOST_ONLY=ON .
 
 tensorproof conform --device cpu | tail -n 1

@@ -7,9 +7,11 @@ import site
 import subprocess
 import sys
 import venv
+from graphlib import TopologicalSorter
 from importlib.metadata import PathDistribution
 from pathlib import Path
 
+import grimp
 import pytest
 from processes import output_of, run_here, run_python
 
@@ -175,3 +177,11 @@ def test_the_docs_name_everything_public(page, packages):
     text, public = path.read_text(), [name for package in packages for name in package.__all__]
 
     assert [name for name in public if not re.search(rf"\b{name}[`(]", text)] == []
+
+
+def test_the_only_import_circle_is_that_of_tensor_and_its_operators():
+    graph = grimp.build_graph("tensorproof", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    imports["tensorproof.kernels.operators"].remove("tensorproof.kernels.tensor")
+
+    assert len(list(TopologicalSorter(imports).static_order())) == len(imports)
