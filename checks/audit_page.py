@@ -1,6 +1,6 @@
-"""Print a library's page of docs/audits from the JSON of its audit.
+"""Print a library's page of docs/prove/audits from the JSON of its audit.
 
-python checks/audit_page.py torch.json "the hardware, in words" > docs/audits/torch.md
+python checks/audit_page.py torch.json "the hardware, in words" > docs/prove/audits/torch.md
 """
 
 import json

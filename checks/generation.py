@@ -1,4 +1,4 @@
-"""Times what generation adds to a model's steps. docs/generation.md has the figures.
+"""Times what generation adds to a model's steps. docs/bench/measurements.md has the figures.
 
 python checks/generation.py {sampling,forcing,length} [MODEL] [--device D]
 """

@@ -2,7 +2,7 @@
 
 python checks/scaling.py
 
-For Linux. docs/performance.md has the figures. Each measurement has a process of its own.
+For Linux. docs/bench/measurements.md has the figures. Each measurement has a process of its own.
 """
 
 import os

@@ -1,6 +1,7 @@
 """What the audits find in the real libraries, and that each script shows it without us.
 
-torch is pinned. If a later NumPy or MLX mends one of these, take it out here and in docs/audits.
+torch is pinned. If a later NumPy or MLX mends one of these, take it out here and in
+docs/prove/audits.
 """
 
 import json

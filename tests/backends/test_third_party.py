@@ -145,7 +145,7 @@ def test_the_required_kernels_are_those_of_the_plain_back_end():
 
 
 def test_the_manual_names_every_required_kernel_and_public_name():
-    page = (ROOT / "docs/backends.md").read_text()
+    page = (ROOT / "docs/prove/backends.md").read_text()
 
     names = {*required_kernels(), *tp.backends.__all__} - {"get_threads", "set_threads"}
 
