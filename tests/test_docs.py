@@ -78,3 +78,9 @@ def test_links_lead_to_files_and_headings(page):
         for target, anchor in links(page)
         if not target.exists() or (anchor and anchor not in anchors(target))
     ] == []
+
+
+def test_the_readme_leads_to_every_page():
+    listed = {target for target, _ in links(PAGES[0])}
+
+    assert [page for page in PAGES[1:] if page.resolve() not in listed] == []
