@@ -9,12 +9,14 @@ ours, as the median of the rounds.
 
 import argparse
 import json
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -34,7 +36,7 @@ def serve(name: str) -> None:
     model.generate("A", max_tokens=1)
     print(json.dumps({"start": time.perf_counter() - began}), flush=True)
     for number, _ in enumerate(sys.stdin):
-        # A length that has not come before is planned and recorded, as most real prompts are.
+        # Most real prompts have a length that has not come before, and that is not replayed.
         fresh = model.stream(PROMPT + " a" * (number + 1), max_tokens=NEW_TOKENS, temperature=0)
         next(fresh.by_token())
         fresh.close()
@@ -79,26 +81,55 @@ def generation(pythons: list[str], name: str, rounds: int) -> Iterator[str]:
 
     yield from in_turns([partial(cold, python) for python in pythons], max(3, rounds // 4))
     with start(pythons[0]) as theirs, start(pythons[1]) as ours:
-        for ask in (False, True, True):  # A step is recorded in one call, and built in the next.
+        for ask in (False, True, True, True):  # A step is run, recorded and built, in three calls.
             answer(theirs, ask), answer(ours, ask)
         yield from in_turns([partial(answer, theirs), partial(answer, ours)], rounds)
 
 
-def run(python: str, *arguments: object) -> None:
-    command = [python, "-m", "tensorproof", *map(str, arguments), "--device", "cpu"]
-    subprocess.run(command, check=True, capture_output=True)
+def command(python: str, *arguments: object) -> list[str]:
+    return [python, "-m", "tensorproof", *map(str, arguments), "--device", "cpu"]
 
 
-def training(pythons: list[str], command: list[object], steps: int, rounds: int) -> Iterator[str]:
-    """A whole run over its steps, so that recording and saving count too."""
+@contextmanager
+def paused_run(python: str, arguments: list[object], steps: int) -> Iterator[Callable[[], Seconds]]:
+    """A long run that goes on only for its turn, of `steps` lines in its log.
 
-    def once(python: str) -> Seconds:
-        with tempfile.TemporaryDirectory() as name:
-            out, report = Path(name, "out"), Path(name, "report.json")
-            run(python, *command, "--steps", steps, "--held-out", 0, "--out", out, "--json", report)
-            return {"step": json.loads(report.read_text())["seconds"] / steps}
+    A shared machine drifts by a tenth between two whole runs, and little between two such turns.
+    """
+    with tempfile.TemporaryDirectory() as name:
+        log = Path(name, "out", "log.jsonl")
+        endless = ["--steps", 10**6, "--held-out", 0, "--out", log.parent]
+        run = subprocess.Popen(command(python, *arguments, *endless), stderr=subprocess.DEVNULL)
 
-    return in_turns([partial(once, python) for python in pythons], max(3, rounds // 4))
+        def logged() -> int:
+            return log.read_bytes().count(b"\n") if log.exists() else 0
+
+        def wait_for(lines: int) -> tuple[int, float]:
+            goal = logged() + lines
+            while (now := logged()) < goal:
+                if run.poll() is not None:
+                    sys.exit(f"{python} ended its run with status {run.returncode}")
+                time.sleep(0.002)
+            return now, time.perf_counter()
+
+        def turn() -> Seconds:
+            run.send_signal(signal.SIGCONT)
+            (first, began), (last, ended) = wait_for(2), wait_for(steps)
+            run.send_signal(signal.SIGSTOP)
+            return {"step": (ended - began) / (last - first)}
+
+        try:
+            turn()  # which records the step
+            yield turn
+        finally:
+            run.kill()
+            run.wait()
+
+
+def training(pythons: list[str], arguments: list[object], steps: int, rounds: int) -> Iterator[str]:
+    with ExitStack() as stack:
+        sides = [stack.enter_context(paused_run(python, arguments, steps)) for python in pythons]
+        yield from in_turns(sides, rounds)
 
 
 def main(other: str, text: Path, rounds: int, only: str) -> None:
@@ -107,7 +138,8 @@ def main(other: str, text: Path, rounds: int, only: str) -> None:
         small = Path(name, "small")
 
         def at_4_bits() -> Iterator[str]:
-            run(other, "convert", SMOLLM, "--bits", 4, "--out", small)
+            convert = command(other, "convert", SMOLLM, "--bits", 4, "--out", small)
+            subprocess.run(convert, check=True, capture_output=True)
             return generation(pythons, str(small), rounds)
 
         trained = partial(training, pythons, rounds=rounds)
@@ -115,9 +147,9 @@ def main(other: str, text: Path, rounds: int, only: str) -> None:
             "GPT-2": partial(generation, pythons, GPT2, rounds),
             "SmolLM2": partial(generation, pythons, SMOLLM, rounds),
             "SmolLM2 at 4 bits": at_4_bits,
-            "train": partial(trained, ["train", text], 240),
-            "train llama": partial(trained, ["train", text, "--family", "llama"], 240),
-            "finetune SmolLM2": partial(trained, ["finetune", SMOLLM, text, "--context", 64], 12),
+            "train": partial(trained, ["train", text], 20),
+            "train llama": partial(trained, ["train", text, "--family", "llama"], 20),
+            "finetune SmolLM2": partial(trained, ["finetune", SMOLLM, text, "--context", 64], 2),
         }
         for title, work in works.items():
             for line in work() if only in title else ():

@@ -15,6 +15,7 @@ from tensorproof.kernels.plan import interceptor
 from tensorproof.kernels.state import Stateful
 from tensorproof.nn import arguments
 from tensorproof.nn.embedding import Embedding
+from tensorproof.nn.members import first_of
 from tensorproof.nn.module import Module
 
 T = TypeVar("T")
@@ -175,9 +176,9 @@ def cached_layers(module: Module) -> list[Module]:
 
 def activations_of(module: Module) -> tuple[tp.DType, str]:
     """The dtype and the device in which a module computes, by its first embedding or parameter."""
-    for layer in module.modules():
-        if isinstance(layer, Embedding):
-            return layer.out_dtype or layer.weight.dtype, layer.weight.device
+    module._announce_use()
+    if (table := first_of(Embedding, module, set())) is not None:
+        return table.out_dtype or table.weight.dtype, table.weight.device
     first = next((p for p in module.parameters() if p.dtype.is_float), tp.zeros(()))
     return first.dtype, first.device
 

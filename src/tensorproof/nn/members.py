@@ -70,6 +70,19 @@ def _enter(found: list[Any], path: str, node: Node, barred: set[int], stay_barre
         barred.remove(id(node))
 
 
+def first_of(kind: type[N], node: Node, seen: set[int]) -> N | None:
+    """The first of a kind that `walk` would give, without walking the rest."""
+    if isinstance(node, kind):
+        return node
+    seen.add(id(node))
+    for _, part in members_of(node):
+        if not isinstance(part, Node) or id(part) in seen:
+            continue
+        if (found := first_of(kind, part, seen)) is not None:
+            return found
+    return None
+
+
 def with_members(change: Callable[[str, Any], object], name: str, value: Any) -> object:
     """Lists and dicts change in place."""
     if (member := _member(value)) is not None:

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from tensorproof import kernels as tp
@@ -29,15 +28,22 @@ def takes_padding(model: LanguageModel) -> bool:
     return cache.has_state and cache.skips_padding
 
 
-@dataclass
 class _CachedStep:
     """A cache, and the recordings that are bound to it."""
 
-    key: tuple[object, ...]
-    cache: nn.Cache
-    run: Callable[[tp.Tensor], tp.Tensor]
-    # Stays set if Ctrl-C, or a fork by another thread, comes in the middle of a change.
-    is_changing: bool = False
+    def __init__(self, key: tuple[object, ...], module: nn.Module, cache: nn.Cache) -> None:
+        self.key, self.cache = key, cache
+        # Stays set if Ctrl-C, or a fork by another thread, comes in the middle of a change.
+        self.is_changing = False
+        self._plain = partial(_step, module, cache)
+        self._captured = tp.capture(self._plain)
+        self._lengths = {1}
+
+    def run(self, ids: tp.Tensor) -> tp.Tensor:
+        """Most prompts' lengths never come again, so one is recorded only when it does."""
+        run = self._captured if ids.shape[1] in self._lengths else self._plain
+        self._lengths.add(ids.shape[1])
+        return run(ids)
 
 
 def _step(module: nn.Module, cache: nn.Cache, ids: tp.Tensor) -> tp.Tensor:
@@ -69,20 +75,14 @@ class Decoder:
         model, batch, padding = self._model, self._batch, self._padding
         capacity = capacity_for(model.context, tokens, padding)
         # Only the very same size will do: a sum's order, and so a seed's text, may depend on it.
-        key = (
-            capacity,
-            batch,
-            padding,
-            model.dtype,
-            model.device,
-            *map(id, cached_layers(model.module)),
-        )
+        layers = map(id, cached_layers(model.module))
+        key = (capacity, batch, padding, model.dtype, model.device, *layers)
         spare: _CachedStep | None = model.spare.pop("step", None)
         if spare and spare.key == key and not spare.is_changing:
             return spare
         del spare  # freed before the next is made
         cache = nn.Cache(model.module, capacity, batch, padding, context=model.context)
-        return _CachedStep(key, cache, tp.capture(partial(_step, model.module, cache)))
+        return _CachedStep(key, model.module, cache)
 
     def _use(self, step: _CachedStep) -> None:
         """Once this decoder is gone, its model has the step to spare."""
