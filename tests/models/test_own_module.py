@@ -1,5 +1,8 @@
 """A module that no family builds, in `Model(module, tokenizer)`."""
 
+import contextlib
+import io
+
 import numpy as np
 import pytest
 from training.tiny_runs import TEXT
@@ -223,3 +226,27 @@ def test_a_given_dropout_replaces_the_modules_own(text, tmp_path):
     assert first_loss("own") == first_loss("same", dropout=0.5) != first_loss("none", dropout=0)
     with pytest.raises(ValueError, match=r"`dropout=` needs nn\.Dropout layers, and Uncached has"):
         models.train(text, tmp_path / "out", init=model_of(Uncached), context=16, dropout=0.1)
+
+
+def test_a_whole_text_gives_a_character_tokenizer_ids_without_gaps():
+    tokenizer = models.character_tokenizer("hello world", ["<end>"])
+    assert tokenizer.encode("held<end>").ids == [0, 1, 2, 7, 8]
+    with pytest.raises(ValueError, match="'world' is not a single character"):
+        models.character_tokenizer(["a", "world"])
+    with pytest.raises(TypeError, match="list of tokens"):
+        models.character_tokenizer("ab", "<end>")
+
+
+def test_a_length_of_prompt_is_recorded_once_it_comes_again():
+    class Counted(Cached):
+        def forward(self, ids, cache=None):
+            if cache is not None and ids.shape[1] == len(PROMPTS[0]):
+                print(end=".")
+            return super().forward(ids, cache)
+
+    model, runs, texts = model_of(Counted), [], set()
+    for _ in range(4):
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            texts.add(model.generate(PROMPTS[0], **GREEDY))
+        runs.append(len(printed.getvalue()))
+    assert (runs, len(texts)) == ([1, 1, 0, 0], 1)

@@ -167,7 +167,9 @@ def record_flags(docs):
 
 
 def main(checkout, folder):
-    docs = "\n".join(p.read_text() for p in [checkout / "README.md", *checkout.glob("docs/*.md")])
+    docs = "\n".join(
+        p.read_text() for p in [checkout / "README.md", *checkout.glob("docs/**/*.md")]
+    )
     examples = re.findall(r"^```python\n(.*?)^```", docs, re.DOTALL | re.MULTILINE)
     project = tomllib.loads((checkout / "pyproject.toml").read_text())["project"]
     shown = {

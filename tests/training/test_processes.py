@@ -146,3 +146,21 @@ def test_one_rank_reports_a_failure(text, options, status, message):
     with started(text, *options, ranks=2) as job:
         _, said = job.communicate(timeout=120)
     assert (job.returncode, said.count(message), said.count("Traceback")) == (status, 1, 0), said
+
+
+@needs_mpi
+def test_ranks_that_a_script_starts_divide_the_cores_for_the_run(text):
+    script = """
+import sys
+from tensorproof.backends import get_threads
+from tensorproof.models import train
+before, during = get_threads(), set()
+sizes = dict(layers=1, width=16, heads=2, context=8, steps=2, plot=False, device="cpu")
+result = train(sys.argv[1], out="out", progress=lambda _: during.add(get_threads()), **sizes)
+assert get_threads() == before
+if result.rank == 0:
+    print(during == {max(1, before // 2)})
+"""
+    command = [MPIEXEC, "-n", "2", sys.executable, "-c", script, text]
+    done = subprocess.run(command, cwd=text.parent, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr

@@ -93,9 +93,9 @@ def _weights_of(model: LanguageModel) -> str:
 def _interleaved(
     runs: Sequence[Run], prompt: Sequence[int], steps: int, rounds: int
 ) -> list[Report]:
-    for run in runs:  # Twice, since a step is recorded in one call and made ready in the next.
-        run(prompt, steps)
-        if rounds == ROUNDS:
+    for run in runs:
+        # A prompt's length is run, recorded and made ready for replay, in a call each.
+        for _ in range(3 if rounds == ROUNDS else 1):
             run(prompt, steps)
     by_round = [[run(prompt, steps) for run in runs] for _ in range(rounds)]
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tensorproof.backends import get_threads, set_threads
 from tensorproof.cli.common import UsageError, err, out, write_json
 from tensorproof.cli.spellings import errors_in_flags, in_flags
 
@@ -47,15 +46,6 @@ def _progress_bar() -> Iterator[Callable[["TrainingProgress"], None]]:
         yield show
 
 
-def _share_cores() -> None:
-    """Among the ranks of a machine. The threads are the process's, so its program sets them."""
-    from tensorproof.models.training.launchers import launch
-    from tensorproof.models.training.mpi import MpiRanks
-
-    if launched := launch():
-        set_threads(max(1, get_threads() // MpiRanks(launched).sharing_cores))
-
-
 def follow(run: Callable[..., "TrainingResult"], call: typer.Context, json: Path | None) -> None:
     """Call `run` with the command's parameters, and say what came of it."""
     from tensorproof.models import TrainingInterrupted
@@ -66,7 +56,6 @@ def follow(run: Callable[..., "TrainingResult"], call: typer.Context, json: Path
         err.print(in_flags(line, call), soft_wrap=True)
 
     options = {name: value for name, value in call.params.items() if name != "json"}
-    _share_cores()
     with errors_in_flags(call):
         try:
             with _progress_bar() as show:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from tensorproof.kernels.convert import HostArray
@@ -75,6 +75,10 @@ class Backend(ABC):
     def replayer(self, recording: "Recording") -> "Replay | None":
         """A faster way to run a captured function's kernels than to call them one by one."""
         return None
+
+    def shared_by(self, processes: int) -> AbstractContextManager[None]:
+        """Inside, use no more of the processor than is fair among this many like processes."""
+        return nullcontext()
 
     def ceiling_probes(self) -> dict[str, Callable[[], float]]:
         """Loops that run at a limit of the hardware. Each returns the amount of work it did."""

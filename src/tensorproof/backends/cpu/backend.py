@@ -58,6 +58,17 @@ class CpuBackend(NumpyBackend):
     def replayer(self, recording: Recording) -> Replay | None:
         return native_replay(recording, self.device)
 
+    @contextmanager
+    def shared_by(self, processes: int) -> Iterator[None]:
+        before = _native.get_threads()
+        try:
+            if processes > 1:
+                _native.set_threads(min(before, max(1, host.usable_cores() // processes)))
+            yield
+        finally:
+            if processes > 1:
+                _native.set_threads(before)
+
     def ceiling_probes(self) -> dict[str, Callable[[], float]]:
         return probes.ceiling_probes(instruction_set_of(self.device))
 

@@ -38,10 +38,15 @@ def chat_template(roles: Sequence[str] = ROLES) -> ChatTemplate:
 
 
 def character_tokenizer(characters: Iterable[str], marks: Sequence[str] = ()) -> "Tokenizer":
-    """The characters have the first ids, and the special tokens `marks` the next."""
+    """The characters have the first ids, in the order of their first use, and `marks` the next."""
     from tokenizers import Tokenizer, decoders, models
 
-    tokenizer = Tokenizer(models.BPE({c: token for token, c in enumerate(characters)}, []))
+    ids = {c: token for token, c in enumerate(dict.fromkeys(characters))}
+    if wrong := [c for c in ids if not isinstance(c, str) or len(c) != 1]:
+        raise ValueError(f"character_tokenizer: {wrong[0]!r} is not a single character")
+    if isinstance(marks, str):
+        raise TypeError(f"character_tokenizer: `marks` is a list of tokens, such as [{marks!r}]")
+    tokenizer = Tokenizer(models.BPE(ids, []))
     tokenizer.decoder = decoders.Fuse()
     tokenizer.add_special_tokens(list(marks))
     return tokenizer

@@ -73,7 +73,7 @@ class MpiRanks(Ranks):
         # A launcher that binds its ranks gives them different cores.
         first_core = min(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
         sharers = machine.Split(first_core)
-        self.sharing_cores: int = sharers.Get_size()
+        self.sharing_cores = sharers.Get_size()
         for communicator in (sharers, machine):
             communicator.Free()
 

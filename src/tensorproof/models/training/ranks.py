@@ -16,6 +16,7 @@ class Ranks:
     index = 0
     count = 1
     index_on_machine = 0
+    sharing_cores = 1  # the ranks that run on the same cores, this one included
 
     @property
     def is_first(self) -> bool:

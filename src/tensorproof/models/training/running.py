@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorproof import nn
-from tensorproof.kernels.devices import resolve_device, why_unusable
+from tensorproof.kernels.devices import backend_for, resolve_device, why_unusable
 from tensorproof.models.language_model import LanguageModel
 from tensorproof.models.model import Model
 from tensorproof.models.training.data import Corpus
@@ -105,14 +105,15 @@ def carry_out(prepare: Callable[[Call], Run], options: Options) -> TrainingResul
         elif store.resume and not store.saved:
             call.say(f"{store.path} has no checkpoint yet, so the run begins anew.")
         began = time.perf_counter()
-        with _stopping_gently(run) as heard:
+        backend = backend_for(run.trainer.device)
+        with backend.shared_by(ranks.sharing_cores), _stopping_gently(run) as received:
             last = _follow(run, call)
         seconds = time.perf_counter() - began
     last = last or max(store.records(), key=lambda record: record["step"], default={})
     taken, device = run.trainer.steps_taken, run.trainer.device
     result = TrainingResult(store.path, taken, last, device, seconds, run.corpus.notes, ranks.index)
     if taken < steps:
-        raise TrainingInterrupted(result, heard[0] if heard else signal.SIGINT)
+        raise TrainingInterrupted(result, received[0] if received else signal.SIGINT)
     if ranks.is_first and options["plot"] and (problem := try_plot(store)):
         call.say(f"No loss plot: {problem}")
     return result
@@ -153,7 +154,7 @@ def _stopping_gently(run: Run) -> Iterator[list[int]]:
             # None is a handler that Python could not put back, and nohup ignores hang-ups.
             if handler is not None and (number, handler) != (signal.SIGHUP, signal.SIG_IGN):
                 before[number] = handler
-    heard: list[int] = []
+    received: list[int] = []
 
     def restore() -> None:
         for number, handler in before.items():
@@ -161,7 +162,7 @@ def _stopping_gently(run: Run) -> Iterator[list[int]]:
 
     def ask(number: int, _: object) -> None:
         run.stop_asked = True
-        heard.append(number)
+        received.append(number)
         # A launcher may pass on a signal that its ranks have had from the terminal too.
         # A closed terminal can send two hang-ups.
         if run.trainer.ranks.count == 1 and number != signal.SIGHUP:
@@ -170,6 +171,6 @@ def _stopping_gently(run: Run) -> Iterator[list[int]]:
     for number in before:
         signal.signal(number, ask)
     try:
-        yield heard
+        yield received
     finally:
         restore()
