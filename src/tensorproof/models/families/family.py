@@ -89,17 +89,46 @@ def initialize_normal(
 
     The layers whose names end in `residual` add to the residual stream, and share that variance.
     """
-    parameters = dict(module.named_parameters())
+    draws = _draws(module, residual)
     endings = tuple(f".{name}.weight" for name in residual)
-    sharers = sum(name.endswith(endings) for name in parameters)
-    for (name, parameter), own in zip(
-        parameters.items(), tp.random.split(key, len(parameters)), strict=True
+    sharers = sum(name.endswith(endings) for name in draws)
+    for (name, parameters), own in zip(
+        draws.items(), tp.random.split(key, len(draws)), strict=True
     ):
-        if parameter.ndim == 1:
-            nn.init.constant_(parameter, int(name.endswith(".weight")))
-        else:
-            drawn = tp.cast(tp.random.normal(own, parameter.shape), parameter.dtype)
-            fill(parameter, drawn * (std / math.sqrt(sharers if name.endswith(endings) else 1)))
+        first, top = parameters[0], 0
+        if first.ndim == 1:
+            for parameter in parameters:
+                nn.init.constant_(parameter, int(name.endswith(".weight")))
+            continue
+        shape = (sum(parameter.shape[0] for parameter in parameters), *first.shape[1:])
+        spread = std / math.sqrt(sharers if name.endswith(endings) else 1)
+        drawn = tp.cast(tp.random.normal(own, shape), first.dtype) * spread
+        for parameter in parameters:
+            fill(parameter, drawn[top : top + parameter.shape[0]])
+            top += parameter.shape[0]
+
+
+def _draws(module: nn.Module, residual: Collection[str]) -> dict[str, list[nn.Parameter]]:
+    """The parameters that share a key, in the order on which a seed's weights depend.
+
+    Joined layers are one matrix, and a residual layer follows the rest of the module that holds it.
+    """
+    firsts = {
+        f"{path}.{layer}": f"{path}.{owner.joined[0]}"
+        for path, owner in module.named_modules()
+        for layer in owner.joined
+    }
+    draws: dict[str, list[nn.Parameter]] = {}
+    for name, parameter in module.named_parameters():
+        layer, dot, kind = name.rpartition(".")
+        draws.setdefault(firsts.get(layer, layer) + dot + kind, []).append(parameter)
+    parts = [name.rsplit(".", 2) for name in draws]  # the holder, the layer and the kind
+    ends = {part[0]: place + 0.5 for place, part in enumerate(parts)}
+    places = {
+        name: ends[part[0]] if len(part) == 3 and part[1] in residual else place
+        for place, (name, part) in enumerate(zip(draws, parts, strict=True))
+    }
+    return {name: draws[name] for name in sorted(draws, key=places.__getitem__)}
 
 
 @dataclass(frozen=True)
