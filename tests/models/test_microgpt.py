@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from training.microgpt_runs import GOLDEN_LOSSES, golden_losses, random_matrices, write_folder
 
-from tensorproof.models import load
+from tensorproof.models import convert, finetune, load, merge
 from tensorproof.models.formats.microgpt import write_microgpt
 from tensorproof.models.text.template import Template
 
@@ -127,3 +127,39 @@ def test_the_golden_run(tmp_path, dtype):
 def test_the_golden_run_begins_alike_on_every_device(tmp_path, device):
     losses = golden_losses(tmp_path, device, None, 3)
     assert losses == pytest.approx(GOLDEN_LOSSES[:3], abs=1e-3)
+
+
+def test_it_is_converted_and_saved(tmp_path):
+    meta, ids = META | {"n_embd": 32}, [7, 3, 6, 0, 4]
+    weights = random_matrices(meta, random.Random(0), spread=0.2)
+    base, wanted = (
+        write_folder(tmp_path / "base", meta, weights),
+        reference_logits(meta, weights, ids),
+    )
+
+    convert(base, tmp_path / "floats", dtype="float32")
+    convert(base, tmp_path / "codes", bits=8)
+    load(base).save(tmp_path / "saved")
+
+    for name, error in (("floats", 1e-4), ("saved", 1e-4), ("codes", wanted.std() / 10)):
+        model = load(tmp_path / name)
+        np.testing.assert_allclose(model([ids]).numpy()[0], wanted, atol=error)
+        assert model.encode("ab") == [7, 3, 4]
+    assert all(weight.is_quantized for weight in model.parameters())
+
+
+def test_it_takes_an_adapter_that_learns_a_files_lines(tmp_path, weights):
+    base, text, ids = (
+        write_folder(tmp_path / "base", META, weights),
+        tmp_path / "t.txt",
+        [[7, 3, 4]],
+    )
+    text.write_text("abc!\n" * 30)
+
+    finetune(base, text, tmp_path / "adapter", steps=40, lr=0.05, warmup=0, plot=False)
+    merge(base, tmp_path / "adapter", tmp_path / "merged")
+
+    adapted, merged = load(base, adapter=tmp_path / "adapter"), load(tmp_path / "merged")
+    assert load(base).generate("", temperature=0) != "abc!"
+    assert adapted.generate("", temperature=0) == merged.generate("", temperature=0) == "abc!"
+    np.testing.assert_allclose(merged(ids).numpy(), adapted(ids).numpy(), atol=1e-4)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from tensorproof.kernels.dtypes import DTypeLike
+from tensorproof.models.families.microgpt import MICROGPT
 from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.source import Name
 from tensorproof.models.model import Model, as_checkpoint
@@ -101,6 +102,7 @@ def _prepare(call: Call) -> Run:
     call.require_file()
 
     base = as_checkpoint(options["model"])
+    settings["format"] = settings["format"] or usual_format(call.file, base.family is MICROGPT)
     settings["targets"] = _targets(base, targets, store)
     with checking_options():
         adapter = NewAdapter(base, settings["rank"], settings["alpha"], settings["targets"])
@@ -117,7 +119,7 @@ def _prepare(call: Call) -> Run:
 
 def _settings(call: Call) -> Settings:
     defaults = {
-        "format": usual_format(call.file),
+        "format": None,  # which the base chooses
         "held_out": 0.1,
         "context": None,
         "rank": 8,
