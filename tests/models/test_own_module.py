@@ -250,3 +250,17 @@ def test_a_length_of_prompt_is_recorded_once_it_comes_again():
             texts.add(model.generate(PROMPTS[0], **GREEDY))
         runs.append(len(printed.getvalue()))
     assert (runs, len(texts)) == ([1, 1, 0, 0], 1)
+
+
+@pytest.mark.parametrize(
+    "setting", [lambda t: t.enable_truncation(4), lambda t: t.enable_padding(length=32)]
+)
+def test_a_tokenizer_neither_cuts_nor_pads_a_prompt(setting):
+    plain, tokenizer = model_of(Cached), models.character_tokenizer(CHARACTERS)
+    setting(tokenizer)
+
+    assert models.Model(plain.module, tokenizer).encode("3 squared") == plain.encode("3 squared")
+    assert tokenizer.truncation or tokenizer.padding
+    setting(plain.tokenizer)
+    with pytest.raises(ValueError, match="set to cut or pad"):
+        plain.generate("3 squared")

@@ -26,6 +26,7 @@ from tensorproof.models.formats.source import (
 from tensorproof.models.formats.tokenizer_files import (
     TOKENIZER_SETTINGS_FILE,
     chat_template_of,
+    exact_tokenizer,
     open_tokenizer_source,
     read_tokenizer,
     texts_of_ids,
@@ -188,7 +189,7 @@ def open_tokenizer(tokenizer: "Tokenizer | Name | None") -> OpenTokenizer:
                 f"tokenizer must be a tokenizers.Tokenizer or a name, not a {kind}"
                 + "; give its .backend_tokenizer" * has_one
             )
-        return OpenTokenizer(tokenizer)
+        return OpenTokenizer(None if tokenizer is None else exact_tokenizer(tokenizer))
     source = open_tokenizer_source(tokenizer)
     if (found := read_tokenizer(source)) is None:
         raise FileNotFoundError(f"found no {TOKENIZER_FILE} in {source.name}")

@@ -1,6 +1,7 @@
 """A Hugging Face folder's tokenizer and chat templates: reading, writing and copying them."""
 
 import codecs
+import copy
 import json
 import shutil
 from collections.abc import Mapping, Sequence
@@ -98,12 +99,25 @@ def read_plain_tokenizer(
             return None
     except Exception as error:  # tokenizers raises nothing narrower
         raise ValueError(f"{path or vocab} is not a valid tokenizer: {error}") from error
-    # A tokenizer saved after training may still cut or pad its input, or skip merges at random.
+    return _made_exact(tokenizer)
+
+
+def _made_exact(tokenizer: "Tokenizer") -> "Tokenizer":
+    """One that has served for training may still cut or pad its input, or skip merges at random."""
     tokenizer.no_truncation()
     tokenizer.no_padding()
     if getattr(tokenizer.model, "dropout", None):
         tokenizer.model.dropout = None
     return tokenizer
+
+
+def exact_tokenizer(given: "Tokenizer") -> "Tokenizer":
+    """Itself, or a copy if it would cut, pad or skip merges, which its owner may still want."""
+    if not (given.truncation or given.padding or getattr(given.model, "dropout", None)):
+        return given
+    twin = copy.deepcopy(given)
+    twin.encode_special_tokens = given.encode_special_tokens
+    return _made_exact(twin)
 
 
 def read_tokenizer(source: Files) -> "Tokenizer | None":

@@ -77,6 +77,11 @@ def check_ids(ids: Sequence[int], vocabulary: int) -> None:
 
 def encoding_of(tokenizer: "Tokenizer", text: str, add_special_tokens: bool = True) -> "Encoding":
     """Of the whole text at once. Raises for a character that the tokenizer has no token for."""
+    if tokenizer.truncation or tokenizer.padding:  # as a call of transformers' leaves its back end
+        raise ValueError(
+            "the model's tokenizer has been set to cut or pad its input; "
+            "call its no_truncation() and no_padding()"
+        )
     check_characters(tokenizer, text)
     with named_failures(tokenizer, text):
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
