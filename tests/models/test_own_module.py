@@ -264,3 +264,24 @@ def test_a_tokenizer_neither_cuts_nor_pads_a_prompt(setting):
     setting(plain.tokenizer)
     with pytest.raises(ValueError, match="set to cut or pad"):
         plain.generate("3 squared")
+
+
+def test_train_leaves_a_frozen_parameter_alone_unless_all_are(text, tmp_path, monkeypatch):
+    def build(config=None):
+        module = Cached()
+        module.head.bias.requires_grad = False
+        return module
+
+    def unchanged(out):
+        models.train(text, tmp_path / out, init=model, context=16, steps=1, lr=0.1, plot=False)
+        after = tp.load(tmp_path / out / "model.safetensors")
+        return [name for name, x in weights_of(model).items() if after[name].tolist() == x]
+
+    monkeypatch.setattr(families, "_registered", {"own": models.Family("own", build)})
+    tokenizer = models.character_tokenizer(CHARACTERS)
+    model = models.Model(build(), tokenizer, config={"model_type": "own"})
+
+    model.module.embed.freeze()
+    assert unchanged("some") == ["embed.weight", "head.bias"]
+    model.module.freeze()
+    assert unchanged("all") == ["head.bias"]

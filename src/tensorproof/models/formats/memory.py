@@ -13,6 +13,7 @@ from tensorproof.models.formats.assembly import Rows
 from tensorproof.models.formats.checkpoint import HOST, Checkpoint, named_once
 from tensorproof.models.language_model import LanguageModel
 from tensorproof.models.text.chat_template import ChatTemplate
+from tensorproof.nn.init import seeded
 from tensorproof.nn.state import converted, refuse_faults
 
 if TYPE_CHECKING:
@@ -44,9 +45,23 @@ class MemoryCheckpoint(Checkpoint):
         slots = module._slots()
         for name in untied:
             module._set(name, copy.copy(slots[name].parameter))
+        if not module.trainable_parameters():  # as a merged adapter leaves it
+            self._unfreeze(module)
         for parameter, _ in module._slots().values():
             parameter._drop(parameter.dtype, device)
-        return module.to(device).unfreeze()
+        return module.to(device)
+
+    def _unfreeze(self, module: nn.Module) -> None:
+        """All but what its family builds frozen."""
+        built = self._built(HOST)._slots() if self._is_registered else {}
+        for name, parameter in module.unfreeze().named_parameters():
+            if name in built and not built[name].parameter.requires_grad:
+                parameter.requires_grad = False
+
+    def _built(self, device: str) -> nn.Module:
+        """As a load of its folder would, but without weights."""
+        with tp.default_device(device), nn.without_weights(), seeded(0):
+            return self.family.built(self.config)
 
     def stored_dtype(self, name: str) -> tp.DType:
         parameter = self.tensors[name].parameter
@@ -75,8 +90,7 @@ class MemoryCheckpoint(Checkpoint):
         self.require_bare()
         if not self._is_registered:
             return
-        with tp.default_device(HOST), nn.without_weights():
-            built = self.family.built(self.config)
+        built = self._built(HOST)
         limits_of(built, self.config)  # which a load reads too
         self.config.refuse_unheeded(*WITHOUT_EFFECT, *self.family.without_effect)
         wanted, own = built._slots(), self.skeleton._slots()
