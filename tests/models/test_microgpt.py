@@ -145,7 +145,7 @@ def test_it_is_converted_and_saved(tmp_path):
         model = load(tmp_path / name)
         np.testing.assert_allclose(model([ids]).numpy()[0], wanted, atol=error)
         assert model.encode("ab") == [7, 3, 4]
-    assert all(weight.is_quantized for weight in model.parameters())
+    assert [name for name, p in model.named_parameters() if not p.is_quantized] == ["wpe.weight"]
 
 
 def test_it_takes_an_adapter_that_learns_a_files_lines(tmp_path, weights):

@@ -1,6 +1,10 @@
 """Any module that gives logits for ids, as generation, training and tracing see it."""
 
 import copy
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from operator import call, is_
 from typing import Any
 from weakref import ref
@@ -9,7 +13,40 @@ from tensorproof import kernels as tp
 from tensorproof import nn
 from tensorproof.models.transformer import Transformer
 from tensorproof.nn.cache import activations_of
+from tensorproof.nn.module import in_mode
 from tensorproof.nn.roles import Roles
+
+
+class _Evaluations:
+    """The calls that need each module in eval mode. Only the last to end gives it its mode back."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.by_module: dict[int, tuple[set[object], ExitStack]] = {}
+
+
+_evaluations = _Evaluations()
+if hasattr(os, "register_at_fork"):  # The thread that holds the lock does not go on in the child.
+    os.register_at_fork(after_in_child=lambda: setattr(_evaluations, "lock", threading.RLock()))
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Dropout is off for a while, whatever other threads that use the module begin or end."""
+    own, by_module = object(), _evaluations.by_module
+    try:
+        with _evaluations.lock:
+            calls, modes = by_module.setdefault(id(module), (set(), ExitStack()))
+            calls.add(own)
+            if any(part.training for part in module.modules()):
+                modes.enter_context(in_mode(module, training=False))
+        yield
+    finally:
+        with _evaluations.lock:
+            if found := by_module.get(id(module)):
+                found[0].discard(own)
+                if not found[0]:
+                    by_module.pop(id(module))[1].close()
 
 
 def as_transformer(module: nn.Module) -> Transformer | None:
@@ -80,6 +117,10 @@ class LanguageModel:
     @property
     def roles(self) -> Roles:
         return Roles.of(self.module, self.vocab_size)
+
+    def probe_ids(self) -> list[int]:
+        """A few, on which to tell two models apart. Stored runs hold logits for these."""
+        return [(7 * place + 3) % self.vocab_size for place in range(min(16, self.context))]
 
     def __call__(self, ids: tp.Tensor) -> tp.Tensor:
         return logits_of(self.module, ids)

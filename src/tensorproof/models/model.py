@@ -13,7 +13,7 @@ from tensorproof.kernels.devices import resolve_device, why_unusable
 from tensorproof.kernels.dtypes import DTypeLike, as_dtype
 from tensorproof.kernels.interchange import nested_array
 from tensorproof.models.config import Config
-from tensorproof.models.families import find_family
+from tensorproof.models.families import BUILT_IN, find_family
 from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.memory import MemoryCheckpoint
 from tensorproof.models.formats.source import CONFIG_FILE, Name
@@ -24,7 +24,7 @@ from tensorproof.models.generation.loop import BatchError, Generation
 from tensorproof.models.generation.options import Options, Request
 from tensorproof.models.generation.perplexity import Score, score
 from tensorproof.models.generation.sampling import check_integer
-from tensorproof.models.language_model import LanguageModel, logits_of
+from tensorproof.models.language_model import LanguageModel, evaluating, logits_of
 from tensorproof.models.loading import (
     compute_dtype,
     conversion_options,
@@ -38,7 +38,6 @@ from tensorproof.models.text.chat_template import ChatTemplate
 from tensorproof.models.text.encoding import check_size, check_text, encode, lines_of
 from tensorproof.models.tracing.comparison import Trace, trace
 from tensorproof.nn.cache import activations_of
-from tensorproof.nn.module import in_mode
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -93,23 +92,30 @@ class Model:
         if context is None:
             raise ValueError(f"Model: {name} has no attribute `context`, so give context=")
         check_integer("context", context, 1)
-        with in_mode(module, training=False):
+        with evaluating(module):
             probe = logits_of(module, tp.zeros((1, 1), tp.int64, activations_of(module)[1]))
         found = open_tokenizer(tokenizer)
-        bos = _as_ids("bos_token_id", bos_token_id, found.bos)
-        eos = _as_ids("eos_token_id", eos_token_id, found.eos)
+        given = Config(Path(name, CONFIG_FILE), values)
+        bos = _as_ids(
+            "bos_token_id", bos_token_id, found.bos or given.token_ids("bos_token_id", ())
+        )
+        eos = _as_ids(
+            "eos_token_id", eos_token_id, found.eos or given.token_ids("eos_token_id", ())
+        )
         template = found.template
         if chat_template is not None:
             check_text(chat_template, "the chat template")
             template = ChatTemplate(chat_template, found.special_tokens(bos, eos))
         usual = {
-            "model_type": name.lower(),
+            # Under a built-in name, a load would take that family's defaults for all it lacks.
+            "model_type": f"own_{name.lower()}" if name.lower() in BUILT_IN else name.lower(),
             "vocab_size": probe.shape[-1],
             "max_position_embeddings": context,
         }
         values = usual | values | token_ids(bos, eos)
         self._config = Config(Path(name, CONFIG_FILE), values)
         self._family = find_family(self._config.get("model_type")) if config else None
+        self._generation_config: Mapping[str, object] = {}
         self._model = LanguageModel(module, probe.shape[-1], int(context))
         self._generator = Generator(
             name, self._model, found.tokenizer, partial(_given, template), bos, eos
@@ -121,6 +127,7 @@ class Model:
     ) -> "Model":
         made = cls.__new__(cls)
         made._config, made._family, made._model = checkpoint.config, checkpoint.family, model
+        made._generation_config = checkpoint.generation_config
         ids = checkpoint.bos, checkpoint.eos
         made._generator = Generator(
             checkpoint.name, model, tokenizer, checkpoint.chat_template, *ids
@@ -130,7 +137,9 @@ class Model:
     def _as_checkpoint(self) -> Checkpoint:
         generator = self._generator
         text = generator.tokenizer, generator.chat_template, (generator.bos, generator.eos)
-        return MemoryCheckpoint(generator.name, self._model, self._config, self._family, *text)
+        return MemoryCheckpoint(
+            generator.name, self._model, self._config, self._family, *text, self._generation_config
+        )
 
     def __repr__(self) -> str:
         count = self.module.num_parameters()
@@ -196,7 +205,7 @@ class Model:
         if not tensor.dtype.is_integer:
             raise TypeError(f"ids must be integers, not {tensor.dtype.name}")
         self._generator.check_fits("the input", tensor.shape[1])
-        with in_mode(self.module, training=False):
+        with evaluating(self.module):
             return self._model(tensor)
 
     @overload
@@ -307,7 +316,7 @@ class Model:
             ids = encode(tokenizer, text, "the text")
             documents, bos = [ids], ids[:1] if ids[:1] == self.encode("")[:1] else []
         checked = map(generator.checked, documents)
-        with in_mode(self.module, training=False):
+        with evaluating(self.module):
             return score(self._model, checked, window, stride, bos=bos, **watch)
 
     def trace(

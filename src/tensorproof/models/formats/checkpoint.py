@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
@@ -75,6 +75,8 @@ class Checkpoint(ABC):
     bos: tuple[int, ...]
     eos: tuple[int, ...]
     sources: tuple[Source, ...] = ()
+    generation_config: Mapping[str, object] = {}
+    """Its generation_config.json, whose other keys than the ids are kept for transformers."""
     untied: tuple[str, ...] = ()
     """The tensors that the family ties to others, and that have values of their own here."""
 
@@ -132,8 +134,15 @@ class Checkpoint(ABC):
         """Write what the model's Hugging Face folder has beside its config and its weights."""
         if tokenizer := self.tokenizer():
             special, template = self.special_tokens(), self.chat_template()
-            write_tokenizer(folder, tokenizer, special, template, model_type=self.family.model_type)
-        write_generation_ids(folder, self.bos, self.eos)
+            write_tokenizer(
+                folder,
+                tokenizer,
+                special,
+                template,
+                model_type=self.family.model_type,
+                context=self.context,
+            )
+        write_generation_ids(folder, self.bos, self.eos, self.generation_config)
 
     def settle(self) -> None:
         """Read what a model may need after its folder has changed, and see that it all agrees."""

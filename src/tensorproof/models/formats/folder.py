@@ -78,6 +78,8 @@ class FolderCheckpoint(Checkpoint):
 
         hold_companions(source)
         self._template = DeferredTemplate()
+        if path := source.find(GENERATION_FILE):
+            self.generation_config = read_config(path).values
         self.bos, self.eos = generation_ids(
             source,
             config.token_ids("bos_token_id", family.default_bos),

@@ -1,7 +1,7 @@
 """A module in memory as a checkpoint, so that it can be saved, converted and trained like one."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
 from tensorproof import kernels as tp
@@ -11,7 +11,7 @@ from tensorproof.models.config import Config
 from tensorproof.models.families.family import WITHOUT_EFFECT, Family, limits_of
 from tensorproof.models.formats.assembly import Rows
 from tensorproof.models.formats.checkpoint import HOST, Checkpoint, named_once
-from tensorproof.models.language_model import LanguageModel
+from tensorproof.models.language_model import LanguageModel, evaluating, logits_of
 from tensorproof.models.text.chat_template import ChatTemplate
 from tensorproof.nn.init import seeded
 from tensorproof.nn.state import converted, refuse_faults
@@ -32,9 +32,11 @@ class MemoryCheckpoint(Checkpoint):
         tokenizer: "Tokenizer | None",
         template: Callable[[], ChatTemplate | None],
         ids: tuple[tuple[int, ...], tuple[int, ...]],
+        generation_config: Mapping[str, object],
     ) -> None:
         self.name, self.config, self.skeleton = name, config, model.module
         self.vocab_size, self.context = model.vocab_size, model.context
+        self._model, self.generation_config = model, generation_config
         self._is_registered = family is not None
         self.family = family or Family(config.values["model_type"], lambda _: model.module)
         self._tokenizer, self._template, (self.bos, self.eos) = tokenizer, template, ids
@@ -92,7 +94,7 @@ class MemoryCheckpoint(Checkpoint):
             return
         built = self._built(HOST)
         limits_of(built, self.config)  # which a load reads too
-        self.config.refuse_unheeded(*WITHOUT_EFFECT, *self.family.without_effect)
+        self.config.refuse_unheeded("model_type", *WITHOUT_EFFECT, *self.family.without_effect)
         wanted, own = built._slots(), self.skeleton._slots()
         faults = {
             "missing": [name for name in wanted if name not in own],
@@ -107,6 +109,35 @@ class MemoryCheckpoint(Checkpoint):
         subject = f"{self.name} is not what {self.family.model_type} builds from its config"
         refuse_faults(f"{subject}, so its folder would not load", faults)
         self.untied = tuple(name for name in named_once(built)[1] if name not in self.ties)
+        if not self._computes_as_built():
+            raise ValueError(
+                f"{subject}: on the same weights the two give other logits, so its folder would "
+                "load as another model. Give Model a `config=` that builds it, or none, which "
+                "saves the weights for a module of your own"
+            )
+
+    def _computes_as_built(self) -> bool:
+        """No tensor shows another activation, scale or epsilon, and a folder would lose it."""
+        model = self._model
+        built = self._built(model.device).eval()
+        for name, slot in self.skeleton._slots().items():
+            built._set(name, slot.parameter)
+        own = dict(self.skeleton.named_modules(remove_duplicate=False))
+        for name, layer in built.named_modules():
+            layer._move_own(None, model.dtype)
+            for precision in ("compute", "out_dtype"):
+                if isinstance(dtype := getattr(own.get(name), precision, None), tp.DType):
+                    setattr(layer, precision, dtype)
+        ids = tp.asarray([model.probe_ids()], device=model.device)
+        with evaluating(self.skeleton):
+            ours, theirs = (
+                tp.cast(logits_of(module, ids), tp.float32) for module in (self.skeleton, built)
+            )
+        is_finite = tp.isfinite(ours) & tp.isfinite(theirs)  # A model may rule tokens out.
+        ours, theirs = tp.where(is_finite, ours, 0), tp.where(is_finite, theirs, 0)
+        # The same mathematics in other ops differs by its rounding.
+        share = 1e-3 if min(model.dtype.itemsize, model.compute.itemsize) > 2 else 0.05
+        return bool(tp.max(tp.abs(ours - theirs)) <= share * tp.max(tp.abs(ours)))
 
     def tokenizer(self) -> "Tokenizer | None":
         return self._tokenizer

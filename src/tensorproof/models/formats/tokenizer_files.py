@@ -258,8 +258,11 @@ def token_ids(bos: Sequence[int], eos: Sequence[int]) -> dict[str, Any]:
     }
 
 
-def write_generation_ids(folder: Path, bos: Sequence[int], eos: Sequence[int]) -> None:
-    (folder / GENERATION_FILE).write_text(json.dumps(token_ids(bos, eos), indent=2) + "\n")
+def write_generation_ids(
+    folder: Path, bos: Sequence[int], eos: Sequence[int], others: Mapping[str, object] | None = None
+) -> None:
+    values = {**(others or {}), **token_ids(bos, eos)}
+    (folder / GENERATION_FILE).write_text(json.dumps(values, indent=2) + "\n")
 
 
 def texts_of_ids(

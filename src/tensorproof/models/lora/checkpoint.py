@@ -42,6 +42,7 @@ class AdaptedCheckpoint(Checkpoint):
         self.skeleton, self.vocab_size, self.context = base.skeleton, base.vocab_size, base.context
         self._shares_folder = source in base.sources
         self.sources = base.sources if self._shares_folder else (*base.sources, source)
+        self.generation_config = base.generation_config
         self._template = DeferredTemplate()
         self.bos, self.eos = base.bos, base.eos
         if not self._shares_folder:

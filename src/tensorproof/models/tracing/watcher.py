@@ -8,8 +8,7 @@ from typing import Any
 from tensorproof import kernels as tp
 from tensorproof.kernels.layers import current_layers
 from tensorproof.kernels.plan import Plan, intercept
-from tensorproof.models.language_model import LanguageModel
-from tensorproof.nn.module import in_mode
+from tensorproof.models.language_model import LanguageModel, evaluating
 
 SCORES = "scores"
 
@@ -40,7 +39,7 @@ def watch(
     """The places, in the order in which they finish, and the logits."""
     watcher = _Watcher(imitate)
     tokens = tp.asarray([list(ids)], tp.int64, model.device)
-    with in_mode(model.module, training=False), intercept(watcher):
+    with evaluating(model.module), intercept(watcher):
         logits = model(tokens)
     return watcher.places, logits
 

@@ -20,7 +20,7 @@ from tensorproof.models.training.loss import summed_loss
 from tensorproof.models.training.store import Store
 from tensorproof.serialization.reader import CHUNK_ELEMENTS
 
-_PROBE_TOKENS, _PROBE_LOGITS = 16, 8
+_PROBE_LOGITS = 8
 
 
 def confirmed_base(name: str, model: LanguageModel, corpus: Corpus, store: Store) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def fingerprint(model: LanguageModel) -> str:
 
 def probe(model: LanguageModel) -> list[float]:
     """A few logits in float64. They show any option that matters, however a config spells it."""
-    ids = [(7 * place + 3) % model.vocab_size for place in range(min(_PROBE_TOKENS, model.context))]
+    ids = model.probe_ids()
     logits = logits_of(
         model.in_float64().module, tp.asarray([ids], device=model.device), last_only=True
     )
