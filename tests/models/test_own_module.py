@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -185,6 +187,58 @@ def test_a_chat_follows_training(kind):
         take_steps(model)
         fresh = model.chat(messages=chat.messages, **options)
         assert chat.send("4") == fresh.send("4")
+
+
+class Steered(Cached):
+    def __init__(self):
+        super().__init__()
+        self.steer, self.gains = nn.Buffer(tp.zeros(WIDTH)), [1.0]
+
+    def hidden(self, ids, cache):
+        return 4 * self.attention(self.embed(ids) * self.gains[0] + self.steer, cache)
+
+
+CHANGES = {
+    "a buffer": lambda module: module.steer.assign(tp.linspace(-2.0, 2.0, WIDTH, device="cpu")),
+    "a list": lambda module: module.gains.__setitem__(0, -2.0),
+    "an attribute": lambda module: setattr(module.attention.attend.rotary, "magnitude", -4.0),
+}
+
+
+@pytest.mark.parametrize("change", ["a buffer", "a list"])
+def test_a_chat_follows_any_change(change):
+    model, options = model_of(Steered), {"regex": "[a-z0-9]{12}", "temperature": 0}
+    chat = model.chat(**options)
+    chat.send("3 squared is")
+
+    CHANGES[change](model.module)
+
+    fresh = model.chat(messages=chat.messages, **options)
+    assert chat.send("4") == fresh.send("4")
+
+
+def test_dropout_stays_off_in_one_thread_when_another_ends():
+    model, ids = model_of(Cached), [[1, 2, 3]]
+    wanted, hidden = model(ids).tolist(), model.module.hidden
+    has_begun, may_go_on, later = threading.Event(), threading.Event(), []
+
+    def overlapping(*arguments):
+        if later:
+            has_begun.set()
+            assert may_go_on.wait(60)
+        else:
+            later.append(None)
+            later[0] = pool.submit(model, ids)
+            assert has_begun.wait(60)
+        return hidden(*arguments)
+
+    model.module.hidden = overlapping
+    with ThreadPoolExecutor(1) as pool:
+        first = model(ids)
+        may_go_on.set()
+
+    assert first.tolist() == later[0].result().tolist() == wanted
+    assert all(part.training for part in model.module.modules())
 
 
 @each_kind

@@ -3,7 +3,7 @@
 import copy
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from operator import call, is_
 from typing import Any
@@ -71,23 +71,41 @@ def logits_of(
     return logits[:, -1:] if last_only and ids.shape[1] > 1 else logits
 
 
+_HEAVY = (nn.Module, tp.Variable, tp.Tensor)
+
+
 class Version:
-    """Tells whether a module's weights and parts are still those of an earlier time."""
+    """Tells whether some modules still have the weights, buffers and attributes that they had."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._marks = [ref(part) for part in self._parts(module)]
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._plain: list[object] = []
+        self._heavy: list[ref[object]] = []  # whose memory must not be kept
+        for module in modules:
+            self._heavy.append(ref(module))
+            for name, value in vars(module).items():
+                if name != "training":
+                    self._plain.append(name)
+                    self._note(value)
 
-    @staticmethod
-    def _parts(module: nn.Module) -> list[object]:
-        # Each write gives a parameter another tensor.
-        return [*module.modules(), *(parameter._value for parameter in module.parameters())]
+    def _note(self, value: object) -> None:
+        if isinstance(value, _HEAVY):
+            # Each write gives a variable another tensor.
+            self._heavy.append(ref(value._value if isinstance(value, tp.Variable) else value))
+        elif isinstance(value, list | tuple | dict):
+            for part in value.values() if isinstance(value, dict) else value:
+                self._note(part)
+        else:
+            self._plain.append(value)
 
-    def is_current(self, module: nn.Module) -> bool:
-        parts = self._parts(module)
-        return len(parts) == len(self._marks) and all(map(is_, parts, map(call, self._marks)))
+    def is_same(self, later: "Version") -> bool:
+        return (
+            (len(self._plain), len(self._heavy)) == (len(later._plain), len(later._heavy))
+            and all(map(is_, self._plain, later._plain))
+            and all(map(is_, map(call, self._heavy), map(call, later._heavy)))
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Version, (nn.Module(),)
+        return Version, ((),)
 
 
 class LanguageModel:

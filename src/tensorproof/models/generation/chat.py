@@ -27,11 +27,11 @@ class _PrefixCache:
         self._model, self._device = model, model.device
         self._decoder: Decoder | None = None
         self._ids: list[int] = []  # the decoder holds the first `length` of these
-        self._version = Version(model.module)
+        self._version = Version(model.module.modules())
 
     def is_stale(self) -> bool:
         """Whether the module has been trained or changed since."""
-        return not self._version.is_current(self._model.module)
+        return not self._version.is_same(Version(self._model.module.modules()))
 
     def read(self, ids: list[int]) -> tp.Tensor:
         """The logits after the whole text `ids`."""
