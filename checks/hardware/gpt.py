@@ -48,7 +48,7 @@ def reference_device(device: str) -> str | None:
 
 def _without_weights(sizes: Sizes, device: str) -> nn.Module:
     gpt2 = BUILT_IN["gpt2"]
-    values = gpt2.new_config(sizes) | {"activation_function": "gelu_new"}
+    values = {**gpt2.new_config(sizes), "activation_function": "gelu_new"}
     with tp.default_device(device), nn.without_weights():
         return gpt2.built(Config(Path("gpt2"), values)).eval()
 

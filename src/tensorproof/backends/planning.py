@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypedDict
 
 from tensorproof.kernels.dispatch import Call
 from tensorproof.kernels.spec import Shape, Spec, merge_axes
@@ -59,7 +59,16 @@ def around_axis(spec: Spec, axis: int) -> dict[str, int]:
     return {"outer": math.prod(before), "length": spec.shape[axis], "width": math.prod(after)}
 
 
-def as_rows_or_columns(x: Spec, reduced: int) -> dict[str, Any] | None:
+class ReductionLayout(TypedDict):
+    """Groups of `[length, width]` elements, with `step` between two along the length."""
+
+    groups: Loops
+    length: int
+    step: int
+    width: int
+
+
+def as_rows_or_columns(x: Spec, reduced: int) -> ReductionLayout | None:
     """How a kernel can reduce the last `reduced` axes of `x` where it lies, if one can."""
     kept = x.ndim - reduced
     beyond, length, (step,) = split_innermost(merge_axes(x.shape[kept:], [x.strides[kept:]]), 1)

@@ -1,7 +1,8 @@
 """The cast contract on host arrays, for data on its way in and for the NumPy back end."""
 
 import math
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -10,6 +11,21 @@ from tensorproof.kernels.dtypes import DType
 
 HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Scalar: TypeAlias = bool | int | float
+
+
+class SupportsArray(Protocol):
+    def __array__(self) -> HostArray: ...
+
+
+class SupportsDLPack(Protocol):
+    """Libraries differ in the keywords that they take."""
+
+    @property
+    def __dlpack__(self) -> Callable[..., object]: ...
+
+
+TensorLike: TypeAlias = Scalar | SupportsArray | SupportsDLPack | Sequence["TensorLike"]
+"""What `tp.asarray` takes."""
 
 
 def cast_array(array: HostArray, target: DType) -> HostArray:

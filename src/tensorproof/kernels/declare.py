@@ -10,14 +10,14 @@ from typing import Any, TypeVar, cast
 
 from tensorproof.kernels.constants import constant
 from tensorproof.kernels.op import Op, Rule
-from tensorproof.kernels.plan import interceptor
+from tensorproof.kernels.plan import Outputs, interceptor
 from tensorproof.kernels.tensor import Tensor
 from tensorproof.kernels.watching import watchers
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., Outputs])
 
 
-def _are_exact(arguments: Iterable[Any]) -> bool:
+def _are_exact(arguments: Iterable[object]) -> bool:
     """The cache tells 6 from 6.0 and 1 from True, but not inside a tuple."""
     for argument in arguments:
         if isinstance(argument, tuple):
@@ -37,10 +37,10 @@ def _as_function(op: Op, declaration: F) -> F:
 
     takes_a_number, takes_no_tuple = 1 in op.take_numbers, not op.take_tuples
 
-    def general(*args: Any, **kwargs: Any) -> Any:
+    def general(*args: object, **kwargs: object) -> Outputs:
         return apply(bind(args, kwargs))
 
-    def of_one_tensor(*args: Any, **kwargs: Any) -> Any:
+    def of_one_tensor(*args: object, **kwargs: object) -> Outputs:
         if (
             args
             and type(x := args[0]) is Tensor
@@ -58,7 +58,7 @@ def _as_function(op: Op, declaration: F) -> F:
                     return Tensor(plan.output, plan.run(x._array))
         return apply(bind(args, kwargs))
 
-    def of_two_tensors(*args: Any, **kwargs: Any) -> Any:
+    def of_two_tensors(*args: Any, **kwargs: object) -> Outputs:
         if (
             len(args) > 1
             and type(a := args[0]) is Tensor

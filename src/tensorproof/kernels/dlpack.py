@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorproof.kernels import dtypes
-from tensorproof.kernels.convert import HostArray
+from tensorproof.kernels.convert import HostArray, SupportsDLPack
 
 HOST_DEVICE = (1, 0)
 CUDA = 2
@@ -95,11 +95,11 @@ def to_capsule(array: HostArray, max_version: tuple[int, int] | None) -> object:
 class _Relabelling:
     """Stands between a producer and NumPy."""
 
-    def __init__(self, producer: Any, must_share: bool) -> None:
+    def __init__(self, producer: SupportsDLPack, must_share: bool) -> None:
         self._producer, self._must_share = producer, must_share
         self.relabelled: _DLTensor | None = None
 
-    def __dlpack__(self, **request: Any) -> Any:
+    def __dlpack__(self, **request: object) -> Any:
         if request:  # NumPy asks again with none if the producer is too old to know them.
             if self._must_share:
                 request["copy"] = False
@@ -114,7 +114,7 @@ class _Relabelling:
         return capsule
 
 
-def from_producer(producer: Any, must_share: bool = False) -> HostArray:
+def from_producer(producer: SupportsDLPack, must_share: bool = False) -> HostArray:
     """A NumPy view of another library's array, or of the copy that it makes for the host."""
     source = _Relabelling(producer, must_share)
     try:

@@ -24,7 +24,7 @@ class DType:
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("a dtype cannot be changed")
 
-    def __eq__(self, other: Any) -> builtins.bool:
+    def __eq__(self, other: object) -> builtins.bool:
         try:
             return self is as_dtype(other)
         except TypeError:
@@ -40,7 +40,7 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return as_dtype, (self.name,)
 
 
@@ -78,7 +78,7 @@ _BY_NAME = {name: dtype for dtype in ALL for name in (dtype.name, _short_name(dt
 _BY_NUMPY = {dtype.numpy: dtype for dtype in ALL}
 
 
-def as_dtype(dtype: DTypeLike) -> DType:
+def as_dtype(dtype: object) -> DType:
     """The dtype that `tp.float32`, `"float32"`, `"f32"` or a NumPy dtype names."""
     found: DType | None = None
     if isinstance(dtype, DType):

@@ -1,11 +1,12 @@
 """Data into and out of tensors: lists, NumPy arrays and DLPack."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeGuard
 
 import numpy as np
 
 from tensorproof.kernels import dlpack, dtypes, rules
-from tensorproof.kernels.convert import HostArray, cast_array, scalar_array
+from tensorproof.kernels.convert import HostArray, TensorLike, cast_array, scalar_array
 from tensorproof.kernels.devices import backend_for, resolve_device
 from tensorproof.kernels.dtypes import DType, DTypeLike
 from tensorproof.kernels.op import LARGE_BYTES
@@ -18,7 +19,7 @@ from tensorproof.kernels.watching import announce, watchers, watchers_here
 
 
 def asarray(
-    data: Any,
+    data: TensorLike,
     dtype: DTypeLike | None = None,
     device: str | None = None,
     copy: bool | None = None,
@@ -39,21 +40,23 @@ def asarray(
             data = layout.concat([layout.expand_dims(row) for row in data])
         if not isinstance(data, Tensor) and (gpu := dlpack.gpu_of(data)):
             data = Tensor(*backend_for(gpu).from_producer(data), BORROWED)
-        is_tensor = isinstance(data, Tensor)
-        device = data.device if is_tensor and device is None else resolve_device(device)
+        given = data if isinstance(data, Tensor) else None
+        device = given.device if given is not None and device is None else resolve_device(device)
         if shares:
             return _share(data, wanted, device)
-        tensor: Tensor = data if is_tensor else _upload(_host_array(data, wanted), device)
+        tensor = _upload(_host_array(data, wanted), device) if given is None else given
     converted = casting.cast(tensor.to(device), wanted or tensor.dtype)
-    return layout.copy(converted) if is_tensor and converted._array is data._array else converted
+    is_shared = given is not None and converted._array is given._array
+    return layout.copy(converted) if is_shared else converted
 
 
-def _is_list_of_tensors(data: object) -> bool:
-    is_list = isinstance(data, list | tuple) and bool(data)
-    return is_list and all(isinstance(row, Operators) for row in data)  # type: ignore[attr-defined]
+def _is_list_of_tensors(data: object) -> TypeGuard[Sequence[Tensor]]:
+    if not isinstance(data, list | tuple) or not data:
+        return False
+    return all(isinstance(row, Operators) for row in data)
 
 
-def _require_even(data: Any, path: str = "", depth: int = 0) -> Shape:
+def _require_even(data: object, path: str = "", depth: int = 0) -> Shape:
     """The shape of nested lists, or an error that names the first row which departs from it."""
     if not isinstance(data, list | tuple):
         return tuple(getattr(data, "shape", ()))
@@ -75,7 +78,7 @@ def _described(shape: Shape) -> str:
     return f"{' by '.join(map(str, shape))} long" if shape else "a number"
 
 
-def nested_array(data: Any) -> HostArray:
+def nested_array(data: object) -> HostArray:
     try:
         return np.asarray(data)
     except ValueError:
@@ -92,7 +95,7 @@ def _is_array(data: object) -> bool:
     return isinstance(data, np.generic) or hasattr(data, "__dlpack__") or hasattr(data, "__array__")
 
 
-def _host_array(data: Any, wanted: DType | None, must_share: bool = False) -> HostArray:
+def _host_array(data: object, wanted: DType | None, must_share: bool = False) -> HostArray:
     if isinstance(data, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask; pass .filled(value)")
     if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
@@ -100,7 +103,7 @@ def _host_array(data: Any, wanted: DType | None, must_share: bool = False) -> Ho
     return np.asarray(data) if _is_array(data) else _from_python(data, wanted)
 
 
-def _from_python(data: Any, wanted: DType | None) -> HostArray:
+def _from_python(data: object, wanted: DType | None) -> HostArray:
     array = nested_array(data)
     if array.dtype.kind not in "biufO" and array.dtype != dtypes.bfloat16.numpy:
         raise TypeError(f"needs real numbers, got {type(data).__name__} of {array.dtype}")
@@ -129,7 +132,7 @@ def _may_have_rounded(array: HostArray) -> bool:
     return bool(((magnitude >= 2.0**53) & (magnitude <= 2.0**64)).any())
 
 
-def _default_dtype(data: Any, array: HostArray) -> DType:
+def _default_dtype(data: object, array: HostArray) -> DType:
     """The dtype of the arrays in a list, or else the default for its Python numbers."""
     first = data
     while isinstance(first, list | tuple) and first:
@@ -143,7 +146,7 @@ def _default_dtype(data: Any, array: HostArray) -> DType:
     return dtypes.int64
 
 
-def _all_whole(data: Any) -> bool:
+def _all_whole(data: object) -> bool:
     return all(map(_all_whole, data)) if isinstance(data, list | tuple) else isinstance(data, int)
 
 
@@ -157,7 +160,7 @@ def _upload(array: HostArray, device: str) -> Tensor:
     return Tensor(spec, backend.from_numpy(array.astype(spec.dtype.numpy, copy=False)))
 
 
-def _share(data: Any, wanted: DType | None, device: str) -> Tensor:
+def _share(data: object, wanted: DType | None, device: str) -> Tensor:
     if isinstance(data, Tensor):
         if data.device == device and wanted in (None, data.dtype):
             return data
@@ -241,7 +244,7 @@ def _dense_copy(array: HostArray, user: str) -> HostArray:
 
 def export_dlpack(
     x: Tensor,
-    stream: Any,
+    stream: object,
     max_version: tuple[int, int] | None,
     dl_device: tuple[int, int] | None,
     copy: bool | None,

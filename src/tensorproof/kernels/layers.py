@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
 
-from tensorproof.kernels.scopes import Scope, run_with
+from tensorproof.kernels.scopes import Arguments, Scope, run_with
 
 _path: ContextVar[tuple[str, ...]] = ContextVar("layer", default=())
 running_module: ContextVar[tuple[str, ...]] = ContextVar("running_module", default=())
@@ -25,6 +24,8 @@ def has_named_layer() -> bool:
     return bool(_path.get())
 
 
-def in_layers(path: tuple[str, ...], work: Callable[..., None], *arguments: Any) -> None:
+def in_layers(
+    path: tuple[str, ...], work: Callable[[*Arguments], None], *arguments: *Arguments
+) -> None:
     """Run `work` as if inside these layers alone."""
     run_with(_path, path, work, *arguments)

@@ -1,11 +1,11 @@
 """An op's declaration, and the way from a call to its cached plan."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache, partial
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -16,11 +16,13 @@ from tensorproof.kernels.dispatch import Call, Kernel
 from tensorproof.kernels.dtypes import DType, DTypeLike
 from tensorproof.kernels.errors import MissingKernelError
 from tensorproof.kernels.operators import Operators
-from tensorproof.kernels.plan import Plan, interceptor
+from tensorproof.kernels.plan import Outputs, Plan, interceptor
 from tensorproof.kernels.rules import errors_of, not_a_tensor, require_same_device
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.tensor import Operand, Tensor
 from tensorproof.kernels.watching import announce, watchers
+
+T = TypeVar("T")
 
 PLANS_PER_OP = 1024
 LARGE_BYTES = 1 << 26
@@ -38,20 +40,20 @@ _SINGLE_VALUES = [
 _IMMUTABLE = (Spec, type(None), int, float, str, DType, type, np.dtype, np.generic, range)
 
 
-class _Exact(tuple[Any, ...]):
+class _Exact(tuple[object, ...]):
     """A tuple in a plan's key, which equals only one whose parts have the same types."""
 
     __hash__ = tuple.__hash__
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         return type(other) is _Exact and _typed(self) == _typed(other)
 
 
-def _typed(parts: Sequence[Any]) -> list[tuple[type, Any]]:
+def _typed(parts: Sequence[object]) -> list[tuple[type, object]]:
     return [(type(part), part) for part in parts]
 
 
-def _is_immutable(part: Any) -> bool:
+def _is_immutable(part: object) -> bool:
     if isinstance(part, tuple):
         return all(isinstance(inner, _IMMUTABLE) for inner in part)
     return isinstance(part, _IMMUTABLE)
@@ -76,7 +78,7 @@ class Result:
     way: Way
 
 
-def result(*outputs: Spec, way: Way = Way.COMPUTE, **attributes: Any) -> Result:
+def result(*outputs: Spec, way: Way = Way.COMPUTE, **attributes: object) -> Result:
     return Result(outputs, attributes, way)
 
 
@@ -95,7 +97,7 @@ class Op:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., Outputs],
         rule: Rule,
         *,
         is_primitive: bool,
@@ -132,7 +134,7 @@ class Op:
         if OPS.setdefault(self.name, self) is not self:
             raise ValueError(f"the op {self.name} is declared twice")
 
-    def _taking_all_by_position(self, body: Callable[..., Any]) -> Callable[..., Any]:
+    def _taking_all_by_position(self, body: Callable[..., Outputs]) -> Callable[..., Outputs]:
         count, keywords = self.positional, self.names[self.positional :]
         if not keywords:
             return body
@@ -140,7 +142,7 @@ class Op:
             *values[:count], **dict(zip(keywords, values[count:], strict=True))
         )
 
-    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
         """Every argument in the signature's order. `Signature.bind` is too slow for valid calls."""
         given = len(args)
         arguments = [*args, *self.defaults[given:]]
@@ -156,7 +158,7 @@ class Op:
                 self.signature.bind(*args, **kwargs)
         return arguments
 
-    def apply(self, arguments: list[Any]) -> Any:
+    def apply(self, arguments: list[Any]) -> Outputs:
         key = arguments.copy()
         arrays = []
         lease = None
@@ -193,7 +195,7 @@ class Op:
             watcher.on_results_elsewhere(made if isinstance(made, tuple) else (made,))
         return made
 
-    def _operand_positions(self, arguments: Sequence[Any]) -> Sequence[int]:
+    def _operand_positions(self, arguments: Sequence[object]) -> Sequence[int]:
         return range(self.operands[0], len(arguments)) if self.is_variadic else self.operands
 
     def _name_at(self, position: int) -> str:
@@ -211,7 +213,7 @@ class Op:
                 raise not_a_tensor(arguments[position], self._name_at(position))
             return constant(number, peer.dtype, peer.device)
 
-    def _plan_to_keep(self, *key: Any) -> Plan:
+    def _plan_to_keep(self, *key: object) -> Plan:
         # Another library's 0-d tensor can be an axis and has a hash, but its value may change.
         if not all(map(_is_immutable, key)):
             raise TypeError
@@ -267,8 +269,8 @@ class Op:
 
 
 def _run_large(
-    backend: Backend, nbytes: int, call: Call, run: Callable[..., Any], *arrays: Any
-) -> Any:
+    backend: Backend, nbytes: int, call: Call, run: Callable[..., T], *arrays: object
+) -> T:
     try:
         backend.require_memory(nbytes)
         return run(*arrays)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import ModuleType
+from types import EllipsisType, ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from tensorproof.kernels.convert import HostArray, Scalar
+from tensorproof.kernels.convert import HostArray, Scalar, TensorLike
 from tensorproof.kernels.dtypes import DType, DTypeLike
 from tensorproof.kernels.hints import add_hints
 from tensorproof.kernels.spec import MAX_RANK, Shape, Spec
@@ -21,6 +21,7 @@ _LAST_TWO_SWAPPED = [(*range(rank - 2), -1, -2) for rank in range(MAX_RANK + 1)]
 
 
 _Axes: TypeAlias = int | Sequence[int] | None
+Index: TypeAlias = slice | EllipsisType | TensorLike | None
 # NumPy's other names for its functions that call a method.
 _METHODS = {"amax": "max", "amin": "min", "around": "round"}
 
@@ -215,7 +216,7 @@ class Operators:
         """The elements as nested Python lists."""
         return ops.to_numpy(self._read(), "tolist").tolist()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+    def __array__(self, dtype: np.dtype[Any] | None = None, copy: bool | None = None) -> HostArray:
         if copy is not False:
             return np.asarray(ops.to_numpy(self._read(), "np.asarray"), dtype)
         view = np.asarray(ops.host_view(self._read(), "np.asarray"), dtype, copy=False).view()
@@ -223,8 +224,12 @@ class Operators:
         return view
 
     def __array_function__(
-        self, function: Any, types: object, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
         """NumPy's functions work on a copy. Some would call our method, with keywords of theirs."""
         name = function.__name__
         if args and args[0] is self and callable(getattr(Operators, _METHODS.get(name, name), 0)):
@@ -234,7 +239,7 @@ class Operators:
     def __dlpack__(
         self,
         *,
-        stream: Any = None,
+        stream: object = None,
         max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
@@ -255,10 +260,10 @@ class Operators:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
 
-    def __getitem__(self, key: Any) -> Tensor:
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> Tensor:
         return ops.subscript(self._read(), key)
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+    def __setitem__(self, key: object, value: object) -> NoReturn:
         raise TypeError("tensors do not change; use tp.slice_update, or a tp.Variable")
 
     def __bool__(self) -> bool:
@@ -360,10 +365,10 @@ class Operators:
     def __rrshift__(self, other: Scalar) -> Tensor:
         return ops.bitwise_right_shift(other, self)
 
-    def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
         return ops.equal(self, other) if _is_array_like(other) else NotImplemented
 
-    def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
+    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
         return ops.not_equal(self, other) if _is_array_like(other) else NotImplemented
 
     def __lt__(self, other: Operand) -> Tensor:

@@ -1,7 +1,7 @@
 """A module's weight: a variable that costs no more than a tensor until it is trained."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 from tensorproof.kernels import dtypes, rules
 from tensorproof.kernels.devices import resolve_device
@@ -166,7 +166,7 @@ class Parameter(Variable, Stateful):
     def __deepcopy__(self, memo: object) -> "Parameter":
         return self.__copy__()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         weight = None if self._is_empty else self._stored()
         place = (self.shape, self.dtype, self.device)
         return _unpickled, (type(self), *place, weight, self._requires_grad)

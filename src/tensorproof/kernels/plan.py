@@ -4,13 +4,18 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from tensorproof.kernels.dispatch import Call, Kernel
 from tensorproof.kernels.errors import IndexUser, OutOfRangeError
 from tensorproof.kernels.scopes import Scope, run_with
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.tensor import Lease, Tensor
+
+T = TypeVar("T")
+
+Outputs: TypeAlias = Tensor | tuple[Tensor, ...]
+"""What an op returns."""
 
 _index_user: ContextVar[IndexUser | None] = ContextVar("index_user", default=None)
 
@@ -23,7 +28,7 @@ def index_user(call: Call) -> IndexUser:
     return _index_user.get() or (call.op, call.index_parameter or "index")
 
 
-def run_for(user: IndexUser, run: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+def run_for(user: IndexUser, run: Callable[..., T], arguments: Sequence[object]) -> T:
     """Run a body or a kernel, and blame `user` for any bad index in it."""
     try:
         return run_with(_index_user, user, run, *arguments)
@@ -45,11 +50,14 @@ class Plan:
     is_direct: bool
     """Whether `run` takes the arrays to the one output array, with nothing else to do."""
 
-    def execute(self, arguments: Sequence[Any], arrays: Sequence[Any], lease: Lease | None) -> Any:
+    def execute(
+        self, arguments: Sequence[object], arrays: Sequence[Any], lease: Lease | None
+    ) -> Outputs:
         if self.kernel is None:
+            body: Callable[..., Outputs] = self.run
             if self.call.index_parameter is None:
-                return self.run(*arguments)
-            return run_for(index_user(self.call), self.run, arguments)
+                return body(*arguments)
+            return run_for(index_user(self.call), body, arguments)
         try:
             result = self.run(*arrays)
         except OutOfRangeError as error:
@@ -60,7 +68,7 @@ class Plan:
         return Tensor(self.output, result, lease if self.is_view else None)
 
 
-Interceptor: TypeAlias = Callable[[Plan, Sequence[Any], Callable[[], Any]], Any]
+Interceptor: TypeAlias = Callable[[Plan, Sequence[object], Callable[[], Outputs]], Outputs]
 """Gets each op's plan, its arguments, and a function that runs it. Returns the op's result."""
 
 interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
@@ -80,9 +88,9 @@ def _nested(
     outer: Interceptor | None,
     handler: Interceptor,
     plan: Plan,
-    arguments: Sequence[Any],
-    proceed: Callable[[], Any],
-) -> Any:
+    arguments: Sequence[object],
+    proceed: Callable[[], Outputs],
+) -> Outputs:
     run = partial(run_with, interceptor, interceptor.get(), proceed)
     onward = partial(outer, plan, arguments, run) if outer else run
     return run_with(interceptor, outer, handler, plan, arguments, onward)

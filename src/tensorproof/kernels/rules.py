@@ -10,7 +10,7 @@ import numpy as np
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.constants import as_scalar
 from tensorproof.kernels.convert import Scalar
-from tensorproof.kernels.dtypes import DType
+from tensorproof.kernels.dtypes import DType, DTypeLike
 from tensorproof.kernels.errors import AxisError
 from tensorproof.kernels.operators import Operators
 from tensorproof.kernels.spec import Shape, Spec
@@ -75,7 +75,9 @@ def require_dtype(spec: Spec, allowed: tuple[DType, ...], name: str = "") -> Non
         raise TypeError(f"{subject}needs {_KINDS[allowed]}, got {spec}; {remedy}")
 
 
-def choose_dtype(dtype: Any, default: DType, allowed: tuple[DType, ...] = dtypes.ALL) -> DType:
+def choose_dtype(
+    dtype: DTypeLike | None, default: DType, allowed: tuple[DType, ...] = dtypes.ALL
+) -> DType:
     chosen = default if dtype is None else dtypes.as_dtype(dtype)
     if chosen not in allowed:
         raise TypeError(f"needs {_KINDS[allowed]}, got {chosen}")
@@ -94,7 +96,7 @@ def require_same_device(*specs: Spec) -> None:
         raise ValueError(f"devices differ, {' and '.join(devices)}; move one with .to()")
 
 
-def as_integer(value: Any, name: str) -> int:
+def as_integer(value: object, name: str) -> int:
     # In older versions of NumPy, its booleans have an index too.
     is_bool = isinstance(value, (bool, np.bool_))
     if is_bool or getattr(value, "ndim", 0) > 0 or not hasattr(value, "__index__"):
@@ -117,7 +119,7 @@ def as_number(value: object, name: str) -> Scalar:
     return number
 
 
-def as_finite(value: Any, name: str, minimum: float = -math.inf) -> float:
+def as_finite(value: object, name: str, minimum: float = -math.inf) -> float:
     number = as_scalar(value)
     if number is None:
         raise TypeError(f"`{name}` must be a number, got {type(value).__name__}")
@@ -127,21 +129,21 @@ def as_finite(value: Any, name: str, minimum: float = -math.inf) -> float:
     return float(number) + 0.0  # -0.0 becomes 0.0, with which it shares a plan
 
 
-def as_flag(value: Any, name: str) -> bool:
+def as_flag(value: object, name: str) -> bool:
     flag = as_scalar(value)
     if flag not in (False, True):
         raise TypeError(f"`{name}` must be True or False, got {value!r}")
     return bool(flag)
 
 
-def as_shape(shape: Any) -> Shape:
+def as_shape(shape: object) -> Shape:
     sizes = as_integers(shape, "shape")
     if any(n < 0 for n in sizes):
         raise ValueError(f"sizes cannot be negative, got {list(sizes)}")
     return sizes
 
 
-def as_axis(axis: Any, spec: Spec, rank: int | None = None) -> int:
+def as_axis(axis: object, spec: Spec, rank: int | None = None) -> int:
     rank = spec.ndim if rank is None else rank
     position = as_integer(axis, "axis")
     if not -rank <= position < rank:
@@ -150,7 +152,7 @@ def as_axis(axis: Any, spec: Spec, rank: int | None = None) -> int:
     return position % rank
 
 
-def as_axes(axes: Any, spec: Spec) -> tuple[int, ...]:
+def as_axes(axes: object, spec: Spec) -> tuple[int, ...]:
     """Distinct axes, not negative, in the order given. None means all."""
     if axes is None:
         return tuple(range(spec.ndim))

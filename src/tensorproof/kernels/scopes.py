@@ -8,13 +8,17 @@ import io
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, TypeVarTuple
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
+R = TypeVar("R")
+P = ParamSpec("P")
+Arguments = TypeVarTuple("Arguments")
 
 
-def run_with(variable: ContextVar[T], value: T, work: Callable[..., Any], *arguments: Any) -> Any:
+def run_with(
+    variable: ContextVar[T], value: T, work: Callable[[*Arguments], R], *arguments: *Arguments
+) -> R:
     previous = variable.get()
     try:
         variable.set(value)
@@ -45,10 +49,10 @@ class Scope(io.IOBase):
             variable.set(previous)
             raise
 
-    def __call__(self, function: F) -> F:
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         @wraps(function)
-        def inside(*args: Any, **kwargs: Any) -> Any:
+        def inside(*args: P.args, **kwargs: P.kwargs) -> R:
             with Scope(self._variable, self._change):
                 return function(*args, **kwargs)
 
-        return cast(F, inside)
+        return inside

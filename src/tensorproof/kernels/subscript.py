@@ -1,16 +1,17 @@
 """`x[...]`, in terms of ops."""
 
 from types import EllipsisType
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 
 from tensorproof.kernels import interchange, rules
+from tensorproof.kernels.convert import TensorLike
 from tensorproof.kernels.ops import indexing, layout
 from tensorproof.kernels.tensor import Tensor, as_tensor
 
 
-def subscript(x: Tensor, key: Any) -> Tensor:
+def subscript(x: Tensor, key: object) -> Tensor:
     """NumPy's basic indexing, as a view, or a selection by one array of indices."""
     key = tuple(map(as_tensor, key)) if isinstance(key, tuple) else (as_tensor(key),)
     _refuse_advanced_combinations(key)
@@ -38,7 +39,7 @@ def subscript(x: Tensor, key: Any) -> Tensor:
     return layout.reshape(view, tuple(shape))
 
 
-def _refuse_advanced_combinations(key: tuple[Any, ...]) -> None:
+def _refuse_advanced_combinations(key: tuple[object, ...]) -> None:
     """NumPy pairs several arrays up, and moves an array's axes if an integer stands apart."""
     arrays = sum(isinstance(entry, list) or getattr(entry, "ndim", 0) > 0 for entry in key)
     picks = [i for i, e in enumerate(key) if not isinstance(e, slice | EllipsisType | None)]
@@ -49,11 +50,11 @@ def _refuse_advanced_combinations(key: tuple[Any, ...]) -> None:
         )
 
 
-def _is_array(entry: object) -> bool:
+def _is_array(entry: object) -> TypeGuard[TensorLike]:
     return isinstance(entry, Tensor | list | np.ndarray)
 
 
-def _index_tensor(entry: Any, device: str) -> Tensor:
+def _index_tensor(entry: TensorLike, device: str) -> Tensor:
     if isinstance(entry, Tensor):
         return entry
     with rules.errors_of("indexing"):
@@ -61,7 +62,7 @@ def _index_tensor(entry: Any, device: str) -> Tensor:
     return interchange.asarray(entry, "int64" if is_empty else None, device)
 
 
-def _position(entry: Any, length: int) -> int:
+def _position(entry: object, length: int) -> int:
     with rules.errors_of("indexing"):
         position = rules.as_integer(entry, "index")
     if not -length <= position < length:
@@ -69,7 +70,7 @@ def _position(entry: Any, length: int) -> int:
     return position % length
 
 
-def _spelled_out(x: Tensor, key: tuple[Any, ...]) -> list[Any]:
+def _spelled_out(x: Tensor, key: tuple[object, ...]) -> list[object]:
     """The key with a full slice for each axis that it leaves to `...`, or leaves out."""
     gaps = [place for place, entry in enumerate(key) if entry is Ellipsis]
     named = sum(entry is not None and entry is not Ellipsis for entry in key)

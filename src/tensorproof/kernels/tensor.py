@@ -42,7 +42,7 @@ class Tensor(Operators):
     def _read(self) -> "Tensor":
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ops.asarray, (self.numpy(), None, self.device)
 
     def __repr__(self) -> str:

@@ -1,9 +1,14 @@
 """Trees: nested dicts, lists, tuples and named tuples, as parameters and gradients come."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar, overload
+
+from tensorproof.kernels.tensor import Tensor
 
 __all__ = ["flatten", "leaves", "map", "unflatten"]
+
+K = TypeVar("K")
+T = TypeVar("T")
 
 MAX_DEPTH = 64
 
@@ -13,7 +18,7 @@ def require_depth(depth: int) -> None:
         raise ValueError(f"containers nest more than {MAX_DEPTH} deep, or one holds itself")
 
 
-def _children(tree: object) -> dict[Any, Any] | None:
+def _children(tree: object) -> dict[object, object] | None:
     """By their keys, fields or places. None for a leaf."""
     if isinstance(tree, Mapping):
         return dict(tree)
@@ -27,7 +32,7 @@ def _step(tree: object, key: object) -> str:
 
 
 def map_leaves(
-    change: Callable[..., Any], tree: Any, *others: Any, path: str = "", depth: int = 0
+    change: Callable[..., object], tree: object, *others: object, path: str = "", depth: int = 0
 ) -> Any:
     """`tree` with `change(leaf, path, *the others' leaves)` for each leaf."""
     require_depth(depth)
@@ -49,7 +54,7 @@ def map_leaves(
     return list(made.values()) if isinstance(tree, list) else tuple(made.values())
 
 
-def _matching(children: dict[Any, Any], other: object, path: str) -> dict[Any, Any]:
+def _matching(children: dict[object, object], other: object, path: str) -> dict[object, object]:
     theirs = dict.fromkeys(children) if other is None else _children(other)
     if theirs is not None and theirs.keys() == children.keys():
         return theirs
@@ -60,7 +65,15 @@ def _matching(children: dict[Any, Any], other: object, path: str) -> dict[Any, A
     raise ValueError(f"the trees differ at {path or 'the top'}: {difference}")
 
 
-def map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
+@overload
+def map(fn: Callable[..., T], tree: Mapping[K, Tensor], *others: object) -> dict[K, T]: ...
+
+
+@overload
+def map(fn: Callable[..., object], tree: object, *others: object) -> Any: ...
+
+
+def map(fn: Callable[..., object], tree: object, *others: object) -> Any:
     """`tree` with `fn` of each leaf, and of the leaves at the same place in `others`.
 
     None is no leaf, and stays. Any mapping gives a dict.
@@ -68,16 +81,16 @@ def map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return map_leaves(lambda leaf, _, *rest: fn(leaf, *rest), tree, *others)
 
 
-def leaves(tree: Any) -> list[Any]:
+def leaves(tree: object) -> list[Any]:
     """All that is neither a container nor None, in order."""
-    found: list[Any] = []
+    found: list[object] = []
     map(found.append, tree)
     return found
 
 
-def flatten(tree: Any) -> dict[str, Any]:
+def flatten(tree: object) -> dict[str, Any]:
     """The leaves by their paths, such as "layers.0.weight"."""
-    flat: dict[str, Any] = {}
+    flat: dict[str, object] = {}
 
     def enter(part: object, path: tuple[str, ...]) -> None:
         require_depth(len(path))
@@ -93,14 +106,14 @@ def flatten(tree: Any) -> dict[str, Any]:
     return flat
 
 
-def unflatten(flat: Mapping[str, Any]) -> Any:
+def unflatten(flat: Mapping[str, object]) -> Any:
     """Nested dicts for such paths, with a list where the keys are 0, 1, 2 and so on."""
     return _nested([(name.split(".") if name else [], leaf) for name, leaf in flat.items()], ())
 
 
-def _nested(entries: list[tuple[list[str], Any]], path: tuple[str, ...]) -> Any:
+def _nested(entries: list[tuple[list[str], object]], path: tuple[str, ...]) -> object:
     require_depth(depth := len(path))
-    groups: dict[str, list[tuple[list[str], Any]]] = {}
+    groups: dict[str, list[tuple[list[str], object]]] = {}
     for keys, leaf in entries:
         if len(keys) == depth:
             if len(entries) > 1:

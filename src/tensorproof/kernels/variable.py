@@ -115,7 +115,7 @@ class Variable(_TensorLike):
         lease.expired = True
         self._value = value
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Variable, (self.value,)
 
     def __repr__(self) -> str:

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Sequence
 from contextvars import Context, ContextVar
 from threading import get_ident
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from tensorproof.kernels.plan import Plan, intercept
+from tensorproof.kernels.plan import Outputs, Plan, intercept
 from tensorproof.kernels.scopes import Scope
 from tensorproof.kernels.tensor import Tensor
 
@@ -24,7 +24,7 @@ class Watcher:
     thread: int | None = None
     """While it watches. A copy of the context can carry it to another thread, or outlive it."""
 
-    def watch(self, work: Callable[[], Any]) -> Any:
+    def watch(self, work: Callable[[], T]) -> T:
         try:
             self.thread = get_ident()
             watchers[self] = None
@@ -34,7 +34,9 @@ class Watcher:
             self.thread = None
             watchers.pop(self, None)
 
-    def __call__(self, plan: Plan, arguments: Sequence[Any], proceed: Callable[[], Any]) -> Any:
+    def __call__(
+        self, plan: Plan, arguments: Sequence[object], proceed: Callable[[], Outputs]
+    ) -> Outputs:
         return proceed()
 
     def on_read(self, tensor: Tensor, user: str) -> None:

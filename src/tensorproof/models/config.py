@@ -52,7 +52,7 @@ class Config:
         self._within = within
         self._heeded: set[str] = set()
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> Any:
         self._heeded.add(key)
         return self.values.get(key, default)
 
@@ -63,7 +63,7 @@ class Config:
             raise self.invalid(key, "an object")
         return Config(self.path, values, f"{self._within}{key}.")
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+    def with_defaults(self, defaults: Mapping[str, object]) -> "Config":
         filled = Config(self.path, {**defaults, **self.values}, self._within)
         filled._heeded = self._heeded
         return filled

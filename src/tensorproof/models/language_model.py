@@ -104,7 +104,7 @@ class Version:
             and all(map(is_, map(call, self._heavy), map(call, later._heavy)))
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Version, ((),)
 
 
@@ -114,7 +114,7 @@ class LanguageModel:
         self.spare: dict[str, Any] = {}
         """The last decoder's cache and recordings, so that the next text replays from its start."""
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"spare": {}}
 
     @property

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorproof import kernels as tp
 from tensorproof.files import require_vacant
-from tensorproof.kernels.dtypes import as_dtype
+from tensorproof.kernels.dtypes import DTypeLike, as_dtype
 from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.folder import FolderCheckpoint
 from tensorproof.models.formats.shards import INDEX_FILE, WEIGHTS_FILE
@@ -45,21 +45,23 @@ ADAPTER_FILE = "adapter_config.json"
 _WEIGHTS_FILES = (WEIGHTS_FILE, INDEX_FILE)
 
 
-def float_dtype(name: str, value: Any) -> tp.DType | None:
+def float_dtype(name: str, value: DTypeLike | None) -> tp.DType | None:
     dtype = None if value is None else as_dtype(value)
     if dtype is not None and not dtype.is_float:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {dtype.name}")
     return dtype
 
 
-def compute_dtype(value: Any) -> tp.DType | None:
+def compute_dtype(value: DTypeLike | None) -> tp.DType | None:
     dtype = None if value is None else as_dtype(value)
     if dtype is not None and not dtype.is_float and dtype is not tp.int8:
         raise TypeError(f"compute must be a float dtype, or int8, not {dtype.name}")
     return dtype
 
 
-def conversion_options(out: Name, bits: int | None, dtype: Any) -> tuple[Path, tp.DType | None]:
+def conversion_options(
+    out: Name, bits: int | None, dtype: DTypeLike | None
+) -> tuple[Path, tp.DType | None]:
     """Checked before a download, which can take minutes."""
     if bits is not None and (type(bits) is not int or bits not in BITS):
         raise ValueError(f"bits is 4 or 8, not {bits!r}; for 16 bits give a dtype")

@@ -2,13 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, cast, overload
 
 from tensorproof import kernels as tp
 from tensorproof import nn
+from tensorproof.kernels.convert import TensorLike
 from tensorproof.kernels.devices import resolve_device, why_unusable
 from tensorproof.kernels.dtypes import DTypeLike, as_dtype
 from tensorproof.kernels.interchange import nested_array
@@ -80,7 +81,7 @@ class Model:
         bos_token_id: int | None = None,
         eos_token_id: int | Sequence[int] | None = None,
         context: int | None = None,
-        config: Mapping[str, Any] | None = None,
+        config: Mapping[str, object] | None = None,
     ) -> None:
         if not isinstance(module, nn.Module):
             kind = type(module).__name__
@@ -188,7 +189,7 @@ class Model:
         text: str = self._generator.required_tokenizer().decode([int(token) for token in tokens])
         return text
 
-    def __call__(self, ids: Any) -> tp.Tensor:
+    def __call__(self, ids: TensorLike) -> tp.Tensor:
         """Logits [batch, time, vocabulary] for ids [batch, time]: a tensor, array or list."""
         if isinstance(ids, list | tuple):
             try:
@@ -275,7 +276,7 @@ class Model:
         self,
         system: str | None = None,
         *,
-        messages: Sequence[Mapping[str, Any]] = (),
+        messages: Sequence[Mapping[str, object]] = (),
         **options: Unpack[Options],
     ) -> Chat:
         """A conversation that goes on from `messages`. The options are those of `generate`."""
@@ -300,7 +301,12 @@ class Model:
         return self._score(text, window, stride, lines).perplexity
 
     def _score(
-        self, text: str, window: int | None, stride: int | None, lines: bool, **watch: Any
+        self,
+        text: str,
+        window: int | None,
+        stride: int | None,
+        lines: bool,
+        **watch: Callable[[int, int], None],
     ) -> Score:
         generator = self._generator
         tokenizer = generator.required_tokenizer()
@@ -363,8 +369,8 @@ def as_checkpoint(model: Name | Model, adapter: Name | None = None) -> Checkpoin
 def load(
     name_or_folder: Name,
     device: str | None = None,
-    dtype: Any = None,
-    compute: Any = None,
+    dtype: DTypeLike | None = None,
+    compute: DTypeLike | None = None,
     adapter: Name | None = None,
     revision: str | None = None,
 ) -> Model:

@@ -48,7 +48,7 @@ class LayerCache(Stateful):
         vars(self).update({name: tp.Variable(x) for name, x in initial.items()})
         vars(self)["_initial"] = initial if self.can_rewind else self._copies(initial)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in self._initial:
             if value is not vars(self)[name]:  # as it is after `+=`
                 vars(self)[name].assign(value)

@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 from tensorproof import kernels as tp
 from tensorproof.kernels.dtypes import accumulator
@@ -23,7 +23,7 @@ class Dropout(Module):
         self._seed = init.next_seed()
         self._key = tp.Variable(tp.random.key(self._seed, device)) if self.p else None
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """With a key of its own, or layers that are copies of one would all draw the same mask."""
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(deepcopy(vars(self), memo))

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 from tensorproof import kernels as tp
 from tensorproof.kernels.autograd.transforms import require_function
 from tensorproof.nn.module import Module
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 
 def value_and_grad(
-    model: Module, fn: Callable[..., Any], has_aux: bool = False
-) -> Callable[..., tuple[Any, dict[str, tp.Tensor]]]:
+    model: Module, fn: Callable[P, R], has_aux: bool = False
+) -> Callable[P, tuple[R, dict[str, tp.Tensor]]]:
     """A function that gives `fn`'s value, and the gradient of each parameter that is not frozen.
 
     The gradients are a dict by the names of `named_parameters`. With `has_aux`, `fn` returns the
@@ -23,10 +26,9 @@ def value_and_grad(
     of_parameters = tp.value_and_grad(lambda _, /, *args, **kwargs: fn(*args, **kwargs), has_aux)
 
     @wraps(fn, updated=())
-    def with_gradients(*args: Any, **kwargs: Any) -> tuple[Any, dict[str, tp.Tensor]]:
+    def with_gradients(*args: P.args, **kwargs: P.kwargs) -> tuple[R, dict[str, tp.Tensor]]:
         if not (parameters := model.trainable_parameters()):
             raise ValueError("value_and_grad: the model has no parameter that is not frozen")
-        result: tuple[Any, dict[str, tp.Tensor]] = of_parameters(parameters, *args, **kwargs)
-        return result
+        return of_parameters(parameters, *args, **kwargs)
 
     return with_gradients

@@ -83,7 +83,7 @@ def first_of(kind: type[N], node: Node, seen: set[int]) -> N | None:
     return None
 
 
-def with_members(change: Callable[[str, Any], object], name: str, value: Any) -> object:
+def with_members(change: Callable[[str, Any], object], name: str, value: object) -> object:
     """Lists and dicts change in place."""
     if (member := _member(value)) is not None:
         return value if (new := change(name, member)) is member else new

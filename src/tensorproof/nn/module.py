@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from tensorproof import kernels as tp
+from tensorproof.kernels.convert import TensorLike
 from tensorproof.kernels.dtypes import DTypeLike
 from tensorproof.kernels.hints import add_hints
 from tensorproof.kernels.layers import has_named_layer, running_module
@@ -220,7 +221,7 @@ class Module(Node):
         return state_of(self._slots())
 
     def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True
+        self, state_dict: Mapping[str, TensorLike], strict: bool = True
     ) -> IncompatibleKeys:
         """Take our tensors, NumPy's or PyTorch's, each into its parameter's dtype and device.
 

@@ -1,17 +1,18 @@
 """What `Module.to` does to each tensor."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from tensorproof import kernels as tp
 from tensorproof.kernels.devices import resolve_device
-from tensorproof.kernels.dtypes import as_dtype
+from tensorproof.kernels.dtypes import DTypeLike, as_dtype
 from tensorproof.kernels.parameter import Parameter
 from tensorproof.kernels.quantized_matrix import Quantized
 from tensorproof.nn.state import converted
 
 
-def destination(device: Any, dtype: Any) -> tuple[str | None, tp.DType | None]:
+def destination(
+    device: DTypeLike | None, dtype: DTypeLike | None
+) -> tuple[str | None, tp.DType | None]:
     """The arguments of `to`, of which a lone one may be either."""
     if dtype is None and _is_dtype(device):
         device, dtype = None, device
@@ -26,7 +27,7 @@ def destination(device: Any, dtype: Any) -> tuple[str | None, tp.DType | None]:
     return None if device is None else resolve_device(device), floats
 
 
-def _is_dtype(value: Any) -> bool:
+def _is_dtype(value: object) -> bool:
     try:
         return bool(as_dtype(value))
     except TypeError:

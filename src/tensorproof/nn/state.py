@@ -1,9 +1,10 @@
 """State dicts: a module's tensors by name, in the layout that its checkpoints have."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorproof import kernels as tp
+from tensorproof.kernels.convert import TensorLike
 from tensorproof.kernels.ops.quantized import GROUPS
 from tensorproof.kernels.parameter import Parameter, owned
 from tensorproof.kernels.quantized_matrix import Quantized, Weight, tensors_of
@@ -79,7 +80,7 @@ def fill(parameter: Parameter, weight: Weight) -> None:
 
 
 def load_slots(
-    owner: str, slots: Mapping[str, Slot], state: Mapping[str, Any], strict: bool
+    owner: str, slots: Mapping[str, Slot], state: Mapping[str, TensorLike], strict: bool
 ) -> IncompatibleKeys:
     if not isinstance(state, Mapping):
         raise TypeError(f"load_state_dict: needs a dict of tensors, got {type(state).__name__}")
@@ -115,7 +116,7 @@ def load_slots(
     return IncompatibleKeys(missing, list(unused))
 
 
-def _as_tensor(name: str, value: Any, device: str) -> tp.Tensor:
+def _as_tensor(name: str, value: TensorLike, device: str) -> tp.Tensor:
     if isinstance(value, tp.Tensor | tp.Variable):
         return value.to(device)
     try:
@@ -130,7 +131,7 @@ def _in_dtype(name: str, tensor: tp.Tensor, parameter: Parameter) -> tp.Tensor:
     return converted(tensor, parameter.dtype, name)
 
 
-def _packed(name: str, unused: dict[str, Any], parameter: Parameter) -> Quantized | None:
+def _packed(name: str, unused: dict[str, TensorLike], parameter: Parameter) -> Quantized | None:
     """None if the tensors are not those of a matrix of the parameter's shape."""
     codes, scales, biases = (
         _as_tensor(key, unused.pop(key), parameter.device) if key in unused else None

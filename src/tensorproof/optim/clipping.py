@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import reduce
-from typing import Any
+from typing import TypeVar
 
 from tensorproof import kernels as tp
 from tensorproof.kernels import rules
@@ -11,8 +11,11 @@ from tensorproof.kernels.ops.scaling import smallest_normal
 from tensorproof.nn import Module, Parameter, arguments
 from tensorproof.nn.linear import as_dtype_of
 
+Grads = TypeVar("Grads")
+"""A tree of tensors."""
 
-def float_leaves(user: str, grads: Any) -> list[tp.Tensor]:
+
+def float_leaves(user: str, grads: object) -> list[tp.Tensor]:
     with rules.errors_of(user):
         for leaf in (leaves := tp.tree.leaves(grads)):
             rules.require_dtype(rules.spec_of(leaf, "grads"), FLOATS, "grads")
@@ -21,7 +24,7 @@ def float_leaves(user: str, grads: Any) -> list[tp.Tensor]:
     return leaves
 
 
-def _refuse_parameters(user: str, grads: Any) -> None:
+def _refuse_parameters(user: str, grads: object) -> None:
     if any(isinstance(leaf, Parameter | Module | Iterator) for leaf in tp.tree.leaves(grads)):
         raise TypeError(
             f"{user}: takes the gradients that nn.value_and_grad gave, not the parameters, and "
@@ -29,7 +32,7 @@ def _refuse_parameters(user: str, grads: Any) -> None:
         )
 
 
-def _norm_in_parts(user: str, grads: Any) -> tuple[tp.Tensor, tp.Tensor]:
+def _norm_in_parts(user: str, grads: object) -> tuple[tp.Tensor, tp.Tensor]:
     """The largest magnitude, and the norm in units of it. No square can then overflow or vanish."""
     leaves = float_leaves(user, grads)
     wide = tp.float64 if any(x.dtype is tp.float64 for x in leaves) else tp.float32
@@ -40,13 +43,13 @@ def _norm_in_parts(user: str, grads: Any) -> tuple[tp.Tensor, tp.Tensor]:
     return unit, tp.sqrt(reduce(tp.add, (y @ y for y in (x / unit for x in flat)), least * 0))
 
 
-def global_norm(grads: Any) -> tp.Tensor:
+def global_norm(grads: object) -> tp.Tensor:
     """The 2-norm of all the tensors in a tree together, as a 0-d tensor of float32 or wider."""
     unit, norm = _norm_in_parts("global_norm", grads)
     return unit * norm
 
 
-def clip_grad_norm(grads: Any, max_norm: float) -> tuple[Any, tp.Tensor]:
+def clip_grad_norm(grads: Grads, max_norm: float) -> tuple[Grads, tp.Tensor]:
     """The gradients, scaled together to a norm of at most `max_norm`, and their norm before."""
     max_norm = arguments.number("clip_grad_norm", "max_norm", max_norm)
     _refuse_parameters("clip_grad_norm", grads)
@@ -62,9 +65,10 @@ def clip_grad_norm(grads: Any, max_norm: float) -> tuple[Any, tp.Tensor]:
     return tp.tree.map(clipped, grads), unit * norm
 
 
-def clip_grad_value(grads: Any, clip_value: float) -> Any:
+def clip_grad_value(grads: Grads, clip_value: float) -> Grads:
     """The gradients, with each element held between `-clip_value` and `clip_value`."""
     limit = arguments.number("clip_grad_value", "clip_value", clip_value)
     _refuse_parameters("clip_grad_value", grads)
     float_leaves("clip_grad_value", grads)
-    return tp.tree.map(lambda x: tp.clip(x, -limit, limit), grads)
+    clipped: Grads = tp.tree.map(lambda x: tp.clip(x, -limit, limit), grads)
+    return clipped

@@ -12,9 +12,9 @@ from tensorproof.kernels.tensor import Operand
 from tensorproof.nn import arguments
 from tensorproof.nn.linear import as_dtype_of
 
-Schedule: TypeAlias = Callable[[Any], Any]
+Schedule: TypeAlias = Callable[[tp.Tensor], Operand]
 """From the number of updates so far, as a 0-d float tensor, to the learning rate."""
-Params: TypeAlias = Iterable[tp.Variable] | Iterable[Mapping[str, Any]] | None
+Params: TypeAlias = Iterable[tp.Variable] | Iterable[Mapping[str, object]] | None
 
 
 def _present(rate: tp.Variable, updates: tp.Tensor) -> tp.Tensor:
@@ -29,7 +29,7 @@ class ParamGroup(Attributes):
         params: Sequence[tp.Variable] | None,
         updates: tp.Variable,
         dtype: tp.DType,
-        **options: Any,
+        **options: object,
     ) -> None:
         self.params = params
         """None for all the model's."""
@@ -74,7 +74,7 @@ class ParamGroup(Attributes):
     def __getitem__(self, name: str) -> Any:
         return getattr(self, self._known(name))
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         setattr(self, self._known(name), value)
 
     @property
@@ -97,14 +97,14 @@ def _listed(params: Any) -> list[Any]:
 
 
 def split_into_groups(
-    user: str, params: Params, known: set[tp.Variable], defaults: Mapping[str, Any]
-) -> list[tuple[tuple[tp.Variable, ...] | None, dict[str, Any]]]:
+    user: str, params: Params, known: set[tp.Variable], defaults: Mapping[str, object]
+) -> list[tuple[tuple[tp.Variable, ...] | None, dict[str, object]]]:
     if params is None:
         return [(None, {})]
     listed = _listed(params)
     if not (listed and all(isinstance(entry, Mapping) for entry in listed)):
         listed = [{"params": listed}]
-    groups: list[tuple[tuple[tp.Variable, ...] | None, dict[str, Any]]] = []
+    groups: list[tuple[tuple[tp.Variable, ...] | None, dict[str, object]]] = []
     taken: set[tp.Variable] = set()
     for entry in listed:
         options = dict(entry)

@@ -51,7 +51,7 @@ class Optimizer(Attributes):
     _entry_points: ClassVar[tuple[str, ...]] = ("check", "slots", "rule")
     param_groups: tuple[ParamGroup, ...] = ()
 
-    def __init__(self, model: Trained, params: Params, **defaults: Any) -> None:
+    def __init__(self, model: Trained, params: Params, **defaults: object) -> None:
         self._model, user = model, type(self).__name__
         if not isinstance(model, Module) and not (
             isinstance(model, Mapping) and all(isinstance(v, tp.Variable) for v in model.values())
@@ -64,9 +64,8 @@ class Optimizer(Attributes):
         if (first := next((p for p in known.values() if p.dtype.is_float), None)) is None:
             raise ValueError(f"{user}: the model has no parameters")
         self._updates = tp.Variable(tp.zeros((), tp.int64, first.device))
-        place = self._updates, accumulator(first.dtype)
         self.param_groups = tuple(
-            ParamGroup(members, *place, **defaults | own)
+            ParamGroup(members, self._updates, accumulator(first.dtype), **defaults | own)
             for members, own in split_into_groups(user, params, set(known.values()), defaults)
         )
         self.state: dict[tp.Variable, State] = {}
@@ -103,7 +102,7 @@ class Optimizer(Attributes):
         self._announce_use()
         return self.param_groups[0][name]
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if self._is_option(name):
             self._announce_use()
             for group in self.param_groups:

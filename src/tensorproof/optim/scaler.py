@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce, wraps
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from tensorproof import kernels as tp
 from tensorproof import nn
@@ -16,6 +16,9 @@ from tensorproof.nn.state import refuse_faults
 from tensorproof.optim.clipping import float_leaves
 from tensorproof.optim.optimizer import Optimizer
 from tensorproof.optim.slots import moved
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class GradScaler(Attributes):
@@ -52,13 +55,13 @@ class GradScaler(Attributes):
         self._sound_steps = moved(self._sound_steps, device, tp.int64)
 
     def value_and_grad(
-        self, model: nn.Module, fn: Callable[..., Any], has_aux: bool = False
-    ) -> Callable[..., tuple[Any, dict[str, tp.Tensor]]]:
+        self, model: nn.Module, fn: Callable[P, R], has_aux: bool = False
+    ) -> Callable[P, tuple[R, dict[str, tp.Tensor]]]:
         """As `nn.value_and_grad`. The loss and the gradients that it gives are unscaled again."""
 
         @wraps(fn, updated=())
-        def scaled(*args: Any, **kwargs: Any) -> tuple[tp.Tensor, Any]:
-            returned = fn(*args, **kwargs)
+        def scaled(*args: P.args, **kwargs: P.kwargs) -> tuple[tp.Tensor, R]:
+            returned: Any = fn(*args, **kwargs)
             loss = returned[0] if has_aux else returned
             if not isinstance(loss, tp.Tensor):
                 raise TypeError(
@@ -71,7 +74,7 @@ class GradScaler(Attributes):
         of_scaled = nn.value_and_grad(model, scaled, has_aux=True)
 
         @wraps(fn, updated=())
-        def with_gradients(*args: Any, **kwargs: Any) -> tuple[Any, dict[str, tp.Tensor]]:
+        def with_gradients(*args: P.args, **kwargs: P.kwargs) -> tuple[R, dict[str, tp.Tensor]]:
             (_, returned), grads = of_scaled(*args, **kwargs)
             return returned, {name: self._unscaled(g) for name, g in grads.items()}
 

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensorproof import kernels as tp
 from tensorproof.kernels import dtypes
+from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.spec import Shape
 from tensorproof.kernels.variable import final_value
 from tensorproof.serialization.pinned import PinnedFile
@@ -43,13 +43,13 @@ class StoredTensor:
     dtype_code: str
     offset: int
 
-    def rows(self, start: int, stop: int) -> NDArray[Any]:
+    def rows(self, start: int, stop: int) -> HostArray:
         rows = np.empty((stop - start, *self.shape[1:]), DTYPES[self.dtype_code].numpy)
         offset = self.offset + start * math.prod(self.shape[1:]) * rows.itemsize
         self.file.read_into(rows.reshape(-1).view(np.uint8).data, offset)
         return rows
 
-    def chunks(self) -> Iterator[tuple[int, NDArray[Any]]]:
+    def chunks(self) -> Iterator[tuple[int, HostArray]]:
         """Runs of rows, each with the index of its first."""
         rows = self.shape[0]
         step = max(1, CHUNK_ELEMENTS // max(1, math.prod(self.shape[1:])))
@@ -86,7 +86,7 @@ class TensorFile:
             ) from error
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(values := dict(pairs)) != len(pairs):
         raise ValueError("its header has a name twice")
     return values

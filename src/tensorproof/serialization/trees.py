@@ -23,7 +23,7 @@ _KEY = "tensorproof.tree"
 _PLAIN = (bool, int, float, str)
 
 
-def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) -> None:
+def save(path: str | os.PathLike[str], tree: object, *, overwrite: bool = False) -> None:
     """Write tensors, in any nesting of dicts, lists and tuples, to a safetensors file.
 
     Numbers, strings and None may stand among them. Each tensor is named by its path, such as
@@ -35,8 +35,11 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
     path, tensors = Path(path).expanduser(), {}  # type: ignore[var-annotated]
     layout = _layout(tree, (), tensors)
     # Other programs keep the metadata when they change a state dict, so it must not list the names.
-    is_flat = isinstance(tree, Mapping) and list(tree) == list(tensors)
-    is_flat = is_flat and all(isinstance(part, Operators) for part in tree.values())
+    is_flat = (
+        isinstance(tree, Mapping)
+        and list(tree) == list(tensors)
+        and all(isinstance(part, Operators) for part in tree.values())
+    )
     record = {"format": FORMAT} if is_flat else {"format": FORMAT, "layout": layout}
     if not path.parent.is_dir():
         raise FileNotFoundError(f"save: the folder {path.parent} does not exist")
@@ -62,7 +65,7 @@ def _runs(x: tp.Tensor) -> Iterator[tp.Tensor]:
     yield from (x[start : start + step] for start in range(0, len(x), step))
 
 
-def _layout(part: Any, path: tuple[str, ...], tensors: dict[str, tp.Tensor]) -> Any:
+def _layout(part: object, path: tuple[str, ...], tensors: dict[str, tp.Tensor]) -> object:
     """`part` as JSON, in which each tensor is a name in `tensors`."""
     require_depth(len(path))
     name = ".".join(path)
@@ -127,7 +130,7 @@ def _record(file: TensorFile, path: object) -> dict[str, Any]:
     return record
 
 
-def _filled(layout: Any, tensors: dict[str, tp.Tensor], depth: int) -> Any:
+def _filled(layout: Any, tensors: dict[str, tp.Tensor], depth: int) -> object:
     require_depth(depth)
     if layout is None or type(layout) in _PLAIN:
         return layout

@@ -1,7 +1,7 @@
 """Assembling one call's native program: its buffers, its steps, and the copies between layouts."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tensorproof.backends.cpu import _native
 from tensorproof.backends.planning import (
@@ -30,7 +30,7 @@ def instruction_set_of(device: str) -> str:
     return device.partition(":")[2] or _native.instruction_sets()[0]
 
 
-def rows_of(view: View) -> dict[str, Any]:
+def rows_of(view: View) -> dict[str, object]:
     """The parameters of a kernel that works along the last axis."""
     spec = view.spec
     return {
@@ -72,7 +72,7 @@ class Program(Planning):
         """Count memory that a kernel takes for itself."""
         self._bytes += nbytes
 
-    def step(self, kernel: str, operands: Sequence[View | None], **parameters: Any) -> None:
+    def step(self, kernel: str, operands: Sequence[View | None], **parameters: object) -> None:
         """Run a kernel. Its source says what its operands are; one that is None is never read."""
         places = [(v.slot, v.offset * v.spec.dtype.itemsize) if v else (0, 0) for v in operands]
         encoded = {name: _encoded(value) for name, value in parameters.items()}
@@ -150,7 +150,7 @@ class Program(Planning):
         )
 
 
-def _encoded(value: Any) -> Any:
+def _encoded(value: object) -> object:
     if isinstance(value, DType):
         return dtypes.ALL.index(value)
     return int(value) if isinstance(value, bool) else value

@@ -75,9 +75,13 @@ def native_replay(recording: Recording, device: str) -> Replay | None:
 
     outside = [*recording.inputs, *recording.constants]
     joined = _native.Program(instruction_set_of(device), len(outside), True)
-    places: dict[Any, tuple[int, int]] = {value: (slot, 0) for slot, value in enumerate(outside)}
+    places: dict[int | tuple[int, int], tuple[int, int]] = {
+        value: (slot, 0) for slot, value in enumerate(outside)
+    }
 
-    inside: dict[Any, placement.LiveRange] = dict(placement.live_ranges(recording))
+    inside: dict[int | tuple[int, int], placement.LiveRange] = dict(
+        placement.live_ranges(recording).items()
+    )
     for i, step, program in working:
         for slot, spec in program.buffers.items():
             if slot not in program.results:

@@ -4,7 +4,6 @@ import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from tensorproof.backends.cuda.runtime import Runtime
 from tensorproof.kernels import dlpack, dtypes
 from tensorproof.kernels.backend import Backend
 from tensorproof.kernels.capturing.recording import Recording, Replay
-from tensorproof.kernels.convert import HostArray
+from tensorproof.kernels.convert import HostArray, SupportsDLPack
 from tensorproof.kernels.dispatch import Call, Kernel
 from tensorproof.kernels.op import LARGE_BYTES, PLANS_PER_OP
 from tensorproof.kernels.spec import Spec, dense, strided
@@ -66,7 +65,7 @@ class CudaBackend(Backend):
         program = Program(call, self._gpu)
         return program.finish(program.copied())
 
-    def to_producer(self, array: DeviceArray) -> Any:
+    def to_producer(self, array: DeviceArray) -> SupportsDLPack:
         # Or the consumer would get the zeros that stand in for a bad index, and no error.
         self._gpu.bad_index.check()
         spec = array.spec
@@ -75,7 +74,7 @@ class CudaBackend(Backend):
             array.memory, array.address, spec.shape, steps, spec.dtype.numpy
         )
 
-    def from_producer(self, producer: Any) -> tuple[Spec, DeviceArray]:
+    def from_producer(self, producer: SupportsDLPack) -> tuple[Spec, DeviceArray]:
         owner, address, shape, steps, stored = self._runtime.borrow(producer)
         dtype = dtypes.as_dtype(stored)
         if address % dtype.itemsize:

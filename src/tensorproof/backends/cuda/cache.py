@@ -10,7 +10,7 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from tensorproof.files import replacing
 from tensorproof.kernels.errors import DeviceError
@@ -18,7 +18,13 @@ from tensorproof.kernels.errors import DeviceError
 FOLDER_VARIABLE = "TENSORPROOF_CACHE_DIR"
 _FORMAT = 1
 
-Notes = dict[str, Any]
+
+class Notes(TypedDict):
+    """What is kept beside a cubin."""
+
+    symbols: dict[str, str]
+    usage: dict[str, dict[str, int]]
+    warnings: str
 
 
 def cache_folder() -> Path:

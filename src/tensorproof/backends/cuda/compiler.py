@@ -151,7 +151,7 @@ def _build(job: nvrtc.Job, title: str) -> tuple[bytes, Notes]:
     if "error" in reply:
         raise CompileError(f"{title} does not compile:\n{_diagnostics(reply['error'])}")
     usage = _usage_by_symbol(reply["log"])
-    notes = {
+    notes: Notes = {
         "symbols": reply["symbols"],
         "usage": {instance: asdict(usage[name]) for instance, name in reply["symbols"].items()},
         "warnings": _diagnostics(reply["log"]),

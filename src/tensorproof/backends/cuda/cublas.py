@@ -6,7 +6,6 @@ CuPy's handle is shared with its other users, who may allow TF32 or move it to a
 import threading
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_double, c_float, c_int, c_longlong, c_size_t, c_void_p
-from typing import Any
 
 from tensorproof.backends.cuda.runtime import Runtime
 
@@ -67,7 +66,7 @@ class Blas:
         is_batched = batches != 1
         name = "cublasGemmStridedBatchedEx" if is_batched else "cublasGemmEx"
 
-        def layout(element: str, pitch: int, stride: int) -> tuple[Any, ...]:
+        def layout(element: str, pitch: int, stride: int) -> tuple[object, ...]:
             matrix = c_int(_DATA_TYPES[element]), c_int(pitch)
             return (*matrix, c_longlong(stride)) if is_batched else matrix
 
@@ -97,7 +96,7 @@ class Blas:
             self._call("cublasSetWorkspace_v2", self._handle, *workspace)
             self._stream = stream
 
-    def _call(self, name: str, *args: Any) -> None:
+    def _call(self, name: str, *args: object) -> None:
         status = self._runtime.call(getattr(self._library, name), *args)
         if status == _ALLOC_FAILED:
             raise MemoryError(f"cuda:{self._runtime.ordinal} has no memory left for cuBLAS")

@@ -10,7 +10,7 @@ import json
 import sys
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
 
 class Job(TypedDict):
@@ -96,11 +96,11 @@ class Nvrtc:
         return str(self._library.nvrtcGetErrorString(status).decode())
 
 
-def _strings(texts: list[str]) -> Any:
+def _strings(texts: list[str]) -> "ctypes.Array[c_char_p]":
     return (c_char_p * len(texts))(*(text.encode(errors="surrogateescape") for text in texts))
 
 
-def _serve(job: Job) -> dict[str, Any]:
+def _serve(job: Job) -> dict[str, object]:
     try:
         cubin, symbols, log = Nvrtc(job["library"]).compile(job)
     except NvrtcError as error:

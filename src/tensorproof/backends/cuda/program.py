@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tensorproof.backends.cuda.arguments import (
     Value,
@@ -171,7 +171,7 @@ class Program(Planning):
         launches = Launches(self._steps, buffer_bytes, [view.slot for view in results])
         outputs = [(v.slot, spec) for v, spec in zip(results, self.call.outputs, strict=True)]
 
-        def run(*arrays: DeviceArray) -> Any:
+        def run(*arrays: DeviceArray) -> DeviceArray | tuple[DeviceArray, ...]:
             slots = [(array.memory, array.address) for array in arrays]
             slots += map(allocate, buffer_bytes)
             launches.issue([address for _, address in slots])

@@ -22,7 +22,7 @@ from tensorproof.kernels import dlpack
 from tensorproof.kernels.convert import HostArray
 
 Dim3: TypeAlias = tuple[int, int, int]
-Launch: TypeAlias = Callable[[Dim3, Dim3, tuple[Any, ...], int], None]
+Launch: TypeAlias = Callable[[Dim3, Dim3, tuple[object, ...], int], None]
 """Takes the grid, the block, the arguments and the bytes of dynamic shared memory.
 
 Among the arguments an int is an address, and a number is a NumPy scalar of the exact C type. A
@@ -182,7 +182,7 @@ class Runtime:
         kernel = self.call(self._load, cubin, symbol)
         current_device, ordinal, target = self._api.getDevice, self.ordinal, self._target
 
-        def launch(grid: Dim3, block: Dim3, args: tuple[Any, ...], shared_bytes: int) -> None:
+        def launch(grid: Dim3, block: Dim3, args: tuple[object, ...], shared_bytes: int) -> None:
             if current_device() == ordinal:
                 kernel(grid, block, args, shared_bytes, target.stream)
             else:
@@ -251,7 +251,7 @@ class Exported:
         self._runtime = runtime
         self._array = array
 
-    def __dlpack__(self, **request: Any) -> object:
+    def __dlpack__(self, **request: object) -> object:
         return self._runtime.call_on_stream(lambda: self._array.__dlpack__(**request))
 
     def __dlpack_device__(self) -> tuple[int, int]:

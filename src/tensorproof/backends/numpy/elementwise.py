@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ _AS_IN_NUMPY = """
 """
 
 
-def _pow(base: HostArray, exponent: HostArray) -> Any:
+def _pow(base: HostArray, exponent: HostArray) -> HostArray:
     if base.dtype.kind == "f":
         # NumPy turns a lone exponent of 0.5 into sqrt, which differs at -0 and -inf.
         base, exponent = (x.flatten() for x in np.broadcast_arrays(base, exponent))
@@ -36,7 +35,7 @@ def _erf(x: HostArray) -> HostArray:
     return np.fromiter(map(math.erf, x.flat), np.float64, x.size)
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., HostArray]] = {
     **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
     "pow": _pow,
     "erf": _erf,

@@ -1,7 +1,7 @@
 """Reductions, scans, sorting and the matrix product."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -12,12 +12,12 @@ from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.dispatch import Call, Kernel
 
 
-def _total_dtype(call: Call) -> Any:
+def _total_dtype(call: Call) -> np.dtype[np.generic]:
     """NumPy adds one term at a time along most axes, where a float32 total stalls at 2^24."""
-    return np.float64 if call.dtype.is_float else call.output.dtype.numpy
+    return (dtypes.float64 if call.dtype.is_float else call.output.dtype).numpy
 
 
-def _product(x: HostArray, axes: tuple[int, ...], dtype: Any) -> Any:
+def _product(x: HostArray, axes: tuple[int, ...], dtype: np.dtype[np.generic]) -> object:
     try:
         with np.errstate(over="raise", under="raise"):
             return np.prod(x, axes, dtype)
@@ -36,7 +36,7 @@ def _product(x: HostArray, axes: tuple[int, ...], dtype: Any) -> Any:
 
 @TABLE.register(["sum", "prod"], dtypes.ALL)
 def total(call: Call) -> Kernel:
-    reduce: Any = np.sum if call.op == "sum" else _product
+    reduce: Callable[..., object] = np.sum if call.op == "sum" else _product
     axes = call.attributes["axes"]
     return kernel(call, lambda x: reduce(x, axes, _total_dtype(call)), computed_in(call.dtype))
 
@@ -58,7 +58,7 @@ def extreme_position(call: Call) -> Kernel:
     locate, axes = getattr(np, call.op), call.attributes["axes"]
     length = math.prod(call.operands[0].shape[axis] for axis in axes)
 
-    def compute(x: HostArray) -> Any:
+    def compute(x: HostArray) -> object:
         rows = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(call.output.size, length)
         return locate(rows, axis=1)
 
@@ -69,7 +69,7 @@ def extreme_position(call: Call) -> Kernel:
 def argsort(call: Call) -> Kernel:
     axis = call.attributes["axis"]
 
-    def compute(x: HostArray) -> Any:
+    def compute(x: HostArray) -> object:
         if not call.attributes["descending"]:
             return np.argsort(x, axis, stable=True)
         # Reversed before as well as after, so that ties keep their order.

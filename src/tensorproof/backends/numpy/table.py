@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ TABLE = KernelTable()
 active_fences: ContextVar[Fences | None] = ContextVar("active_fences", default=None)
 
 
-def kernel(call: Call, compute: Callable[..., Any], *widen_to: DType) -> Kernel:
+def kernel(call: Call, compute: Callable[..., object], *widen_to: DType) -> Kernel:
     """A kernel that widens its leading operands, computes, and rounds once to a dense output."""
     widened = [(s, d) for s, d in zip(call.operands, widen_to, strict=False) if s.dtype is not d]
 

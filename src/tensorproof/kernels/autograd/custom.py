@@ -17,18 +17,18 @@ from tensorproof.kernels.ops.layout import zeros_view
 from tensorproof.kernels.tensor import Tensor, as_tensor
 from tensorproof.kernels.watching import announce_use
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 
 def _is_float(leaf: object) -> bool:
     return type(leaf) is Tensor and leaf.dtype.is_float
 
 
-def _follows(tapes: Sequence[Tape], tensors: Any) -> bool:
+def _follows(tapes: Sequence[Tape], tensors: object) -> bool:
     return any(tape.cotangent_of(leaf) for leaf in tree.leaves(tensors) for tape in tapes)
 
 
-def custom_gradient(backward: Callable[..., Any]) -> Callable[[F], F]:
+def custom_gradient(backward: Callable[..., object]) -> Callable[[F], F]:
     """A decorator that gives a function's arguments the gradient `backward`.
 
     `backward(cotangent, output, *args, **kwargs)` gets the result's cotangent and the result, each
@@ -43,7 +43,7 @@ def custom_gradient(backward: Callable[..., Any]) -> Callable[[F], F]:
         name = getattr(fn, "__name__", "custom_gradient")
 
         @wraps(fn)
-        def with_gradient(*args: Any, **kwargs: Any) -> Any:
+        def with_gradient(*args: object, **kwargs: object) -> object:
             if not (tapes := following_tapes()):
                 return fn(*args, **kwargs)
             announce_use(backward)
@@ -85,7 +85,7 @@ def custom_gradient(backward: Callable[..., Any]) -> Callable[[F], F]:
     return decorate
 
 
-def _for_each(name: str, args: tuple[Any, ...], given: Any) -> Any:
+def _for_each(name: str, args: tuple[object, ...], given: Any) -> object:
     is_sequence = isinstance(given, tuple | list)
     if len(args) == 1 and (isinstance(args[0], tuple | list) or not is_sequence):
         return (given,)

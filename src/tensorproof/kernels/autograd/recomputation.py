@@ -12,7 +12,7 @@ from tensorproof.kernels.autograd.transforms import Traced, alias, require_funct
 from tensorproof.kernels.devices import chosen_device
 from tensorproof.kernels.operators import Operators
 from tensorproof.kernels.ops.layout import copy
-from tensorproof.kernels.plan import Plan
+from tensorproof.kernels.plan import Outputs, Plan
 from tensorproof.kernels.scopes import run_with
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.state import Stateful
@@ -20,7 +20,8 @@ from tensorproof.kernels.tensor import Lease, Tensor, as_tensor
 from tensorproof.kernels.variable import Variable
 from tensorproof.kernels.watching import Watcher
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
+R = TypeVar("R")
 
 
 class _FirstRun(Watcher):
@@ -47,7 +48,7 @@ class _FirstRun(Watcher):
     def finish(self) -> None:
         self._states = {key: (owner, owner._state()) for key, (owner, _) in self._states.items()}
 
-    def again(self, work: Callable[[], Any]) -> Any:
+    def again(self, work: Callable[[], R]) -> R:
         """Run `work` on the variables as they were, such as a dropout's key, and leave no trace."""
         leases = (lease for v, lease in self._leases.items() if v not in self.overwritten)
         if any(lease and lease.expired for lease in leases) or not all(
@@ -76,12 +77,14 @@ class _SecondRun(Watcher):
     def note(self, used: Iterable[object]) -> None:
         self.unused.difference_update(map(id, used))
 
-    def __call__(self, plan: Plan, arguments: Sequence[Any], proceed: Callable[[], Any]) -> Any:
+    def __call__(
+        self, plan: Plan, arguments: Sequence[object], proceed: Callable[[], Outputs]
+    ) -> Outputs:
         self.note(arguments)
         return proceed()
 
 
-def _as_of_now(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _as_of_now(fn: Callable[..., R]) -> Callable[..., R]:
     """`fn` with the present values of its enclosed names, which a loop over layers binds anew."""
     if type(fn) is not FunctionType or not fn.__closure__:
         return fn
@@ -107,7 +110,7 @@ def checkpoint(fn: F) -> F:
     require_function("checkpoint", fn)
 
     @wraps(fn, updated=())
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+    def checkpointed(*args: object, **kwargs: object) -> object:
         # A tape that is deferring already is inside another checkpoint, which covers this one.
         deferrals = {tape: Deferral() for tape in following_tapes() if tape.deferral is None}
         if not deferrals:
@@ -135,7 +138,7 @@ def checkpoint(fn: F) -> F:
 
 def _pull_back(
     first: _FirstRun,
-    work: Callable[[], Any],
+    work: Callable[[], object],
     inputs: list[Tensor],
     specs: list[Spec],
     shares: list[Tensor | None],
@@ -152,5 +155,4 @@ def _pull_back(
             )
         return run.pull_back(zip(map(run.tape.seed_of, floats), shares, strict=True))
 
-    cotangents: list[Tensor | None] = first.again(recompute)
-    return cotangents
+    return first.again(recompute)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from tensorproof.kernels import rules
 from tensorproof.kernels.dispatch import Call
 from tensorproof.kernels.op import OPS, Result, Rule, result
+from tensorproof.kernels.plan import Outputs
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.tensor import Tensor
 
@@ -15,11 +16,11 @@ class Forward:
 
     __slots__ = ("_needed", "_output", "_run", "call")
 
-    def __init__(self, call: Call, needed: Collection[str], run: Callable[[], Any]) -> None:
+    def __init__(self, call: Call, needed: Collection[str], run: Callable[[], Outputs]) -> None:
         self.call = call
         self._needed = needed
         self._run = run
-        self._output: Any = None
+        self._output: Outputs | None = None
 
     def needs(self, *names: str) -> bool:
         """Whether a gradient must reach any of these operands."""
@@ -33,7 +34,7 @@ class Forward:
         return self._output
 
     @output.setter
-    def output(self, value: Any) -> None:
+    def output(self, value: Outputs) -> None:
         self._output = value
 
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tensorproof.kernels.autograd.cotangent import Cotangent
-from tensorproof.kernels.autograd.rule import RULES, Forward, Pullbacks, no_gradient
+from tensorproof.kernels.autograd.rule import RULES, Forward, Pullback, Pullbacks, no_gradient
 from tensorproof.kernels.layers import current_layers, in_layers
 from tensorproof.kernels.op import OPS
-from tensorproof.kernels.plan import Plan, intercept
+from tensorproof.kernels.plan import Outputs, Plan, intercept
 from tensorproof.kernels.tensor import Tensor
 from tensorproof.kernels.watching import Watcher, watchers_here
 
@@ -19,7 +19,7 @@ is_stopped: ContextVar[bool] = ContextVar("is_stopped", default=False)
 
 
 class _Edge(NamedTuple):
-    pullback: Callable[[Any], Any]
+    pullback: Pullback
     is_joint: bool
     targets: list[Cotangent | None]
 
@@ -78,7 +78,9 @@ class Tape(Watcher):
             self.refusal = no_gradient(user, "another thread")
             raise no_gradient(user, "another thread")
 
-    def __call__(self, plan: Plan, arguments: Sequence[Any], proceed: Callable[[], Any]) -> Any:
+    def __call__(
+        self, plan: Plan, arguments: Sequence[Any], proceed: Callable[[], Outputs]
+    ) -> Outputs:
         if self.is_paused:
             return proceed()
         targets = {
@@ -142,10 +144,10 @@ class Tape(Watcher):
     def _as_one_node(
         self,
         plan: Plan,
-        arguments: Sequence[Any],
-        proceed: Callable[[], Any],
+        arguments: Sequence[object],
+        proceed: Callable[[], Outputs],
         targets: dict[int, Cotangent],
-    ) -> Any:
+    ) -> Outputs | None:
         """The op's result, or None if no rule takes the call."""
         call = plan.call
         rule = RULES.get(call.op)
@@ -160,7 +162,7 @@ class Tape(Watcher):
         if pullbacks is None:
             return None
         edges = _needed_edges(call.op, pullbacks, targets)
-        output = forward.output
+        output: Outputs = forward.output
         made = output if isinstance(output, tuple) else (output,)
         floats = [self.trace(y) for y in made if y.dtype.is_float]
         layers = (*current_layers(), f"gradient of {call.op}")

@@ -1,8 +1,8 @@
 """Gradients of functions: of a scalar, and the vector-Jacobian product of any."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, wraps
-from typing import Any
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from tensorproof.kernels import dtypes, rules, tree
 from tensorproof.kernels.autograd.cotangent import Cotangent
@@ -11,16 +11,39 @@ from tensorproof.kernels.constants import constant
 from tensorproof.kernels.operators import Operators
 from tensorproof.kernels.ops.casting import cast
 from tensorproof.kernels.ops.layout import contiguous, zeros_view
-from tensorproof.kernels.scopes import run_with
+from tensorproof.kernels.scopes import Arguments, run_with
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.tensor import Tensor, as_tensor
 from tensorproof.kernels.variable import Variable
 
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+P = ParamSpec("P")
 
-class Traced:
+
+class WithGradient(Protocol[P, R_co]):
+    """What `value_and_grad` gives. The gradient has the form of the first argument."""
+
+    @overload
+    def __call__(
+        self, inputs: Tensor, /, *args: P.args, **kwargs: P.kwargs
+    ) -> tuple[R_co, Tensor]: ...
+
+    @overload
+    def __call__(
+        self, inputs: Mapping[str, Tensor], /, *args: P.args, **kwargs: P.kwargs
+    ) -> tuple[R_co, dict[str, Tensor]]: ...
+
+    @overload
+    def __call__(
+        self, inputs: object, /, *args: P.args, **kwargs: P.kwargs
+    ) -> tuple[R_co, Any]: ...
+
+
+class Traced(Generic[R]):
     """One run of a function under a tape that follows the tensors `sources`."""
 
-    def __init__(self, sources: Sequence[Tensor], work: Callable[[], Any]) -> None:
+    def __init__(self, sources: Sequence[Tensor], work: Callable[[], R]) -> None:
         self.tape = tape = Tape()
         self._sources = [tape.cotangent_of(x) or tape.trace(x) for x in sources]
         self.returned = tape.watch(work)
@@ -39,11 +62,13 @@ class Traced:
         return [totals[source] for source in self._sources]
 
 
-def _traced(user: str, name: str, inputs: Any, fn: Callable[[Any], Any]) -> tuple[Traced, Any]:
+def _traced(
+    user: str, name: str, inputs: object, fn: Callable[[Any], R]
+) -> tuple[Traced[R], object]:
     """The run of `fn(inputs)`, and the specs of `inputs` in their form."""
     sources: list[Tensor] = []
 
-    def source(leaf: Any, path: str) -> Any:
+    def source(leaf: Tensor, path: str) -> Tensor:
         with rules.errors_of(user):
             if hasattr(leaf, "trainable_parameters"):
                 raise TypeError(f"`{name}{path}` is a module; use nn.value_and_grad(model, fn)")
@@ -66,7 +91,7 @@ def _traced(user: str, name: str, inputs: Any, fn: Callable[[Any], Any]) -> tupl
     return Traced(sources, partial(fn, inputs)), specs
 
 
-def _gradients(specs: Any, cotangents: list[Tensor | None]) -> Any:
+def _gradients(specs: object, cotangents: list[Tensor | None]) -> Any:
     remaining = iter(cotangents)
 
     def gradient(spec: Spec) -> Tensor:
@@ -82,7 +107,9 @@ def require_function(user: str, fn: object, name: str = "fn") -> None:
         raise TypeError(f"{user}: `{name}` must be a function, got {type(fn).__name__}")
 
 
-def value_and_grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
+def value_and_grad(
+    fn: Callable[Concatenate[Any, P], R], has_aux: bool = False
+) -> WithGradient[P, R]:
     """A function that gives `fn`'s value and its gradient with respect to the first argument.
 
     That argument is a float tensor or variable, or any nesting of dicts, lists and tuples of them,
@@ -94,7 +121,7 @@ def value_and_grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..
         has_aux = rules.as_flag(has_aux, "has_aux")
 
     @wraps(fn)
-    def with_gradient(inputs: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def with_gradient(inputs: object, /, *args: P.args, **kwargs: P.kwargs) -> tuple[R, Any]:
         run, specs = _traced(
             "value_and_grad", "first argument", inputs, lambda x: fn(x, *args, **kwargs)
         )
@@ -106,7 +133,9 @@ def value_and_grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..
     return with_gradient
 
 
-def vjp(fn: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+def vjp(
+    fn: Callable[[*Arguments], R], *primals: *Arguments
+) -> tuple[R, Callable[[object], tuple[Any, ...]]]:
     """`fn(*primals)`, and its vector-Jacobian product as a function.
 
     The primals and the result are tensors, or nestings of them. That function takes cotangents in
@@ -118,7 +147,7 @@ def vjp(fn: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tup
     outputs = tensors_in(run.returned, "vjp")
     seeds = [run.tape.seed_of(output) for output in outputs]
 
-    def pullback(cotangents: Any) -> tuple[Any, ...]:
+    def pullback(cotangents: object) -> tuple[Any, ...]:
         given = matching_cotangents("vjp", "cotangents", run.returned, cotangents)
         gradients: tuple[Any, ...] = _gradients(
             specs, run.pull_back(zip(seeds, given, strict=True), keep=True)
@@ -135,11 +164,11 @@ def tensors_in(returned: object, user: str) -> list[Tensor]:
     return [as_tensor(leaf) for leaf in tree.leaves(returned)]
 
 
-def matching_cotangents(user: str, name: str, values: Any, given: Any) -> list[Tensor | None]:
+def matching_cotangents(user: str, name: str, values: object, given: object) -> list[Tensor | None]:
     """For each leaf of `values`, its part of `given`. That is None unless it is a float tensor."""
     found: list[Tensor | None] = []
 
-    def match(value: object, path: str, cotangent: Any) -> None:
+    def match(value: object, path: str, cotangent: Tensor | None) -> None:
         if cotangent is None or not (isinstance(value, Operators) and value.dtype.is_float):
             return found.append(None)
         spec = rules.spec_of(cotangent, name + path)
@@ -156,8 +185,7 @@ def stop_gradient(x: Tensor) -> Tensor:
     """`x` as a constant to `value_and_grad`. Nothing is copied."""
     with rules.errors_of("stop_gradient"):
         rules.spec_of(x)
-    constant_alias: Tensor = run_with(is_stopped, True, alias, x)
-    return constant_alias
+    return run_with(is_stopped, True, alias, x)
 
 
 def alias(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ are inputs. Any other object is closed, and counts with its whole state, tensors
 import copy
 import struct
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import is_dataclass
 from enum import Enum
 from types import FunctionType, ModuleType
@@ -26,7 +26,7 @@ from tensorproof.kernels.tensor import Tensor
 from tensorproof.kernels.tree import MAX_DEPTH, require_depth
 from tensorproof.kernels.variable import Variable
 
-Parts: TypeAlias = tuple[Sequence[Any], Sequence[Any]]
+Parts: TypeAlias = tuple[Sequence[object], Sequence[object]]
 """A container's keys, if it has any, and its values."""
 
 _DICTS = (dict, OrderedDict, defaultdict)
@@ -35,7 +35,7 @@ _WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _MOST_VALUES = 100_000
 
 
-def _attributes(value: object) -> dict[str, Any]:
+def _attributes(value: object) -> dict[str, object]:
     """Whatever its class would leave out of a pickle."""
     state: Any = object.__getstate__(value)
     own, in_slots = state if type(state) is tuple else (state, None)
@@ -58,7 +58,7 @@ def parts_of(value: Any) -> Parts | None:
     return None
 
 
-def refill(container: Any, keys: Sequence[Any], values: Sequence[Any]) -> None:
+def refill(container: Any, keys: Sequence[Any], values: Sequence[object]) -> None:
     if type(container) is list:
         container[:] = values
     elif type(container) in _DICTS:
@@ -71,7 +71,7 @@ def refill(container: Any, keys: Sequence[Any], values: Sequence[Any]) -> None:
             object.__setattr__(container, name, value)
 
 
-def rebuilt(container: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
+def rebuilt(container: object, keys: Sequence[object], values: Sequence[object]) -> object:
     if isinstance(container, tuple):
         return tuple.__new__(type(container), values)
     made = object.__new__(type(container)) if is_dataclass(container) else copy.copy(container)
@@ -79,7 +79,7 @@ def rebuilt(container: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
     return made
 
 
-def with_leaves(change: Callable[[Any], Any], tree: Any, depth: int = 0) -> Any:
+def with_leaves(change: Callable[[object], object], tree: object, depth: int = 0) -> Any:
     """New containers of the same types, with `change` of all else."""
     parts = parts_of(tree)
     if parts is None:
@@ -91,13 +91,13 @@ def with_leaves(change: Callable[[Any], Any], tree: Any, depth: int = 0) -> Any:
 class Form:
     """Two calls whose `key`s are equal differ only in the values of their `tensors`."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> None:
         self.tensors: list[Tensor] = []
-        self.held: list[Any] = []
+        self.held: list[object] = []
         """The closed objects. The key has their ids, so it means something only while they live."""
         self._places: dict[int, int] = {}
         self._seen: dict[int, int] = {}
-        self._key: list[Any] = [len(args), *kwargs]
+        self._key: list[object] = [len(args), *kwargs]
         for value in (*args, *kwargs.values()):
             self._open(value, 1)
         self.key = tuple(self._key)
@@ -154,7 +154,7 @@ class Form:
                 self._closed(part, depth + 1)
 
 
-def _state_of(value: Any) -> Sequence[Any]:
+def _state_of(value: Any) -> Sequence[object]:
     kind: Any = type(value)
     if kind is tuple or kind is list:
         return tuple(value)
@@ -171,27 +171,27 @@ def _state_of(value: Any) -> Sequence[Any]:
         raise UnknownStateError
     # What is written in C shows its state only to `copy` and `pickle`.
     try:
-        recipe = value.__reduce_ex__(4)
+        reduced = value.__reduce_ex__(4)
     except Exception:
         raise UnknownStateError from None
-    if isinstance(recipe, str):  # a global's name
+    if isinstance(reduced, str):  # a global's name
         return (id(value), _attributes(value))
-    items = [tuple(part or ()) for part in recipe[3:5]]
-    return (*recipe[1:3], *items, _attributes(value))
+    items = [tuple(part or ()) for part in reduced[3:5]]
+    return (*reduced[1:3], *items, _attributes(value))
 
 
 class StandIns:
     """The arguments around other tensors. A container that holds none is passed as it is."""
 
     def __init__(
-        self, arguments: Any, tensors: Sequence[Tensor], aliases: Sequence[Tensor]
+        self, arguments: object, tensors: Sequence[Tensor], aliases: Sequence[Tensor]
     ) -> None:
-        self._made: dict[int, Any] = dict(zip(map(id, tensors), aliases, strict=True))
-        self._originals: dict[int, Any] = dict(zip(map(id, aliases), tensors, strict=True))
-        self._copies: list[tuple[Any, list[Any]]] = []
+        self._made: dict[int, object] = dict(zip(map(id, tensors), aliases, strict=True))
+        self._originals: dict[int, object] = dict(zip(map(id, aliases), tensors, strict=True))
+        self._copies: list[tuple[Any, list[object]]] = []
         self.arguments = self._stand_in(arguments)
 
-    def _stand_in(self, value: Any) -> Any:
+    def _stand_in(self, value: object) -> Any:
         if id(value) not in self._made and (parts := parts_of(value)):
             keys, values = parts[0], [self._stand_in(part) for part in parts[1]]
             if not _are_same(values, parts[1]):
@@ -212,5 +212,5 @@ class StandIns:
         return has_changed
 
 
-def _are_same(these: Sequence[Any], those: Sequence[Any]) -> bool:
+def _are_same(these: Sequence[object], those: Sequence[object]) -> bool:
     return list(map(id, these)) == list(map(id, those))

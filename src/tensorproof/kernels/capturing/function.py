@@ -16,7 +16,7 @@ from tensorproof.kernels.tensor import Tensor
 from tensorproof.kernels.watching import announce, watchers
 from tensorproof.lazy import cached_property
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 MOST_RECORDINGS = 16
 
@@ -35,11 +35,15 @@ class _Captured:
     """One function, for arguments of one form."""
 
     def __init__(
-        self, recorder: Recorder, returned: Any, surroundings: Surroundings, held: Sequence[Any]
+        self,
+        recorder: Recorder,
+        returned: object,
+        surroundings: Surroundings,
+        held: Sequence[object],
     ) -> None:
         outputs: list[Tensor] = []
 
-        def stand_in(leaf: Any) -> Any:
+        def stand_in(leaf: object) -> object:
             if type(leaf) is Tensor:
                 if leaf._lease is not None:
                     leaf._lease.check("capture")
@@ -91,7 +95,7 @@ class _Captured:
                 return False
         return self.surroundings.are_unchanged()
 
-    def __call__(self, arguments: Sequence[Tensor]) -> Any:
+    def __call__(self, arguments: Sequence[Tensor]) -> object:
         others = announce([*arguments, *self._variables], "capture") if watchers else ()
         inputs = [tensor._array for tensor in arguments]
         inputs += [variable._value._array for variable in self._variables]
@@ -119,7 +123,9 @@ class _Captured:
             variable._renew(array)
 
 
-def _surroundings_of(fn: Callable[..., Any], form: Form, others: Sequence[object]) -> Surroundings:
+def _surroundings_of(
+    fn: Callable[..., object], form: Form, others: Sequence[object]
+) -> Surroundings:
     """Those of its other recordings, if they still hold. Each new length of prompt needs them."""
     for other in others if not form.held else ():
         if type(other) is _Captured and other.shares_surroundings():
@@ -128,8 +134,11 @@ def _surroundings_of(fn: Callable[..., Any], form: Form, others: Sequence[object
 
 
 def _record(
-    fn: Callable[..., Any], args: Any, kwargs: Any, recordings: Sequence[object]
-) -> tuple[_Captured | _Unrecorded, Any]:
+    fn: Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: Mapping[str, object],
+    recordings: Sequence[object],
+) -> tuple[_Captured | _Unrecorded, object]:
     """What `fn` returns, and its recording unless a replay of that could give something else."""
     form = Form(args, kwargs)
     surroundings = None
@@ -164,7 +173,7 @@ def _record(
     # The caller gets aliases, so a computed tensor that outlives this line was stored somewhere.
     aliases: dict[int, Tensor] = {}
 
-    def alias(leaf: Any) -> Any:
+    def alias(leaf: object) -> object:
         if type(leaf) is Tensor and recorder.is_computed(leaf):
             return aliases.setdefault(id(leaf), Tensor(leaf._spec, leaf._array, leaf._lease))
         return leaf
@@ -190,7 +199,7 @@ def capture(fn: F) -> F:
     recordings: dict[Hashable, _Captured | _Unrecorded] = {}
 
     @wraps(fn)
-    def captured(*args: Any, **kwargs: Any) -> Any:
+    def captured(*args: Any, **kwargs: object) -> object:
         if interceptor.get() is not None:
             return fn(*args, **kwargs)
         key: Hashable = None if kwargs else _specs_of(args)
@@ -222,7 +231,7 @@ def capture(fn: F) -> F:
     return cast(F, captured)
 
 
-def _specs_of(args: tuple[Any, ...]) -> Hashable:
+def _specs_of(args: tuple[object, ...]) -> Hashable:
     """A quicker key for the commonest arguments: distinct tensors alone. None for any others."""
     specs = [arg._spec for arg in args if type(arg) is Tensor]
     count = len(args)

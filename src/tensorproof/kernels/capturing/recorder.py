@@ -9,7 +9,7 @@ from weakref import ref
 from tensorproof.kernels.capturing.recording import Recording, Step
 from tensorproof.kernels.capturing.surroundings import Surroundings, UnknownStateError
 from tensorproof.kernels.op import OPS
-from tensorproof.kernels.plan import Plan, index_user
+from tensorproof.kernels.plan import Outputs, Plan, index_user
 from tensorproof.kernels.tensor import BORROWED, Lease, Tensor
 from tensorproof.kernels.variable import Variable
 from tensorproof.kernels.watching import Watcher, watchers_here
@@ -131,7 +131,9 @@ class Recorder(Watcher):
             if (made := self._made_elsewhere.get(id(tensor))) and made() is tensor:
                 self.is_faithful = False
 
-    def __call__(self, plan: Plan, arguments: Sequence[Any], proceed: Callable[[], Any]) -> Any:
+    def __call__(
+        self, plan: Plan, arguments: Sequence[Any], proceed: Callable[[], Outputs]
+    ) -> Outputs:
         if self.thread != get_ident():
             return proceed()
         try:
@@ -153,7 +155,9 @@ class Recorder(Watcher):
                 return made
         operands = tuple(map(self._value_of, tensors))
         view_of = operands[0] if plan.is_view else None
-        results = [self._new_value(t, view_of) for t in (made if type(made) is tuple else [made])]
+        results = [
+            self._new_value(t, view_of) for t in (made if isinstance(made, tuple) else [made])
+        ]
         offsets = tuple(arguments[position] for position in OPS[call.op].offsets)
         user = index_user(call) if call.index_parameter else None
         self._steps.append(Step(plan, operands, offsets, tuple(results), user))

@@ -13,7 +13,7 @@ import threading
 import weakref
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -66,7 +66,7 @@ _REFLECTIONS = frozenset(
 # Called without a seed, these give a generator that never repeats.
 _GENERATOR_MAKERS = frozenset(["default_rng", "RandomState", "Random", "SystemRandom"])
 _REFLECTED = ""  # among the names done, a mark that no attribute has
-_NO_ATTRIBUTES: dict[str, Any] = {}
+_NO_ATTRIBUTES: dict[str, object] = {}
 _GONE = (LookupError, AttributeError, ValueError)
 
 
@@ -93,16 +93,16 @@ def cells_of(function: FunctionType) -> dict[str, CellType]:
     return cells
 
 
-def _own_attributes(owner: Any) -> dict[str, Any]:
+def _own_attributes(owner: object) -> dict[str, object]:
     """Those of a class do not count."""
     with suppress(AttributeError):
         if not issubclass(type(owner), type):
-            own: dict[str, Any] = object.__getattribute__(owner, "__dict__")
+            own: dict[str, object] = object.__getattribute__(owner, "__dict__")
             return own
     return _NO_ATTRIBUTES
 
 
-def _state_reader(value: Any) -> Callable[[], Any] | None:
+def _state_reader(value: Any) -> Callable[[], object] | None:
     """For a random generator, or a module that draws from one of its own."""
     kind = type(value)
     if issubclass(kind, random.SystemRandom):
@@ -133,20 +133,20 @@ def _may_be_used_by_us(part: object, depth: int = 0) -> bool:
 class Surroundings:
     """Each binding is a way to read it, and the value that it had."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[object]) -> None:
         self.variables: set[Variable] = set()
-        self._reads: list[Callable[[], Any]] = []
-        self._values: list[Any] = []
+        self._reads: list[Callable[[], object]] = []
+        self._values: list[object] = []
         self._texts: set[str] = set()
         self._globals: set[str] = set()
-        self._generators: list[tuple[Callable[[], Any], Any]] = []
+        self._generators: list[tuple[Callable[[], object], object]] = []
         self._array_bytes = 0
         self._waiting = list(roots)
         self._attributes = set(_IMPLIED)
         self._states: list[tuple[Stateful, Sequence[object]]] = []
         self._compared_after: object = None
-        self._seen: dict[int, Any] = {}
-        self._owners: list[tuple[Any, set[str]]] = []
+        self._seen: dict[int, object] = {}
+        self._owners: list[tuple[object, set[str]]] = []
         self._methods: set[tuple[type, str]] = set()
         self.is_only_ours = True
         """Whether no code of the user's was met, which might read what is not there yet."""
@@ -192,14 +192,14 @@ class Surroundings:
             names |= {name for space in spaces for name in space if not name.startswith("__")}
         return names | self._texts | {_REFLECTED}
 
-    def _bind(self, read: Callable[[], Any]) -> None:
+    def _bind(self, read: Callable[[], object]) -> None:
         with suppress(*_GONE):
             value = read()
             self._waiting.append(value)
             self._reads.append(read)
             self._values.append(value)
 
-    def _bind_equal(self, read: Callable[[], Any]) -> None:
+    def _bind_equal(self, read: Callable[[], object]) -> None:
         """For a value that is made anew each time that it is read."""
         value = read()
         self._bind(lambda: read() == value)
@@ -279,13 +279,13 @@ class Surroundings:
             if name in names.enclosed:
                 self._bind(partial(getattr, cell, "cell_contents"))
 
-    def _array(self, buffer: Any) -> None:
+    def _array(self, buffer: object) -> None:
         self._array_bytes += np.asarray(buffer).nbytes
         if self._array_bytes > MOST_ARRAY_BYTES:
             raise UnknownStateError
         self._bind_equal(lambda: np.asarray(buffer).tobytes())
 
-    def _container(self, container: Any) -> None:
+    def _container(self, container: Collection[object]) -> None:
         if len(container) > _MOST_VALUES:
             raise UnknownStateError
         if isinstance(container, tuple):
@@ -296,7 +296,7 @@ class Surroundings:
         else:
             self._collection(container)
 
-    def _collection(self, items: Any) -> None:
+    def _collection(self, items: Collection[object]) -> None:
         held = tuple(items)
         self._waiting.append(held)
         self._bind(lambda: len(items) == len(held) and all(map(is_, items, held)))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from tensorproof.kernels.checking.scope import is_unchecked, unchecked
 from tensorproof.kernels.errors import NumericError
 from tensorproof.kernels.layers import current_layers
 from tensorproof.kernels.op import OPS
-from tensorproof.kernels.plan import Plan, intercept, interceptor
+from tensorproof.kernels.plan import Outputs, Plan, intercept, interceptor
 from tensorproof.kernels.scopes import Scope
 
 OPERANDS_SHOWN = 4
@@ -28,7 +27,7 @@ def checked() -> Scope:
     return intercept(_check)
 
 
-def _check(plan: Plan, arguments: Sequence[Any], proceed: Callable[[], Any]) -> Any:
+def _check(plan: Plan, arguments: Sequence[object], proceed: Callable[[], Outputs]) -> Outputs:
     if plan.is_view or is_unchecked.get():
         return proceed()
     if recorder := current_recorder():

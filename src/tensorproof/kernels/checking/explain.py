@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import ParamSpec
 
-from tensorproof.kernels.plan import Plan, intercept
+from tensorproof.kernels.plan import Outputs, Plan, intercept
 from tensorproof.kernels.tensor import Tensor
+
+P = ParamSpec("P")
 
 
 @dataclass
@@ -53,11 +55,11 @@ class Explanation:
         return "\n".join(line for node in self._nodes for line in node.lines(0))
 
 
-def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+def explain(op: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> Explanation:
     """Plan `op(*args, **kwargs)` without running it. `op` may be any function made of ops."""
     levels: list[list[_Node]] = [[]]
 
-    def record(plan: Plan, arguments: Sequence[Any], proceed: Callable[[], Any]) -> Any:
+    def record(plan: Plan, arguments: Sequence[object], proceed: Callable[[], Outputs]) -> Outputs:
         node = _Node(plan)
         levels[-1].append(node)
         if plan.kernel is None:

@@ -6,7 +6,7 @@ Nothing here knows an op's formula. It runs the op again on other inputs, or in 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class Run:
     """An op that has run."""
 
     call: Call
-    arguments: Sequence[Any]
+    arguments: Sequence[object]
     outputs: tuple[Tensor, ...]
 
     @cached_property
@@ -56,7 +56,7 @@ class Run:
     def with_floats(self, change: Callable[[HostArray], HostArray]) -> list[HostArray]:
         """The outputs, had each float operand been changed so."""
 
-        def changed(x: Any) -> Any:
+        def changed(x: object) -> object:
             if type(x) is not Tensor or not x.dtype.is_float:
                 return x
             return asarray(change(_read(x)), x.dtype, x.device)
@@ -74,7 +74,7 @@ class Run:
                 arguments[position] = asarray(_read(x), dtypes.float64 if widens else None, "numpy")
         return self._again(arguments)
 
-    def _again(self, arguments: list[Any]) -> list[HostArray]:
+    def _again(self, arguments: list[object]) -> list[HostArray]:
         result = OPS[self.call.op].apply(arguments)
         return [_read(x) for x in (result if isinstance(result, tuple) else (result,))]
 

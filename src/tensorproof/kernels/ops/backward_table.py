@@ -5,11 +5,11 @@ from the forward pass, computes in float32 or wider, and rounds once.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from tensorproof.kernels.ops import activations, attention, indexing, norms, softmax
+from tensorproof.kernels.plan import Outputs
 
-BACKWARD_OPS: dict[str, Callable[..., Any]] = {
+BACKWARD_OPS: dict[str, Callable[..., Outputs]] = {
     op.__name__: op
     for op in (
         indexing.index_select_backward,

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 from tensorproof.kernels import dtypes, rules
 from tensorproof.kernels.autograd.rule import (
@@ -63,7 +62,7 @@ def bitcast(x: Tensor, dtype: DTypeLike) -> Tensor:
 
 
 @gradient_of("bitcast")
-def _bitcast_gradient(forward: Forward, x: Tensor, dtype: Any) -> Pullbacks:
+def _bitcast_gradient(forward: Forward, x: Tensor, dtype: object) -> Pullbacks:
     if forward.call.output.dtype is not x.dtype:
         raise no_gradient("bitcast", "the bits of a float")
     return {"x": unchanged}
@@ -89,7 +88,7 @@ def reshape(x: Tensor, shape: ShapeLike) -> Tensor:
 
 
 @gradient_of("reshape", "squeeze", "expand_dims")
-def _reshape_gradient(forward: Forward, x: Tensor, how: Any) -> Pullbacks:
+def _reshape_gradient(forward: Forward, x: Tensor, how: object) -> Pullbacks:
     return {"x": partial(reshape, shape=x.shape)}
 
 
@@ -250,7 +249,7 @@ def write(x: Tensor, values: Tensor, at: Tensor, axis: int) -> Tensor:
 
 
 @gradient_of("write")
-def _write_gradient(forward: Forward, *arguments: Any) -> Pullbacks:
+def _write_gradient(forward: Forward, *arguments: object) -> Pullbacks:
     raise no_gradient("write", "a Variable")
 
 

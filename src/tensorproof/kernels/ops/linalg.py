@@ -1,7 +1,6 @@
 """Matrix products."""
 
 import math
-from typing import Any
 
 from tensorproof.kernels import dtypes, rules
 from tensorproof.kernels.autograd.rule import (
@@ -58,7 +57,7 @@ def matmul(a: Tensor, b: Tensor, out_dtype: DTypeLike | None = None) -> Tensor:
 
 
 @gradient_of("matmul")
-def _matmul_gradient(forward: Forward, a: Tensor, b: Tensor, out_dtype: Any) -> Pullbacks:
+def _matmul_gradient(forward: Forward, a: Tensor, b: Tensor, out_dtype: object) -> Pullbacks:
     a_spec, b_spec = a._spec, b._spec
     a_shape = a.shape if a.ndim > 1 else (1, *a.shape)
     b_shape = b.shape if b.ndim > 1 else (*b.shape, 1)

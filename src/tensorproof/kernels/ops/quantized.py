@@ -4,8 +4,6 @@ The layout is MLX's. For a matrix `W` of shape `[N, K]`, `codes` is uint32 `[N, 
 and each word holds its elements from the low bits up. `scales` and `biases` are `[N, K / group]`.
 """
 
-from typing import Any
-
 from tensorproof.kernels import dtypes, rules
 from tensorproof.kernels.autograd.rule import (
     Forward,
@@ -148,7 +146,12 @@ def quantized_matmul(
 
 @gradient_of("quantized_matmul")
 def _quantized_matmul_gradient(
-    forward: Forward, x: Tensor, codes: Tensor, scales: Tensor, biases: Tensor | None, *options: Any
+    forward: Forward,
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    biases: Tensor | None,
+    *options: object,
 ) -> Pullbacks:
     """Rounding to `activation_bits` counts as exact: its derivative is zero almost everywhere."""
     bits, dtype = forward.call.attributes["bits"], forward.call.attributes["accumulator"]
@@ -216,5 +219,5 @@ def quantized_select(
 
 
 @gradient_of("quantized_select")
-def _quantized_select_gradient(forward: Forward, *arguments: Any) -> Pullbacks:
+def _quantized_select_gradient(forward: Forward, *arguments: object) -> Pullbacks:
     return {}

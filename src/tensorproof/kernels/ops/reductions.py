@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from tensorproof.kernels import dtypes, rules
 from tensorproof.kernels.autograd.rule import (
@@ -70,7 +69,7 @@ def sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 @gradient_of("sum")
-def _sum_gradient(forward: Forward, x: Tensor, *attributes: Any) -> Pullbacks:
+def _sum_gradient(forward: Forward, x: Tensor, *attributes: object) -> Pullbacks:
     (_, _, restored), shape = _reduced(forward), x.shape
     return {"x": lambda g: broadcast_to(restored(g), shape)}
 
@@ -82,7 +81,7 @@ def prod(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 @gradient_of("prod")
-def _prod_gradient(forward: Forward, x: Tensor, *attributes: Any) -> Pullbacks:
+def _prod_gradient(forward: Forward, x: Tensor, *attributes: object) -> Pullbacks:
     axes, count, _ = _reduced(forward)
     order = (*(axis for axis in range(x.ndim) if axis not in axes), *axes)
 
@@ -135,7 +134,7 @@ def min(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 @gradient_of("max", "min")
-def _extreme_gradient(forward: Forward, x: Tensor, *attributes: Any) -> Pullbacks:
+def _extreme_gradient(forward: Forward, x: Tensor, *attributes: object) -> Pullbacks:
     (axes, _, restored), y = _reduced(forward), forward.output
 
     def of_x(g: Tensor) -> Tensor:
@@ -195,7 +194,7 @@ def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 @gradient_of("mean")
-def _mean_gradient(forward: Forward, x: Tensor, *attributes: Any) -> Pullbacks:
+def _mean_gradient(forward: Forward, x: Tensor, *attributes: object) -> Pullbacks:
     (_, count, restored), shape = _reduced(forward), x.shape
     return {"x": lambda g: broadcast_to(restored(cast(widen(g) / (count or 1), g.dtype)), shape)}
 
@@ -217,7 +216,7 @@ def var(x: Tensor, axis: Axes = None, keepdims: bool = False, *, correction: flo
 
 
 @gradient_of("var")
-def _var_gradient(forward: Forward, x: Tensor, *attributes: Any) -> Pullbacks:
+def _var_gradient(forward: Forward, x: Tensor, *attributes: object) -> Pullbacks:
     axes, count, restored = _reduced(forward)
     freedom = count - forward.call.attributes["correction"]
 
@@ -251,7 +250,7 @@ def std(x: Tensor, axis: Axes = None, keepdims: bool = False, *, correction: flo
 
 
 @gradient_of("std")
-def _std_gradient(forward: Forward, x: Tensor, *attributes: Any) -> Pullbacks:
+def _std_gradient(forward: Forward, x: Tensor, *attributes: object) -> Pullbacks:
     axes, count, restored = _reduced(forward)
     freedom = count - forward.call.attributes["correction"]
 
@@ -281,7 +280,7 @@ def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 @gradient_of("logsumexp")
-def _logsumexp_gradient(forward: Forward, x: Tensor, *attributes: Any) -> Pullbacks:
+def _logsumexp_gradient(forward: Forward, x: Tensor, *attributes: object) -> Pullbacks:
     axes, _, restored = _reduced(forward)
 
     def of_x(g: Tensor) -> Tensor | None:

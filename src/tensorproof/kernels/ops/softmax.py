@@ -1,7 +1,7 @@
 """Softmax and the loss. Each computes in float32 or wider and rounds once."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 from tensorproof.kernels import dtypes, rules
 from tensorproof.kernels.autograd.rule import (
@@ -119,7 +119,11 @@ def cross_entropy(
 
 @gradient_of("cross_entropy")
 def _cross_entropy_gradient(
-    forward: Forward, logits: Tensor, targets: Tensor, ignore_index: int, reduction: Any
+    forward: Forward,
+    logits: Tensor,
+    targets: Tensor,
+    ignore_index: int,
+    reduction: Literal["mean", "sum", "none"],
 ) -> Pullbacks:
     return {
         "logits": lambda g: cross_entropy_backward(

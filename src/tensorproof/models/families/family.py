@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from tensorproof import kernels as tp
 from tensorproof import nn
@@ -69,7 +68,7 @@ class Sizes:
             raise ValueError(f"{family} needs a width that is {unit} x heads x a whole number")
 
 
-def usual_config(sizes: Sizes) -> dict[str, Any]:
+def usual_config(sizes: Sizes) -> dict[str, object]:
     """The sizes, under the keys that most of transformers' models have."""
     return {
         "vocab_size": sizes.vocab_size,
@@ -152,7 +151,7 @@ class Family:
 
     model_type: str
     build: Callable[[Config], nn.Module]
-    new_config: Callable[[Sizes], dict[str, Any]] = usual_config
+    new_config: Callable[[Sizes], Mapping[str, object]] = usual_config
     initialize: Callable[[nn.Module, tp.Tensor], None] | None = None
     architecture: str | None = None
     prefix: str = ""

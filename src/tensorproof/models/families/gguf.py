@@ -92,7 +92,7 @@ class GgufOptions:
             self.require(option, width, "the width of a head")
         return width
 
-    def rope_parameters(self) -> dict[str, Any]:
+    def rope_parameters(self) -> dict[str, object]:
         metadata, key = self.metadata, self.key
         kinds = {kind: kind for kind in ("none", "linear", "yarn")}
         kind = metadata.choice(key("rope.scaling.type"), kinds, "linear")
@@ -102,7 +102,7 @@ class GgufOptions:
         base = {"rope_theta": metadata.positive(key("rope.freq_base"), 10_000.0)}
         if kind == "none" or factor == 1:
             return base | {"rope_type": "default"}
-        rope: dict[str, Any] = base | {"rope_type": kind, "factor": factor}
+        rope: dict[str, object] = base | {"rope_type": kind, "factor": factor}
         if kind == "yarn":
             first = self.size("rope.scaling.original_context_length", self.size("context_length"))
             rope["original_max_position_embeddings"] = first
@@ -130,7 +130,7 @@ class Gguf:
     """
 
     architecture: str
-    config: Callable[[GgufOptions], dict[str, Any]]
+    config: Callable[[GgufOptions], Mapping[str, object]]
     names: Mapping[str, str]
     row_order: Callable[[Any, str], tuple[int, int, int] | None] = _as_they_are
     activation_key: str = "hidden_act"

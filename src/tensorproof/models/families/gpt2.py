@@ -1,7 +1,6 @@
 """GPT-2. A missing config key has the default that transformers gives it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from tensorproof import kernels as tp
 from tensorproof import nn
@@ -113,7 +112,7 @@ class GPT2(Transformer):
         return logits
 
 
-def _new_config(sizes: Sizes) -> dict[str, Any]:
+def _new_config(sizes: Sizes) -> dict[str, object]:
     sizes.require_plain_heads("gpt2")
     return {
         "vocab_size": sizes.vocab_size,
@@ -137,7 +136,7 @@ def _initialize(module: nn.Module, key: tp.Tensor) -> None:
     initialize_normal(module, key, residual=["c_proj"])
 
 
-def _config_of_gguf(options: GgufOptions) -> dict[str, Any]:
+def _config_of_gguf(options: GgufOptions) -> dict[str, object]:
     sizes = options.sizes()
     options.plain_head_width()
     return {

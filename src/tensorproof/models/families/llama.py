@@ -6,7 +6,6 @@ A missing config key has the default that transformers gives it.
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from tensorproof import kernels as tp
 from tensorproof import nn
@@ -119,7 +118,7 @@ class Llama(Transformer):
         return logits
 
 
-def _new_config(kind: str, sizes: Sizes) -> dict[str, Any]:
+def _new_config(kind: str, sizes: Sizes) -> dict[str, object]:
     sizes.require_head_multiple(kind, 2)  # Rotary positions turn pairs.
     return usual_config(sizes) | {
         # A gated MLP has three matrices, and at 8/3 of the width as many weights as two at 4.
@@ -129,13 +128,13 @@ def _new_config(kind: str, sizes: Sizes) -> dict[str, Any]:
     }
 
 
-def _config_of_gguf(kind: str, options: GgufOptions) -> dict[str, Any]:
+def _config_of_gguf(kind: str, options: GgufOptions) -> dict[str, object]:
     sizes = options.sizes()
     heads = sizes["num_attention_heads"]
     head_dim = options.size("attention.key_length", sizes["hidden_size"] // heads)
     for option in ("attention.value_length", "rope.dimension_count"):
         options.require(option, head_dim, "the width of a key")
-    config: dict[str, Any] = sizes | {
+    config: dict[str, object] = sizes | {
         "num_key_value_heads": options.size("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "rope_parameters": options.rope_parameters(),

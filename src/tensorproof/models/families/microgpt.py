@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from tensorproof import kernels as tp
 from tensorproof import nn
@@ -72,7 +71,7 @@ class MicroGPT(Transformer):
         return logits
 
 
-def _new_config(sizes: Sizes) -> dict[str, Any]:
+def _new_config(sizes: Sizes) -> dict[str, object]:
     sizes.require_plain_heads("microgpt")
     if sizes.mlp_width not in (None, 4 * sizes.width):
         raise ValueError("microgpt's MLP is always four times as wide as the model")

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from tensorproof import kernels as tp
 from tensorproof import nn
@@ -118,7 +117,7 @@ class GPTNeoX(Transformer):
         return logits
 
 
-def _new_config(sizes: Sizes) -> dict[str, Any]:
+def _new_config(sizes: Sizes) -> dict[str, object]:
     sizes.require_plain_heads("gpt_neox")
     sizes.require_head_multiple("gpt_neox", 8)  # Rotary positions turn pairs of a head's quarter.
     config = usual_config(sizes) | {"tie_word_embeddings": True}
@@ -126,7 +125,7 @@ def _new_config(sizes: Sizes) -> dict[str, Any]:
     return config
 
 
-def _config_of_gguf(options: GgufOptions) -> dict[str, Any]:
+def _config_of_gguf(options: GgufOptions) -> dict[str, object]:
     sizes, head_width = options.sizes(), options.plain_head_width()
     turned = options.size("rope.dimension_count", head_width, at_most=head_width)
     share = turned / head_width

@@ -4,13 +4,13 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensorproof import kernels as tp
 from tensorproof import nn
+from tensorproof.kernels.convert import HostArray
 from tensorproof.models.families.microgpt import MICROGPT
 from tensorproof.models.formats.assembly import Rows
 from tensorproof.models.formats.checkpoint import Checkpoint
@@ -36,7 +36,7 @@ def _own_name(name: str) -> str:
     return name.removesuffix(".weight")
 
 
-def _read_json_weights(path: Path) -> dict[str, NDArray[Any]]:
+def _read_json_weights(path: Path) -> dict[str, HostArray]:
     matrices = {}
     for name, rows in read_json_object(path).items():
         try:
@@ -68,7 +68,7 @@ class MicrogptCheckpoint(Checkpoint):
         if self._is_chat:
             self.eos += (characters.id_of(self._tokenizer, characters.END_TURN),)
 
-        self._stored: Mapping[str, StoredTensor | NDArray[Any]]
+        self._stored: Mapping[str, StoredTensor | HostArray]
         if path := source.find(SAFETENSORS_WEIGHTS):
             self._stored = {tensor.name: tensor for tensor in tensors_in(path)}
         elif path := source.find(JSON_WEIGHTS):
@@ -138,7 +138,7 @@ class MicrogptCheckpoint(Checkpoint):
 
 
 def write_microgpt(
-    folder: Path, meta: Mapping[str, Any], module: nn.Module, *, as_json: bool = False
+    folder: Path, meta: Mapping[str, object], module: nn.Module, *, as_json: bool = False
 ) -> None:
     """With `as_json` the weights are also written unrounded, for its versions before 0.4."""
     matrices = {_own_name(name): weight.value for name, weight in module.named_parameters()}

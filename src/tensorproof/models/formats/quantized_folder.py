@@ -6,7 +6,6 @@ shapes give the bits and the size of a group.
 """
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 from tensorproof import kernels as tp
 from tensorproof.kernels.ops.quantized import GROUPS
@@ -22,7 +21,7 @@ FORMAT = 1
 SECTION = "quantization_config"
 
 
-def section_for(bits: int) -> dict[str, Any]:
+def section_for(bits: int) -> dict[str, object]:
     return {"quant_method": "tensorproof", "format": FORMAT, "bits": bits}
 
 

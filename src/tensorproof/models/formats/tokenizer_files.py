@@ -215,7 +215,7 @@ def write_tokenizer(
 ) -> None:
     """Write files from which transformers gives the same ids."""
     (folder / TOKENIZER_FILE).write_bytes(tokenizer.to_str().encode())
-    settings: dict[str, Any] = {
+    settings: dict[str, object] = {
         # Or transformers would build the family's usual tokenizer around this vocabulary.
         "tokenizer_class": GENERIC_CLASS,
         "model_input_names": ["input_ids", "attention_mask"],
@@ -250,7 +250,7 @@ def copy_companions(source: Source, folder: Path) -> None:
             shutil.copyfile(path, folder / name)
 
 
-def token_ids(bos: Sequence[int], eos: Sequence[int]) -> dict[str, Any]:
+def token_ids(bos: Sequence[int], eos: Sequence[int]) -> dict[str, object]:
     """As config.json and generation_config.json have them."""
     return {
         "bos_token_id": next(iter(bos), None),

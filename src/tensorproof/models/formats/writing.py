@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tensorproof import kernels as tp
 from tensorproof import nn
@@ -13,7 +12,7 @@ from tensorproof.models.formats.source import CONFIG_FILE
 from tensorproof.serialization.writer import Entry, write_safetensors
 
 
-def write_config(folder: Path, values: Mapping[str, Any]) -> None:
+def write_config(folder: Path, values: Mapping[str, object]) -> None:
     (folder / CONFIG_FILE).write_text(json.dumps(values, indent=2) + "\n")
 
 

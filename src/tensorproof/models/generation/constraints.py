@@ -35,7 +35,7 @@ def _one_line(message: str) -> str:
 
 
 def grammar_of(
-    json_schema: Mapping[str, Any] | None = None,
+    json_schema: Mapping[str, object] | None = None,
     regex: str | None = None,
     grammar: str | None = None,
     free_whitespace: bool = False,

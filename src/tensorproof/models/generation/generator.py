@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tensorproof.models.generation.constraints import Constraint
 from tensorproof.models.generation.decoder import require_consistent, takes_padding
@@ -41,7 +41,7 @@ class Generator:
         self._token_bytes: dict[frozenset[int], TokenBytes] = {}  # by their end tokens
         self._is_checked = False
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """llguidance's tables cannot be copied, so a copy makes its own when it needs them."""
         return vars(self) | {"_token_bytes": {}}
 

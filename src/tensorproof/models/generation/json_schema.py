@@ -93,7 +93,7 @@ def _is_number(value: object) -> TypeGuard[float]:
     return type(value) in (int, float)
 
 
-def _check_exact(value: Any) -> None:
+def _check_exact(value: object) -> None:
     """llguidance holds numbers as float64."""
     if isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:

@@ -6,7 +6,7 @@ Python's `re`, refuses 0.3 as a multiple of 0.1, lacks \\p{L}, and can backtrack
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
 from fractions import Fraction
 from functools import cache
@@ -53,32 +53,34 @@ def _matches(pattern: str, text: str) -> bool:
     return matcher.consume_tokens(list(spelling.encode())) and matcher.is_accepting()
 
 
-def _pattern(validator: Any, pattern: str, value: object, schema: Any) -> Errors:
+def _pattern(validator: Any, pattern: str, value: object, schema: object) -> Errors:
     if isinstance(value, str) and not _matches(pattern, value):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
-def _pattern_properties(validator: Any, patterns: Any, value: object, schema: Any) -> Errors:
+def _pattern_properties(
+    validator: Any, patterns: Mapping[str, object], value: object, schema: object
+) -> Errors:
     for key, inner in value.items() if isinstance(value, dict) else ():
         for pattern, wanted in patterns.items():
             if _matches(pattern, key):
                 yield from validator.descend(inner, wanted, path=key)
 
 
-def _additional_properties(validator: Any, wanted: Any, value: object, schema: Any) -> Errors:
+def _additional_properties(validator: Any, wanted: object, value: object, schema: Any) -> Errors:
     declared, patterns = schema.get("properties", ()), schema.get("patternProperties", ())
     for key, inner in value.items() if isinstance(value, dict) else ():
         if key not in declared and not any(_matches(pattern, key) for pattern in patterns):
             yield from validator.descend(inner, wanted, path=key)
 
 
-def _multiple_of(validator: Any, multiple: Decimal, value: Any, schema: Any) -> Errors:
+def _multiple_of(validator: Any, multiple: Decimal, value: Any, schema: object) -> Errors:
     is_vast = isinstance(value, float) and math.isinf(value)
     if validator.is_type(value, "number") and (is_vast or Fraction(value) % Fraction(multiple)):
         yield ValidationError(f"{value} is not a multiple of {multiple}")
 
 
-def _format(validator: Any, name: object, value: object, schema: Any) -> Errors:
+def _format(validator: Any, name: object, value: object, schema: object) -> Errors:
     if isinstance(name, str) and not validator.evolve(schema=FORMATS.get(name, {})).is_valid(value):
         yield ValidationError(f"{value!r} is not a {name}")
 
@@ -92,7 +94,7 @@ def _items(validator: Any, items: Any, value: object, schema: Any) -> Errors:
         yield from validator.descend(item, first[i] if i < len(first) else rest, path=i)
 
 
-def _exclusive(closed: str, inward: int) -> Any:
+def _exclusive(closed: str, inward: int) -> Callable[..., Errors]:
     def check(validator: Any, bound: Any, value: Any, schema: Any) -> Errors:
         if isinstance(bound, bool):  # as in draft 4
             bound = schema.get(closed) if bound else None

@@ -1,7 +1,7 @@
 """What a caller may ask of a generation."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 from tensorproof.models.generation.constraints import Grammar, grammar_of
 from tensorproof.models.generation.sampling import Sampler, check_integer, check_settings
@@ -19,7 +19,7 @@ class Options(TypedDict, total=False):
     top_p: float
     seed: int | None
     stop: str | Sequence[str] | None
-    json_schema: Mapping[str, Any] | None
+    json_schema: Mapping[str, object] | None
     regex: str | None
     grammar: str | None
     free_whitespace: bool
@@ -42,16 +42,23 @@ class Request(NamedTuple):
             if name not in Options.__annotations__:
                 known = ", ".join(Options.__annotations__)
                 raise TypeError(f"there is no option {name!r}; the options are {known}")
-        get: Any = options.get
-        settings = get("temperature", 1.0), get("top_k"), get("top_p", 1.0), get("seed")
+        settings = (
+            options.get("temperature", 1.0),
+            options.get("top_k"),
+            options.get("top_p", 1.0),
+            options.get("seed"),
+        )
         check_settings(*settings)
-        stops = _stops(get("stop"))
+        stops = _stops(options.get("stop"))
         grammar = grammar_of(
-            get("json_schema"), get("regex"), get("grammar"), get("free_whitespace", False)
+            options.get("json_schema"),
+            options.get("regex"),
+            options.get("grammar"),
+            options.get("free_whitespace", False),
         )
         if grammar and stops:
             raise ValueError(f"a stop string could cut short what {grammar.what} describes")
-        max_tokens = get("max_tokens")
+        max_tokens = options.get("max_tokens")
         if max_tokens is None:
             max_tokens = DEFAULT_MAX_TOKENS_TO_AN_END if grammar or has_end else DEFAULT_MAX_TOKENS
         check_integer("max_tokens", max_tokens, 0)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorproof import kernels as tp
 from tensorproof import nn
@@ -185,7 +185,7 @@ def _runs_of(stored: StoredTensor) -> Iterator[tp.Tensor]:
 
 def write_adapter(
     folder: Path,
-    config: Mapping[str, Any],
+    config: Mapping[str, object],
     tensors: Mapping[str, tp.Tensor],
     metadata: Mapping[str, str] | None = None,
 ) -> None:
@@ -195,5 +195,5 @@ def write_adapter(
     _write_config(folder, config)
 
 
-def _write_config(folder: Path, config: Mapping[str, Any]) -> None:
+def _write_config(folder: Path, config: Mapping[str, object]) -> None:
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

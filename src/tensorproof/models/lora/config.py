@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from tensorproof.models.config import is_note
 from tensorproof.models.formats.source import read_config, split_revision
@@ -149,7 +149,7 @@ class AdapterConfig:
 
 def plain_config(
     base: str, targets: Iterable[str], *, rank: int, alpha: float, transposed: bool
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """The file's contents, in keys that every release of PEFT knows."""
     name, revision = split_revision(base)
     return {

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tensorproof import kernels as tp
 from tensorproof.files import new_folder
@@ -92,7 +91,7 @@ class _Writer:
 
 def _config(
     checkpoint: Checkpoint, entries: list[Entry], bits: int | None, is_copy: bool
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """transformers rounds every weight to the config's dtype, so that one must hold them all."""
     values = {key: value for key, value in checkpoint.config.values.items() if key != SECTION}
     values["model_type"] = checkpoint.family.model_type

@@ -33,7 +33,7 @@ def check_json(value: object, what: str, depth: int = 0) -> None:
             check_json(item, what, depth + 1)
 
 
-def parsed(value: Any, what: str) -> Any:
+def parsed(value: object, what: str) -> Any:
     """Tables have no column for free-form JSON, so data sets often keep it in a string."""
     try:
         value = json.loads(value) if isinstance(value, str) else value
@@ -108,7 +108,7 @@ def function_of(call: Mapping[str, Any]) -> Any:
     return call.get("function") or call
 
 
-def with_function(call: Mapping[str, Any], **changes: Any) -> dict[str, Any]:
+def with_function(call: Mapping[str, Any], **changes: object) -> dict[str, Any]:
     function = {**function_of(call), **changes}
     return {**call, "function": function} if call.get("function") else function
 

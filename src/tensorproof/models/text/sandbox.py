@@ -46,10 +46,10 @@ def _strftime_now(format: str) -> str:
 
 
 def _to_json(
-    value: Any,
+    value: object,
     ensure_ascii: bool = False,
-    indent: Any = None,
-    separators: Any = None,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML."""
@@ -62,22 +62,22 @@ def _to_json(
     return meter.joined(meter.each(encoder.iterencode(value)))
 
 
-def _read(value: Any) -> Any:
+def _read(value: object) -> object:
     _meter.get().read(value)
     return value
 
 
-def _searched(items: Any) -> Any:
+def _searched(items: object) -> object:
     return items if isinstance(items, Mapping) else _read(_meter.get().drained(items))
 
 
-def _unpacked(items: Any) -> Any:
+def _unpacked(items: object) -> object:
     meter = _meter.get()
     meter.listed(items := meter.drained(items))
     return items
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return value if isinstance(value, str) else _meter.get().made(str(_read(value)))
 
 
@@ -87,7 +87,7 @@ def _stepped(steps: int) -> bool:
 
 
 # Filters for what Jinja has no hook for. No template can spell their names.
-_HOOKS: dict[str, Callable[[Any], Any]] = {
+_HOOKS: dict[str, Callable[[Any], object]] = {
     "<read>": _read,
     "<searched>": _searched,
     "<unpacked>": _unpacked,
@@ -104,7 +104,7 @@ def _hooked(name: str, node: nodes.Expr) -> nodes.Expr:
 class _Metering(NodeTransformer):
     """Puts the hooks into a template's tree."""
 
-    def generic_visit(self, node: Any, *args: Any, **kwargs: Any) -> Any:
+    def generic_visit(self, node: Any, *args: object, **kwargs: object) -> Any:
         if isinstance(node, nodes.For | nodes.Macro | nodes.CallBlock | nodes.Block):
             # Only these can run a part of the template twice. All branches are paid for.
             step = self._step(node)
@@ -155,7 +155,7 @@ def _metered(function: Any, price: costs.Price | None, is_shallow: bool = False)
     """A filter or a test that is paid for."""
 
     @pass_context
-    def metered(context: Context, value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def metered(context: Context, value: object, /, *args: object, **kwargs: object) -> object:
         meter = _meter.get()
         # Draining also keeps lazy filters from being chained deeper than the stack.
         subject = meter.drained(value)
@@ -175,8 +175,8 @@ def _metered(function: Any, price: costs.Price | None, is_shallow: bool = False)
 
 
 def _read_arguments(
-    meter: Meter, args: Iterable[Any], kwargs: Mapping[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    meter: Meter, args: Iterable[object], kwargs: Mapping[str, object]
+) -> tuple[tuple[object, ...], dict[str, object]]:
     return (
         tuple(_read(meter.drained(value)) for value in args),
         {name: _read(meter.drained(value)) for name, value in kwargs.items()},
@@ -217,16 +217,16 @@ class Sandbox(sandbox.ImmutableSandboxedEnvironment):
         """Jinja ends a macro, a block or a `set` with this."""
         return _meter.get().joined(pieces)
 
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+    def is_safe_attribute(self, obj: object, attr: str, value: object) -> bool:
         """Bytes would be a second kind of text to meter, and some codecs take quadratic time."""
         return attr not in ("encode", "to_bytes") and super().is_safe_attribute(obj, attr, value)
 
-    def getitem(self, obj: Any, argument: Any) -> Any:
+    def getitem(self, obj: object, argument: object) -> object:
         if type(argument) is not int:
             _meter.get().read(argument)
         return super().getitem(obj, argument)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, context: Context, function: Any, /, *args: object, **kwargs: object) -> object:
         meter = _meter.get()
         meter.spend(3)
         # The variables of the loops and blocks around the call, which only Jinja's own code wants.
@@ -251,7 +251,7 @@ class Sandbox(sandbox.ImmutableSandboxedEnvironment):
                 price(meter, owner, *args, **kwargs)
         return meter.made(super().call(context, function, *args, **kwargs, **scopes))
 
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+    def call_binop(self, context: Context, operator: str, left: object, right: object) -> object:
         meter = _meter.get()
         if operator == "-":
             left, right = meter.drained(left), meter.drained(right)

@@ -111,7 +111,9 @@ def _replace(meter: Meter, s: object, old: object, new: object, count: int | Non
     check_size(len(text) + found * (len(new) - len(old)))
 
 
-def _searching(meter: Meter, text: object, part: object = None, *_: object, **named: Any) -> None:
+def _searching(
+    meter: Meter, text: object, part: object = None, *_: object, **named: object
+) -> None:
     """At worst, each character of one is compared with each of the other."""
     meter.spend(meter.read(text) * meter.read(named.get("chars", part)) // COPIED_IN_A_STEP)
 
@@ -162,7 +164,7 @@ def _sum(meter: Meter, iterable: object, attribute: object = None, start: object
         meter.spend(count * (meter.read(iterable) + meter.read(start)) // COPIED_IN_A_STEP)
 
 
-def _batch(meter: Meter, value: object, linecount: object, fill_with: Any = None) -> None:
+def _batch(meter: Meter, value: object, linecount: object, fill_with: object = None) -> None:
     _iterating(meter, value)
     if isinstance(linecount, int | float) and fill_with is not None:
         _pieces(meter, abs(int(linecount)))
@@ -182,8 +184,8 @@ def _quadratic(meter: Meter, text: object, /, *args: object, **kwargs: object) -
 def _to_json(
     meter: Meter,
     value: object,
-    ensure_ascii: Any = False,
-    indent: Any = 0,
+    ensure_ascii: object = False,
+    indent: object = 0,
     *_: object,
     **__: object,
 ) -> None:
@@ -191,7 +193,7 @@ def _to_json(
 
 
 def _lipsum(
-    meter: Meter, _: None, n: int = 5, html: Any = True, min: int = 0, max: int = 100
+    meter: Meter, _: None, n: int = 5, html: object = True, min: int = 0, max: int = 100
 ) -> None:
     meter.spend(_whole(n) * (1 + _whole(min) + _whole(max)))
 

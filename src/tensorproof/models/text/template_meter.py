@@ -6,12 +6,14 @@ Sizes are in characters, and work is in steps of about a microsecond.
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from jinja2 import TemplateError, Undefined
 from jinja2.utils import Namespace
 
 from tensorproof.models.text.encoding import MOST_CHARACTERS
+
+T = TypeVar("T")
 
 MOST_HELD = 4 * MOST_CHARACTERS
 MOST_INTEGER_BITS = 1024
@@ -53,7 +55,7 @@ class Meter:
         if self._left < 0:
             raise TemplateError(f"it takes more than {self._most:,} steps")
 
-    def made(self, value: Any, rate: int = COPIED_IN_A_STEP) -> Any:
+    def made(self, value: T, rate: int = COPIED_IN_A_STEP) -> T:
         """Pay for a new value, and count it for as long as the template holds it."""
         size = shallow_size(value)
         self.spend(1 + size // rate)
@@ -109,11 +111,11 @@ class Meter:
         known[id(value)] = value, size
         return size
 
-    def each(self, items: Iterable[Any]) -> Iterator[Any]:
+    def each(self, items: Iterable[T]) -> Iterator[T]:
         for item in items:
             yield self.made(item)
 
-    def drained(self, value: Any) -> Any:
+    def drained(self, value: object) -> Any:
         """An iterator as a list, so that it can be measured. Anything else as it is."""
         return self.made(list(self.each(value))) if isinstance(value, Iterator) else value
 

@@ -56,7 +56,7 @@ def steps_of(part: Any) -> list[dict[str, Any]]:
 
 
 def splits_as_qwen(tokenizer: "Tokenizer") -> bool:
-    def traits(of: "Tokenizer") -> list[Any]:
+    def traits(of: "Tokenizer") -> list[object]:
         steps = [*steps_of(of.normalizer), *steps_of(of.pre_tokenizer)]
         whole_words = getattr(of.model, "ignore_merges", None)
         return [whole_words, *({**step, "trim_offsets": None} for step in steps)]

@@ -71,7 +71,7 @@ class _Watcher:
         return x if self._imitate is None else tp.cast(tp.cast(x, self._imitate), x.dtype)
 
     def _note(
-        self, path: tuple[str, ...], op: str, value: tp.Tensor, operands: Sequence[Any]
+        self, path: tuple[str, ...], op: str, value: tp.Tensor, operands: Sequence[object]
     ) -> tp.Tensor:
         kept = self._rounded(value)
         # Put back at the end, so that the places stand in the order in which they finish.

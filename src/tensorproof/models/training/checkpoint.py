@@ -35,7 +35,7 @@ class Saved:
     format: int = FORMAT
 
 
-def _fields(saved: Saved) -> dict[str, Any]:
+def _fields(saved: Saved) -> dict[str, object]:
     return {("recipe" if key == "hyper" else key): value for key, value in asdict(saved).items()}
 
 

@@ -7,7 +7,7 @@ generator, and every rank knows the whole batch.
 import hashlib
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,10 +20,12 @@ SHORTEST_BATCH = 16
 # Its ids, and which of them are to be learnt if not all are.
 Document = tuple[Sequence[int], Sequence[int] | None]
 
+Integers: TypeAlias = NDArray[np.integer]
+
 
 class Batch(NamedTuple):
-    ids: NDArray[Any]  # [rows, time]
-    targets: NDArray[Any]  # the same shape, with IGNORED where nothing is to be learnt
+    ids: Integers  # [rows, time]
+    targets: Integers  # the same shape, with IGNORED where nothing is to be learnt
 
     @property
     def tokens(self) -> int:
@@ -31,7 +33,7 @@ class Batch(NamedTuple):
         return int(np.count_nonzero(self.targets != IGNORED))
 
 
-def id_dtype(vocab_size: int) -> np.dtype[Any]:
+def id_dtype(vocab_size: int) -> np.dtype[np.integer]:
     return np.min_scalar_type(vocab_size - 1)
 
 
@@ -48,9 +50,9 @@ class Examples:
 
     def __init__(
         self,
-        ids: NDArray[Any],
-        starts: NDArray[Any],
-        lengths: NDArray[Any],
+        ids: Integers,
+        starts: Integers,
+        lengths: Integers,
         context: int,
         learnt: NDArray[np.bool_] | None = None,
     ) -> None:
@@ -73,7 +75,7 @@ class Examples:
         rows = rows[np.argsort(self.lengths[rows], kind="stable")]
         return self._batches(self.starts[rows], self.lengths[rows], batch)
 
-    def _draw(self, seed: int, step: int, count: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _draw(self, seed: int, step: int, count: int) -> tuple[Integers, Integers]:
         """Each row comes once in an epoch, and each epoch has an order of its own."""
         rows = []
         for place in range(step * count, (step + 1) * count):
@@ -84,11 +86,11 @@ class Examples:
             rows.append(self._shuffled[1][within])
         return self.starts[rows], self.lengths[rows]
 
-    def _batches(self, starts: NDArray[Any], lengths: NDArray[Any], rows: int) -> list[Batch]:
+    def _batches(self, starts: Integers, lengths: Integers, rows: int) -> list[Batch]:
         firsts = range(0, len(starts), rows)
         return [self._batch(starts[i : i + rows], lengths[i : i + rows]) for i in firsts]
 
-    def _batch(self, starts: NDArray[Any], lengths: NDArray[Any]) -> Batch:
+    def _batch(self, starts: Integers, lengths: Integers) -> Batch:
         offsets = np.arange(min(self.context, _padded(int(lengths.max()))))
         live = offsets < lengths[:, None]
         places = np.where(live, starts[:, None] + offsets, 0)
@@ -107,11 +109,11 @@ def _padded(length: int) -> int:
 class Windows(Examples):
     """One long text. Its rows lie end to end, but a step draws windows that start anywhere."""
 
-    def __init__(self, ids: NDArray[Any], context: int) -> None:
+    def __init__(self, ids: Integers, context: int) -> None:
         starts = np.arange(0, len(ids) - 1, context)
         super().__init__(ids, starts, np.minimum(context, len(ids) - 1 - starts), context)
 
-    def _draw(self, seed: int, step: int, count: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _draw(self, seed: int, step: int, count: int) -> tuple[Integers, Integers]:
         starts = _random_words(seed, step, count) % np.uint64(len(self.ids) - self.context)
         return starts.astype(np.int64), np.full(count, self.context)
 
@@ -122,7 +124,7 @@ class Corpus(NamedTuple):
     notes: tuple[str, ...] = ()  # for the user, on what had to change on the way from the file
 
     @classmethod
-    def of_text(cls, ids: NDArray[Any], context: int, held_out: float) -> Self:
+    def of_text(cls, ids: Integers, context: int, held_out: float) -> Self:
         """Holds out the last part."""
         end = int(len(ids) * (1 - held_out))
         return cls(Windows(ids[:end], context), Windows(ids[end:], context))

@@ -5,8 +5,8 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from tensorproof.kernels.scopes import Arguments
 from tensorproof.models.training.checkpoint import Saved
 from tensorproof.models.training.data import Batch, Corpus
 from tensorproof.models.training.store import Record, Store
@@ -29,7 +29,7 @@ class Run:
     trainer: Trainer
     corpus: Corpus
     store: Store
-    settings: Mapping[str, Any]
+    settings: Mapping[str, object]
     export: Callable[[Path], None]
     stop_asked: bool = False  # Set it, and the run saves and ends after the step in progress.
 
@@ -139,7 +139,7 @@ class Run:
         if not trainer.ranks.is_first:
             self.store.saved = saved
 
-    def _write(self, action: Callable[..., None], *arguments: Any) -> None:
+    def _write(self, action: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
         with self.trainer.ranks.together():
             if self.trainer.ranks.is_first:
                 action(*arguments)

@@ -2,7 +2,6 @@
 
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 from tensorproof import kernels as tp
 from tensorproof import nn
@@ -102,7 +101,7 @@ class NewModel:
         if self.family is MICROGPT:
             return self._write_microgpt(model, tokenizer, folder)
         bos = () if tokenizer.bos is None else (tokenizer.bos,)
-        names: dict[str, Any] = {"model_type": self.family.model_type}
+        names: dict[str, object] = {"model_type": self.family.model_type}
         if self.family.architecture:
             names = {"architectures": [self.family.architecture], **names}
         ids = token_ids(bos, tokenizer.eos)

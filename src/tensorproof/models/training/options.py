@@ -81,7 +81,7 @@ def choose_hyperparameters(
         return replace(store.saved.hyper if store.saved else defaults, **given)
 
 
-def choose_settings(defaults: Mapping[str, Any], options: Options, store: Store) -> Settings:
+def choose_settings(defaults: Mapping[str, object], options: Options, store: Store) -> Settings:
     """Likewise for the options that shape the model and the data, and so cannot change on the way.
 
     `compute` and `dropout` can.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,18 +22,19 @@ def vocab_size_of(tokenizer: "Tokenizer") -> int:
     return int(max(tokenizer.get_vocab().values(), default=0)) + 1
 
 
-def character_ids(text: str, characters: Sequence[str]) -> NDArray[Any]:
+def character_ids(text: str, characters: Sequence[str]) -> NDArray[np.integer]:
     """Each character's place in `characters`, which has them all."""
     points = [ord(character) for character in characters]
-    table = np.zeros(max(points, default=0) + 1, id_dtype(max(len(points), 1)))
+    dtype = id_dtype(max(len(points), 1))
+    table = np.zeros(max(points, default=0) + 1, dtype)
     table[points] = np.arange(len(points))
-    ids = np.empty(len(text), table.dtype)
+    ids = np.empty(len(text), dtype)
     for at in range(0, len(text), PART):
         ids[at : at + PART] = table[np.frombuffer(text[at : at + PART].encode("utf-32-le"), "<u4")]
     return ids
 
 
-def text_ids(text: str, tokenizer: "Tokenizer") -> NDArray[Any]:
+def text_ids(text: str, tokenizer: "Tokenizer") -> NDArray[np.integer]:
     """The ids of the whole text, with no special token added."""
     dtype = id_dtype(vocab_size_of(tokenizer))
     runs = [np.array(run, dtype) for run in id_runs(tokenizer, text)]

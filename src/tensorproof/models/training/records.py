@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Collection, Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from tensorproof.models.text.conversations import MOST_DEPTH
 from tensorproof.models.text.encoding import read_text
@@ -25,7 +24,7 @@ def blaming(path: Path, place: str) -> Iterator[None]:
         raise ValueError(f"{path}, {place}: {error}") from error
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(fields := dict(pairs)) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f'"{key}" is given twice')
@@ -54,7 +53,7 @@ class _Reader:
         assert space is not None
         return space.end()
 
-    def _value(self, at: int, place: str) -> tuple[Any, int]:
+    def _value(self, at: int, place: str) -> tuple[object, int]:
         """And where the next begins."""
         with blaming(self._path, place):
             try:
@@ -71,7 +70,7 @@ class _Reader:
             return False
         return not _is_message(self._value(first, f"line {self._line}")[0], self._example_keys)
 
-    def _items(self, at: int) -> Generator[tuple[str, Any], None, int]:
+    def _items(self, at: int) -> Generator[tuple[str, object], None, int]:
         number = 0
         while not self._text.startswith("]", at):
             if number and not self._text.startswith(",", at):
@@ -83,7 +82,7 @@ class _Reader:
             yield place, value
         return self._skip(at + 1)
 
-    def __iter__(self) -> Iterator[tuple[str, Any]]:
+    def __iter__(self) -> Iterator[tuple[str, object]]:
         at = self._skip(0)
         while at < len(self._text):
             place = f"line {self._line_at(at)}"
@@ -94,7 +93,7 @@ class _Reader:
                 yield place, value
 
 
-def read_records(path: Path, example_keys: Collection[str]) -> Iterator[tuple[str, Any]]:
+def read_records(path: Path, example_keys: Collection[str]) -> Iterator[tuple[str, object]]:
     """Each value of the file, or each item where that is an array of anything but messages.
 
     An object with one of `example_keys` is no message.

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 
-def losses_in(record: Mapping[str, Any]) -> str:
+def losses_in(record: Mapping[str, float]) -> str:
     names = {"loss": "loss", "held_out_loss": "held-out loss"}
     return ", ".join(f"{name} {record[key]:.4f}" for key, name in names.items() if key in record)
 
@@ -23,9 +23,9 @@ class TrainingProgress:
     gradient_norm: float | None  # before clipping
 
     @classmethod
-    def of(cls, record: Mapping[str, Any], steps: int) -> Self:
+    def of(cls, record: Mapping[str, float], steps: int) -> Self:
         figures = map(record.get, ("loss", "held_out_loss", "rate", "gradient_norm"))
-        return cls(record["step"], steps, *figures)
+        return cls(int(record["step"]), steps, *figures)
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class TrainingResult:
 
     folder: Path
     steps: int
-    record: Mapping[str, Any]
+    record: Mapping[str, float]
     device: str
     seconds: float
     notes: tuple[str, ...]

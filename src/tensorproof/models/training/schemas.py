@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import UnionType
 from typing import Any, NamedTuple
 
 from tensorproof.models.text.conversations import (
@@ -57,7 +58,7 @@ _METADATA = {"id", "idx", "index", "uuid", "source", "url", "meta", "metadata"}
 class Conversation(NamedTuple):
     messages: list[dict[str, Any]]
     learnt: list[bool | None]  # for each message, what the file says of it
-    variables: Mapping[str, Any]  # for the template, such as tools
+    variables: Mapping[str, object]  # for the template, such as tools
 
     def answers(self) -> list[int]:
         """The places of those that are to be learnt."""
@@ -97,7 +98,7 @@ def is_metadata(key: str) -> bool:
     return key.lower() in _METADATA or key.endswith("_id")
 
 
-def _refuse_preferences(fields: Mapping[str, Any]) -> None:
+def _refuse_preferences(fields: Mapping[str, object]) -> None:
     found = [key for key in _PREFERENCES if key in fields]
     # As KTO has it. Beside a plain text, a number is a class.
     label = fields.get("label")
@@ -128,7 +129,7 @@ def _take_weight(fields: dict[str, Any], keys: tuple[str, ...], what: str) -> bo
     return verdicts.pop() if verdicts else None
 
 
-def _take(fields: dict[str, Any], keys: tuple[str, ...], kind: Any = str) -> Any:
+def _take(fields: dict[str, Any], keys: tuple[str, ...], kind: type | UnionType = str) -> Any:
     """The first of these that is there and not empty. None if none is there."""
     present = [key for key in keys if key in fields]
     if not present:

@@ -1,7 +1,5 @@
 """Sorting and selection."""
 
-from typing import Any
-
 from tensorproof.backends.cpu import _native
 from tensorproof.backends.cpu.program import Program, planner, rows_of
 from tensorproof.kernels import dtypes
@@ -11,7 +9,7 @@ from tensorproof.kernels.dispatch import Kernel
 _WORKING_BYTES = 32
 
 
-def _along_axis(program: Program, kernel: str, held: int, **parameters: Any) -> Kernel:
+def _along_axis(program: Program, kernel: str, held: int, **parameters: object) -> Kernel:
     """Run a kernel on rows, for which it holds `held` entries each."""
     axis = program.call.attributes["axis"]
     x = program.dense_rows(program.inputs[0].with_last(axis))

@@ -1,7 +1,5 @@
 """Products with, and rows of, quantized matrices. The kernels compute in float32."""
 
-from typing import Any
-
 from tensorproof.backends.cpu.program import Program, planner
 from tensorproof.backends.planning import View
 from tensorproof.kernels import dtypes
@@ -14,7 +12,7 @@ _NARROW_FLOATS = (dtypes.float16, dtypes.bfloat16, dtypes.float32)
 _IN_FLOAT64 = Decline("the quantized kernels compute in float32")
 
 
-def _matrix(program: Program, depth: int) -> dict[str, Any]:
+def _matrix(program: Program, depth: int) -> dict[str, object]:
     return {
         "bits": program.call.attributes["bits"],
         "group": program.call.attributes["group"],
@@ -33,7 +31,7 @@ def _as_dtype(program: Program, view: View, dtype: dtypes.DType) -> View:
     return converted
 
 
-def _as_plain_product(depth: int, columns: int) -> dict[str, Any]:
+def _as_plain_product(depth: int, columns: int) -> dict[str, object]:
     """What the packed matmul asks of its operands. It never reads b, which the codes replace."""
     steps = {"a_down": depth, "a_across": 1, "b_down": 0, "b_across": 0}
     operands = dict.fromkeys(("a_dtype", "b_dtype", "c_dtype"), dtypes.float32)

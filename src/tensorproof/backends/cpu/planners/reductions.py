@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from tensorproof.backends.cpu.program import Program, planner
-from tensorproof.backends.planning import View, around_axis, as_rows_or_columns
+from tensorproof.backends.planning import ReductionLayout, View, around_axis, as_rows_or_columns
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Kernel
 
@@ -16,7 +15,7 @@ _NARROWEST_LOCATED_COLUMNS = 16
 
 def _arranged(
     program: Program, ordered: bool, takes_columns: Callable[[int, int], bool]
-) -> tuple[View, dict[str, Any]]:
+) -> tuple[View, ReductionLayout]:
     """The input with its reduced axes last, copied if no kernel could index it, and its layout.
 
     `takes_columns(length, width)` says whether the op has a kernel for such columns.
@@ -61,11 +60,11 @@ def variance(program: Program) -> Kernel:
     means = program.buffer(call.output.like(dtype=dtypes.accumulator(call.dtype)))
     out = program.buffer(call.output)
     kernel = "reduce_rows" if layout["width"] == 1 else "reduce_columns"
-    layout |= {"dtype": call.dtype}
     freedom = layout["length"] - call.attributes["correction"]
     divisor = freedom if freedom > 0 else math.nan
-    program.step(kernel, [x, means], op="unrounded_mean", divisor=layout["length"], **layout)
-    program.step(kernel, [x, out, means], op="var", divisor=divisor, **layout)
+    shared = {**layout, "dtype": call.dtype}
+    program.step(kernel, [x, means], op="unrounded_mean", divisor=layout["length"], **shared)
+    program.step(kernel, [x, out, means], op="var", divisor=divisor, **shared)
     return program.finish(out)
 
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor, strided_indexer
 from tensorproof.backends.cuda.dtype_codes import float_code
@@ -45,7 +44,7 @@ def arrange(program: Program, x: View, axes: tuple[int, ...], in_order: bool = F
     ordered = axes if in_order else sorted(axes, key=lambda axis: -x.spec.strides[axis])
     x = x.with_last(*ordered)
     kept = x.spec.ndim - len(axes)
-    found: dict[str, Any] | None = as_rows_or_columns(x.spec, len(axes)) if x.spec.size else None
+    found = as_rows_or_columns(x.spec, len(axes)) if x.spec.size else None
     if found and (
         found["width"] == 1
         or not found["groups"]

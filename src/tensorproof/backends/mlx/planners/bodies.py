@@ -4,7 +4,6 @@ MLX's own rope takes frequencies and not tables, and its Threefry lays the count
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import mlx.core as mx
 
@@ -19,12 +18,12 @@ from tensorproof.kernels.scopes import run_with
 from tensorproof.kernels.tensor import Tensor
 
 
-def _of_a_draw(call: Call) -> tuple[Any, ...]:
+def _of_a_draw(call: Call) -> tuple[object, ...]:
     return call.output.shape, call.output.dtype
 
 
 # The arguments that follow each op's tensors.
-_ATTRIBUTES: dict[str, Callable[[Call], tuple[Any, ...]]] = {
+_ATTRIBUTES: dict[str, Callable[[Call], tuple[object, ...]]] = {
     "rope": lambda call: (call.attributes["interleaved"],),
     "log_softmax": lambda call: (call.attributes["axis"],),
     "logsumexp": lambda call: (call.attributes["axes"], False),
@@ -48,8 +47,9 @@ def compiled_body(call: Call, context: StreamContext) -> Lowering | Decline:
     def trace(*arrays: Array) -> Array:
         # To whatever watches ops this is one kernel, on the first call as on the others.
         with context.pending.tracing(Trace({}, (), [], {})):
-            tensors = map(Tensor, call.operands, arrays)
-            result = run_with(interceptor, None, body, *tensors, *attributes)
+            arguments = (*map(Tensor, call.operands, arrays), *attributes)
+            result = run_with(interceptor, None, body, *arguments)
+        assert isinstance(result, Tensor)
         return mx.reshape(result._array, call.output.shape)
 
     return Lowering(context.fuse(trace), f"compile({call.op})")

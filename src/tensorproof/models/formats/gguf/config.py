@@ -1,7 +1,6 @@
 """From a GGUF file's metadata to the config.json of the same model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -45,7 +44,7 @@ def config_of(metadata: Config, shapes: Mapping[str, Shape]) -> tuple[Family, Co
     family = metadata.choice("general.architecture", gguf_families())
     assert family.gguf is not None
     options = GgufOptions(metadata, family.gguf.architecture, shapes)
-    values: dict[str, Any] = {
+    values: dict[str, object] = {
         "model_type": family.model_type,
         **({"architectures": [family.architecture]} if family.architecture else {}),
         "vocab_size": options.size("vocab_size", shapes.get("token_embd.weight", (1,))[0]),

@@ -6,6 +6,7 @@ believes the counts that it reads. Here each count is held against the file's si
 
 import math
 import struct
+from collections.abc import Container
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -122,7 +123,7 @@ class _Cursor:
             )
         return self.strings(count) if kind == _STRING else self.numbers(kind, count)
 
-    def name(self, taken: dict[str, Any]) -> str:
+    def name(self, taken: Container[str]) -> str:
         self.within = "the header"
         name = self.strings(1)[0]
         self.within = name[:100]
