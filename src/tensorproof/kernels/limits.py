@@ -29,7 +29,7 @@ class IntegerInfo(NamedTuple):
 def _dtype_of(op: str, kind: DTypeLike | Tensor, allowed: tuple[DType, ...]) -> DType:
     with rules.errors_of(op):
         own = getattr(kind, "dtype", None)
-        dtype = own if isinstance(own, DType) else dtypes.as_dtype(kind)  # type: ignore[arg-type]
+        dtype = own if isinstance(own, DType) else dtypes.as_dtype(kind)
         return rules.choose_dtype(dtype, dtype, allowed)
 
 
