@@ -91,8 +91,8 @@ class Steps:
 
     def watched(self):
         with tp.layer("outer"), tp.checked():
-            slope = tp.value_and_grad(lambda x: x * tp.stop_gradient(x))(self.one)[1]
-        self.add(slope)
+            derivative = tp.value_and_grad(lambda x: x * tp.stop_gradient(x))(self.one)[1]
+        self.add(derivative)
 
     def prepare(self, way):
         if way == "first_replayed":
@@ -240,12 +240,12 @@ def test_a_handler_may_compute_and_let_the_op_go_on(count, threads):
     rng = np.random.default_rng(0)
     q, k, v = (tp.asarray(rng.normal(size=(1, 1, n, 64)), "f32") for n in (64, 4096, 4096))
     small = q[0, 0] @ k[0, 0].T
-    wanted, heard = tp.attention(q, k, v).numpy(), []
+    wanted, handled = tp.attention(q, k, v).numpy(), []
 
     def compute(*_):
-        heard.append((finished_kernels("attention"), tp.all(q[0, 0] @ k[0, 0].T == small).item()))
+        handled.append((finished_kernels("attention"), tp.all(q[0, 0] @ k[0, 0].T == small).item()))
 
-    # Longer and longer, until one is heard in the middle.
+    # Longer and longer, until one is handled in the middle.
     with handling_alarms(compute):
         for batch in (256 << doubling for doubling in range(8)):
             operands = [tp.broadcast_to(x, (batch, *x.shape[1:])) for x in (q, k, v)]
@@ -254,10 +254,10 @@ def test_a_handler_may_compute_and_let_the_op_go_on(count, threads):
             signal.setitimer(signal.ITIMER_REAL, 0.05)
             got = tp.attention(*operands).numpy()
             signal.setitimer(signal.ITIMER_REAL, 0)
-            if (before, True) in heard:
+            if (before, True) in handled:
                 break
 
-    assert heard[-1] == (before, True)
+    assert handled[-1] == (before, True)
     assert (got == wanted).all()
 
 

@@ -25,7 +25,7 @@ def gradient(fn, x):
     return tp.value_and_grad(fn)(x)[1]
 
 
-def slope(fn, x):
+def derivative(fn, x):
     return gradient(lambda x: tp.sum(fn(x)), x).tolist()
 
 
@@ -70,7 +70,7 @@ def test_every_use_adds_its_share():
     def uses(x):
         return tp.concat([x[:2], x[1:3] * 10, x[::-1][:1] * 100, x[::3] * 1000, x * x])
 
-    assert slope(uses, floats(1, 2, 3, 4, 5)) == [1003, 15, 16, 1008, 110]
+    assert derivative(uses, floats(1, 2, 3, 4, 5)) == [1003, 15, 16, 1008, 110]
 
 
 def test_the_value_may_be_the_input_or_a_constant():
@@ -170,7 +170,7 @@ COPIES = {
 @pytest.mark.parametrize("way", COPIES.values(), ids=COPIES)
 def test_a_copy_keeps_the_gradient_or_raises(way):
     try:
-        got = slope(way, floats(3))
+        got = derivative(way, floats(3))
     except TypeError:
         return
     assert got == [1]
@@ -180,8 +180,8 @@ def test_a_primitive_with_no_rule_raises(monkeypatch):
     monkeypatch.delitem(RULES, "exp")
 
     with pytest.raises(TypeError, match=r"^exp: no gradient passes through this op"):
-        slope(tp.exp, floats(1))
-    assert slope(lambda x: x * tp.exp(floats(0)), floats(1)) == [1]
+        derivative(tp.exp, floats(1))
+    assert derivative(lambda x: x * tp.exp(floats(0)), floats(1)) == [1]
 
 
 def test_every_rule_is_for_an_op():
@@ -194,7 +194,7 @@ def test_integers_bools_and_stopped_tensors_are_constants():
         chosen = tp.index_select(x, tp.argmax(x)) if tp.any(x > 0) else x
         return x * whole + x * tp.stop_gradient(x) + chosen
 
-    assert slope(mixed, floats(1.5, 2.5)) == [2.5, 6.5]
+    assert derivative(mixed, floats(1.5, 2.5)) == [2.5, 6.5]
 
 
 def test_a_variable_is_a_constant_and_its_value_an_input():
@@ -237,7 +237,7 @@ def test_a_variable_that_is_written_before_the_backward_pass_reads_it_raises():
     ],
 )
 def test_the_slope_at_a_kink_is_as_documented(fn, values, wanted):
-    assert slope(fn, floats(*values)) == wanted
+    assert derivative(fn, floats(*values)) == wanted
 
 
 def test_rounded_activations_pass_their_gradient_straight_through():
@@ -246,7 +246,7 @@ def test_rounded_activations_pass_their_gradient_straight_through():
     def product(x):
         return tp.quantized_matmul(x, codes, scales, bits=4, activation_bits=8)
 
-    assert slope(product, tp.arange(16.0)) == [0.5] * 16
+    assert derivative(product, tp.arange(16.0)) == [0.5] * 16
 
 
 def test_a_quantized_matrix_is_expanded_a_block_at_a_time(monkeypatch):
@@ -256,7 +256,7 @@ def test_a_quantized_matrix_is_expanded_a_block_at_a_time(monkeypatch):
     def product(x):
         return tp.quantized_matmul(x, codes, scales, bits=4) * 10 ** tp.arange(5.0)
 
-    assert slope(product, tp.ones(16)) == pytest.approx([43210] * 16)
+    assert derivative(product, tp.ones(16)) == pytest.approx([43210] * 16)
 
 
 @pytest.mark.parametrize(
@@ -303,13 +303,13 @@ def test_an_error_in_the_function_leaves_no_trace():
 
 def test_each_thread_has_its_own_tape():
     with ThreadPoolExecutor(4) as pool:
-        got = pool.map(lambda n: slope(lambda x: sum([x * n] * 50), floats(1)), range(8))
+        got = pool.map(lambda n: derivative(lambda x: sum([x * n] * 50), floats(1)), range(8))
 
     assert list(got) == [[50 * n] for n in range(8)]
 
 
 def test_a_long_chain_needs_no_recursion():
-    assert slope(lambda x: sum([x] * 5000), floats(1)) == [5000]
+    assert derivative(lambda x: sum([x] * 5000), floats(1)) == [5000]
 
 
 def test_a_small_transformer_agrees_with_pytorch(device):

@@ -84,9 +84,9 @@ def test_an_unrelated_thread_neither_fails_nor_spoils_a_recording():
         turns.wait()
         for _ in range(3):
             their_step()
-        slope = tp.value_and_grad(lambda x: x * weight)(weight)[1].item()
+        derivative = tp.value_and_grad(lambda x: x * weight)(weight)[1].item()
         turns.wait()
-        return slope
+        return derivative
 
     def loss(x):
         wait(turns), wait(turns)
@@ -94,6 +94,6 @@ def test_an_unrelated_thread_neither_fails_nor_spoils_a_recording():
 
     step, runs = counted(tp.value_and_grad(loss))
     with ThreadPoolExecutor(1) as pool:
-        slope = pool.submit(unrelated)
+        derivative = pool.submit(unrelated)
         assert [step(number(n))[1].item() for n in (1, 2, 3)] == [6, 12, 18]
-    assert (slope.result(), theirs.value.item(), len(runs), len(their_runs)) == (3, 9, 1, 1)
+    assert (derivative.result(), theirs.value.item(), len(runs), len(their_runs)) == (3, 9, 1, 1)

@@ -56,8 +56,8 @@ def test_checkpoints_nest_and_take_closed_over_tensors_and_several_outputs():
 def test_second_derivatives_pass_through():
     def compute(checkpoint):
         model = mlp(0.25)
-        slope = grad(lambda x: checkpoint(model)(x).tanh().sum())
-        return nn.value_and_grad(model, lambda x: (slope(x) ** 2).sum())(noise(5, 4))
+        derivative = grad(lambda x: checkpoint(model)(x).tanh().sum())
+        return nn.value_and_grad(model, lambda x: (derivative(x) ** 2).sum())(noise(5, 4))
 
     same_with_and_without(compute)
 

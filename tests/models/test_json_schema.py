@@ -72,7 +72,7 @@ def wandering(draws):
     return choose
 
 
-def walks(schema, count, **options):
+def samples(schema, count, **options):
     rows = written(schema, wandering(random.Random(0)), count, **options)
     # Only the length may stop one: what the last guard catches is a hole in the grammar.
     assert not [row.error for row in rows if row.error and "after 400" not in str(row.error)]
@@ -154,7 +154,7 @@ COUNTS = [8, pytest.param(400, marks=pytest.mark.slow)]
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_gives_real_values(name, count):
     schema = {"type": "string", "format": name}
-    for sample in walks(schema, count):
+    for sample in samples(schema, count):
         assert FORMATS[name](judge(sample, schema)), sample
 
 
@@ -244,7 +244,7 @@ SCHEMAS = [
 @pytest.mark.parametrize("count", COUNTS)
 @pytest.mark.parametrize("schema", SCHEMAS, ids=range(len(SCHEMAS)))
 def test_a_walk_meets_its_schema(schema, count):
-    for sample in walks(schema, count, free_whitespace=schema is OPEN):
+    for sample in samples(schema, count, free_whitespace=schema is OPEN):
         judge(sample, schema)
 
 

@@ -44,14 +44,16 @@ def test_training_is_replayed(outcomes, tmp_path, without_plots, command):
 
 
 def test_prompts_of_new_lengths_share_one_walk_of_the_model_until_it_changes(tmp_path, monkeypatch):
-    model, walks, walk = load(make_checkpoint(tmp_path), "cpu"), [], capturing.Surroundings
-    monkeypatch.setattr(capturing, "Surroundings", lambda roots: walks.append(roots) or walk(roots))
+    model, traversals, walk = load(make_checkpoint(tmp_path), "cpu"), [], capturing.Surroundings
+    monkeypatch.setattr(
+        capturing, "Surroundings", lambda roots: traversals.append(roots) or walk(roots)
+    )
 
     def texts():
         return [model.generate("The ferry"[:n], max_tokens=6, temperature=0) for n in (3, 5, 7)]
 
     def of_the_model():
-        return sum(model.module in getattr(roots[0], "args", ()) for roots in walks)
+        return sum(model.module in getattr(roots[0], "args", ()) for roots in traversals)
 
     before = texts()
     assert of_the_model() == 1

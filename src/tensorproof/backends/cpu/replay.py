@@ -10,13 +10,13 @@ import numpy as np
 from tensorproof.backends import placement
 from tensorproof.backends.cpu import _native
 from tensorproof.backends.cpu.program import Assembled, instruction_set_of
-from tensorproof.kernels.capturing.recording import Recording, Replay, Step, step_by_step
+from tensorproof.kernels.capturing.recording import KernelCall, Recording, Replay, step_by_step
 from tensorproof.kernels.errors import OutOfRangeError
 
 _CACHE_LINE = 64
 
 
-def _program_of(step: Step) -> Assembled | None:
+def _program_of(step: KernelCall) -> Assembled | None:
     return step.plan.kernel.program if step.plan.kernel else None
 
 
@@ -28,7 +28,7 @@ def _views_to_outputs(recording: Recording, roots: Sequence[int]) -> Replay:
             needed.add(step.operands[0])
             if _program_of(step):  # a write, which has been done
                 plan = replace(step.plan, run=lambda array: array)
-                step = Step(plan, step.operands[:1], (), step.results, None)
+                step = KernelCall(plan, step.operands[:1], (), step.results, None)
             steps.append(step)
     constants = {value: array for value, array in recording.constants.items() if value in needed}
     rest = replace(recording, steps=steps[::-1], inputs=roots, constants=constants, written=())

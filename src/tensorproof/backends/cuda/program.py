@@ -23,7 +23,7 @@ from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.plan import index_user
 from tensorproof.kernels.spec import Shape, Spec
 
-_Step: TypeAlias = Callable[[list[int]], None]
+_BoundLaunch: TypeAlias = Callable[[list[int]], None]
 """Takes the address of each slot, and then a zero."""
 
 _TRANSPOSE_TILE = 64
@@ -34,7 +34,7 @@ _SMALLEST_TRANSPOSE = 16
 class Launches(NamedTuple):
     """A finished program. Its slots are the operands, and then the buffers."""
 
-    steps: list[_Step]
+    steps: list[_BoundLaunch]
     buffer_bytes: list[int]
     results: list[int]
 
@@ -49,7 +49,7 @@ class Program(Planning):
         super().__init__(call)
         self.gpu = gpu
         self._buffer_bytes: list[int] = []
-        self._steps: list[_Step] = []
+        self._steps: list[_BoundLaunch] = []
         self._names: list[str] = []
 
     def buffer(self, spec: Spec) -> View:

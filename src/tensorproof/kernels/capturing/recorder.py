@@ -6,7 +6,7 @@ from threading import get_ident
 from typing import Any
 from weakref import ref
 
-from tensorproof.kernels.capturing.recording import Recording, Step
+from tensorproof.kernels.capturing.recording import KernelCall, Recording
 from tensorproof.kernels.capturing.surroundings import Surroundings, UnknownStateError
 from tensorproof.kernels.op import OPS
 from tensorproof.kernels.plan import Outputs, Plan, index_user
@@ -35,7 +35,7 @@ class Recorder(Watcher):
         """Of the constants that were read from a Variable before the function began."""
         self._values: dict[int, tuple[ref[Tensor], int]] = {}
         self._roots: list[int] = []
-        self._steps: list[Step] = []
+        self._steps: list[KernelCall] = []
         self._inputs: list[int] = []
         self._constants: dict[int, Any] = {}
         self._written: dict[int, int] = {}
@@ -160,7 +160,7 @@ class Recorder(Watcher):
         ]
         offsets = tuple(arguments[position] for position in OPS[call.op].offsets)
         user = index_user(call) if call.index_parameter else None
-        self._steps.append(Step(plan, operands, offsets, tuple(results), user))
+        self._steps.append(KernelCall(plan, operands, offsets, tuple(results), user))
         return made
 
     def is_computed(self, tensor: Tensor) -> bool:

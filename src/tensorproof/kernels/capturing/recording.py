@@ -8,7 +8,7 @@ from tensorproof.kernels.errors import IndexUser
 from tensorproof.kernels.plan import Plan, run_for
 
 
-class Step(NamedTuple):
+class KernelCall(NamedTuple):
     """One kernel's call. Values are numbered, and each is given by one step at most."""
 
     plan: Plan
@@ -23,7 +23,7 @@ class Step(NamedTuple):
 class Recording:
     """The view steps share their first operand's memory. Of them, `write` alone changes it."""
 
-    steps: Sequence[Step]
+    steps: Sequence[KernelCall]
     inputs: Sequence[int]
     """The arguments, and then the contents of each Variable that was used."""
     constants: dict[int, Any]

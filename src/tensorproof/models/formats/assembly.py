@@ -10,7 +10,7 @@ from tensorproof.kernels.variable import final_value
 from tensorproof.serialization.reader import blank
 
 
-class Rows(NamedTuple):
+class LazyRows(NamedTuple):
     """A tensor of a checkpoint, which is read only when `runs` is iterated."""
 
     shape: Shape
@@ -19,7 +19,7 @@ class Rows(NamedTuple):
     are_columns: bool = False  # whether each run is some columns, of all the rows
 
 
-def assemble(pieces: Sequence[Rows]) -> Weight:
+def assemble(pieces: Sequence[LazyRows]) -> Weight:
     """The pieces, which have one form, one below the other."""
     total, top = sum(piece.shape[0] for piece in pieces), 0
     wholes: list[tp.Variable] = []

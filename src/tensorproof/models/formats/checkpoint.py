@@ -15,7 +15,7 @@ from tensorproof.kernels.parameter import Block
 from tensorproof.kernels.quantized_matrix import Weight
 from tensorproof.models.config import Config
 from tensorproof.models.families.family import Family, limits_of
-from tensorproof.models.formats.assembly import Rows, assemble
+from tensorproof.models.formats.assembly import LazyRows, assemble
 from tensorproof.models.formats.source import Source
 from tensorproof.models.formats.tokenizer_files import (
     texts_of_ids,
@@ -97,7 +97,7 @@ class Checkpoint(ABC):
         return module
 
     @abstractmethod
-    def rows(self, name: str, device: str, dtype: tp.DType) -> Rows:
+    def rows(self, name: str, device: str, dtype: tp.DType) -> LazyRows:
         """One tensor, as its parameter holds it. It has `dtype` unless it is quantized."""
 
     @abstractmethod
@@ -152,7 +152,7 @@ class Checkpoint(ABC):
         for source in self.sources:
             source.confirm()
 
-    def _rows_as(self, name: str, device: str, dtype: tp.DType | None) -> Rows:
+    def _rows_as(self, name: str, device: str, dtype: tp.DType | None) -> LazyRows:
         declared = self.tensors[name].parameter.dtype
         if not declared.is_float:
             return self.rows(name, device, declared)

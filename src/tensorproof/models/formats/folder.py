@@ -10,7 +10,7 @@ from tensorproof.kernels.spec import Shape
 from tensorproof.models.config import Config
 from tensorproof.models.families import family_of
 from tensorproof.models.families.family import WITHOUT_EFFECT
-from tensorproof.models.formats.assembly import Rows
+from tensorproof.models.formats.assembly import LazyRows
 from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.shards import list_tensors
 from tensorproof.models.formats.source import Source, read_config
@@ -146,7 +146,7 @@ class FolderCheckpoint(Checkpoint):
     def stored_dtype(self, name: str) -> tp.DType:
         return DTYPES[tensor.dtype_code] if (tensor := self.find(name)) else tp.float32
 
-    def rows(self, name: str, device: str, dtype: tp.DType) -> Rows:
+    def rows(self, name: str, device: str, dtype: tp.DType) -> LazyRows:
         short, (parameter, transposed) = self.family.short_name(name), self.tensors[name]
         tensor = replace(self.stored[short], shape=self.stored[short].shape or (1,))
 
@@ -155,7 +155,7 @@ class FolderCheckpoint(Checkpoint):
                 run = converted(tp.asarray(chunk, device=device), dtype, short)
                 yield run.T if transposed else run
 
-        return Rows(parameter.shape or (1,), dtype, runs(), are_columns=transposed)
+        return LazyRows(parameter.shape or (1,), dtype, runs(), are_columns=transposed)
 
     def tokenizer(self) -> "Tokenizer | None":
         return read_tokenizer(self.source)

@@ -9,7 +9,7 @@ from tensorproof import nn
 from tensorproof.kernels.quantized_matrix import Quantized
 from tensorproof.models.config import Config
 from tensorproof.models.families.family import WITHOUT_EFFECT, Family, limits_of
-from tensorproof.models.formats.assembly import Rows
+from tensorproof.models.formats.assembly import LazyRows
 from tensorproof.models.formats.checkpoint import HOST, Checkpoint, named_once
 from tensorproof.models.language_model import LanguageModel, evaluating, logits_of
 from tensorproof.models.text.chat_template import ChatTemplate
@@ -69,13 +69,13 @@ class MemoryCheckpoint(Checkpoint):
         parameter = self.tensors[name].parameter
         return tp.float32 if parameter.is_quantized else parameter.dtype
 
-    def rows(self, name: str, device: str, dtype: tp.DType) -> Rows:
+    def rows(self, name: str, device: str, dtype: tp.DType) -> LazyRows:
         weight = self.tensors[name].parameter._stored()
         if isinstance(weight, Quantized):
             form = (weight.bits, *((x.dtype, x.shape[1]) for x in weight.tensors.values()))
-            return Rows(weight.shape, form, [weight.map(lambda x: x.to(device))])
+            return LazyRows(weight.shape, form, [weight.map(lambda x: x.to(device))])
         rows = converted(weight.to(device), dtype, name)
-        return Rows(rows.shape or (1,), dtype, [rows if rows.ndim else rows[None]])
+        return LazyRows(rows.shape or (1,), dtype, [rows if rows.ndim else rows[None]])
 
     def _adapted_layers(self) -> list[str]:
         modules = self.skeleton.named_modules()

@@ -12,7 +12,7 @@ from tensorproof import kernels as tp
 from tensorproof import nn
 from tensorproof.kernels.convert import HostArray
 from tensorproof.models.families.microgpt import MICROGPT
-from tensorproof.models.formats.assembly import Rows
+from tensorproof.models.formats.assembly import LazyRows
 from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.source import Source, read_config, read_json_object
 from tensorproof.models.formats.tokenizer_files import read_tokenizer
@@ -119,11 +119,11 @@ class MicrogptCheckpoint(Checkpoint):
         stored = self._stored[_own_name(name)]
         return FLOAT_DTYPES[stored.dtype_code] if isinstance(stored, StoredTensor) else tp.float64
 
-    def rows(self, name: str, device: str, dtype: tp.DType) -> Rows:
+    def rows(self, name: str, device: str, dtype: tp.DType) -> LazyRows:
         stored = self._stored[own := _own_name(name)]
         chunks = stored.chunks() if isinstance(stored, StoredTensor) else [(0, stored)]
         runs = (converted(tp.asarray(chunk, device=device), dtype, own) for _, chunk in chunks)
-        return Rows(stored.shape, dtype, runs)
+        return LazyRows(stored.shape, dtype, runs)
 
     def tokenizer(self) -> "Tokenizer":
         return self._tokenizer

@@ -12,7 +12,7 @@ from tensorproof.kernels.ops.quantized import GROUPS
 from tensorproof.kernels.quantized_matrix import Quantized
 from tensorproof.kernels.spec import Shape
 from tensorproof.models.config import Config
-from tensorproof.models.formats.assembly import Rows
+from tensorproof.models.formats.assembly import LazyRows
 from tensorproof.models.formats.folder import FolderCheckpoint
 from tensorproof.models.formats.source import Source
 from tensorproof.nn.state import packed_name
@@ -74,10 +74,12 @@ class QuantizedCheckpoint(FolderCheckpoint):
             expected |= {codes: (shapes[0], ["U32"]), scales: (shapes[1], ["F16"])}
         return expected
 
-    def rows(self, name: str, device: str, dtype: tp.DType) -> Rows:
+    def rows(self, name: str, device: str, dtype: tp.DType) -> LazyRows:
         if not self._is_quantized(name):
             return super().rows(name, device, dtype)
-        return Rows(self.tensors[name].parameter.shape, self._form(name), self._runs(name, device))
+        return LazyRows(
+            self.tensors[name].parameter.shape, self._form(name), self._runs(name, device)
+        )
 
     def _runs(self, name: str, device: str) -> Iterator[Quantized]:
         codes, scales = (self.stored[self.family.short_name(part)] for part in packed_names(name))

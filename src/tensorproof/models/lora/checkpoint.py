@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from tensorproof import kernels as tp
 from tensorproof.lazy import cached_property
-from tensorproof.models.formats.assembly import Rows
+from tensorproof.models.formats.assembly import LazyRows
 from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.folder import (
     DeferredTemplate,
@@ -71,7 +71,7 @@ class AdaptedCheckpoint(Checkpoint):
     def write_adapter(self, folder: Path) -> None:
         self.adapter.copy_to(folder)
 
-    def rows(self, name: str, device: str, dtype: tp.DType) -> Rows:
+    def rows(self, name: str, device: str, dtype: tp.DType) -> LazyRows:
         self.require_bare()
 
     def stored_dtype(self, name: str) -> tp.DType:

@@ -9,7 +9,7 @@ from tensorproof import kernels as tp
 from tensorproof import nn
 from tensorproof.kernels.quantized_matrix import Weight
 from tensorproof.models.config import Config
-from tensorproof.models.formats.assembly import Rows
+from tensorproof.models.formats.assembly import LazyRows
 from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.gguf.config import config_of, with_divisors
 from tensorproof.models.formats.gguf.header import GgufTensor, read_header
@@ -94,9 +94,9 @@ class GgufCheckpoint(Checkpoint):
     def stored_dtype(self, name: str) -> tp.DType:
         return self._stored[name].type.dtype or tp.float32
 
-    def rows(self, name: str, device: str, dtype: tp.DType) -> Rows:
+    def rows(self, name: str, device: str, dtype: tp.DType) -> LazyRows:
         tensor = self._stored[name]
-        return Rows(tensor.shape, tensor.type.form or dtype, self._runs(tensor, device, dtype))
+        return LazyRows(tensor.shape, tensor.type.form or dtype, self._runs(tensor, device, dtype))
 
     def _runs(self, tensor: GgufTensor, device: str, dtype: tp.DType) -> Iterator[Weight]:
         count, whole = tensor.shape[0], None
