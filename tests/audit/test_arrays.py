@@ -10,7 +10,7 @@ from tensorproof.conformance.audit.libraries import arrays_of
 from tensorproof.conformance.contracts.common.cases import Input
 from tensorproof.conformance.contracts.common.data import any_bits
 from tensorproof.conformance.contracts.common.dtypes import ALL
-from tensorproof.conformance.contracts.common.layouts import RECIPES
+from tensorproof.conformance.contracts.common.layouts import LAYOUTS
 from tensorproof.kernels.errors import DeviceError
 
 
@@ -29,7 +29,7 @@ def placed(arrays, dtype, shape, layout):
 @pytest.mark.parametrize("dtype", ALL)
 def test_every_bit_survives_in_every_layout(arrays, dtype):
     others = [((), "dense"), ((), "squeezed"), ((3, 0), "dense")]
-    for shape, layout in [*(((5, 67), name) for name in ("dense", *RECIPES)), *others]:
+    for shape, layout in [*(((5, 67), name) for name in ("dense", *LAYOUTS)), *others]:
         values, tensor = placed(arrays, dtype, shape, layout)
 
         back = arrays.read(tensor)
@@ -39,7 +39,7 @@ def test_every_bit_survives_in_every_layout(arrays, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("layout", RECIPES)
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_strides_are_those_of_the_case(arrays, dtype, layout):
     values, tensor = placed(arrays, dtype, (5, 7), layout)
     copied = (arrays.name, layout) == ("torch", "reversed")

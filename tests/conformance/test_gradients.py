@@ -201,7 +201,7 @@ def test_the_gradients_of_pytorch_pass():
         check(op, kernel, "float32", "gradient", arrays="torch").raise_if_failed()
 
 
-def test_check_judges_an_authors_backward_in_pytorch():
+def test_check_judges_a_users_backward_in_pytorch():
     torch = pytest.importorskip("torch")
 
     class Exp(torch.autograd.Function):
@@ -221,7 +221,7 @@ def test_check_judges_an_authors_backward_in_pytorch():
     assert "of the gradient for input number 0 are wrong" in str(checked(torch.float16))
 
 
-def test_check_judges_an_authors_backward_in_mlx():
+def test_check_judges_a_users_backward_in_mlx():
     mx = pytest.importorskip("mlx.core")
 
     def checked(kernel):

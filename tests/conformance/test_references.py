@@ -23,7 +23,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     limits,
     round_to,
 )
-from tensorproof.conformance.contracts.common.layouts import RECIPES, apply_step, lay_out
+from tensorproof.conformance.contracts.common.layouts import LAYOUTS, apply_step, lay_out
 from tensorproof.conformance.contracts.random import threefry
 from tensorproof.conformance.matrix.judge import Trial
 
@@ -239,9 +239,9 @@ def test_the_extremes_are_finite_and_reach_the_end_of_the_range(dtype):
         assert np.isinf(np.nextafter(largest, stored(np.inf, dtype)))
 
 
-@pytest.mark.parametrize("layout", RECIPES)
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("shape", [(4, 6), (2, 3, 2, 5, 3)])
-def test_a_recipe_rebuilds_its_operand_and_poisons_the_gaps(layout, shape):
+def test_a_layout_rebuilds_its_operand_and_poisons_the_gaps(layout, shape):
     operand = lay_out(shape, "float32", layout, np.random.default_rng(5).standard_normal)
     rebuilt = operand.base.copy()
     for step in operand.steps:

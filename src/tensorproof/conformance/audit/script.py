@@ -19,7 +19,7 @@ from tensorproof.conformance.contracts.common.layouts import (
     Permute,
     Slice,
     Squeeze,
-    Step,
+    ViewStep,
 )
 from tensorproof.conformance.matrix.judge import worst_position
 
@@ -75,7 +75,7 @@ def _operand(adapter: Adapter, name: str, operand: Operand) -> Iterator[str]:
         yield f"{name} = {_view(adapter, x, step)}"
 
 
-def _view(adapter: Adapter, x: Name, step: Step) -> str:
+def _view(adapter: Adapter, x: Name, step: ViewStep) -> str:
     match step:
         case Slice(axis, start, stop, stride):
             return f"{x}[{along(x, axis, span(start, stop, stride))}]"

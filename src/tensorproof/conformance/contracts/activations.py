@@ -98,8 +98,8 @@ def _sigmoid(x: Array) -> Bounded:
 def _silu(x: Array) -> Bounded:
     z = wide(x)
     gate = _logistic(z)
-    slope = gate * (1 + z * _logistic(-z))
-    return within(_K, x, _gated(z, gate), nudge(x) * slope, np.clip(-z, 0, 800) * _tail(x))
+    derivative = gate * (1 + z * _logistic(-z))
+    return within(_K, x, _gated(z, gate), nudge(x) * derivative, np.clip(-z, 0, 800) * _tail(x))
 
 
 def _gelu(x: Array, approximate: bool = False) -> Bounded:
@@ -144,7 +144,7 @@ def _softplus_gradient_cases(cell: Cell) -> Cases:
 
 
 def _through_gate(gradient: Array, gate: Any, opening: Any, slack: Any) -> Bounded:
-    """The slope of `x * gate(x)` has two terms, which cancel where the function is least."""
+    """The derivative of `x * gate(x)` has two terms, which cancel where the function is least."""
     dtype, pull = name_of(gradient), wide(gradient)
     error = _K * unit(dtype) * (gate + np.abs(opening)) + slack
     return Bounded(
@@ -155,7 +155,7 @@ def _through_gate(gradient: Array, gate: Any, opening: Any, slack: Any) -> Bound
 
 
 def _level(x: Array) -> Array:
-    """Past 800 each slope is its limit, even in float64."""
+    """Past 800 each derivative is its limit, even in float64."""
     return np.asarray(np.clip(wide(x), -800, 800))
 
 

@@ -156,12 +156,12 @@ def _long(cell: Cell) -> Cases:
         fills = (constant(1), planted(noise, (..., -1, slice(None)), 4), normal(1, 2))
         yield call(cell, f"last-is-greatest-{keys}", Sizes(1, keys, 4, 4, 1, 1, 1), fills)
     # Every split of the keys has another maximum, and values of another mean.
-    for name, queries, keys, slope in (
+    for name, queries, keys, rise in (
         ("rising-1", 1, 4099, 3),
         ("falling-1", 1, 4099, -3),
         ("rising-19", 19, 4099, 3),
     ):
-        fills = (constant(1), ramp(-slope, slope, -2), ramp(-4, 4, -2))
+        fills = (constant(1), ramp(-rise, rise, -2), ramp(-4, 4, -2))
         yield call(cell, name, Sizes(queries, keys, 4, 4, 1, 1, 1), fills).unrandom()
 
 
@@ -316,8 +316,8 @@ def _backward_values(cell: Cell) -> Cases:
         for name, sizes in _BACKWARD_MORE.items():
             yield _backward_call(cell, name, sizes, causal=name != "many-heads")
         # Every block of the keys has another maximum, and values of another mean.
-        for name, slope in {"rising": 3, "falling": -3}.items():
-            fills = (constant(1), ramp(-slope, slope, -2), ramp(-4, 4, -2))
+        for name, rise in {"rising": 3, "falling": -3}.items():
+            fills = (constant(1), ramp(-rise, rise, -2), ramp(-4, 4, -2))
             yield _backward_call(cell, name, Sizes(3, 1025, 4, 4, 1, 1, 1), fills).unrandom()
 
 

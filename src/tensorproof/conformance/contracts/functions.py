@@ -180,7 +180,7 @@ def _erf_derivative(x: Array, value: Array) -> Any:
 
 
 def from_the_result(result: Callable[[Array], Any]) -> Cancellation:
-    """A slope may be taken as 1 - y * y or y - y * y, which leave the error of y * y."""
+    """A derivative may be taken as 1 - y * y or y - y * y, which leave the error of y * y."""
 
     def cancellation(g: Array, x: Array) -> Any:
         return [

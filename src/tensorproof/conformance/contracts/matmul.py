@@ -73,7 +73,7 @@ _PATHS = {
     "deep": (37, 1543, 43),
     "wide-and-tall": (263, 67, 291),
 }
-# Kernels keep fast paths for sizes that their tiles divide, and walk many tiles in groups.
+# Kernels keep fast paths for sizes that their tiles divide, and visit many tiles in groups.
 _GRIDS = {
     "round": (256, 128, 256),
     "round-row": (1, 512, 512),

@@ -159,7 +159,7 @@ def _select_variants(dtype: str) -> list[Variant]:
 
 
 def _gradient_cases(cell: Cell) -> Cases:
-    """Only x has a gradient. Rounded activations have no slope that a difference could show."""
+    """Only x has a gradient. Rounded activations have no derivative that differences show."""
     options = {"out_dtype": cell.to_dtype} if cell.to_dtype else {}
     per_group = Input(cell.with_dtype or cell.dtype, (19, 2), normal(0.05))
     for bits, rows, parameters in ((4, (2, 1), [per_group] * 2), (8, (), [per_group])):

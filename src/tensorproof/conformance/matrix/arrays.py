@@ -15,7 +15,7 @@ from tensorproof.conformance.contracts.common.layouts import (
     Permute,
     Slice,
     Squeeze,
-    Step,
+    ViewStep,
 )
 from tensorproof.conformance.matrix.judge import Interpreter
 from tensorproof.kernels.errors import DeviceError
@@ -60,7 +60,7 @@ class Arrays(ABC):
     def read(self, tensor: Any) -> Array:
         """The values, on the host. Anything but the library's own array is a TypeError."""
 
-    def view(self, tensor: Any, step: Step) -> Any:
+    def view(self, tensor: Any, step: ViewStep) -> Any:
         match step:
             case Slice(axis, start, stop, stride):
                 return tensor[(slice(None),) * axis + (slice(start, stop, stride),)]
@@ -115,7 +115,7 @@ class ArraysSubject(Interpreter):
     def load(self, array: Array) -> Any:
         return self.arrays.load(array)
 
-    def view(self, tensor: Any, step: Step) -> Any:
+    def view(self, tensor: Any, step: ViewStep) -> Any:
         return self.arrays.view(tensor, step)
 
     def differentiate(

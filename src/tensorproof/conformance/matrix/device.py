@@ -16,7 +16,7 @@ from tensorproof.conformance.contracts.common.layouts import (
     Permute,
     Slice,
     Squeeze,
-    Step,
+    ViewStep,
 )
 from tensorproof.conformance.matrix.subject import Subject
 from tensorproof.kernels.devices import backend_for
@@ -47,7 +47,7 @@ class DeviceSubject(Subject):
     def load(self, array: Array) -> tp.Tensor:
         return tp.asarray(array, device=self.device)
 
-    def view(self, tensor: tp.Tensor, step: Step) -> tp.Tensor:
+    def view(self, tensor: tp.Tensor, step: ViewStep) -> tp.Tensor:
         match step:
             case Slice(axis, start, stop, stride):
                 return tp.slice(tensor, start, stop, stride, axis=axis)

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorproof.conformance.contracts.common.cases import Arguments, Case
 from tensorproof.conformance.contracts.common.dtypes import Array, Shape
-from tensorproof.conformance.contracts.common.layouts import Permute, Slice, Step, apply_step
+from tensorproof.conformance.contracts.common.layouts import Permute, Slice, ViewStep, apply_step
 from tensorproof.conformance.matrix.judge import Interpreter, Trial, Verdict
 from tensorproof.conformance.matrix.subject import Subject
 
@@ -73,7 +73,7 @@ class Spread(Interpreter):
     def load(self, array: Array) -> Array:
         return array
 
-    def view(self, tensor: Array, step: Step) -> Array:
+    def view(self, tensor: Array, step: ViewStep) -> Array:
         return apply_step(tensor, step)
 
     def read(self, tensor: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorproof.conformance.contracts.common.cases import Arguments
 from tensorproof.conformance.contracts.common.dtypes import Array
-from tensorproof.conformance.contracts.common.layouts import Step
+from tensorproof.conformance.contracts.common.layouts import ViewStep
 
 
 class Subject(ABC):
@@ -24,8 +24,8 @@ class Subject(ABC):
         """A dense tensor that holds a copy of `array`."""
 
     @abstractmethod
-    def view(self, tensor: Any, step: Step) -> Any:
-        """One step of a layout's recipe, without copying."""
+    def view(self, tensor: Any, step: ViewStep) -> Any:
+        """One step of a layout, without copying."""
 
     @abstractmethod
     def call(self, op: str, arguments: Arguments) -> Any:

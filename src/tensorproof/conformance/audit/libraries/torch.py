@@ -38,7 +38,7 @@ from tensorproof.conformance.contracts.common.dtypes import NUMPY, Array, Shape,
 from tensorproof.conformance.contracts.common.layouts import (
     Permute,
     Slice,
-    Step,
+    ViewStep,
 )
 from tensorproof.conformance.matrix.arrays import Arrays
 from tensorproof.conformance.matrix.judge import Trial
@@ -77,7 +77,7 @@ class _Torch(Arrays):
             return np.asarray(self._bits(host).numpy().view(NUMPY["bfloat16"]))
         return np.asarray(host.numpy())
 
-    def view(self, tensor: Any, step: Step) -> Any:
+    def view(self, tensor: Any, step: ViewStep) -> Any:
         match step:
             case Slice(axis, start, stop, stride) if stride < 0:
                 # torch has no negative strides, so a reversed operand arrives as a copy.

@@ -14,7 +14,7 @@ Made: TypeAlias = Mapping[str, int | str]
 _PLAIN = "plain"
 # Enough for every threaded and tiled path, and still quick for the reference.
 _MOST_ELEMENTS = 700_000
-_ROOM = {40: 30, 1_000: 35, 20_000: 24, 200_000: 8, _MOST_ELEMENTS: 3}
+_BUDGETS = {40: 30, 1_000: 35, 20_000: 24, 200_000: 8, _MOST_ELEMENTS: 3}
 _RANK_WEIGHTS = (1, 6, 9, 7, 4, 3)
 
 
@@ -111,8 +111,8 @@ class Choices:
 
 def _random_sizes(rng: Random, count: int, scale: float) -> list[int]:
     """Split a budget unevenly, so that long, wide, square and degenerate shapes all come up."""
-    (room,) = rng.choices(list(_ROOM), list(_ROOM.values()))
-    budget = room * scale * rng.uniform(0.1, 1)
+    (elements,) = rng.choices(list(_BUDGETS), list(_BUDGETS.values()))
+    budget = elements * scale * rng.uniform(0.1, 1)
     shares = [rng.expovariate(1) * (rng.random() > 0.12) for _ in range(count)]
     # A split by exponents seldom gives a few hundred, where each remainder of a block is a path.
     middling = rng.randint(9, 300) if count and rng.random() < 0.4 else 1

@@ -37,7 +37,7 @@ class Gradient:
     cases: Callable[[Cell], Iterable[Case]]
     k: int = 0
     is_linear: bool = False
-    """In each element, so that one long step gives the slope."""
+    """In each element, so that one long step gives the derivative."""
     cancellation: Cancellation = field(default=lambda *arguments, **options: ())
 
 

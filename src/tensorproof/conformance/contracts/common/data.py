@@ -62,11 +62,11 @@ def uniform(low: float, high: float) -> Fill:
 
 
 def ramp(first: float, last: float, axis: int = -1, scale: float = 0.1) -> Fill:
-    """Noise on a slope, so that no two parts of a long row share a maximum or a mean."""
+    """Noise on a linear trend, so that no two parts of a long row share a maximum or a mean."""
 
     def fill(rng: Generator, shape: Shape, dtype: str) -> Array:
-        slope = np.linspace(first, last, shape[axis]).reshape(-1, *[1] * (~axis % len(shape)))
-        return stored(rng.normal(slope, scale, shape), dtype)
+        trend = np.linspace(first, last, shape[axis]).reshape(-1, *[1] * (~axis % len(shape)))
+        return stored(rng.normal(trend, scale, shape), dtype)
 
     return fill
 

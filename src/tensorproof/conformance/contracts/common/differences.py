@@ -4,7 +4,7 @@ With the Jacobian J and the cotangent g, an element's gradient is the sum of n t
 
     E = u_acc * sum_j |g_j| ((k + c(n - 1)) |J_ji| + |x_i dJ_ji/dx_i|) + D
 
-D is the error of the differences themselves. An op whose slopes cancel adds a term of its own.
+D is the error of the differences themselves. An op whose derivatives cancel adds its own term.
 """
 
 from collections.abc import Callable, Sequence
@@ -41,11 +41,11 @@ STEP = 2.0**-16
 class _Jacobian(NamedTuple):
     """How each result depends on each element that was moved."""
 
-    slope: Array
-    doubt: Any
-    """The most by which `slope` may be off."""
-    bend: Any
-    """|x * d slope / dx|."""
+    derivative: Array
+    uncertainty: Any
+    """The most by which `derivative` may be off."""
+    curvature: Any
+    """|x * the second derivative|."""
 
 
 def gradients(
@@ -104,10 +104,12 @@ def _pulled_back(
         return np.asarray(np.sum(terms, tuple(range(x.ndim, x.ndim + g.ndim))))
 
     start = moved.copy()
-    slope, doubt, bend = _differences(start, results_at, result(), contract.gradient.is_linear)
-    size, additions = total(np.abs(g * slope)), np.maximum(total(slope != 0) - 1, 0)
-    fixed = total(np.abs(g) * (u * bend + doubt))
-    return total(g * slope), lambda c: (k + c(additions)) * u * size + fixed
+    derivative, uncertainty, curvature = _differences(
+        start, results_at, result(), contract.gradient.is_linear
+    )
+    size, additions = total(np.abs(g * derivative)), np.maximum(total(derivative != 0) - 1, 0)
+    fixed = total(np.abs(g) * (u * curvature + uncertainty))
+    return total(g * derivative), lambda c: (k + c(additions)) * u * size + fixed
 
 
 def _differences(
@@ -130,13 +132,13 @@ def _differences(
 
     if is_linear:
         above = results_at(x + 1)
-        slope = quotient(above, middle, x + 1, x)
+        derivative = quotient(above, middle, x + 1, x)
         # A result that did not move at all does not depend on the element.
-        return _Jacobian(slope, np.where(slope == 0, 0, 2 * rounding(1)), 0.0)
+        return _Jacobian(derivative, np.where(derivative == 0, 0, 2 * rounding(1)), 0.0)
     points = [x + steps * STEP for steps in (1, -1, 2, -2)]
     above, below, far_above, far_below = map(results_at, points)
     near, far = quotient(above, below, *points[:2]), quotient(far_above, far_below, *points[2:])
-    bend = per_element(np.nan_to_num(x, posinf=0, neginf=0)) * (above - 2 * middle + below)
+    curvature = per_element(np.nan_to_num(x, posinf=0, neginf=0)) * (above - 2 * middle + below)
     # Richardson's step cancels the leading error, a third of the gap. The whole gap is allowed.
-    doubt = np.abs(near - far) + rounding(STEP)
-    return _Jacobian(near + (near - far) / 3, doubt, np.abs(bend) / STEP**2)
+    uncertainty = np.abs(near - far) + rounding(STEP)
+    return _Jacobian(near + (near - far) / 3, uncertainty, np.abs(curvature) / STEP**2)

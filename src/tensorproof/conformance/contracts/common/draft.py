@@ -24,12 +24,12 @@ from tensorproof.conformance.contracts.common.dtypes import (
 )
 from tensorproof.conformance.contracts.common.layouts import (
     Broadcast,
+    Layout,
     Operand,
     Permute,
-    Recipe,
     Slice,
-    Step,
-    follow,
+    ViewStep,
+    build_operand,
 )
 from tensorproof.conformance.contracts.common.values import WHOLE, Kinds, anything, stream
 
@@ -44,13 +44,13 @@ _EXACT_TERMS = 2**24 // 16
 
 @dataclass(frozen=True, slots=True)
 class _Viewed(Input):
-    """An input whose layout has a recipe and no name of its own."""
+    """An input whose layout was drawn at random, and is none of the named ones."""
 
-    recipe: Recipe = ((), ())
+    drawn: Layout = ((), ())
 
     def draw(self, rng: Generator) -> Operand:
-        return follow(
-            self.recipe,
+        return build_operand(
+            self.drawn,
             self.shape,
             self.dtype,
             self.layout,
@@ -118,11 +118,11 @@ class Draft:
         dtype = dtype or self.cell.dtype
         fill = self._fill(name, kinds or anything(dtype))
         self.choose.afford(prod(shape))
-        recipe, layout = self._layout(name, shape)
-        self.choose.afford(prod(recipe[0]) / 3)
-        if not recipe[1]:
+        layout, description = self._layout(name, shape)
+        self.choose.afford(prod(layout[0]) / 3)
+        if not layout[1]:
             return Input(dtype, shape, fill)
-        return _Viewed(dtype, shape, fill, layout, recipe)
+        return _Viewed(dtype, shape, fill, description, layout)
 
     def scalar(self, name: str) -> Any:
         """A Python number that the cell's dtype holds."""
@@ -152,12 +152,12 @@ class Draft:
 
         return fill
 
-    def _layout(self, name: str, shape: Shape) -> tuple[Recipe, str]:
+    def _layout(self, name: str, shape: Shape) -> tuple[Layout, str]:
         """Any order of the axes in memory, each of them stepped, reversed, repeated or padded."""
         rank = len(shape)
         order = self.permutation(f"{name}.order", rank, 0.3)
         base: list[int] = []
-        steps: list[Step] = []
+        steps: list[ViewStep] = []
         if order != tuple(range(rank)):
             steps.append(Permute(tuple(order.index(axis) for axis in range(rank))))
         notes = [f"axes stored as {list(order)}"] * len(steps)

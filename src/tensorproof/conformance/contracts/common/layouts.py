@@ -1,6 +1,6 @@
-"""Layouts as recipes: a dense base array and the view steps that lead to the operand.
+"""A layout is a dense base array and the view steps that lead to the operand.
 
-Any library with slicing, permuting, broadcasting and squeezing can rebuild a recipe on its own
+Any library with slicing, permuting, broadcasting and squeezing can rebuild a layout on its own
 device. Elements of the base that the view skips hold poison, so reading one shows in the result.
 """
 
@@ -32,8 +32,9 @@ class Squeeze(NamedTuple):
     axis: int
 
 
-Step: TypeAlias = Slice | Permute | Broadcast | Squeeze
-Recipe: TypeAlias = tuple[Shape, tuple[Step, ...]]
+ViewStep: TypeAlias = Slice | Permute | Broadcast | Squeeze
+Layout: TypeAlias = tuple[Shape, tuple[ViewStep, ...]]
+"""The shape of the base, and the steps."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,12 +42,12 @@ class Operand:
     """A tensor argument: `values` is the NumPy view that `steps` make of `base`."""
 
     base: Array
-    steps: tuple[Step, ...]
+    steps: tuple[ViewStep, ...]
     values: Array
     layout: str
 
 
-def apply_step(array: Array, step: Step) -> Array:
+def apply_step(array: Array, step: ViewStep) -> Array:
     match step:
         case Slice(axis, start, stop, stride):
             return array[(slice(None),) * axis + (slice(start, stop, stride),)]
@@ -58,45 +59,45 @@ def apply_step(array: Array, step: Step) -> Array:
             return array.squeeze(axis)
 
 
-def _stored_as(shape: Shape, order: Shape) -> Recipe:
+def _stored_as(shape: Shape, order: Shape) -> Layout:
     """Axes stored in `order`, outermost first."""
     back = tuple(order.index(axis) for axis in range(len(shape)))
     return tuple(shape[axis] for axis in order), (Permute(back),)
 
 
-def _transposed(shape: Shape) -> Recipe:
+def _transposed(shape: Shape) -> Layout:
     *batch, rows, columns = range(len(shape))
     return _stored_as(shape, (*batch, columns, rows))
 
 
-def _scrambled(shape: Shape) -> Recipe:
+def _scrambled(shape: Shape) -> Layout:
     """Every axis out of place, and a step along the first."""
     stored, steps = _stored_as((2 * shape[0], *shape[1:]), tuple(reversed(range(len(shape)))))
     return stored, (*steps, Slice(0, 1, None, 2))
 
 
-def _interleaved(shape: Shape) -> Recipe:
+def _interleaved(shape: Shape) -> Layout:
     """Heads that were split off a projection: [batch, time, heads, width] with two axes swapped."""
     *outer, last = range(len(shape))
     return _stored_as(shape, (*outer[:-2], *reversed(outer[-2:]), last))
 
 
-def _cropped(shape: Shape) -> Recipe:
+def _cropped(shape: Shape) -> Layout:
     """The first rows of each matrix, as of a cache that is partly full."""
     axis = max(len(shape) - 2, 0)
     return (*shape[:axis], shape[axis] + 8, *shape[axis + 1 :]), (Slice(axis, 0, shape[axis], 1),)
 
 
-def _squeezed(shape: Shape) -> Recipe:
+def _squeezed(shape: Shape) -> Layout:
     axis = min(1, len(shape))
     return (*shape[:axis], 3, *shape[axis:]), (Slice(axis, 1, 2, 1), Squeeze(axis))
 
 
-def _reversed(shape: Shape) -> Recipe:
+def _reversed(shape: Shape) -> Layout:
     return shape, tuple(Slice(axis, None, None, -1) for axis in sorted({0, len(shape) - 1}))
 
 
-RECIPES: dict[str, Callable[[Shape], Recipe]] = {
+LAYOUTS: dict[str, Callable[[Shape], Layout]] = {
     "transposed": _transposed,
     "stepped": lambda s: ((*s[:-1], 2 * s[-1] + 1), (Slice(len(s) - 1, 1, None, 2),)),
     "offset": lambda s: ((s[0] + 3, *s[1:]), (Slice(0, 1, -2, 1),)),
@@ -133,21 +134,21 @@ def lay_out(shape: Shape, dtype: str, layout: str, fill: Callable[[Shape], Array
     if layout == "dense":
         values = np.asarray(fill(shape), NUMPY[dtype], order="C")
         return Operand(values, (), values, layout)
-    return follow(RECIPES[layout](shape), shape, dtype, layout, fill)
+    return build_operand(LAYOUTS[layout](shape), shape, dtype, layout, fill)
 
 
-def follow(
-    recipe: Recipe, shape: Shape, dtype: str, layout: str, fill: Callable[[Shape], Array]
+def build_operand(
+    layout: Layout, shape: Shape, dtype: str, name: str, fill: Callable[[Shape], Array]
 ) -> Operand:
-    """Build the operand of `shape` that `recipe` leads to. `layout` is its name in a failure."""
-    base_shape, steps = recipe
+    """The operand of `shape` that `layout` leads to. A failure calls the layout `name`."""
+    base_shape, steps = layout
     base = stored = _poison(base_shape, dtype)
     for step in steps:
         if not isinstance(step, Broadcast):
             stored = apply_step(stored, step)
     stored[...] = fill(stored.shape)
     values = stored if stored.shape == shape else np.broadcast_to(stored, shape)
-    return Operand(base, steps, values, layout)
+    return Operand(base, steps, values, name)
 
 
 def _poison(shape: Shape, dtype: str) -> Array:
