@@ -20,14 +20,15 @@ import numpy as np
 
 # Takes a prompt and a count, and yields that many greedy tokens.
 Decoder = Callable[[Sequence[int], int], Iterator[int]]
+Logits = np.ndarray[tuple[int, ...], np.dtype[np.floating]]
 
 
 class Engine(Protocol):
-    description: dict[str, Any]
+    description: dict[str, str]
 
     def tokens(self, prompt: Sequence[int], count: int) -> Iterator[int]: ...
 
-    def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Any]:
+    def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Logits]:
         """The next token's logits after each part of one text, which goes through the cache."""
 
 
@@ -49,7 +50,7 @@ class Tensorproof:
             run_plugin(Path(file))
         set_threads(threads)
         self._model = load(model, device, dtype, compute)._model
-        self.description: dict[str, Any] = {}
+        self.description: dict[str, str] = {}
 
     def tokens(self, prompt: Sequence[int], count: int) -> Iterator[int]:
         from tensorproof.models.generation.loop import continue_tokens
@@ -59,7 +60,7 @@ class Tensorproof:
             self._model, prompt, count, Sampler(self._model.device, temperature=0)
         )
 
-    def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Any]:
+    def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Logits]:
         from tensorproof import kernels as tp
         from tensorproof.models.generation import decoder
 
@@ -90,7 +91,7 @@ class Transformers:
             self._model = torch.compile(self._model, dynamic=True)
         self.description = {"version": transformers.__version__, "torch": str(torch.__version__)}
 
-    def _step(self, ids: Any, cache: Any) -> tuple[Any, Any]:
+    def _step(self, ids: object, cache: object) -> tuple[Any, object]:
         with self._torch.inference_mode():
             output = self._model(ids, use_cache=True, logits_to_keep=1, **{self._cache_name: cache})
         return output.logits, getattr(output, self._cache_name)
@@ -103,7 +104,7 @@ class Transformers:
             ids = self._torch.tensor([[token]], device=self._device)
             yield token
 
-    def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Any]:
+    def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Logits]:
         cache = None
         for part in parts:
             logits, cache = self._step(self._torch.tensor([part], device=self._device), cache)
@@ -114,7 +115,7 @@ class LlamaCpp:
     """Its C interface with its defaults, as llama-bench calls it."""
 
     def __init__(self, model: str, threads: int, context: int) -> None:
-        self._llama: Any = importlib.import_module("llama_cpp")
+        self._llama = importlib.import_module("llama_cpp")
         llama = self._llama
         llama.llama_backend_init()
         loading = llama.llama_model_default_params()
@@ -134,7 +135,7 @@ class LlamaCpp:
     def _clear_cache(self) -> None:
         self._llama.llama_memory_clear(self._llama.llama_get_memory(self._context), False)
 
-    def _step(self, ids: Sequence[int]) -> Any:
+    def _step(self, ids: Sequence[int]) -> Logits:
         llama, held = self._llama, (ctypes.c_int32 * len(ids))(*ids)
         if status := llama.llama_decode(self._context, llama.llama_batch_get_one(held, len(ids))):
             raise ValueError(f"llama_decode returned {status}")
@@ -147,7 +148,7 @@ class LlamaCpp:
             prompt = [int(self._step(prompt).argmax())]
             yield prompt[0]
 
-    def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Any]:
+    def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Logits]:
         self._clear_cache()
         return (self._step(part).copy() for part in parts)
 
@@ -170,7 +171,7 @@ def peak_memory() -> int:
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
-def serve(kind: str, settings: dict[str, Any]) -> None:
+def serve(kind: str, settings: dict[str, object]) -> None:
     """Answer each line of standard input, a request and its arguments in JSON, with a line."""
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # for whatever the library prints

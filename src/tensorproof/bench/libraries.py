@@ -24,9 +24,9 @@ class Library(Protocol):
 
     def array(self, tensor: Any) -> Array: ...
 
-    def function(self, workload: Workload) -> Callable[..., Any]: ...
+    def function(self, workload: Workload) -> Callable[..., object]: ...
 
-    def synchronize(self, *held: Any) -> None: ...
+    def synchronize(self, *held: object) -> None: ...
 
     def describe(self) -> dict[str, str | int]: ...
 
@@ -46,10 +46,10 @@ class Ours:
     def array(self, tensor: tp.Tensor) -> Array:
         return tensor.numpy()
 
-    def function(self, workload: Workload) -> Callable[..., Any]:
+    def function(self, workload: Workload) -> Callable[..., object]:
         return workload.ours
 
-    def synchronize(self, *held: Any) -> None:
+    def synchronize(self, *held: object) -> None:
         self.backend.synchronize()
 
     def describe(self) -> dict[str, str | int]:
@@ -82,10 +82,10 @@ class Torch:
         raw: Array = tensor.cpu().reshape(-1).view(self.torch.uint8).numpy()
         return raw.view(str(tensor.dtype).removeprefix("torch.")).reshape(tensor.shape)
 
-    def function(self, workload: Workload) -> Callable[..., Any]:
+    def function(self, workload: Workload) -> Callable[..., object]:
         return partial(workload.peer, self.torch)
 
-    def synchronize(self, *held: Any) -> None:
+    def synchronize(self, *held: object) -> None:
         self._runtime.synchronize(*self._which)
 
     def describe(self) -> dict[str, str | int]:
@@ -123,10 +123,10 @@ class BareMlx:
         raw: Array = np.array(tensor.reshape(-1).view(self._mx.uint8))
         return raw.view(str(tensor.dtype).rpartition(".")[2]).reshape(tensor.shape)
 
-    def function(self, workload: Workload) -> Callable[..., Any]:
+    def function(self, workload: Workload) -> Callable[..., object]:
         return partial(workload.bare, self.mlx)
 
-    def synchronize(self, *held: Any) -> None:
+    def synchronize(self, *held: object) -> None:
         # As for PyTorch, and as our own back end does.
         allowed = int(os.environ.get("MLX_ENABLE_TF32") == "1")
         with self._mx.config.scoped_update(MLX_ENABLE_TF32=allowed):

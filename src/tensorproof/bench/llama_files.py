@@ -8,7 +8,7 @@ import ctypes
 import importlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from tensorproof.models.formats.gguf.checkpoint import rotary_of
 from tensorproof.models.formats.source import Name
 from tensorproof.models.loading import open_checkpoint
 from tensorproof.nn.rotary import geometric_frequencies
+
+if TYPE_CHECKING:
+    from gguf import GGUFWriter
 
 FLOAT_TYPES = {"F32": tp.float32, "F16": tp.float16, "BF16": tp.bfloat16}
 
@@ -39,7 +42,7 @@ def _pre_tokenizer(description: dict[str, Any]) -> str:
     return "olmo" if description["normalizer"] else "gpt-2"
 
 
-def _add_tokenizer(writer: Any, checkpoint: FolderCheckpoint) -> None:
+def _add_tokenizer(writer: "GGUFWriter", checkpoint: FolderCheckpoint) -> None:
     from gguf import TokenType
 
     tokenizer = checkpoint.tokenizer()
@@ -66,7 +69,7 @@ def _add_tokenizer(writer: Any, checkpoint: FolderCheckpoint) -> None:
         writer.add_chat_template(template.text)
 
 
-def _add_rotary(writer: Any, rotary: nn.RotaryEmbedding) -> None:
+def _add_rotary(writer: "GGUFWriter", rotary: nn.RotaryEmbedding) -> None:
     plain = geometric_frequencies(rotary.dim, rotary.base)
     writer.add_rope_dimension_count(rotary.dim)
     writer.add_rope_freq_base(rotary.base)
@@ -77,7 +80,7 @@ def _add_rotary(writer: Any, rotary: nn.RotaryEmbedding) -> None:
         writer.add_tensor("rope_freqs.weight", factors.astype(np.float32))
 
 
-def _add_sizes(writer: Any, checkpoint: FolderCheckpoint) -> None:
+def _add_sizes(writer: "GGUFWriter", checkpoint: FolderCheckpoint) -> None:
     module = checkpoint.skeleton
     sizes, layers = vars(module)["sizes"], list(module.modules())
     writer.add_context_length(sizes.context)
@@ -86,6 +89,7 @@ def _add_sizes(writer: Any, checkpoint: FolderCheckpoint) -> None:
     writer.add_feed_forward_length(sizes.mlp_width)
     writer.add_head_count(sizes.heads)
     norm = next(layer for layer in layers if isinstance(layer, nn.RMSNorm | nn.LayerNorm))
+    assert norm.eps is not None, "every built-in family gives its norms an eps"
     if isinstance(norm, nn.RMSNorm):
         attention = next(layer for layer in layers if isinstance(layer, nn.DotProductAttention))
         writer.add_head_count_kv(attention.num_kv_heads)
@@ -100,7 +104,9 @@ def _add_sizes(writer: Any, checkpoint: FolderCheckpoint) -> None:
         _add_rotary(writer, rotary)
 
 
-def _add_tensors(writer: Any, checkpoint: FolderCheckpoint, layout: Gguf, kind: str) -> None:
+def _add_tensors(
+    writer: "GGUFWriter", checkpoint: FolderCheckpoint, layout: Gguf, kind: str
+) -> None:
     import gguf
 
     # By the package's own names, so that a test of reading such a file checks ours against them.
@@ -143,7 +149,7 @@ def write_floats(model: Name, path: Path, kind: str = "F16") -> Path:
 
 def write_quantized(floats: Path, path: Path, kind: str) -> Path:
     """Quantize a GGUF file as llama-quantize does. `kind` is Q8_0, Q4_0, Q4_K_M or the like."""
-    llama_cpp: Any = importlib.import_module("llama_cpp")
+    llama_cpp = importlib.import_module("llama_cpp")
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     importlib.import_module("llama_cpp._logger").set_verbose(False)

@@ -3,8 +3,8 @@
 import io
 import textwrap
 from collections.abc import Sequence
-from typing import Any
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
@@ -66,7 +66,7 @@ def figure_of(report: Report) -> Figure | None:
     size = (3 + 5 * len(peers), 1.6 + _LINE_INCHES * len(labels))
     figure = Figure(figsize=size, dpi=130, layout="constrained")
     panels = figure.subplots(1, len(peers), sharey=True, squeeze=False)[0]
-    legend: dict[str, Any] = {}
+    legend: dict[str, Artist] = {}
     for axes, (key, peer) in zip(panels, peers.items(), strict=True):
         _panel(axes, report, labels, key)
         axes.set_xlabel(f"time of {peer['name']} {peer['version']} over ours (shaded: we lose)")

@@ -23,7 +23,7 @@ class EngineError(ValueError):
 
 
 class EngineProcess:
-    def __init__(self, name: str, kind: str, **settings: Any) -> None:
+    def __init__(self, name: str, kind: str, **settings: object) -> None:
         self.name = name
         # -P, or this folder's modules would hide the libraries' own of the same names.
         self._command = [sys.executable, "-P", engines.__file__, kind, json.dumps(settings)]
@@ -47,7 +47,7 @@ class EngineProcess:
             self._process.communicate()
             self._process = None
 
-    def ask(self, *request: Any) -> Any:
+    def ask(self, *request: object) -> Any:
         assert self._process
         assert self._process.stdin
         assert self._process.stdout

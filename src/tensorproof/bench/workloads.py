@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,8 +47,8 @@ class Workload:
     shape: str
     operands: tuple[Operand, ...]
     ours: Callable[..., tp.Tensor | tuple[tp.Tensor, ...]]
-    peer: Callable[..., Any]
-    bare: Callable[..., Any]
+    peer: Callable[..., object]
+    bare: Callable[..., object]
     reference: Callable[..., Array | tuple[Array, ...]]
     flops: int = 0
     exact: bool = False
@@ -162,7 +163,7 @@ def topk(*shape: int, k: int) -> Workload:
         order = np.argsort(-x, axis=-1, kind="stable")[..., :k]
         return np.take_along_axis(x, order, axis=-1), order
 
-    def bare(mlx: Any, x: Any) -> Any:
+    def bare(mlx: ModuleType, x: object) -> object:
         # MLX's own topk gives no indices, and its values in no order.
         mx = mlx.core
         best = mx.argpartition(x, -k, axis=-1)[..., -k:]

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -65,7 +65,7 @@ def _messages() -> Iterator[str]:
             yield "\n".join([*lines, line])
 
 
-def _answer(conversation: "Chat", message: str) -> dict[str, Any]:
+def _answer(conversation: "Chat", message: str) -> dict[str, object]:
     dropped = conversation.dropped
     answer = conversation.stream(message)
     try:
@@ -81,7 +81,7 @@ def _answer(conversation: "Chat", message: str) -> dict[str, Any]:
     return {"message": message, "text": answer.text} | writing.figures_of(answer)
 
 
-def _converse(conversation: "Chat", turns: list[dict[str, Any]]) -> None:
+def _converse(conversation: "Chat", turns: list[dict[str, object]]) -> None:
     for message in filter(str.strip, _messages()):
         command = message.strip().lower()
         if command in ("/exit", "/quit", "/bye"):
@@ -134,7 +134,7 @@ def chat(
     if sys.stdin.isatty():
         err.print(f"Chatting with {model} on {loaded.device}. {HELP}", soft_wrap=True)
 
-    turns: list[dict[str, Any]] = []
+    turns: list[dict[str, object]] = []
     try:
         _converse(conversation, turns)
     finally:

@@ -27,7 +27,7 @@ out = _PlainConsole(markup=False, highlight=False, emoji=False)
 err = _PlainConsole(markup=False, highlight=False, emoji=False, stderr=True)
 
 
-def file_option(name: str, help: str) -> Any:
+def file_option(name: str, help: str) -> object:
     """Its parameter must be among `outputs.FILE_OUTPUTS`, which guards it."""
     return typer.Option(name, metavar="FILE", help=help)
 

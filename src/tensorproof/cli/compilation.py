@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import typer
 from rich.progress import MofNCompleteColumn, Progress
@@ -18,6 +18,20 @@ from tensorproof.backends.cuda.compiler import (
 from tensorproof.backends.cuda.libraries import dotted, load_nvrtc
 from tensorproof.backends.cuda.units import Unit
 from tensorproof.cli.common import UsageError, err, out, write_json
+
+
+class _UnitReport(TypedDict):
+    name: str
+    is_hot: bool
+    warnings: str
+    instances: dict[str, dict[str, int]]
+
+
+class _ArchitectureReport(TypedDict):
+    architecture: str
+    ok: bool
+    error: str | None
+    units: list[_UnitReport]
 
 
 def compile_kernels(architectures: list[str], json: Path | None) -> None:
@@ -40,7 +54,7 @@ def compile_kernels(architectures: list[str], json: Path | None) -> None:
         raise typer.Exit(1)
 
 
-def _compile(units: Sequence[Unit], arch: str) -> dict[str, Any]:
+def _compile(units: Sequence[Unit], arch: str) -> _ArchitectureReport:
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     if not err.is_terminal:
         err.print(f"Compiling for {arch}")
@@ -56,7 +70,7 @@ def _compile(units: Sequence[Unit], arch: str) -> dict[str, Any]:
     return {"architecture": arch, "ok": ok, "error": None, "units": entries}
 
 
-def _entry(unit: Unit, result: Compiled) -> dict[str, Any]:
+def _entry(unit: Unit, result: Compiled) -> _UnitReport:
     return {
         "name": unit.name,
         "is_hot": unit.is_hot,
@@ -65,12 +79,12 @@ def _entry(unit: Unit, result: Compiled) -> dict[str, Any]:
     }
 
 
-def _spills(entry: dict[str, Any]) -> dict[str, int]:
+def _spills(entry: _UnitReport) -> dict[str, int]:
     sizes = {instance: usage["spill_bytes"] for instance, usage in entry["instances"].items()}
     return {instance: size for instance, size in sizes.items() if size}
 
 
-def _show(report: dict[str, Any]) -> None:
+def _show(report: _ArchitectureReport) -> None:
     arch, units = report["architecture"], report["units"]
     if report["error"]:
         out.print(f"{report['error']}\n{arch}: FAILED to compile", soft_wrap=True)

@@ -1,7 +1,8 @@
 """`tensorproof doctor`."""
 
 import math
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import Annotated, TypedDict
 
 import typer
 from rich.text import Text
@@ -9,6 +10,19 @@ from rich.text import Text
 from tensorproof import kernels as tp
 from tensorproof.cli.common import JsonOption, out, split_names, write_json
 from tensorproof.kernels.devices import backend_for, device_names, resolve_device
+
+
+class _Finding(TypedDict, total=False):
+    """What is known of one device. Examining it may stop at any point."""
+
+    device: str
+    works: bool
+    problem: str
+    lacks: dict[str, list[str]]
+    environment: dict[str, str | int]
+    variants: Sequence[str]
+    other_problems: list[str]
+    notes: list[str]
 
 
 def doctor(
@@ -37,10 +51,10 @@ def doctor(
         write_json(json, {"format": 1, "auto": automatic, "devices": findings})
 
 
-def _examine(device: str) -> dict[str, Any]:
+def _examine(device: str) -> _Finding:
     from tensorproof.conformance.matrix.lacking import lacking_kernels
 
-    finding: dict[str, Any] = {"device": device}
+    finding: _Finding = {"device": device}
     try:
         backend = backend_for(device)
         finding["lacks"] = lacking_kernels(backend)
@@ -61,12 +75,12 @@ def _run_kernels(device: str) -> None:
     _expect("a 2 x 2 product", x @ x, [[7, 10], [15, 22]])
 
 
-def _expect(what: str, result: tp.Tensor, expected: list[Any]) -> None:
+def _expect(what: str, result: tp.Tensor, expected: Sequence[object]) -> None:
     if (values := result.tolist()) != expected:
         raise tp.DeviceError(f"{what} came out as {values}; run `tensorproof conform`")
 
 
-def _with_cuda_facts(finding: dict[str, Any]) -> dict[str, Any]:
+def _with_cuda_facts(finding: _Finding) -> _Finding:
     """Loading stops at the first problem. This goes on, so that one visit shows them all."""
     from tensorproof.backends.cuda import diagnosis
     from tensorproof.backends.cuda.facts import gather, software
@@ -92,10 +106,10 @@ def _with_cuda_facts(finding: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _show(finding: dict[str, Any]) -> None:
+def _show(finding: _Finding) -> None:
     verdict = ("works", "green") if finding["works"] else ("unavailable", "yellow")
     out.print(Text.assemble((f"{finding['device']:<9}", "bold"), verdict))
-    lines = [] if finding["works"] else [("cause", finding["problem"])]
+    lines: list[tuple[str, str | int]] = [] if finding["works"] else [("cause", finding["problem"])]
     lines += [("also", problem) for problem in finding.get("other_problems", ())]
     lines += finding.get("environment", {}).items()
     lines += [("note", note) for note in finding.get("notes", ())]

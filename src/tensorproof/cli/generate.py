@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tensorproof.models import Model
     from tensorproof.models.generation.options import Options
 
-Results = dict[str, Any]
+Results = dict[str, object]
 
 
 def _continue_one(model: "Model", prompt: str, options: "Options") -> Results:

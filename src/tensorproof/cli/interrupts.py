@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 
 @contextmanager
@@ -14,7 +13,7 @@ def quiet_interrupts() -> Iterator[None]:
     """Within this, Ctrl-C raises KeyboardInterrupt. The package's `__init__` has it kill before."""
     kills, hook = signal.getsignal(signal.SIGINT) is signal.SIG_DFL, sys.unraisablehook
 
-    def raise_again(unraisable: Any) -> None:
+    def raise_again(unraisable: "sys.UnraisableHookArgs") -> None:
         """Python prints and drops what a finalizer raises, and every import runs one."""
         if unraisable.exc_type is KeyboardInterrupt:
             threading.Timer(0.01, _thread.interrupt_main).start()

@@ -30,6 +30,7 @@ from tensorproof.lazy import cached_property
 if TYPE_CHECKING:
     from tensorproof.conformance.matrix.results import CellResult
     from tensorproof.conformance.matrix.selection import Job
+    from tensorproof.conformance.reports.display import Json
     from tensorproof.conformance.reports.report import Report
     from tensorproof.conformance.workers.pool import OnResult
     from tensorproof.conformance.workers.runner import Depth
@@ -45,7 +46,7 @@ def _seconds(text: str) -> float:
     return float(match[1]) * _SECONDS_IN[match[2]]
 
 
-def _time_option(help: str) -> Any:
+def _time_option(help: str) -> object:
     return typer.Option(metavar="TIME", parser=_seconds, help=help)
 
 
@@ -148,7 +149,7 @@ class Matrix:
                 if self.fuzz:
                     signal.signal(signal.SIGINT, handler)
 
-    def write(self, data: dict[str, Any], scripts: dict[Path, str] | None = None) -> None:
+    def write(self, data: "Json", scripts: dict[Path, str] | None = None) -> None:
         """Write a report, given as its JSON, to each file that was asked for."""
         write_files(report_files(data, self.json, self.html, self.junit) | (scripts or {}))
 

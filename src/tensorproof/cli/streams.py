@@ -9,12 +9,15 @@ import select
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, TextIO
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 _failures: dict[int, OSError] = {}
 
 
-def write_all(descriptor: int, data: Any) -> None:
+def write_all(descriptor: int, data: "ReadableBuffer") -> None:
     rest = memoryview(data)
     while rest:
         try:
@@ -26,13 +29,13 @@ def write_all(descriptor: int, data: Any) -> None:
 class _Output(io.FileIO):
     """Notes its first failure, and drops all that follows."""
 
-    def write(self, data: Any) -> int:
+    def write(self, data: "ReadableBuffer") -> int:
         if self.fileno() not in _failures:
             try:
                 write_all(self.fileno(), data)
             except OSError as error:
                 _failures[self.fileno()] = error
-        return len(data)
+        return len(memoryview(data))
 
 
 def stdout_failure() -> OSError | None:

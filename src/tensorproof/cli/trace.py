@@ -1,6 +1,6 @@
 """`tensorproof trace`: find the layer at which a model overflows or goes wrong."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.table import Table
@@ -81,7 +81,7 @@ def _divergence_line(found: "Trace", against: str, tolerance: float) -> str:
     return f"First divergence from {against}: {_spoken(row)}, {how}."
 
 
-def _figures(found: "Trace", tolerance: float) -> dict[str, Any]:
+def _figures(found: "Trace", tolerance: float) -> dict[str, object]:
     firsts = {
         "first_overflow": found.first_overflow,
         "first_past_float16": found.first_past_float16,

@@ -3,7 +3,7 @@
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, TypedDict, cast
 
 import typer
 
@@ -42,7 +42,7 @@ GrammarOption = Annotated[
 ]
 
 
-def _read_schema(argument: str) -> dict[str, Any]:
+def _read_schema(argument: str) -> dict[str, object]:
     inline = argument.lstrip().startswith("{")
     name = "the schema" if inline else argument
     try:
@@ -58,14 +58,15 @@ def options_in(context: typer.Context) -> "Options":
     """The command's parameters that `Options` names, checked before any model is loaded."""
     from tensorproof.models.generation.options import Options, Request
 
-    options: Any = {name: context.params[name] for name in Options.__annotations__}
+    options = {name: context.params[name] for name in Options.__annotations__}
     with usage_errors():
         if options["json_schema"] is not None:
             options["json_schema"] = _read_schema(options["json_schema"])
         if options["grammar"] is not None:
             options["grammar"] = read_input(Path(options["grammar"]))
-        Request.of(options)
-    return cast(Options, options)
+        checked = cast(Options, options)
+        Request.of(checked)
+    return checked
 
 
 def print_generation(generation: "Generation") -> None:
@@ -81,7 +82,16 @@ def print_generation(generation: "Generation") -> None:
             write_text("\n")
 
 
-def figures_of(generation: "Generation") -> dict[str, Any]:
+class Figures(TypedDict):
+    prompt_tokens: int
+    new_tokens: int
+    stop_reason: str | None
+    prefill_seconds: float
+    decode_seconds: float
+    decode_tokens_per_second: float | None
+
+
+def figures_of(generation: "Generation") -> Figures:
     decoded = len(generation.tokens) - generation._tokens_by_prefill
     return {
         "prompt_tokens": len(generation.prompt_tokens),

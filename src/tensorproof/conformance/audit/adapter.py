@@ -7,12 +7,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, count
 from math import isfinite
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Generic, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from tensorproof.conformance.audit.causes import Cause, Convention
 from tensorproof.conformance.contracts.common.cases import Arguments
 from tensorproof.conformance.contracts.common.dtypes import Shape
 from tensorproof.conformance.matrix.arrays import Arrays
+
+_T = TypeVar("_T")
 
 Spelling: TypeAlias = Callable[..., str]
 """Takes the op's arguments, with a Name for each tensor. Its last line is the result."""
@@ -39,7 +41,7 @@ class _NotFinite(float):
         return f'float("{float(self)}")'
 
 
-def number(value: Any) -> Any:
+def number(value: object) -> object:
     """`value`, printing as source text even if it is inf or NaN."""
     return _NotFinite(value) if isinstance(value, float) and not isfinite(value) else value
 
@@ -70,11 +72,11 @@ OWN_GENERATOR = Cause(
 )
 
 
-class Call(NamedTuple):
+class Call(NamedTuple, Generic[_T]):
     """Statements that leave the op's answer in `result`, and the tensors that they name."""
 
     source: str
-    tensors: dict[str, Any]
+    tensors: dict[str, _T]
 
 
 @dataclass(frozen=True)
@@ -101,9 +103,9 @@ class Adapter:
         self,
         op: str,
         arguments: Arguments,
-        kind: type,
-        describe: Callable[[Any], tuple[str, Shape]],
-    ) -> Call:
+        kind: type[_T],
+        describe: Callable[[_T], tuple[str, Shape]],
+    ) -> Call[_T]:
         """`kind` is the type of the tensors in `arguments`; `describe` gives dtype and shape."""
         if op in self.lacks:
             unspelled(NO_CALL)
@@ -111,7 +113,7 @@ class Adapter:
             unspelled(OWN_GENERATOR if op.startswith("random.") else NO_SPELLING)
         spelling, tensors = self.calls[op], {}
 
-        def named(name: str, value: Any) -> Any:
+        def named(name: str, value: object) -> object:
             if isinstance(value, list):
                 return [named(f"x{n}", item) for n, item in enumerate(value)]
             if not isinstance(value, kind):
@@ -127,7 +129,7 @@ class Adapter:
         return Call("\n".join((*statements, f"result = {result}")), tensors)
 
 
-def keywords(**options: Any) -> str:
+def keywords(**options: object) -> str:
     """Further arguments of a call. None and False are everyone's defaults, and are left out."""
     given = ((name, value) for name, value in options.items() if value is not None)
     return "".join(f", {name}={value!r}" for name, value in given if value is not False)
@@ -161,7 +163,7 @@ def as_given(prefix: str, *ops: str, **renamed: str) -> dict[str, Spelling]:
     """For functions that take the op's own arguments. A keyword may have another name."""
 
     def spelling(op: str) -> Spelling:
-        def spell(x: Any, *others: Any, **options: Any) -> str:
+        def spell(x: object, *others: object, **options: object) -> str:
             named = keywords(**{renamed.get(name, name): v for name, v in options.items()})
             return f"{prefix}.{op}({', '.join(map(repr, (x, *others)))}{named})"
 

@@ -1,9 +1,10 @@
 """The vocabulary of an audit's explanations."""
 
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorproof.conformance.audit.evidence import Evidence
+from tensorproof.conformance.contracts.common.dtypes import Mask
 from tensorproof.conformance.matrix.results import Status
 
 
@@ -25,7 +26,7 @@ class Convention(NamedTuple):
     title: str
     reason: str
     ops: Collection[str]
-    covers: Callable[[Evidence], Any]
+    covers: Callable[[Evidence], Mask]
     any_shape: bool = False
     """Whether it may also account for a result of another shape."""
 

@@ -1,7 +1,7 @@
 """From the contract's verdict on a case to a fair account of it."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from tensorproof.conformance.audit.causes import Cause
 from tensorproof.conformance.audit.evidence import Evidence
 from tensorproof.conformance.audit.symptoms import symptoms
 from tensorproof.conformance.contracts.common.bounds import Measure
-from tensorproof.conformance.contracts.common.dtypes import FLOATS, name_of
+from tensorproof.conformance.contracts.common.dtypes import FLOATS, Mask, name_of
 from tensorproof.conformance.matrix.judge import GRAVEST_FIRST, UNREPEATABLE, Trial, Verdict
 
 _LONGEST_MESSAGE = 160
@@ -101,7 +101,7 @@ def _examine(adapter: Adapter, e: Evidence) -> Diagnosis | None:
     ratio, bound = e.measure
     off = ~(ratio <= 1)
 
-    def showing(cause: Cause, elements: Any) -> Diagnosis:
+    def showing(cause: Cause, elements: Mask) -> Diagnosis:
         return Diagnosis(cause, e, Measure(np.where(elements, ratio, 0.0), bound))
 
     if not off.any():

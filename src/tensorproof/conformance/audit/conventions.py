@@ -1,7 +1,6 @@
 """Cases that no audited library defines, and conventions that several share."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     FORMATS,
     INTEGERS,
+    Mask,
     accumulator,
     bit_width,
     bits_of,
@@ -29,7 +29,7 @@ SHIFTS = ("bitwise_left_shift", "bitwise_right_shift")
 DIVISIONS = ("floor_divide", "remainder")
 
 
-def _outside_the_integers(e: Evidence) -> Any:
+def _outside_the_integers(e: Evidence) -> Mask:
     target = name_of(e.expected.value)
     if e.dtype not in FLOATS or target not in INTEGERS:
         return False
@@ -37,32 +37,32 @@ def _outside_the_integers(e: Evidence) -> Any:
     return ~((whole >= least) & (whole < float(greatest + 1)))
 
 
-def _no_quotient(e: Evidence) -> Any:
+def _no_quotient(e: Evidence) -> Mask:
     if e.dtype not in INTEGERS:
         return False
     a, b = e.operand(0), e.operand(1)
-    return (b == 0) | ((a == limits(e.dtype)[0]) & (b == -1))
+    return np.asarray((b == 0) | ((a == limits(e.dtype)[0]) & (b == -1)))
 
 
-def _unrounded_scalar(e: Evidence) -> Any:
+def _unrounded_scalar(e: Evidence) -> Mask:
     arguments = (*e.arguments.args, *e.arguments.kwargs.values())
     if e.dtype not in FLOATS or not any(type(value) in (int, float) for value in arguments):
         return False
     return e.meets(e.if_inputs(lambda x: x.astype(np.float32) if x.itemsize == 2 else x))
 
 
-def _masked_rows(e: Evidence) -> Any:
+def _masked_rows(e: Evidence) -> Mask:
     masked = (e.x == -np.inf).all(e.option("axis", -1), keepdims=e.op != "cross_entropy")
-    return np.isnan(e.got) & (masked if masked.ndim == e.got.ndim else masked.any())
+    return np.asarray(np.isnan(e.got) & (masked if masked.ndim == e.got.ndim else masked.any()))
 
 
-def _unseeing_rows(e: Evidence) -> Any:
+def _unseeing_rows(e: Evidence) -> Mask:
     """Queries that see no key. With values of one, only theirs come out as zero."""
     q, k, v = (np.ones(x.shape, x.dtype) for x in e.arguments.args)
-    return e.reference(replace(e.arguments, args=(q, k, v))).value == 0
+    return np.asarray(e.reference(replace(e.arguments, args=(q, k, v))).value == 0)
 
 
-def _partial_product_leaves_the_range(e: Evidence) -> Any:
+def _partial_product_leaves_the_range(e: Evidence) -> Mask:
     if e.dtype not in FLOATS:
         return False
     form = FORMATS[accumulator(e.dtype)]
@@ -71,43 +71,43 @@ def _partial_product_leaves_the_range(e: Evidence) -> Any:
     return (greatest > form.largest) | (least < form.smallest_normal)
 
 
-def _negative_base(e: Evidence) -> Any:
+def _negative_base(e: Evidence) -> Mask:
     if e.dtype not in FLOATS:
         return False
-    return np.isnan(e.got) & (e.operand(0) < 0) & (e.operand(1) % 1 != 0)
+    return np.asarray(np.isnan(e.got) & (e.operand(0) < 0) & (e.operand(1) % 1 != 0))
 
 
-def _signalling_nan(e: Evidence) -> Any:
+def _signalling_nan(e: Evidence) -> Mask:
     if e.dtype not in FLOATS:
         return False
     quiet_bit = 1 << (FORMATS[e.dtype].precision - 2)
-    signals: Any = False
+    signals: Mask = False
     for x in e.arguments.args:
         if isinstance(x, np.ndarray):
             signals = signals | (np.isnan(wide(x)) & (bits_of(x) & quiet_bit == 0))
     return np.isnan(e.got) & signals
 
 
-def _no_freedom(e: Evidence) -> Any:
-    return e.x.size <= e.option("correction", 0) * e.got.size
+def _no_freedom(e: Evidence) -> Mask:
+    return np.asarray(e.x.size <= e.option("correction", 0) * e.got.size)
 
 
-def _rounded_steps(e: Evidence) -> Any:
+def _rounded_steps(e: Evidence) -> Mask:
     """Within a rounding for each step so far. A range that has stopped growing is not excused."""
     if e.dtype not in FLOATS or has_stalled(e.got, e.wanted):
         return False
     reach = np.maximum.accumulate(np.abs(e.wanted))
-    return np.abs(e.got - e.wanted) <= 2 * FORMATS[e.dtype].unit * reach * np.arange(
-        1, e.got.size + 1
+    return np.asarray(
+        np.abs(e.got - e.wanted) <= 2 * FORMATS[e.dtype].unit * reach * np.arange(1, e.got.size + 1)
     )
 
 
-def _nothing_counts(e: Evidence) -> Any:
+def _nothing_counts(e: Evidence) -> Mask:
     ignored = e.arguments.args[1] == e.option("ignore_index", -100)
-    return np.isnan(e.got) & (e.option("reduction", "mean") == "mean") & ignored.all()
+    return np.asarray(np.isnan(e.got) & (e.option("reduction", "mean") == "mean") & ignored.all())
 
 
-def _flushed(e: Evidence) -> Any:
+def _flushed(e: Evidence) -> Mask:
     if not is_float(e.output):
         return False
     if e.op == "matmul":

@@ -20,6 +20,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     FORMATS,
     NUMPY,
     Array,
+    Mask,
     comparable,
     convert,
     name_of,
@@ -64,7 +65,7 @@ class Evidence:
         value = comparable(np.asarray(self.arguments.args[position]))
         return np.broadcast_to(value, self.output.shape)
 
-    def option(self, name: str, default: Any = None) -> Any:
+    def option(self, name: str, default: object = None) -> Any:
         return self.arguments.kwargs.get(name, default)
 
     def against(
@@ -77,7 +78,7 @@ class Evidence:
             output, expected = _in_common(output, expected)
         return expected.measure(output, growth or self.growth, flushes)
 
-    def meets(self, expected: Expected, growth: Growth | None = None) -> Any:
+    def meets(self, expected: Expected, growth: Growth | None = None) -> Mask:
         """Where the result is within the bound of another reference."""
         return self.against(expected, growth).ratio <= 1
 
@@ -89,7 +90,7 @@ class Evidence:
     def if_inputs(self, change: Callable[[Array], Array]) -> Expected:
         return self.reference(self.arguments.map(np.ndarray, change))
 
-    def within(self, factor: float, growth: Growth | None = None) -> Any:
+    def within(self, factor: float, growth: Growth | None = None) -> Mask:
         """Where the result would pass if its arithmetic were `factor` times as coarse."""
         expected = self.expected
         if not isinstance(expected, Bounded):
@@ -99,7 +100,7 @@ class Evidence:
         coarser = replace(expected, error=lambda c: factor * (expected.error(c) + slack))
         return self.meets(coarser, growth)
 
-    def within_16_bit_steps(self) -> Any:
+    def within_16_bit_steps(self) -> Mask:
         """Where a few roundings to the operands' 16 bits account for the error.
 
         With c = 1, a long chain of them, as in a running product, does not count as a few.

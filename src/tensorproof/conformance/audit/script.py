@@ -5,7 +5,6 @@ import re
 import textwrap
 import zlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -111,7 +110,7 @@ def _dense(adapter: Adapter, array: Array) -> str:
 
 
 def _listed(array: Array) -> str:
-    def text(value: Any) -> str:
+    def text(value: object) -> str:
         if isinstance(value, list):
             return f"[{', '.join(map(text, value))}]"
         return repr(number(value))

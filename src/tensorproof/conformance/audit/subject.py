@@ -37,13 +37,13 @@ class LibrarySubject(ArraysSubject):
     def __init__(self, library: str, device: str | None = None) -> None:
         self.adapter = ADAPTERS[library]
         super().__init__(self.adapter.arrays(device))
-        self._names: dict[str, Any] = {}
+        self._names: dict[str, object] = {}
         exec("\n".join(self.adapter.imports.values()), self._names)
         exec(self.adapter.choose_device(self.arrays.device), self._names)
         self._is_tainted = False
         self._unserved = lru_cache(maxsize=1)(self._refusal_of_good_input)
 
-    def call(self, op: str, arguments: Arguments) -> Any:
+    def call(self, op: str, arguments: Arguments) -> object:
         source, names = self._spell(op, arguments)
         with warnings.catch_warnings(action="ignore"):
             exec(_compiled(source), self._names, names)
@@ -70,7 +70,7 @@ class LibrarySubject(ArraysSubject):
         refused = trial.case.refusal and verdict.error and not self.is_lost()
         return (refused and self._unserved(trial.cell)) or self.classify(trial, verdict)
 
-    def _spell(self, op: str, arguments: Arguments) -> Call:
+    def _spell(self, op: str, arguments: Arguments) -> Call[object]:
         return self.adapter.spell(op, arguments, self.arrays.array_type, _dtype_and_shape)
 
     def _refusal_of_good_input(self, cell: Cell) -> Verdict | None:

@@ -1,14 +1,13 @@
 """What is wrong with a wrong number. Each title claims only what its test has seen."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from tensorproof.conformance.audit.causes import Cause
 from tensorproof.conformance.audit.evidence import Evidence
 from tensorproof.conformance.contracts.common.bounds import Bounded, Exact
-from tensorproof.conformance.contracts.common.dtypes import FLOATS, Array, convert, is_float
+from tensorproof.conformance.contracts.common.dtypes import FLOATS, Array, Mask, convert, is_float
 
 _TOTALS = ("sum", "mean", "cumsum", "index_add", "matmul")
 # An error this many times its bound is still in the last two or three bits of the result.
@@ -47,7 +46,7 @@ def coarse_total(op: str, dtype: str) -> Cause:
     )
 
 
-def symptoms(e: Evidence) -> Iterator[tuple[Cause, Any]]:
+def symptoms(e: Evidence) -> Iterator[tuple[Cause, Mask]]:
     """Causes with the elements that each accounts for, the most telling first."""
     op, dtype = e.op, e.dtype
     if not e.has_shape:
@@ -114,7 +113,7 @@ def has_stalled(got: Array, wanted: Array) -> bool:
     return len(got) > 0 and bool(got[late] == got[-1] and wanted[late] != wanted[-1])
 
 
-def _stalled(e: Evidence) -> Any:
+def _stalled(e: Evidence) -> Mask:
     """Totals of equal terms that fall well short. A mean shows the same shortfall."""
     terms = e.arguments.args[2 if e.op == "index_add" else 0]
     first = terms.flat[0] if terms.size else 0

@@ -2,7 +2,6 @@
 
 import math
 from math import inf, nan
-from typing import Any
 
 import numpy as np
 
@@ -47,6 +46,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     FORMATS,
     Array,
     Shape,
+    Values,
     accumulator,
     name_of,
     wide,
@@ -76,7 +76,7 @@ _TANH_CUBIC = 0.044715
 _K = 16
 
 
-def _logistic(x: Any) -> Array:
+def _logistic(x: Array) -> Array:
     small = np.exp(-np.abs(x))
     return np.asarray(np.where(x >= 0, 1, small) / (1 + small))
 
@@ -143,7 +143,7 @@ def _softplus_gradient_cases(cell: Cell) -> Cases:
     yield case("zero-and-tails", given(cell.dtype, [0, -0.0, -9, 9, -40, 40]))
 
 
-def _through_gate(gradient: Array, gate: Any, opening: Any, slack: Any) -> Bounded:
+def _through_gate(gradient: Array, gate: Array, opening: Array, slack: Values) -> Bounded:
     """The derivative of `x * gate(x)` has two terms, which cancel where the function is least."""
     dtype, pull = name_of(gradient), wide(gradient)
     error = _K * unit(dtype) * (gate + np.abs(opening)) + slack

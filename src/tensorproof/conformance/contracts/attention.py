@@ -31,6 +31,7 @@ from tensorproof.conformance.contracts.common.cases import (
 )
 from tensorproof.conformance.contracts.common.contract import (
     Contract,
+    ExtraErrors,
     Gradient,
 )
 from tensorproof.conformance.contracts.common.data import (
@@ -44,6 +45,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     Array,
     Shape,
+    Values,
     name_of,
     wide,
 )
@@ -75,7 +77,7 @@ def _attention(
     scores, score_size = q @ k, np.abs(q) @ np.abs(k)
     last_seen = live - 1 - (np.arange(queries)[::-1, None] if causal else 0)
     visible = np.arange(keys) <= last_seen
-    bias_size: Any = 0.0
+    bias_size: Values = 0.0
     if mask is not None and mask.dtype == np.bool_:
         visible = visible & mask
     elif mask is not None:
@@ -83,7 +85,7 @@ def _attention(
     terms = Exponentials(np.where(visible, scores, -inf), dtype)
     value = terms.weights @ v
 
-    def error(c: Growth) -> Any:
+    def error(c: Growth) -> Values:
         # A score's absolute error is its weight's relative error. Scaling, adding the mask and a
         # change of base each round the score once more.
         u = unit(dtype)
@@ -98,12 +100,12 @@ def _attention(
         )
         is_lost = row_sums(weight_error) > 1
         if not is_lost.any():
-            return bound
+            return np.asarray(bound)
         # However wrong the weights, the result is a mean of the values.
         highest, lowest = v.max(2, keepdims=True), v.min(2, keepdims=True)
         rounding = 2 * (c(keys) + _K) * u * np.maximum(highest, -lowest)
         farthest = np.maximum(highest - value, value - lowest) + rounding
-        return np.where(is_lost, np.fmin(bound, farthest), bound)
+        return np.asarray(np.where(is_lost, np.fmin(bound, farthest), bound))
 
     return Bounded(value, dtype, error)
 
@@ -144,7 +146,7 @@ def _attention_backward(
         return np.where(alive, products.sum(2), 0.0)
 
     @cache
-    def errors(c: Growth) -> tuple[Any, ...]:
+    def errors(c: Growth) -> tuple[Values, ...]:
         # A score's absolute error is its weight's relative error, as in attention.
         score_size = abs(factor) * np.abs(q) @ np.abs(k).swapaxes(2, 3)
         bias_size = np.nan_to_num(np.abs(bias), posinf=0)
@@ -187,10 +189,10 @@ def _gradient_cases(cell: Cell) -> Cases:
         yield call(cell, "scaled", grouped, scale=-0.3)
 
 
-def _cancellation(g: Array, q: Array, k: Array, v: Array, **options: Any) -> Any:
+def _cancellation(g: Array, q: Array, k: Array, v: Array, **options: Any) -> ExtraErrors:
     expected = _attention_backward(g, q, k, v, **options)
 
-    def of_mask(c: Growth) -> Any:
+    def of_mask(c: Growth) -> Values:
         # With the identity for values, attention gives its weights.
         identity = np.broadcast_to(np.eye(k.shape[2]), (*k.shape[:3], k.shape[2]))
         values = np.abs(wide(v)).repeat(q.shape[1] // v.shape[1], 1)
@@ -213,7 +215,7 @@ def _fuzz(draft: Draft) -> Case:
     k = draft.tensor("k", (batch, kv_heads, keys, width), values.MODEST)
     v = draft.tensor("v", (batch, kv_heads, keys, value_width), values.FINITE)
     choose.afford(prod(heads) * max(keys, queries) * max(width, value_width))
-    options: dict[str, Any] = {"causal": choose.flag("causal", 0.5)}
+    options: dict[str, object] = {"causal": choose.flag("causal", 0.5)}
     if scale := _SCALES[choose.pick("scale", list(_SCALES), 0.4)]:
         options["scale"] = scale
     if cell.with_dtype:

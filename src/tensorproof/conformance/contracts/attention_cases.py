@@ -5,7 +5,7 @@ Each is plain, with a dtype of mask (`with`), or with a dtype of key_length (`by
 
 from collections.abc import Iterator
 from math import inf, nan
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict, Unpack
 
 import numpy as np
 
@@ -33,6 +33,7 @@ from tensorproof.conformance.contracts.common.data import (
     PAST_A_GRID,
     PAST_A_SPLIT,
     Fill,
+    Index,
     among,
     constant,
     integers,
@@ -72,6 +73,15 @@ def _mask_fill(rng: np.random.Generator, shape: Shape, dtype: str) -> Array:
     return hidden(rng, shape, dtype)
 
 
+class _Options(TypedDict, total=False):
+    scale: float
+    causal: bool
+    key_length: Input
+    mask_shape: Shape
+    mask_fill: Fill
+    lengths: Fill
+
+
 def call(
     cell: Cell,
     name: object,
@@ -80,7 +90,7 @@ def call(
     mask_shape: Shape | None = None,
     mask_fill: Fill = _mask_fill,
     lengths: Fill | None = None,
-    **options: Any,
+    **options: object,
 ) -> Case:
     """A call with the cell's kind of mask or key_length, if it has one."""
     queries, keys, width, value_width, batch, heads, kv_heads = sizes
@@ -175,7 +185,9 @@ def _contiguity(cell: Cell) -> Cases:
             yield laid
 
 
-def _scores_past_the_range(cell: Cell) -> Iterator[tuple[str, tuple[Fill, Fill, Fill], Any]]:
+def _scores_past_the_range(
+    cell: Cell,
+) -> Iterator[tuple[str, tuple[Fill, Fill, Fill], _Options]]:
     """Names, fills and options."""
     if cell.dtype not in WIDE_RANGE or cell.index_dtype:
         return
@@ -229,7 +241,11 @@ def _special(cell: Cell) -> Cases:
             yield call(cell, f"nan-value-{queries}", sizes, (noise, noise, bad_key))
         if cell.with_dtype:
             hide = 0 if cell.with_dtype == "bool" else -inf
-            masks = {"row": (0, 1, 0), "start": (..., slice(129)), "everything": ...}
+            masks: dict[str, Index] = {
+                "row": (0, 1, 0),
+                "start": (..., slice(129)),
+                "everything": ...,
+            }
             for name, where in masks.items():
                 fill = planted(_mask_fill, where, hide)
                 yield call(cell, f"masked-{name}-{queries}", sizes, mask_fill=fill)
@@ -281,10 +297,16 @@ VARIANTS = (
 
 
 def _backward_call(
-    cell: Cell, name: object, sizes: Sizes, *fills: Any, pull: Fill = noise, **options: Any
+    cell: Cell,
+    name: object,
+    sizes: Sizes,
+    fills: tuple[Fill, Fill, Fill] = (noise, noise, noise),
+    *,
+    pull: Fill = noise,
+    **options: Unpack[_Options],
 ) -> Case:
     result = Input(cell.dtype, (sizes.batch, sizes.heads, sizes.queries, sizes.value_width), pull)
-    return with_gradient(call(cell, name, sizes, *fills, **options), result)
+    return with_gradient(call(cell, name, sizes, fills, **options), result)
 
 
 _BACKWARD_SMALL = Sizes(7, 19, 5, 3, heads=4)

@@ -1,7 +1,6 @@
 """cross_entropy and its backward op, for every dtype of the targets."""
 
 from math import inf, nan
-from typing import Any
 
 import numpy as np
 
@@ -58,6 +57,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     WIDE_RANGE,
     Array,
     Shape,
+    Values,
     bit_width,
     limits,
     name_of,
@@ -74,8 +74,8 @@ def _cross_entropy(
     counted = np.asarray(python_integers(targets) != ignore_index, bool)
     where = np.where(counted, targets.astype(np.int64), 0)[..., None]
 
-    def at_targets(array: Array) -> Array:
-        return np.where(counted, np.take_along_axis(array, where, -1)[..., 0], 0.0)
+    def at_targets(values: Values) -> Array:
+        return np.where(counted, np.take_along_axis(np.asarray(values), where, -1)[..., 0], 0.0)
 
     losses = np.asarray(-at_targets(log_weights.value))
     if reduction == "none":
@@ -83,9 +83,9 @@ def _cross_entropy(
     count = int(counted.sum())
     share = 1 / max(count, 1) if reduction == "mean" else 1
 
-    def error(c: Growth) -> Any:
+    def error(c: Growth) -> Array:
         summing = (c(count) + K["mean"]) * unit(dtype) * np.abs(losses).sum()
-        return share * (at_targets(log_weights.error(c)).sum() + summing)
+        return np.asarray(share * (at_targets(log_weights.error(c)).sum() + summing))
 
     return Bounded(np.asarray(losses.sum() * share), dtype, error)
 
@@ -96,7 +96,7 @@ def _call(
     shape: Shape,
     fill: Fill = LOGITS,
     targets: Fill | None = None,
-    **options: Any,
+    **options: object,
 ) -> Case:
     assert cell.index_dtype is not None
     labels = Input(cell.index_dtype, shape[:-1], targets or integers(0, shape[-1] - 1))
@@ -109,7 +109,7 @@ def _each_reduction(
     shape: Shape,
     fill: Fill = LOGITS,
     targets: Fill | None = None,
-    **options: Any,
+    **options: object,
 ) -> Cases:
     for how in ("mean", "sum", "none"):
         yield _call(cell, f"{name}-{how}", shape, fill, targets, reduction=how, **options)
@@ -190,16 +190,23 @@ def _cross_entropy_backward(
     share = wide(gradient)[..., None] / (max(counted.sum(), 1) if reduction == "mean" else 1)
     excess = weights.value - (targets.astype(np.int64)[..., None] == np.arange(logits.shape[-1]))
 
-    def error(c: Growth) -> Any:
+    def error(c: Growth) -> Values:
         of_excess = weights.error(c) + 2 * K["divide"] * unit(dtype) * np.abs(excess)
         return np.where(counted, np.abs(share) * of_excess + 2 * c.underflow(dtype), 0.0)
 
     return Bounded(np.where(counted, share * excess, 0.0), dtype, error)
 
 
-def _backward_call(cell: Cell, name: object, shape: Shape, *fills: Fill, **options: Any) -> Case:
+def _backward_call(
+    cell: Cell,
+    name: object,
+    shape: Shape,
+    fill: Fill = LOGITS,
+    targets: Fill | None = None,
+    **options: object,
+) -> Case:
     result = shape[:-1] if options.get("reduction") == "none" else ()
-    forward = _call(cell, name, shape, *fills, **options)
+    forward = _call(cell, name, shape, fill, targets, **options)
     return with_gradient(forward, Input(cell.dtype, result, uniform(0.5, 2)))
 
 
@@ -259,7 +266,9 @@ def _fuzz(draft: Draft) -> Case:
     kinds = {name: fill for name, fill in values.LOGITS.items() if name != "extremes"}
     logits = draft.tensor("x", (*rows, classes), kinds)
     targets = draft.tensor("targets", rows, values.positions(classes), draft.cell.index_dtype)
-    options: dict[str, Any] = {"reduction": draft.choose.pick("reduction", ("none", "mean", "sum"))}
+    options: dict[str, object] = {
+        "reduction": draft.choose.pick("reduction", ("none", "mean", "sum"))
+    }
     if draft.choose.flag("ignores", 0.4):
         options["ignore_index"] = draft.choose.number("ignored", 0, min(classes - 1, 3))
     return case("", logits, targets, **options)

@@ -1,12 +1,18 @@
 """einsum. The reference is NumPy's plain loop over every term, which chooses no order."""
 
 from math import inf, nan, prod
-from typing import Any
 
 import numpy as np
 
 from tensorproof.conformance.contracts.common import values
-from tensorproof.conformance.contracts.common.bounds import Bounded, Exact, Expected, Growth, unit
+from tensorproof.conformance.contracts.common.bounds import (
+    Bounded,
+    ErrorBound,
+    Exact,
+    Expected,
+    Growth,
+    unit,
+)
 from tensorproof.conformance.contracts.common.cases import (
     MANY,
     Case,
@@ -17,7 +23,12 @@ from tensorproof.conformance.contracts.common.cases import (
     in_layouts,
     neighbour,
 )
-from tensorproof.conformance.contracts.common.contract import Contract, Gradient, checks
+from tensorproof.conformance.contracts.common.contract import (
+    Contract,
+    ExtraErrors,
+    Gradient,
+    checks,
+)
 from tensorproof.conformance.contracts.common.data import (
     Fill,
     among,
@@ -36,6 +47,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     NUMPY,
     Array,
     Shape,
+    Values,
     accumulator,
     is_float,
     name_of,
@@ -74,12 +86,12 @@ def _einsum(subscripts: str, *operands: Array) -> Expected:
         return Exact(np.asarray(total).astype(NUMPY[accumulator(dtype)]))
     factors = [wide(x) for x in operands]
 
-    def error(c: Growth) -> Any:
+    def error(c: Growth) -> Array:
         size = np.einsum(subscripts, *map(np.abs, factors))
         n = np.einsum(subscripts, *map(np.ones_like, factors)) + len(factors) - 1
         # What a partial product loses to underflow, the later factors multiply.
         peaks = sorted(np.abs(x[np.isfinite(x)]).max(initial=1) for x in factors)
-        return c(n) * (unit(dtype) * size + c.underflow(dtype) * prod(peaks[1:]))
+        return np.asarray(c(n) * (unit(dtype) * size + c.underflow(dtype) * prod(peaks[1:])))
 
     return Bounded(np.asarray(np.einsum(subscripts, *factors)), dtype, error)
 
@@ -162,13 +174,13 @@ def _gradient_cases(cell: Cell) -> Cases:
     yield _call(cell, "many-rows", "ij,j->i", (MANY, 2), (2,)).holding(0)
 
 
-def _cancellation(g: Array, subscripts: str, *operands: Array) -> Any:
+def _cancellation(g: Array, subscripts: str, *operands: Array) -> ExtraErrors:
     """A derivative is itself a sum, whose terms may cancel. The op is linear in each operand."""
     sizes = [np.abs(wide(x)) for x in operands]
     n = np.einsum(subscripts, *map(np.ones_like, sizes)).sum() + len(sizes)
 
-    def term(position: int) -> Any:
-        def error(c: Growth) -> Any:
+    def term(position: int) -> ErrorBound:
+        def error(c: Growth) -> Values:
             x, total = sizes[position], np.zeros(sizes[position].shape)
             for place in np.ndindex(x.shape):
                 one = np.zeros(x.shape)

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -58,7 +57,9 @@ from tensorproof.conformance.contracts.common.pointwise import (
 )
 
 
-def _arithmetic(k: int, on_floats: Callable[..., Any], on_ints: Callable[..., int]) -> Reference:
+def _arithmetic(
+    k: int, on_floats: Callable[[Array, Array], Array], on_ints: Callable[..., int]
+) -> Reference:
     def reference(*values: Array | float) -> Expected:
         a, b = operands_of(*values)
         if not is_float(a):
@@ -92,7 +93,7 @@ def _pow(*values: Array | float) -> Expected:
     return relative(value, name_of(a), 8 + sensitivity)
 
 
-def _signed(on_floats: Callable[..., Any], on_ints: Callable[[int], int]) -> Reference:
+def _signed(on_floats: Callable[[Array], Array], on_ints: Callable[[int], int]) -> Reference:
     def reference(x: Array) -> Exact:
         if is_float(x):
             return Exact(np.asarray(on_floats(wide(x))).astype(x.dtype))
@@ -109,12 +110,12 @@ def _float_sign(x: Array) -> Array:
     return np.where(np.isnan(x), x, (x > 0) * 1.0 - (x < 0))
 
 
-def _pick(prefer: Callable[..., Any], a: Array, b: Array) -> Array:
+def _pick(prefer: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
     left, right = comparable(a), comparable(b)
     return np.where(prefer(left, right) | (left != left), a, b)
 
 
-def _extreme(prefer: Callable[..., Any]) -> Reference:
+def _extreme(prefer: Callable[[Array, Array], Array]) -> Reference:
     return lambda *values: Exact(_pick(prefer, *operands_of(*values)), "number")
 
 

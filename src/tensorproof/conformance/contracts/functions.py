@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -26,6 +25,7 @@ from tensorproof.conformance.contracts.common.cases import (
 from tensorproof.conformance.contracts.common.contract import (
     Cancellation,
     Contract,
+    ExtraErrors,
     Fuzzer,
     Gradient,
     checks,
@@ -48,6 +48,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     FORMATS,
     Array,
     Shape,
+    Values,
     name_of,
     wide,
 )
@@ -59,7 +60,9 @@ from tensorproof.conformance.contracts.common.pointwise import (
 )
 
 
-def within(k: Any, x: Array, value: Any, sensitivity: Any, absolute: Any = 0.0) -> Bounded:
+def within(
+    k: Values, x: Array, value: Array, sensitivity: Values, absolute: Values = 0.0
+) -> Bounded:
     """`sensitivity` is u_acc * x * f'(x). Where that is 0 * inf the function is flat."""
     dtype = name_of(x)
     moved = np.nan_to_num(np.abs(sensitivity), posinf=0)
@@ -73,7 +76,7 @@ def nudge(x: Array) -> Array:
 
 
 def _plain(
-    k: int, function: Callable[[Array], Any], derivative: Callable[[Array, Array], Any]
+    k: int, function: Callable[[Array], Array], derivative: Callable[[Array, Array], Values]
 ) -> Callable[[Array], Bounded]:
     def reference(x: Array) -> Bounded:
         value = function(wide(x))
@@ -83,7 +86,7 @@ def _plain(
 
 
 def _wave(
-    k: int, function: Callable[[Array], Any], derivative: Callable[[Array], Any]
+    k: int, function: Callable[[Array], Array], derivative: Callable[[Array], Values]
 ) -> Callable[[Array], Bounded]:
     # However large the argument, the result lies in [-1, 1].
     return lambda x: within(k, x, function(wide(x)), np.clip(nudge(x) * derivative(wide(x)), -2, 2))
@@ -175,14 +178,14 @@ def function_contract(
     return Contract(op, FLOATS, reference, all_checks, fuzz=fuzz, gradient=gradient, pointwise=True)
 
 
-def _erf_derivative(x: Array, value: Array) -> Any:
-    return 2 / math.sqrt(math.pi) * np.exp(-x * x)
+def _erf_derivative(x: Array, value: Array) -> Array:
+    return np.asarray(2 / math.sqrt(math.pi) * np.exp(-x * x))
 
 
-def from_the_result(result: Callable[[Array], Any]) -> Cancellation:
+def from_the_result(result: Callable[[Array], Values]) -> Cancellation:
     """A derivative may be taken as 1 - y * y or y - y * y, which leave the error of y * y."""
 
-    def cancellation(g: Array, x: Array) -> Any:
+    def cancellation(g: Array, x: Array) -> ExtraErrors:
         return [
             (x, lambda c: GRADIENT_K * unit(name_of(x)) * np.abs(wide(g)) * result(wide(x)) ** 2)
         ]

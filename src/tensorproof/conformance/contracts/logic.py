@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     ALL,
     INTEGERS,
     Array,
+    Mask,
     Shape,
     bit_width,
     comparable,
@@ -33,7 +33,7 @@ from tensorproof.conformance.contracts.common.elementwise import (
 )
 
 
-def _predicate(test: Callable[..., Any]) -> Reference:
+def _predicate(test: Callable[..., Mask]) -> Reference:
     return lambda *values: Exact(np.asarray(test(*map(comparable, operands_of(*values)))))
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tensorproof.conformance.contracts.common.bounds import Exact
 from tensorproof.conformance.contracts.common.cases import (
@@ -34,6 +35,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     ALL,
     FLOATS,
     Array,
+    PadWidth,
     Shape,
     as_operand,
     limits,
@@ -47,11 +49,11 @@ _COPYING_MODES = ("edge", "reflect", "symmetric", "wrap")
 _MOST_PARTS = 40
 
 
-def _moved(function: Callable[..., Any]) -> Callable[..., Exact]:
+def _moved(function: Callable[..., ArrayLike]) -> Callable[..., Exact]:
     return lambda *args, **options: Exact(np.asarray(function(*args, **options)), "bits")
 
 
-def _parts(function: Callable[..., Sequence[Any]]) -> Callable[..., tuple[Exact, ...]]:
+def _parts(function: Callable[..., Sequence[Array]]) -> Callable[..., tuple[Exact, ...]]:
     return lambda *args, **options: tuple(
         Exact(np.asarray(part), "bits") for part in function(*args, **options)
     )
@@ -61,18 +63,20 @@ def _unstack(x: Array, axis: int = 0) -> list[Array]:
     return [np.moveaxis(x, axis, 0)[n, ...] for n in range(x.shape[axis])]
 
 
-def _pad(x: Array, pad_width: Any, mode: str = "constant", constant_values: float = 0) -> Array:
+def _pad(
+    x: Array, pad_width: PadWidth, mode: str = "constant", constant_values: float = 0
+) -> Array:
     """NumPy pads the elements' numbers, so that no value passes through its arithmetic."""
-    options: Any = {"constant_values": x.size} if mode == "constant" else {}
+    options = {"constant_values": x.size} if mode == "constant" else {}
     numbers = np.arange(x.size).reshape(x.shape)
     sources: Array = np.pad(numbers, pad_width, mode, **options)  # type: ignore[call-overload]
     return np.append(x, as_operand(constant_values, name_of(x)))[sources]
 
 
-def _triangle(keeps: Callable[[Any, int], Any]) -> Callable[..., Array]:
+def _triangle(keeps: Callable[[Array, int], Array]) -> Callable[..., Array]:
     def reference(x: Array, k: int = 0) -> Array:
         rows, columns = np.indices(x.shape[-2:])
-        return np.where(keeps(columns - rows, k), x, np.zeros((), x.dtype))
+        return np.where(keeps(np.asarray(columns - rows), k), x, np.zeros((), x.dtype))
 
     return reference
 
@@ -298,7 +302,7 @@ def _contract(
     calls: _Calls,
     refusals: _Calls,
     fuzz: Fuzzer,
-    many: tuple[Any, ...] = (),
+    many: tuple[object, ...] = (),
 ) -> Contract:
     """`many` holds the further arguments of a call that copies each element many times."""
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -76,7 +75,7 @@ def _slice(
     return _moved(x[(slice(None),) * (axis % x.ndim) + (slice(start, stop, step),)])
 
 
-def _slice_update(x: Array, values: Array, at: Any, axis: int = 0) -> Exact:
+def _slice_update(x: Array, values: Array, at: Array | int, axis: int = 0) -> Exact:
     result = x.copy()
     np.moveaxis(result, axis, 0)[int(at) : int(at) + values.shape[axis]] = np.moveaxis(
         values, axis, 0
@@ -222,7 +221,7 @@ def _update_errors(cell: Cell, x: Input) -> Cases:
 
 def _gradient_cases(cell: Cell) -> Cases:
     x = Input(cell.dtype, (3, 1, 7))
-    calls: dict[str, dict[str, tuple[Any, ...]]] = {
+    calls: dict[str, dict[str, tuple[object, ...]]] = {
         "reshape": {"regrouped": (x, (7, -1)), "copied": (x.laid("scrambled"), (-1,))},
         "permute": {"rotated": (Input(cell.dtype, (3, 3, 3)), (1, -1, 0))},
         "broadcast_to": {"wider": (x, (2, 3, 5, 7)), "many": (Input(cell.dtype, (3,)), (MANY, 3))},

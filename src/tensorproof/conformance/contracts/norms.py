@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from math import inf, nan
-from typing import Any
 
 import numpy as np
 
@@ -32,6 +31,7 @@ from tensorproof.conformance.contracts.common.cases import (
 from tensorproof.conformance.contracts.common.contract import (
     Cancellation,
     Contract,
+    ExtraErrors,
     Gradient,
     checks,
 )
@@ -60,6 +60,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     FORMATS,
     Array,
     Shape,
+    Values,
     accumulator,
     name_of,
     wide,
@@ -79,9 +80,9 @@ def _rms_norm(x: Array, weight: Array | None = None, eps: float = 1e-5) -> Bound
     values, gain = np.ldexp(wide(x), power), 1.0 if weight is None else wide(weight)
     value = values / np.sqrt(row_sums(values**2) / n + floor) * gain
 
-    def error(c: Growth) -> Any:
+    def error(c: Growth) -> Array:
         relative = (_K + c(n) / 2) * unit(dtype)
-        return relative * np.abs(value) + c.underflow(dtype) * (1 + np.abs(gain))
+        return np.asarray(relative * np.abs(value) + c.underflow(dtype) * (1 + np.abs(gain)))
 
     return Bounded(value, dtype, error, power != 0)
 
@@ -96,18 +97,25 @@ def _layer_norm(
     shift = 0.0 if bias is None else wide(bias)
     scaled = moments.deviation * gain
 
-    def error(c: Growth) -> Any:
+    def error(c: Growth) -> Array:
         # Scaling x and the mean apart, and then subtracting, rounds each at its own size.
         tiny = np.ldexp(c.underflow(dtype), power)
         centring = moments.mean_error(c) + 2 * (u * np.abs(moments.mean) + tiny)
         relative = _K * u + moments.error(c) / (2 * spread)
-        return centring * np.abs(gain) + relative * np.abs(scaled) + 2 * u * np.abs(shift)
+        return np.asarray(
+            centring * np.abs(gain) + relative * np.abs(scaled) + 2 * u * np.abs(shift)
+        )
 
     return Bounded(scaled + shift, dtype, error, power != 0)
 
 
 def _call(
-    cell: Cell, name: object, shape: Shape, fill: Fill = noise, layout: str = "dense", **extra: Any
+    cell: Cell,
+    name: object,
+    shape: Shape,
+    fill: Fill = noise,
+    layout: str = "dense",
+    **extra: object,
 ) -> Case:
     parameter = Input(cell.with_dtype or cell.dtype, shape[-1:])
     bias = {"bias": parameter} if cell.op == "layer_norm" else {}
@@ -221,16 +229,18 @@ def _norm_backward(
     y, p = forward.value, g if weight is None else g * wide(weight)
     drift, stretch = row_sums(p) / n if centres else 0.0, row_sums(p * y) / n
 
-    def input_error(c: Growth) -> Any:
+    def input_error(c: Growth) -> Array:
         of_y, summing = forward.error(c), (c(n) + 2 * K["mean"]) * u
         of_drift = centres * summing * row_sums(np.abs(p)) / n
         of_stretch = row_sums(np.abs(p) * (of_y + summing * np.abs(y))) / n + c.underflow(dtype)
         of_scale = _K * u + (moments.error(c) / spread if centres else c(n) * u) / 2
         terms = np.abs(p) + np.abs(drift) + np.abs(y * stretch)
         carried = of_drift + of_y * (np.abs(stretch) + of_stretch) + np.abs(y) * of_stretch
-        return scale * (carried + of_scale * terms + 4 * c.underflow(dtype)) + c.underflow(dtype)
+        return np.asarray(
+            scale * (carried + of_scale * terms + 4 * c.underflow(dtype)) + c.underflow(dtype)
+        )
 
-    def weight_error(c: Growth) -> Any:
+    def weight_error(c: Growth) -> Values:
         return _over_rows(
             np.abs(g) * (forward.error(c) + c(rows) * u * np.abs(y)) + c.underflow(dtype)
         )
@@ -242,7 +252,12 @@ def _norm_backward(
 
 
 def _backward_call(
-    cell: Cell, name: object, shape: Shape, fill: Fill = noise, pull: Fill = noise, **options: Any
+    cell: Cell,
+    name: object,
+    shape: Shape,
+    fill: Fill = noise,
+    pull: Fill = noise,
+    **options: object,
 ) -> Case:
     weight = Input(cell.with_dtype or cell.dtype, shape[-1:])
     gradient, x = Input(cell.dtype, shape, pull), Input(cell.dtype, shape, fill)
@@ -313,7 +328,7 @@ def _gradient_cases(cell: Cell) -> Cases:
 def _cancellation(centres: bool) -> Cancellation:
     def cancellation(
         g: Array, x: Array, weight: Array | None = None, bias: Array | None = None, **eps: float
-    ) -> Any:
+    ) -> ExtraErrors:
         expected = _norm_backward(centres, g, x, weight, **eps)
         return zip((x, weight, bias), (each.error for each in expected), strict=False)
 

@@ -1,7 +1,6 @@
 """adamw, with moments in the parameter's dtype, and in float32 (`with`) for a 16-bit one."""
 
 from math import inf, nan
-from typing import Any
 
 import numpy as np
 
@@ -46,6 +45,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     WIDE_RANGE,
     Array,
     Shape,
+    Values,
     accumulator,
     name_of,
     wide,
@@ -60,12 +60,12 @@ def _adamw(
     gradient: Array,
     first: Array,
     second: Array,
-    rate: Any,
-    step: Any,
+    rate: Values,
+    step: Array | int,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     decay: float = 0.0,
-    gradient_scale: Any = None,
+    gradient_scale: Values | None = None,
 ) -> tuple[Bounded, ...]:
     dtype, (beta1, beta2), rate, start = name_of(parameter), betas, wide(rate), wide(parameter)
     u, g = unit(dtype), wide(gradient) * (1.0 if gradient_scale is None else wide(gradient_scale))
@@ -73,20 +73,22 @@ def _adamw(
     mean, square = kept + fresh, beta2 * wide(second) + (1 - beta2) * g * g
     correction1, correction2 = (-np.expm1(wide(step) * np.log(beta)) for beta in betas)
 
-    def spread(of: Any) -> Any:
-        return np.sqrt(of) / np.sqrt(correction2) + eps
+    def spread(of: Values) -> Array:
+        return np.asarray(np.sqrt(of) / np.sqrt(correction2) + eps)
 
-    def mean_error(c: Growth) -> Any:
-        return _K_MOMENT * u * (np.abs(kept) + np.abs(fresh)) + 3 * c.underflow(dtype)
+    def mean_error(c: Growth) -> Array:
+        return np.asarray(_K_MOMENT * u * (np.abs(kept) + np.abs(fresh)) + 3 * c.underflow(dtype))
 
-    def square_error(c: Growth) -> Any:
+    def square_error(c: Growth) -> Values:
         return _K_MOMENT * u * square + 3 * c.underflow(dtype)
 
-    def error(c: Growth) -> Any:
+    def error(c: Growth) -> Array:
         least = spread(np.maximum(square - square_error(c), 0))
         greatest = (np.abs(mean) + mean_error(c)) / least * (1 + 2 * _K_CORRECTION * u)
         of_move = np.abs(rate) / correction1 * (greatest - np.abs(mean) / spread(square))
-        return of_move + 4 * u * np.abs(start) * (1 + np.abs(rate) * decay) + 2 * c.underflow(dtype)
+        return np.asarray(
+            of_move + 4 * u * np.abs(start) * (1 + np.abs(rate) * decay) + 2 * c.underflow(dtype)
+        )
 
     moved = start * (1 - rate * decay) - rate / correction1 * (mean / spread(square))
     at_risk = square > FORMATS[accumulator(dtype)].largest / 2
@@ -102,9 +104,9 @@ def _step(
     name: object,
     shape: Shape,
     fills: tuple[Fill, Fill, Fill, Fill] = (noise, noise, noise, uniform(0.1, 2)),
-    rate: Any = 0.3,
-    step: Any = 7,
-    **options: Any,
+    rate: Input | float = 0.3,
+    step: Input | float = 7,
+    **options: object,
 ) -> Case:
     dtypes = (cell.dtype, cell.dtype, *[cell.with_dtype or cell.dtype] * 2)
     tensors = (Input(dtype, shape, fill) for dtype, fill in zip(dtypes, fills, strict=True))

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -25,6 +24,7 @@ from tensorproof.conformance.contracts.common.cases import (
 )
 from tensorproof.conformance.contracts.common.contract import (
     Contract,
+    ExtraErrors,
     Gradient,
 )
 from tensorproof.conformance.contracts.common.data import (
@@ -168,8 +168,8 @@ def _gradient_cases(cell: Cell) -> Cases:
 
 
 def _cancellation(
-    g: Array, x: Array, codes: Array, scales: Array, *biases: Array, **of: Any
-) -> Any:
+    g: Array, x: Array, codes: Array, scales: Array, *biases: Array, **of: int
+) -> ExtraErrors:
     """A weight is the sum of two terms, which may cancel."""
     terms = np.abs(wide(scales)) * 2 ** of["bits"] + sum(np.abs(wide(bias)) for bias in biases)
     size = (np.abs(wide(g)) @ terms).repeat(x.shape[-1] // scales.shape[1], -1)
@@ -180,7 +180,9 @@ def _cancellation(
 _CODES: values.Kinds = {"top": constant(2**32 - 1), "zeros": constant(0), "noise": any_bits}
 
 
-def _fuzz_matrix(draft: Draft, rows: int, size: int, dtype: str) -> tuple[int, list[Input], Any]:
+def _fuzz_matrix(
+    draft: Draft, rows: int, size: int, dtype: str
+) -> tuple[int, list[Input], dict[str, int | str]]:
     """The width, which is `size` rounded up to whole groups, the operands and the options."""
     bits = 8 if draft.choose.flag("8-bit", 0.5) else 4
     group = cases.GROUPS[draft.choose.number("group", 0, len(cases.GROUPS) - 1)]

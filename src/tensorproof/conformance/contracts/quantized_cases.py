@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import cycle, product
 from math import inf, nan
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorproof.conformance.contracts.common.cases import (
     Case,
@@ -73,7 +73,7 @@ def _matrix(
     return [Input("uint32", (n, k * form.bits // 32), codes), *[per_group] * (1 + form.has_biases)]
 
 
-def _call(cell: Cell, name: object, form: _Form, *operands: Input, **options: Any) -> Case:
+def _call(cell: Cell, name: object, form: _Form, *operands: Input, **options: object) -> Case:
     if cell.to_dtype:
         options["out_dtype"] = cell.to_dtype
     return case(f"{name}-{form}", *operands, bits=form.bits, **options)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import inf, nan, prod
-from typing import Any
 
 import numpy as np
 
@@ -26,6 +25,7 @@ from tensorproof.conformance.contracts.common.cases import (
 )
 from tensorproof.conformance.contracts.common.contract import (
     Contract,
+    ExtraErrors,
     Gradient,
 )
 from tensorproof.conformance.contracts.common.data import (
@@ -67,7 +67,9 @@ from tensorproof.conformance.contracts.reductions_cases import (
 def _over_axes(rule: Callable[..., Expected]) -> Callable[..., Expected]:
     """Lift a rule for the last axis: the reduced axes are moved there and merged, row-major."""
 
-    def reference(x: Array, axis: Axes = None, keepdims: bool = False, **options: Any) -> Expected:
+    def reference(
+        x: Array, axis: Axes = None, keepdims: bool = False, **options: object
+    ) -> Expected:
         named = range(x.ndim) if axis is None else (axis,) if isinstance(axis, int) else axis
         reduced = sorted(a % x.ndim for a in named)
         kept = [a for a in range(x.ndim) if a not in reduced]
@@ -78,12 +80,12 @@ def _over_axes(rule: Callable[..., Expected]) -> Callable[..., Expected]:
     return reference
 
 
-def _modular(x: Array, fold: Callable[..., Any], axis: int = -1) -> Exact:
+def _modular(x: Array, fold: Callable[..., Array], axis: int = -1) -> Exact:
     """uint64 arithmetic is exact modulo 2^64, which is all that a wrapping result keeps."""
     return Exact(np.asarray(fold(x.astype(np.uint64), axis)).astype(NUMPY[accumulator(name_of(x))]))
 
 
-def _float_sums(rows: Array) -> tuple[Any, Any]:
+def _float_sums(rows: Array) -> tuple[Array, Array]:
     """The sums of the terms and of their magnitudes."""
     return rows.sum(-1, np.float64), np.abs(rows).sum(-1, np.float64)
 
@@ -127,11 +129,11 @@ def _std(rows: Array, correction: float = 0) -> Expected:
     moments, scale = Moments(rows, power), n / (n - correction) if n > correction else nan
     spread = np.sqrt(moments.variance * scale)
 
-    def error(c: Growth) -> Any:
+    def error(c: Growth) -> Array:
         of_variance = moments.error(c) * scale
         # The roots of a and b differ by at most |a - b| / sqrt(b), and by the root of |a - b|.
         of_root = np.fmin(of_variance / spread, np.sqrt(of_variance))
-        return np.ldexp(of_root + 2 * unit(dtype) * spread, -power)[..., 0]
+        return np.asarray(np.ldexp(of_root + 2 * unit(dtype) * spread, -power)[..., 0])
 
     return Bounded(np.ldexp(spread, -power)[..., 0], dtype, error)
 
@@ -143,7 +145,7 @@ def _logsumexp(rows: Array) -> Expected:
     return Bounded(value, dtype, lambda c: terms.log_error(c)[..., 0])
 
 
-def _extreme(locate: Callable[..., Any]) -> Callable[[Array], Exact]:
+def _extreme(locate: Callable[..., Array]) -> Callable[[Array], Exact]:
     def rule(rows: Array) -> Exact:
         where = locate(comparable(rows), -1, keepdims=True)
         return Exact(np.take_along_axis(rows, where, -1)[..., 0], "number")
@@ -151,11 +153,11 @@ def _extreme(locate: Callable[..., Any]) -> Callable[[Array], Exact]:
     return rule
 
 
-def _position(locate: Callable[..., Any]) -> Callable[[Array], Exact]:
+def _position(locate: Callable[..., Array]) -> Callable[[Array], Exact]:
     return lambda rows: Exact(np.asarray(locate(comparable(rows), -1), np.int64))
 
 
-def _truth(fold: Callable[..., Any]) -> Callable[[Array], Exact]:
+def _truth(fold: Callable[..., Array]) -> Callable[[Array], Exact]:
     return lambda rows: Exact(np.asarray(fold(comparable(rows) != 0, -1)))
 
 
@@ -165,8 +167,8 @@ def _cumsum(x: Array, axis: int = -1) -> Expected:
     dtype, terms = name_of(x), wide(x)
     counts = np.arange(1, x.shape[axis] + 1).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
 
-    def error(c: Growth) -> Any:
-        return c(counts) * unit(dtype) * np.abs(terms).cumsum(axis)
+    def error(c: Growth) -> Array:
+        return np.asarray(c(counts) * unit(dtype) * np.abs(terms).cumsum(axis))
 
     return Bounded(terms.cumsum(axis), dtype, error)
 
@@ -186,7 +188,7 @@ def _gradient_cases(fill: Fill) -> Callable[[Cell], Cases]:
             yield case("corrected", x, axis=-1, correction=1)
         if cell.op == "std":
             # The central difference at this kink is 0.
-            yield case("no-spread", given(cell.dtype, [[0.1] * 3, [0] * 3]), axis=1)
+            yield case("no-spread", given(cell.dtype, [[0.1] * 3, [0.0] * 3]), axis=1)
         if cell.op == "prod":
             zeros = planted(fill, ((0, 1, 1), (2, 0, 4)), 0)
             yield case("zeros", Input(cell.dtype, (2, 5), zeros), axis=1)
@@ -204,7 +206,7 @@ def _kept(g: Array, x: Array, axis: int | Shape | None) -> tuple[Array, int]:
     return np.abs(wide(g)).reshape(shape), prod(x.shape[a] for a in named)
 
 
-def _of_prod(g: Array, x: Array, axis: Any = None, keepdims: bool = False) -> Any:
+def _of_prod(g: Array, x: Array, axis: Axes = None, keepdims: bool = False) -> ExtraErrors:
     """A rounding for each of the other factors. Where one is zero, so is the error."""
     (pull, n), sizes = _kept(g, x, axis), np.abs(wide(x))
     sizes = np.where(sizes == 0, 1, sizes)
@@ -212,14 +214,18 @@ def _of_prod(g: Array, x: Array, axis: Any = None, keepdims: bool = False) -> An
     return [(x, lambda c: c(n) * unit(name_of(x)) * pull * others)]
 
 
-def _of_var(g: Array, x: Array, axis: Any = None, correction: int = 0, **options: Any) -> Any:
+def _of_var(
+    g: Array, x: Array, axis: Axes = None, correction: int = 0, **options: object
+) -> ExtraErrors:
     """The mean's error stands in every deviation."""
     (pull, n), u = _kept(g, x, axis), unit(name_of(x))
     size = np.broadcast_to(np.abs(wide(x)).sum(axis, keepdims=True) / n, x.shape)
     return [(x, lambda c: (c(n) + K["mean"]) * u * size * pull * 2 / (n - correction))]
 
 
-def _of_std(g: Array, x: Array, axis: Any = None, correction: int = 0, **options: Any) -> Any:
+def _of_std(
+    g: Array, x: Array, axis: Axes = None, correction: int = 0, **options: object
+) -> ExtraErrors:
     """The variance's gradient over twice the result, which has the mean's error in it too."""
     ((_, of_variance),) = _of_var(g, x, axis, correction)
     if x.size == 0:
@@ -229,14 +235,14 @@ def _of_std(g: Array, x: Array, axis: Any = None, correction: int = 0, **options
     return [(x, lambda c: of_variance(c) / np.where(is_constant, inf, spread))]
 
 
-def _of_logsumexp(g: Array, x: Array, axis: Any = None, keepdims: bool = False) -> Any:
+def _of_logsumexp(g: Array, x: Array, axis: Axes = None, keepdims: bool = False) -> ExtraErrors:
     """The weights may be taken as exp(x - result), so the result's error is relative in them."""
     (pull, n), values = _kept(g, x, axis), wide(x)
     result = np.log(np.exp(values).sum(axis, keepdims=True))
 
-    def error(c: Growth) -> Any:
+    def error(c: Growth) -> Array:
         roundings = c(n) + 2 * K["exp"] + (K["log"] + 2) * np.abs(result) + 2 * np.abs(values)
-        return pull * np.exp(values - result) * roundings * unit(name_of(x))
+        return np.asarray(pull * np.exp(values - result) * roundings * unit(name_of(x)))
 
     return [(x, error)]
 
@@ -252,7 +258,7 @@ def _fuzz(draft: Draft) -> Case:
         "prod": values.factors(dtype, terms),
         "logsumexp": values.LOGITS,
     }
-    options: dict[str, Any] = {"keepdims": True} if draft.choose.flag("keepdims", 0.3) else {}
+    options: dict[str, object] = {"keepdims": True} if draft.choose.flag("keepdims", 0.3) else {}
     if op in SPREADS and (correction := draft.choose.number("correction", 0, 2, 0.4)):
         options["correction"] = correction
     call = case("", draft.tensor("x", shape, kinds.get(op)), axis=axis, **options)

@@ -1,8 +1,8 @@
 """The fixed cases of the reductions and of cumsum."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import inf, nan, prod
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -89,7 +89,7 @@ def _call(
     axis: Axes,
     fill: Fill | None = None,
     layout: str = "dense",
-    **options: Any,
+    **options: object,
 ) -> Case:
     axes = range(len(shape)) if axis is None else (axis,) if isinstance(axis, int) else axis
     fill = fill or _telling(cell, prod(shape[a] for a in axes))
@@ -187,7 +187,7 @@ def _overflow(cell: Cell) -> Cases:
             top = limits(dtype)[1]
             yield _call(cell, "close-to-the-top", (5, 19), 1, integers(top - 3, top))
     elif op == "prod":
-        yield case("past-65504", given(dtype, [[512, 512, 2**-9], [512, 512, 512]]), axis=1)
+        yield case("past-65504", given(dtype, [[512, 512, 2**-9], [512.0, 512, 512]]), axis=1)
         yield case("below-float16", given(dtype, [2**-14, 2**-14, 2**15, 2**15]), axis=0)
         if dtype != "float64":
             # Every prefix is small, but a vector's lane meets only the one factor or the other.
@@ -283,7 +283,7 @@ def _special(cell: Cell) -> Cases:
         yield _call(cell, "no-freedom", (3, 2), 1, correction=2)
 
 
-def reduction_checks(dtypes: Sequence[str]) -> dict[str, Any]:
+def reduction_checks(dtypes: Sequence[str]) -> dict[str, Callable[[Cell], Iterable[Case]]]:
     def errors(cell: Cell) -> Cases:
         x = Input(cell.dtype, (3, 4))
         yield case("past-the-last-axis", x, axis=2).raises(ValueError)

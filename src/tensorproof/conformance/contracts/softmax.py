@@ -1,7 +1,6 @@
 """softmax and log_softmax."""
 
 from math import inf, nan
-from typing import Any
 
 import numpy as np
 
@@ -24,6 +23,7 @@ from tensorproof.conformance.contracts.common.cases import (
 )
 from tensorproof.conformance.contracts.common.contract import (
     Contract,
+    ExtraErrors,
     Gradient,
     checks,
 )
@@ -52,6 +52,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     Array,
     Shape,
+    Values,
     name_of,
     wide,
 )
@@ -66,9 +67,9 @@ def softmax(x: Array, axis: int = -1) -> Bounded:
     dtype = name_of(x)
     terms = Exponentials(wide(x).swapaxes(axis, -1), dtype)
 
-    def error(c: Growth) -> Any:
+    def error(c: Growth) -> Array:
         relative = terms.term_error + terms.total_error(c) + K["divide"] * unit(dtype)
-        return (terms.weights * relative + 2 * c.underflow(dtype)).swapaxes(axis, -1)
+        return np.asarray((terms.weights * relative + 2 * c.underflow(dtype)).swapaxes(axis, -1))
 
     return Bounded(terms.weights.swapaxes(axis, -1), dtype, error)
 
@@ -78,7 +79,7 @@ def log_softmax(x: Array, axis: int = -1) -> Bounded:
     terms = Exponentials(wide(x).swapaxes(axis, -1), dtype)
     value = np.where(terms.masked, -inf, terms.shifted - terms.log_total)
 
-    def error(c: Growth) -> Any:
+    def error(c: Growth) -> Values:
         return (terms.log_error(c) + 2 * unit(dtype) * np.abs(value)).swapaxes(axis, -1)
 
     return Bounded(value.swapaxes(axis, -1), dtype, error)
@@ -175,20 +176,20 @@ def _gradient_cases(cell: Cell) -> Cases:
         yield case("masked", Input(cell.dtype, (2, 4), masked))
 
 
-def through_weights(weights: Bounded, pulls: Array, axis: int, c: Growth, terms: int = 0) -> Any:
+def through_weights(weights: Bounded, pulls: Array, axis: int, c: Growth, terms: int = 0) -> Array:
     """The error of `y * (p - sum(y * p))`, where each p is of the size `pulls` and has `terms`."""
     y, of_y = weights.value, weights.error(c)
     size = pulls + np.sum(y * pulls, axis, keepdims=True)
     roundings = (c(y.shape[axis]) + c(terms) + 3) * unit(weights.dtype)
-    return (of_y + roundings * y) * size + y * np.sum(of_y * pulls, axis, keepdims=True)
+    return np.asarray((of_y + roundings * y) * size + y * np.sum(of_y * pulls, axis, keepdims=True))
 
 
-def _of_softmax(g: Array, x: Array, axis: int = -1) -> Any:
+def _of_softmax(g: Array, x: Array, axis: int = -1) -> ExtraErrors:
     weights = softmax(x, axis)
     return [(x, lambda c: through_weights(weights, np.abs(wide(g)), axis, c))]
 
 
-def _of_log_softmax(g: Array, x: Array, axis: int = -1) -> Any:
+def _of_log_softmax(g: Array, x: Array, axis: int = -1) -> ExtraErrors:
     """`g - y * sum(g)`, where y may be taken as the exponential of the result."""
     logs, pulls, u = log_softmax(x, axis), np.abs(wide(g)), unit(name_of(x))
     shared = np.exp(logs.value) * pulls.sum(axis, keepdims=True)

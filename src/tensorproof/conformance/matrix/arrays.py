@@ -32,7 +32,7 @@ class Arrays(ABC):
 
     def __init__(self, device: str | None = None) -> None:
         try:
-            self.module: Any = import_module(self.module_name)
+            self.module = import_module(self.module_name)
         except ImportError as error:
             if error.name not in (self.name, self.module_name):
                 cause = str(error).strip().partition("\n")[0]
@@ -40,7 +40,7 @@ class Arrays(ABC):
             raise DeviceError(
                 f"{self.name} is not installed; run `pip install {self.requirement}`"
             ) from None
-        self.array_type: type = getattr(self.module, self.type_name)
+        self.array_type: type[object] = getattr(self.module, self.type_name)
         name = "auto" if device is None else str(device).lower()
         self.device = self._choose(None if name == "auto" else name)
 
@@ -60,7 +60,7 @@ class Arrays(ABC):
     def read(self, tensor: Any) -> Array:
         """The values, on the host. Anything but the library's own array is a TypeError."""
 
-    def view(self, tensor: Any, step: ViewStep) -> Any:
+    def view(self, tensor: Any, step: ViewStep) -> object:
         match step:
             case Slice(axis, start, stop, stride):
                 return tensor[(slice(None),) * axis + (slice(start, stop, stride),)]
@@ -75,12 +75,12 @@ class Arrays(ABC):
         return bool(tensor.flags.c_contiguous)
 
     def differentiate(
-        self, fn: Callable[..., Any], tensors: Sequence[Any], cotangent: Any
-    ) -> tuple[Any, ...]:
+        self, fn: Callable[..., object], tensors: Sequence[object], cotangent: object
+    ) -> tuple[object, ...]:
         """`fn(*tensors)`, then the gradients of its sum with `cotangent` for weights."""
         raise NotImplementedError(f"{self.name} has no gradients")
 
-    def active(self) -> AbstractContextManager[Any]:
+    def active(self) -> AbstractContextManager[object]:
         """Makes the device the one on which the library's calls run."""
         return nullcontext()
 
@@ -98,7 +98,7 @@ class Arrays(ABC):
             return True
         return False
 
-    def _require(self, tensor: Any) -> None:
+    def _require(self, tensor: object) -> None:
         if not isinstance(tensor, self.array_type):
             raise TypeError(f"the result is a {type(tensor).__name__}, not an array of {self.name}")
 
@@ -115,15 +115,15 @@ class ArraysSubject(Interpreter):
     def load(self, array: Array) -> Any:
         return self.arrays.load(array)
 
-    def view(self, tensor: Any, step: ViewStep) -> Any:
+    def view(self, tensor: object, step: ViewStep) -> object:
         return self.arrays.view(tensor, step)
 
     def differentiate(
-        self, op: str, arguments: Arguments, varied: Sequence[int], cotangent: Any
-    ) -> tuple[Any, ...]:
+        self, op: str, arguments: Arguments, varied: Sequence[int], cotangent: object
+    ) -> tuple[object, ...]:
         kind = self.arrays.array_type
 
-        def first_result(*tensors: Any) -> Any:
+        def first_result(*tensors: object) -> object:
             others = dict(zip(varied, tensors, strict=True))
             results = self.call(op, arguments.substitute(kind, others))
             return results[0] if isinstance(results, tuple) else results
@@ -131,13 +131,13 @@ class ArraysSubject(Interpreter):
         operands = arguments.find(kind)
         return self.arrays.differentiate(first_result, [operands[n] for n in varied], cotangent)
 
-    def read(self, tensor: Any) -> Array:
+    def read(self, tensor: object) -> Array:
         return self.arrays.read(tensor)
 
-    def is_dense(self, tensor: Any) -> bool:
+    def is_dense(self, tensor: object) -> bool:
         return self.arrays.is_dense(tensor)
 
-    def guarded(self) -> AbstractContextManager[Any]:
+    def guarded(self) -> AbstractContextManager[object]:
         return self.arrays.active()
 
     def is_lost(self) -> bool:

@@ -1,7 +1,5 @@
 """Inputs and values as the text of a failure."""
 
-from typing import Any
-
 import numpy as np
 
 from tensorproof.conformance.contracts.common.cases import Arguments
@@ -28,7 +26,7 @@ def inputs(
 ) -> tuple[str, ...]:
     """A line for each argument: its value at `position` in the result, or its first few."""
 
-    def text(value: Any) -> str:
+    def text(value: object) -> str:
         if isinstance(value, list):
             return f"[{'; '.join(map(text, value))}]"
         if not isinstance(value, Operand):

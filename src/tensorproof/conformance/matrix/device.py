@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from operator import attrgetter
-from typing import Any
+from typing import TypeVar
 
 from tensorproof import kernels as tp
 from tensorproof.backends import set_threads
@@ -24,8 +24,10 @@ from tensorproof.kernels.layers import current_layers
 from tensorproof.kernels.ops.backward_table import BACKWARD_OPS
 from tensorproof.kernels.plan import Plan, intercept
 
+_T = TypeVar("_T")
 
-def function_of(op: str) -> Callable[..., Any]:
+
+def function_of(op: str) -> Callable[..., tp.Tensor | tuple[tp.Tensor, ...]]:
     """The function that a contract is about. The backward ops are not public."""
     return BACKWARD_OPS.get(op) or attrgetter(op)(tp)
 
@@ -58,7 +60,7 @@ class DeviceSubject(Subject):
             case Squeeze(axis):
                 return tp.squeeze(tensor, axis=axis)
 
-    def call(self, op: str, arguments: Arguments) -> Any:
+    def call(self, op: str, arguments: Arguments) -> tp.Tensor | tuple[tp.Tensor, ...]:
         return function_of(op)(*arguments.args, **self._keywords(op, arguments))
 
     def differentiate(
@@ -79,7 +81,7 @@ class DeviceSubject(Subject):
     ) -> str:
         names = []
 
-        def note(plan: Plan, _: Sequence[Any], proceed: Callable[[], Any]) -> Any:
+        def note(plan: Plan, _: Sequence[object], proceed: Callable[[], _T]) -> _T:
             if plan.kernel and not plan.is_view and f"gradient of {op}" in current_layers():
                 names.append(plan.kernel.name)
             return proceed()
@@ -108,7 +110,7 @@ class DeviceSubject(Subject):
     def is_lost(self) -> bool:
         return self._backend.is_lost()
 
-    def _keywords(self, op: str, arguments: Arguments) -> dict[str, Any]:
+    def _keywords(self, op: str, arguments: Arguments) -> dict[str, object]:
         is_placed = not _takes_a_device(op) or arguments.find(tp.Tensor)
         placement = {} if is_placed else {"device": self.device}
         return {**arguments.kwargs, **placement}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from math import inf, prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -107,11 +107,11 @@ class Trial:
         except Exception:
             return None
 
-    def place(self, subject: Subject) -> tuple[Arguments, list[Any]]:
+    def place(self, subject: Subject) -> tuple[Arguments, list[object]]:
         """The arguments as the subject's own tensors, and the bases that those are views of."""
         bases = []
 
-        def place(operand: Operand) -> Any:
+        def place(operand: Operand) -> object:
             bases.append(subject.load(operand.base))
             return reduce(subject.view, operand.steps, bases[-1])
 
@@ -125,7 +125,7 @@ class Trial:
         with np.errstate(all="ignore"):
             return results[0], *gradients(self._contract, arrays, self._varied, self._cotangent)
 
-    def _pull(self, subject: Subject) -> tuple[list[int], Any]:
+    def _pull(self, subject: Subject) -> tuple[list[int], object]:
         return self._varied, subject.load(self._cotangent)
 
     def _results(self, arrays: Arguments) -> tuple[Expected, ...]:
@@ -136,6 +136,7 @@ class Trial:
     def _run(self, subject: Subject) -> _Run:
         with subject.guarded():
             arguments, bases = self.place(subject)
+            result: object
             if self._varied:
                 result = subject.differentiate(self.cell.op, arguments, *self._pull(subject))
             else:

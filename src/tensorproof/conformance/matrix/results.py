@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 
 from tensorproof.conformance.contracts.common.cases import Cell
 
@@ -23,7 +23,7 @@ class Failure:
     cause: str | None = None
     """In an audit, the title of the finding that it belongs to."""
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return asdict(self) | {"inputs": [*self.inputs]}
 
 
@@ -39,7 +39,7 @@ class Finding:
     """Shows `example` in the library's own API. None if the library has no such call."""
     cells: tuple[str, ...] = ()
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return asdict(self) | {"example": self.example.to_json(), "cells": [*self.cells]}
 
 
@@ -56,7 +56,7 @@ class CellResult:
     findings: list[Finding] = field(default_factory=list)
     """How a worker hands them over. The report lists each once, and not in its cells."""
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         measured = self.status in ("pass", "wrong") and math.isfinite(self.error_ratio)
         return {
             "id": self.cell.id,

@@ -101,7 +101,7 @@ class Spread(Interpreter):
         classify = getattr(self._subject, "classify", None)
         return verdict if classify is None else classify(trial, verdict)
 
-    def _grown(self, n: int, value: Any) -> Any:
+    def _grown(self, n: int, value: Any) -> object:
         spreading, subject = self._spreading, self._subject
         axis = spreading.long_axes.get(n)
         if n == spreading.index:

@@ -20,15 +20,15 @@ class Subject(ABC):
     flushes_subnormals = False
 
     @abstractmethod
-    def load(self, array: Array) -> Any:
+    def load(self, array: Array) -> object:
         """A dense tensor that holds a copy of `array`."""
 
     @abstractmethod
-    def view(self, tensor: Any, step: ViewStep) -> Any:
+    def view(self, tensor: Any, step: ViewStep) -> object:
         """One step of a layout, without copying."""
 
     @abstractmethod
-    def call(self, op: str, arguments: Arguments) -> Any:
+    def call(self, op: str, arguments: Arguments) -> object:
         """The op's tensor, or its tuple of them."""
 
     @abstractmethod
@@ -45,7 +45,7 @@ class Subject(ABC):
 
     def differentiate(
         self, op: str, arguments: Arguments, varied: Sequence[int], cotangent: Any
-    ) -> tuple[Any, ...]:
+    ) -> tuple[object, ...]:
         """The op's first result, then the gradients of `sum(cotangent * result)`.
 
         `varied` counts the tensors among the arguments, in order.
@@ -62,7 +62,7 @@ class Subject(ABC):
         """The text with which each of the op's error messages must start."""
         return ""
 
-    def guarded(self) -> AbstractContextManager[None]:
+    def guarded(self) -> AbstractContextManager[object]:
         """Surrounds each case, and raises on exit if an op wrote outside its output."""
         return nullcontext()
 

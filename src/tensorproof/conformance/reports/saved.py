@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from types import UnionType
 from typing import Any
 
 from tensorproof.conformance.matrix.results import STATUSES
@@ -57,7 +58,7 @@ def _checked(report: Any) -> Json:
     }
 
 
-def _cell(cell: Any, position: int) -> Json:
+def _cell(cell: object, position: int) -> Json:
     if not isinstance(cell, dict) or not isinstance(cell.get("id"), str):
         raise ValueError(f"cell number {position} has no `id`")
     try:
@@ -82,7 +83,7 @@ def _cell(cell: Any, position: int) -> Json:
         raise ValueError(f"in the cell {cell['id']!r:.200}, {error}") from None
 
 
-def _field(record: Json, name: str, kind: Any, default: Any) -> Any:
+def _field(record: Json, name: str, kind: type | UnionType, default: object) -> Any:
     value = record.get(name)
     if value is not None and not isinstance(value, kind):
         raise ValueError(f"`{name}` cannot be {value!r:.40}")

@@ -1,7 +1,7 @@
 """How an op's arguments reach a function that may take only some of them."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from inspect import Parameter, Signature
@@ -43,7 +43,7 @@ def _spellings(name: str) -> tuple[str, ...]:
 class Binding:
     """Matches the parameters of `fn` with those of the op, or raises TypeError."""
 
-    def __init__(self, op: str, fn: Callable[..., Any]) -> None:
+    def __init__(self, op: str, fn: Callable[..., object]) -> None:
         declared = inspect.signature(function_of(op)).parameters
         self._op = op
         self._ours = {name: p for name, p in declared.items() if name != "device"}
@@ -121,7 +121,7 @@ class Binding:
                 args.append(kwargs.pop(slot.name, slot.default))
         return Arguments(tuple(args), kwargs)
 
-    def _parameters_of(self, fn: Callable[..., Any]) -> list[Parameter]:
+    def _parameters_of(self, fn: Callable[..., object]) -> list[Parameter]:
         try:
             # A torch module hands on whatever it gets, and its `forward` says what it takes.
             return list(inspect.signature(getattr(fn, "forward", fn)).parameters.values())
@@ -156,10 +156,10 @@ class Binding:
         return TypeError(f"check: fn {problem}; the op is {self._op}{plain}")
 
 
-def _same_axes(axis: Any, default: int | None, x: Input) -> bool:
+def _same_axes(axis: int | Sequence[int] | None, default: int | None, x: Input) -> bool:
     rank = len(x.shape)
 
-    def counted(axes: Any) -> list[int]:
+    def counted(axes: int | Sequence[int] | None) -> list[int]:
         listed = range(rank) if axes is None else (axes,) if isinstance(axes, int) else axes
         return sorted(a + rank if -rank <= a < 0 else a for a in listed)
 

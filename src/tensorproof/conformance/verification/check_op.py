@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
 from tensorproof.conformance.audit.libraries import arrays_of
 from tensorproof.conformance.contracts import CONTRACTS
@@ -17,12 +17,14 @@ from tensorproof.conformance.verification.outcome import CheckResult, Findings, 
 from tensorproof.conformance.verification.subject import Declined, FunctionSubject, name_of_function
 from tensorproof.kernels.dtypes import DTypeLike, as_dtype
 
+_T = TypeVar("_T")
+
 _USUAL_CHECKS = ("values", "contiguity", "overflow", "special")
 
 
 def check(
     op: str,
-    fn: Callable[..., Any],
+    fn: Callable[..., object],
     dtypes: DTypeLike | Iterable[DTypeLike] | None = None,
     checks: str | Iterable[str] | None = None,
     *,
@@ -65,7 +67,7 @@ def check(
     )
 
 
-def _listed(kind: str, names: Any) -> list[Any]:
+def _listed(kind: str, names: Iterable[_T] | _T | None) -> list[_T]:
     if names is None:
         return []
     listed = [*names] if isinstance(names, Iterable) and not isinstance(names, str) else [names]
@@ -74,9 +76,16 @@ def _listed(kind: str, names: Any) -> list[Any]:
     return listed
 
 
-def _jobs(op: str, dtypes: Any, checks: Any, cases: Any, mixed: bool) -> list[Job]:
-    ids = _listed("cases", cases)
-    named = [_dtype_name(dtype) for dtype in _listed("dtypes", dtypes)]
+def _jobs(
+    op: str,
+    dtypes: DTypeLike | Iterable[DTypeLike] | None,
+    checks: str | Iterable[str] | None,
+    cases: str | Iterable[str] | None,
+    mixed: bool,
+) -> list[Job]:
+    ids: list[str] = _listed("cases", cases)
+    given: list[DTypeLike] = _listed("dtypes", dtypes)
+    named = [_dtype_name(dtype) for dtype in given]
     jobs = select([op], named, _listed("checks", checks) or (() if ids else _USUAL_CHECKS), ids)
     taken = CONTRACTS[op].dtypes
     if refused := [dtype for dtype in named if dtype not in taken]:
@@ -84,7 +93,7 @@ def _jobs(op: str, dtypes: Any, checks: Any, cases: Any, mixed: bool) -> list[Jo
     return [job for job in jobs if ids or mixed or _is_unmixed(job.cell, named or taken)]
 
 
-def _dtype_name(dtype: Any) -> str:
+def _dtype_name(dtype: DTypeLike) -> str:
     """Also of a dtype of torch or MLX, which prints as `torch.float16` or `mlx.core.float16`."""
     is_foreign = type(dtype).__module__.partition(".")[0] in ("torch", "mlx")
     try:

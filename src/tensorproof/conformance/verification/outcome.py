@@ -27,7 +27,7 @@ class Findings:
     cells: list[CellResult] = field(default_factory=list)
     worst: Worst | None = None
     left_out: Counter[str] = field(default_factory=Counter)
-    held_to: Mapping[str, Any] = field(default_factory=dict)
+    held_to: Mapping[str, object] = field(default_factory=dict)
 
 
 class CheckResult:

@@ -31,13 +31,13 @@ class FunctionSubject(ArraysSubject):
     """Judges cells of one `dtype`, which is also that of a scalar operand."""
 
     def __init__(
-        self, fn: Callable[..., Any], binding: Binding, arrays: Arrays, dtype: str, flushes: bool
+        self, fn: Callable[..., object], binding: Binding, arrays: Arrays, dtype: str, flushes: bool
     ) -> None:
         super().__init__(arrays)
         self.flushes_subnormals = flushes
         self._fn, self._binding, self._dtype = fn, binding, dtype
 
-    def call(self, op: str, arguments: Arguments) -> Any:
+    def call(self, op: str, arguments: Arguments) -> object:
         given = self._binding.named(arguments)
         given |= self._stand_ins(op, given)
         for name, value in given.items():
@@ -52,7 +52,7 @@ class FunctionSubject(ArraysSubject):
             raise Declined
         return result
 
-    def read(self, tensor: Any) -> Array:
+    def read(self, tensor: object) -> Array:
         try:
             # A copy, or a function that reuses its output buffer would always agree with itself.
             return super().read(tensor).copy()
@@ -71,7 +71,7 @@ class FunctionSubject(ArraysSubject):
             return verdict._replace(failure=replace(verdict.failure, reason=reason))
         return verdict
 
-    def _stand_ins(self, op: str, given: dict[str, Any]) -> dict[str, Any]:
+    def _stand_ins(self, op: str, given: dict[str, Any]) -> dict[str, object]:
         """Values that mean the same as None, for a function that has no default to fall back on."""
         absent = [n for n in (*_NEUTRAL, "scale") if n not in given and self._binding.requires(n)]
         if not absent:
@@ -85,5 +85,5 @@ class FunctionSubject(ArraysSubject):
         }
 
 
-def name_of_function(fn: Callable[..., Any]) -> str:
+def name_of_function(fn: Callable[..., object]) -> str:
     return str(getattr(fn, "__name__", type(fn).__name__))

@@ -30,7 +30,7 @@ class _CuPy(Arrays):
             raise DeviceError(f"cupy finds {count} GPU{'s' * (count != 1)}, so no {device}")
         return device or "cuda"
 
-    def load(self, array: Array) -> Any:
+    def load(self, array: Array) -> object:
         with self.active():
             return self.module.array(array)
 
@@ -41,8 +41,8 @@ class _CuPy(Arrays):
         values: Array = np.asarray(bits.get()).view(tensor.dtype)
         return values
 
-    def active(self) -> AbstractContextManager[Any]:
-        device: AbstractContextManager[Any] = self.module.cuda.Device(self._number)
+    def active(self) -> AbstractContextManager[object]:
+        device: AbstractContextManager[object] = self.module.cuda.Device(self._number)
         return device
 
     def describe(self) -> dict[str, str | int]:

@@ -25,6 +25,8 @@ from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     NUMPY,
     Array,
+    Mask,
+    PadWidth,
     Shape,
     convert,
     name_of,
@@ -50,7 +52,7 @@ class _Mlx(Arrays):
             raise DeviceError(f"mlx {mx.__version__} finds no {device} device here")
         return gpu
 
-    def load(self, array: Array) -> Any:
+    def load(self, array: Array) -> object:
         mx, dtype = self.module, name_of(array)
         if dtype == "bfloat16":
             return mx.array(array.view(np.uint16)).view(mx.bfloat16, stream=mx.cpu)
@@ -67,18 +69,20 @@ class _Mlx(Arrays):
             return np.asarray(bits.view(NUMPY["bfloat16"]))
         return np.asarray(tensor)
 
-    def is_dense(self, tensor: Any) -> bool:
+    def is_dense(self, tensor: object) -> bool:
         return self.read(tensor).flags.c_contiguous
 
     def differentiate(
-        self, fn: Callable[..., Any], tensors: Sequence[Any], cotangent: Any
-    ) -> tuple[Any, ...]:
+        self, fn: Callable[..., object], tensors: Sequence[object], cotangent: object
+    ) -> tuple[object, ...]:
         (result,), gradients = self.module.vjp(fn, list(tensors), [cotangent])
         return result, *gradients
 
-    def active(self) -> AbstractContextManager[Any]:
+    def active(self) -> AbstractContextManager[object]:
         mx = self.module
-        stream: AbstractContextManager[Any] = mx.stream(mx.cpu if self.device == "cpu" else mx.gpu)
+        stream: AbstractContextManager[object] = mx.stream(
+            mx.cpu if self.device == "cpu" else mx.gpu
+        )
         return stream
 
 
@@ -102,7 +106,7 @@ def _single(value: int | Shape) -> int:
     return unspelled(FEWER_OPTIONS) if isinstance(value, tuple) else value
 
 
-def _pad(x: Name, pad_width: Any, mode: str = "constant", constant_values: float = 0) -> str:
+def _pad(x: Name, pad_width: PadWidth, mode: str = "constant", constant_values: float = 0) -> str:
     if mode == "wrap":
         unspelled(FEWER_OPTIONS)
     return f"mx.pad({x!r}, {pad_width}, {mode!r}, {constant_values!r})"
@@ -123,7 +127,7 @@ def _attention(
     causal: bool = False,
     mask: Name | None = None,
     scale: float | None = None,
-    key_length: Any = None,
+    key_length: Name | int | None = None,
 ) -> str:
     if causal and mask:
         unspelled(ONE_MASK)
@@ -137,12 +141,12 @@ def _attention(
 _IGNORED_BY_DEFAULT = -100
 
 
-def _floor_of_the_rounded_quotient(e: Evidence) -> Any:
+def _floor_of_the_rounded_quotient(e: Evidence) -> Mask:
     if e.dtype not in FLOATS:
         return False
     a, b = (wide(convert(e.operand(n), e.dtype)) for n in (0, 1))
     documented = np.floor(wide(convert(a / b, e.dtype)))
-    return (e.got == documented) | np.isnan(e.got) & np.isnan(documented)
+    return np.asarray((e.got == documented) | np.isnan(e.got) & np.isnan(documented))
 
 
 _NO_IGNORED_TARGETS = Convention(

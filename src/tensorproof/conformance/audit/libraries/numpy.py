@@ -1,7 +1,6 @@
 """NumPy, with ml_dtypes for bfloat16. CuPy spells the same calls."""
 
 from contextlib import AbstractContextManager
-from typing import Any
 
 import numpy as np
 
@@ -41,15 +40,15 @@ class _NumPy(Arrays):
             raise self._unknown(device, "cpu")
         return "cpu"
 
-    def load(self, array: Array) -> Any:
+    def load(self, array: Array) -> Array:
         return array.copy()
 
-    def read(self, tensor: Any) -> Array:
+    def read(self, tensor: object) -> Array:
         if not isinstance(tensor, np.generic):
             self._require(tensor)
         return np.asarray(tensor)
 
-    def active(self) -> AbstractContextManager[Any]:
+    def active(self) -> AbstractContextManager[object]:
         return np.errstate(all="ignore")
 
 

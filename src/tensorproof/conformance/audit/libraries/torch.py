@@ -34,7 +34,14 @@ from tensorproof.conformance.audit.adapter import (
 from tensorproof.conformance.audit.causes import Cause, Convention, missing
 from tensorproof.conformance.audit.evidence import Evidence
 from tensorproof.conformance.audit.libraries.numpy import slice_update
-from tensorproof.conformance.contracts.common.dtypes import NUMPY, Array, Shape, name_of
+from tensorproof.conformance.contracts.common.dtypes import (
+    NUMPY,
+    Array,
+    Mask,
+    PadWidth,
+    Shape,
+    name_of,
+)
 from tensorproof.conformance.contracts.common.layouts import (
     Permute,
     Slice,
@@ -66,7 +73,7 @@ class _Torch(Arrays):
                 )
         return str(place)
 
-    def load(self, array: Array) -> Any:
+    def load(self, array: Array) -> object:
         bits = self.module.from_numpy(array.view(f"i{array.itemsize}").copy())
         return bits.view(getattr(self.module, name_of(array))).to(self.device)
 
@@ -77,7 +84,7 @@ class _Torch(Arrays):
             return np.asarray(self._bits(host).numpy().view(NUMPY["bfloat16"]))
         return np.asarray(host.numpy())
 
-    def view(self, tensor: Any, step: ViewStep) -> Any:
+    def view(self, tensor: Any, step: ViewStep) -> object:
         match step:
             case Slice(axis, start, stop, stride) if stride < 0:
                 # torch has no negative strides, so a reversed operand arrives as a copy.
@@ -94,15 +101,15 @@ class _Torch(Arrays):
         return bool(tensor.is_contiguous())
 
     def differentiate(
-        self, fn: Callable[..., Any], tensors: Sequence[Any], cotangent: Any
-    ) -> tuple[Any, ...]:
+        self, fn: Callable[..., object], tensors: Sequence[Any], cotangent: object
+    ) -> tuple[object, ...]:
         leaves = [tensor.detach().requires_grad_() for tensor in tensors]
         with self.module.enable_grad():
             result = fn(*leaves)
         self._require(result)
         return result, *self.module.autograd.grad(result, leaves, cotangent, materialize_grads=True)
 
-    def active(self) -> AbstractContextManager[Any]:
+    def active(self) -> AbstractContextManager[object]:
         on_cuda = self.device.startswith("cuda")
         return self.module.cuda.device(self.device) if on_cuda else nullcontext()
 
@@ -130,7 +137,7 @@ def _array(values: object, dtype: str) -> str:
     return f"torch.tensor({values}, dtype=torch.{dtype})"
 
 
-def _tensors(*values: Any) -> str:
+def _tensors(*values: Name | float) -> str:
     """Operands for a call that takes no Python number in their places."""
     dtype = next(value.dtype for value in values if isinstance(value, Name))
     return ", ".join(str(x) if isinstance(x, Name) else _array(repr(x), dtype) for x in values)
@@ -178,7 +185,7 @@ def _repeat(x: Name, repeats: int | Shape, axis: int | None = None) -> str:
     return f"torch.repeat_interleave({x!r}, {counts}{keywords(dim=axis)})"
 
 
-def _pad(x: Name, pad_width: Any, mode: str = "constant", constant_values: float = 0) -> str:
+def _pad(x: Name, pad_width: PadWidth, mode: str = "constant", constant_values: float = 0) -> str:
     if mode != "constant":  # Its other modes pad only the last axes of an image or a volume.
         unspelled(FEWER_OPTIONS)
     pairs = np.broadcast_to(pad_width, (x.ndim, 2))[::-1]
@@ -227,7 +234,7 @@ def _attention(
     causal: bool = False,
     mask: Name | None = None,
     scale: float | None = None,
-    key_length: Any = None,
+    key_length: Name | int | None = None,
 ) -> str:
     if causal and mask:
         unspelled(ONE_MASK)
@@ -241,7 +248,7 @@ def _attention(
 _MM_ONLY = Cause("missing", "matmul has no output dtype", "Only `mm` and `bmm` take one.")
 
 
-def _causal_from_the_top_left(e: Evidence) -> Any:
+def _causal_from_the_top_left(e: Evidence) -> Mask:
     if not e.option("causal"):
         return False
     q, k, _ = e.arguments.args
@@ -253,7 +260,7 @@ def _causal_from_the_top_left(e: Evidence) -> Any:
     return seen.meets(seen.expected) | seen.within_16_bit_steps()
 
 
-def _another_tie(e: Evidence) -> Any:
+def _another_tie(e: Evidence) -> Mask:
     """Each position is another one, and holds the value that belongs in its place."""
     axis = e.option("axis", -1)
     positions = np.asarray(e.outputs[1])
@@ -261,10 +268,10 @@ def _another_tie(e: Evidence) -> Any:
         return False
     got, wanted = (np.take_along_axis(e.x, chosen, axis) for chosen in (positions, e.wanted))
     are_distinct = (np.diff(np.sort(positions, axis), axis=axis) != 0).all()
-    return are_distinct & ((got == wanted) | (got != got) & (wanted != wanted))
+    return np.asarray(are_distinct & ((got == wanted) | (got != got) & (wanted != wanted)))
 
 
-def _padded_with_a_long_integer(e: Evidence) -> Any:
+def _padded_with_a_long_integer(e: Evidence) -> Mask:
     value = e.option("constant_values", 0)
     return isinstance(value, int) and abs(value) > 2**53 and e.wanted == value
 

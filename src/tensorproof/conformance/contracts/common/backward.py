@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from tensorproof.conformance.contracts.common import values
 from tensorproof.conformance.contracts.common.bounds import (
@@ -20,6 +19,7 @@ from tensorproof.conformance.contracts.common.cases import (
 )
 from tensorproof.conformance.contracts.common.contract import (
     Cancellation,
+    ExtraErrors,
 )
 from tensorproof.conformance.contracts.common.data import (
     Fill,
@@ -72,7 +72,7 @@ def fuzz_backward(draft: Draft, forward: Case, result: Shape) -> Case:
 def as_in_backward(reference: Callable[..., Bounded]) -> Cancellation:
     """The bound of an op's own backward op, for its first operand. The value is not taken."""
 
-    def cancellation(g: Array, x: Array, *others: Any, **options: Any) -> Any:
+    def cancellation(g: Array, x: Array, *others: object, **options: object) -> ExtraErrors:
         return [(x, reference(g, x, *others, **options).error)]
 
     return cancellation

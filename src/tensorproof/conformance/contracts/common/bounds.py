@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensorproof.conformance.contracts.common.dtypes import (
     FORMATS,
     Array,
+    Mask,
+    Values,
     accumulator,
     bits_of,
     flush_subnormals,
@@ -26,12 +28,12 @@ K = {"divide": 2, "mean": 2, "exp": 8, "log": 8, "var": 8}
 class Growth:
     """c(n): how many roundings' worth of error a sum of n terms may gather."""
 
-    roundings: Callable[[Any], Any]
+    roundings: Callable[[Values], Values]
     flushes: bool = False
     may_overflow: bool = False
     """Whether a value on the way is past the range, so that NaN or inf is an answer too."""
 
-    def __call__(self, n: Any) -> Any:
+    def __call__(self, n: Values) -> Values:
         return self.roundings(n)
 
     def underflow(self, dtype: str) -> float:
@@ -39,6 +41,9 @@ class Growth:
         form = FORMATS[accumulator(dtype)]
         return form.smallest_normal if self.flushes else form.smallest
 
+
+ErrorBound: TypeAlias = Callable[[Growth], Values]
+"""E as a function of c."""
 
 Data: TypeAlias = Literal["random", "any", "exact", "past-the-range"]
 
@@ -87,8 +92,8 @@ class Exact:
             same = same | self._same(got, flush_subnormals(self.value))
         return Measure(np.where(same, 0.0, np.inf), None)
 
-    def _same(self, got: Array, wanted: Array) -> Any:
-        same = bits_of(got) == bits_of(wanted)
+    def _same(self, got: Array, wanted: Array) -> Array:
+        same: Array = bits_of(got) == bits_of(wanted)
         if self.match == "bits" or not is_float(wanted) or same.all():
             return same
         got, wanted = wide(got), wide(wanted)
@@ -102,8 +107,8 @@ class Bounded:
 
     value: Array
     dtype: str
-    error: Callable[[Growth], Any]
-    at_risk: Any = True
+    error: ErrorBound
+    at_risk: Mask = True
     """The elements that an overflow on the way can reach, in a case that has one."""
 
     def measure(self, got: Array, growth: Growth, flushes: bool) -> Measure:
@@ -129,6 +134,6 @@ class Bounded:
 Expected: TypeAlias = Exact | Bounded
 
 
-def relative(value: Array, dtype: str, k: Any) -> Bounded:
+def relative(value: Array, dtype: str, k: Values) -> Bounded:
     """A result within k * u_acc of `value`, relatively."""
     return Bounded(np.asarray(value), dtype, lambda c: k * unit(dtype) * np.abs(value))

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 from itertools import count
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tensorproof.conformance.contracts.common.bounds import (
     GROWTH,
@@ -30,6 +31,8 @@ from tensorproof.conformance.contracts.common.layouts import (
     layouts_for,
     nearly_dense,
 )
+
+_T = TypeVar("_T")
 
 FORWARD_CHECKS = ("values", "contiguity", "overflow", "special", "errors")
 GRADIENT = "gradient"
@@ -86,7 +89,7 @@ class Input:
         return lay_out(self.shape, self.dtype, self.layout, lambda s: self.fill(rng, s, self.dtype))
 
 
-def given(dtype: str, values: Any) -> Input:
+def given(dtype: str, values: ArrayLike) -> Input:
     """An input with exactly these values."""
     return Input(dtype, np.shape(values), lambda rng, shape, dtype: stored(values, dtype))
 
@@ -98,10 +101,10 @@ class Arguments:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
-    def map(self, kind: type, change: Callable[[Any], Any]) -> "Arguments":
+    def map(self, kind: type[_T], change: Callable[[_T], object]) -> "Arguments":
         """The same call with each argument of type `kind` changed, in order."""
 
-        def visit(value: Any) -> Any:
+        def visit(value: object) -> object:
             if isinstance(value, list):
                 return [visit(item) for item in value]
             return change(value) if isinstance(value, kind) else value
@@ -109,12 +112,12 @@ class Arguments:
         args = tuple([visit(value) for value in self.args])
         return Arguments(args, {name: visit(value) for name, value in self.kwargs.items()})
 
-    def find(self, kind: type) -> list[Any]:
-        found: list[Any] = []
+    def find(self, kind: type[_T]) -> list[_T]:
+        found: list[_T] = []
         self.map(kind, found.append)
         return found
 
-    def substitute(self, kind: type, others: Mapping[int, Any]) -> "Arguments":
+    def substitute(self, kind: type, others: Mapping[int, object]) -> "Arguments":
         """The same call with others for some arguments of type `kind`, by their place in `find`."""
         places = count()
         return self.map(kind, lambda value: others.get(next(places), value))
@@ -175,7 +178,7 @@ def _seeded(text: str) -> np.random.Generator:
     return np.random.default_rng(int.from_bytes(seed, "little"))
 
 
-def case(name: object, /, *args: Any, **kwargs: Any) -> Case:
+def case(name: object, /, *args: object, **kwargs: object) -> Case:
     return Case(str(name), Arguments(args, kwargs))
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from tensorproof.conformance.contracts.common.bounds import (
+    ErrorBound,
     Expected,
-    Growth,
 )
 from tensorproof.conformance.contracts.common.cases import (
     FORWARD_CHECKS,
@@ -24,8 +24,11 @@ from tensorproof.conformance.contracts.common.dtypes import (
     Array,
 )
 
-Cancellation: TypeAlias = Callable[..., Iterable[tuple[Array | None, Callable[[Growth], Any]]]]
-"""Takes the cotangent and the op's arguments. Pairs an operand with more E for its gradient."""
+ExtraErrors: TypeAlias = Iterable[tuple[Array | None, ErrorBound]]
+"""Operands, each with more E for its gradient."""
+
+Cancellation: TypeAlias = Callable[..., ExtraErrors]
+"""Takes the cotangent and the op's arguments."""
 
 Fuzzer: TypeAlias = Callable[[Draft], Case]
 
@@ -73,6 +76,8 @@ class Contract:
         return self.checks[cell.check](cell)
 
 
-def checks(*makers: Callable[[Cell], Iterable[Case]]) -> dict[str, Any]:
+def checks(
+    *makers: Callable[[Cell], Iterable[Case]],
+) -> dict[str, Callable[[Cell], Iterable[Case]]]:
     """Name five case makers by the checks, in their usual order."""
     return dict(zip(FORWARD_CHECKS, makers, strict=True))

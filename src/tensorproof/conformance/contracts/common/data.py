@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 from math import inf, nan, prod
-from typing import Any, TypeAlias
+from types import EllipsisType
+from typing import TypeAlias
 
 import numpy as np
 from numpy.random import Generator
+from numpy.typing import ArrayLike
 
 from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
@@ -18,6 +20,8 @@ from tensorproof.conformance.contracts.common.dtypes import (
     limits,
 )
 
+_AlongAnAxis: TypeAlias = int | slice | EllipsisType | Array | Sequence[int]
+Index: TypeAlias = _AlongAnAxis | tuple[_AlongAnAxis, ...]
 Fill: TypeAlias = Callable[[Generator, Shape, str], Array]
 
 # Empty, single, odd, each side of two vector and tile widths, and past 1,024 and 4,096.
@@ -32,7 +36,7 @@ PAST_A_SPLIT = tuple(2**power + 1 for power in range(9, 18))
 RANK_5 = (2, 3, 2, 5, 3)
 
 
-def stored(values: Any, dtype: str) -> Array:
+def stored(values: ArrayLike, dtype: str) -> Array:
     """`values` in `dtype`; a float too large for it becomes inf."""
     with np.errstate(over="ignore"):
         if dtype in FLOATS:
@@ -117,7 +121,7 @@ def among(values: Sequence[float]) -> Fill:
     return fill
 
 
-def planted(background: Fill, where: Any, value: Any) -> Fill:
+def planted(background: Fill, where: Index, value: ArrayLike) -> Fill:
     """`background`, with `value` at the NumPy index `where`."""
 
     def fill(rng: Generator, shape: Shape, dtype: str) -> Array:

@@ -8,15 +8,15 @@ D is the error of the differences themselves. An op whose derivatives cancel add
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorproof.conformance.contracts.common.bounds import (
     GROWTH,
     Bounded,
+    ErrorBound,
     Expected,
-    Growth,
     unit,
 )
 from tensorproof.conformance.contracts.common.cases import (
@@ -29,6 +29,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     Array,
     Shape,
+    Values,
     is_float,
     name_of,
     wide,
@@ -42,9 +43,9 @@ class _Jacobian(NamedTuple):
     """How each result depends on each element that was moved."""
 
     derivative: Array
-    uncertainty: Any
+    uncertainty: Values
     """The most by which `derivative` may be off."""
-    curvature: Any
+    curvature: Values
     """|x * the second derivative|."""
 
 
@@ -71,7 +72,7 @@ def gradients(
     return tuple(map(gradient, varied))
 
 
-def summed_to(terms: Any, shape: Shape) -> Array:
+def summed_to(terms: Values, shape: Shape) -> Array:
     """Undo broadcasting."""
     total = np.sum(terms, tuple(range(np.ndim(terms) - len(shape))))
     return np.asarray(np.sum(total, tuple(a for a, n in enumerate(shape) if n == 1), keepdims=True))
@@ -79,7 +80,7 @@ def summed_to(terms: Any, shape: Shape) -> Array:
 
 def _pulled_back(
     contract: Contract, exact: Arguments, position: int, g: Array, u: float
-) -> tuple[Array, Callable[[Growth], Any]]:
+) -> tuple[Array, ErrorBound]:
     assert contract.gradient is not None
     x, k = exact.find(np.ndarray)[position], contract.gradient.k
     moved = np.array(np.broadcast_to(x, g.shape) if contract.pointwise else x, order="C")
@@ -98,7 +99,7 @@ def _pulled_back(
             moved[place] = start[place]
         return found
 
-    def total(terms: Any) -> Array:
+    def total(terms: Values) -> Array:
         if contract.pointwise:
             return summed_to(terms, x.shape)
         return np.asarray(np.sum(terms, tuple(range(x.ndim, x.ndim + g.ndim))))
@@ -118,17 +119,19 @@ def _differences(
     middle = np.array(at_x.value)
     own_error = at_x.error(GROWTH["any"]) if isinstance(at_x, Bounded) else 0.0
 
-    def per_element(values: Any) -> Any:
+    def per_element(values: Array) -> Array:
         return np.reshape(values, x.shape + (1,) * (above.ndim - x.ndim))
 
     def quotient(upper: Array, lower: Array, high: Array, low: Array) -> Array:
         # By the step as it was really taken. An infinite element, as in a mask, does not move.
         return np.asarray((upper - lower) / per_element(np.where(np.isinf(x), 1, high - low)))
 
-    def rounding(step: float) -> Any:
+    def rounding(step: float) -> Values:
         if not isinstance(at_x, Bounded):
             return np.zeros(above.shape)
-        return (own_error + unit("float64") * (np.abs(middle) + np.abs(above))) * 2 / step
+        return np.asarray(
+            (own_error + unit("float64") * (np.abs(middle) + np.abs(above))) * 2 / step
+        )
 
     if is_linear:
         above = results_at(x + 1)

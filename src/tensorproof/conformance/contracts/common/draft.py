@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from itertools import permutations
 from math import factorial, prod
-from typing import Any
 from zlib import crc32
 
 import numpy as np
@@ -124,11 +123,12 @@ class Draft:
             return Input(dtype, shape, fill)
         return _Viewed(dtype, shape, fill, description, layout)
 
-    def scalar(self, name: str) -> Any:
+    def scalar(self, name: str) -> float:
         """A Python number that the cell's dtype holds."""
         fill = self._fill(name, anything(self.cell.dtype))
         with np.errstate(all="ignore"):
-            return fill(np.random.default_rng(0), (), self.cell.dtype).item()
+            number: float = fill(np.random.default_rng(0), (), self.cell.dtype).item()
+        return number
 
     def bounded(self, call: Case, terms: int | None = None) -> Case:
         """The call, with the tightest growth of error that its values allow.

@@ -1,14 +1,20 @@
 """The 13 dtypes by name, their limits, and exact conversion between them."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Array: TypeAlias = NDArray[Any]
+Values: TypeAlias = Array | float
+"""A value for each element, or one number for all of them."""
+Mask: TypeAlias = Array | np.bool_ | bool
+"""Which elements are meant: those that are true, or all, or none."""
 Shape: TypeAlias = tuple[int, ...]
+PadWidth: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]]
 
 UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
 SIGNED = ("int8", "int16", "int32", "int64")
@@ -19,7 +25,7 @@ WIDE_RANGE = ("bfloat16", "float32")
 NUMERIC = INTEGERS + FLOATS
 ALL = ("bool", *NUMERIC)
 
-NUMPY: dict[str, np.dtype[Any]] = {
+NUMPY: dict[str, np.dtype[np.generic]] = {
     name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in ALL
 }
 _NAMES = {dtype: name for name, dtype in NUMPY.items()}
@@ -85,7 +91,7 @@ def accumulator(dtype: str) -> str:
     return "uint64" if dtype in UNSIGNED else "int64"
 
 
-def wide(array: Array) -> Array:
+def wide(array: ArrayLike) -> Array:
     """Floats as float64, which holds every one of them exactly."""
     with np.errstate(invalid="ignore"):  # a signalling NaN
         return np.asarray(array, np.float64)
@@ -105,13 +111,13 @@ def python_integers(array: Array) -> Array:
     return array.astype(object)
 
 
-def wrap(integers: Any, dtype: str) -> Array:
+def wrap(integers: ArrayLike, dtype: str) -> Array:
     """Python integers reduced modulo 2^bits into `dtype`."""
     residues = np.asarray(np.asarray(integers, object) & (2**64 - 1), np.uint64)
     return residues.astype(NUMPY[dtype])
 
 
-def round_to(values: Any, dtype: str) -> Array:
+def round_to(values: ArrayLike, dtype: str) -> Array:
     """Round float64 values to a float dtype once, to nearest even.
 
     ml_dtypes goes through float32 and so rounds twice. Here the value is rounded on the target's

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
 
 import numpy as np
 
@@ -77,7 +76,7 @@ class _Pointwise:
     dtypes: Sequence[str]
     fills: tuple[Fill, ...]
 
-    def call(self, cell: Cell, name: object, *operands: Any) -> Case:
+    def call(self, cell: Cell, name: object, *operands: object) -> Case:
         """`where` takes a condition before the operands that all these ops share."""
         if cell.op != "where":
             return case(name, *operands)
@@ -175,7 +174,10 @@ class _Pointwise:
 
 def broadcast_gradient_cases(*fills: Fill) -> Callable[[Cell], Cases]:
     def cases(cell: Cell) -> Cases:
-        shapes: dict[str, Any] = {"67": ((67,), (67,)), "outer": ((3, 1, 5), (MANY, 1))}
+        shapes: dict[str, tuple[Shape, Shape]] = {
+            "67": ((67,), (67,)),
+            "outer": ((3, 1, 5), (MANY, 1)),
+        }
         if cell.dtype == "float32":
             shapes |= {"0d-left": ((), (19,)), "empty": ((3, 0), (3, 1))}
         for name, (first, other) in shapes.items():

@@ -1,7 +1,6 @@
 """The gradient cases and the random calls that the elementwise families share."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from tensorproof.conformance.contracts.common.cases import (
     Case,
@@ -27,7 +26,7 @@ GRADIENT_K = 16
 POSITIVE = uniform(0.25, 4)
 
 
-def unary_gradient_cases(fill: Fill, **forms: Mapping[str, Any]) -> Callable[[Cell], Cases]:
+def unary_gradient_cases(fill: Fill, **forms: Mapping[str, object]) -> Callable[[Cell], Cases]:
     """`forms` names further calls by their options."""
 
     def cases(cell: Cell) -> Cases:
@@ -46,7 +45,7 @@ def fuzz_unary(draft: Draft) -> Case:
     return case("", draft.tensor("x", draft.shape()[0]))
 
 
-def fuzz_operands(draft: Draft, shape: Shape, names: str, scalars: str) -> list[Any]:
+def fuzz_operands(draft: Draft, shape: Shape, names: str, scalars: str) -> list[Input | float]:
     """Operands that broadcast to `shape`, one for each letter. One of `scalars` may be a number."""
     scalar = draft.choose.pick("scalar", ("none", *scalars), 0.25)
     return [

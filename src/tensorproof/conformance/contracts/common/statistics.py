@@ -1,14 +1,12 @@
 """Two computations along the last axis that several families share, each with its error."""
 
-from typing import Any
-
 import numpy as np
 
 from tensorproof.conformance.contracts.common.bounds import Growth, K, unit
-from tensorproof.conformance.contracts.common.dtypes import Array, name_of, wide
+from tensorproof.conformance.contracts.common.dtypes import Array, Values, name_of, wide
 
 
-def row_sums(terms: Any) -> Array:
+def row_sums(terms: Array) -> Array:
     return np.asarray(np.sum(terms, -1, keepdims=True))
 
 
@@ -27,7 +25,7 @@ def into_range(rows: Array, eps: float) -> tuple[Array, Array]:
 class Moments:
     """The mean and the variance of each row."""
 
-    def __init__(self, rows: Array, power: Any = 0) -> None:
+    def __init__(self, rows: Array, power: Array | int = 0) -> None:
         """They are those of the rows times 2^power."""
         self._dtype, self._count = name_of(rows), rows.shape[-1]
         values = np.ldexp(wide(rows), power)
@@ -36,10 +34,10 @@ class Moments:
         self.deviation = values - self.mean
         self.variance = row_sums(self.deviation**2) / self._count
 
-    def mean_error(self, c: Growth) -> Any:
-        return (c(self._count) + K["mean"]) * unit(self._dtype) * self._size
+    def mean_error(self, c: Growth) -> Array:
+        return np.asarray((c(self._count) + K["mean"]) * unit(self._dtype) * self._size)
 
-    def error(self, c: Growth) -> Any:
+    def error(self, c: Growth) -> Array:
         """The variance's error, by two passes or by Welford's update.
 
         A wrong mean adds its square. A running mean also moves each deviation by roundings of the
@@ -48,7 +46,7 @@ class Moments:
         u, growth = unit(self._dtype), c(self._count)
         drift = 2 * growth * u * np.abs(self.mean) * np.sqrt(self.variance)
         own = (growth + K["var"]) * u * self.variance + 2 * c.underflow(self._dtype)
-        return own + drift + self.mean_error(c) ** 2
+        return np.asarray(own + drift + self.mean_error(c) ** 2)
 
 
 class Exponentials:
@@ -67,11 +65,11 @@ class Exponentials:
         # Below -800 the term is zero in any dtype.
         self.term_error = self._unit * (K["exp"] - 2 * np.maximum(self.shifted, -800))
 
-    def total_error(self, c: Growth) -> Any:
+    def total_error(self, c: Growth) -> Values:
         """The relative error of the row's total."""
         return row_sums(self.weights * self.term_error) + c(self._count) * self._unit
 
-    def log_error(self, c: Growth) -> Any:
+    def log_error(self, c: Growth) -> Array:
         """The absolute error of max + log(total)."""
         own = (K["log"] + 1) * np.abs(self.log_total) + np.abs(self.top)
-        return self.total_error(c) + self._unit * own
+        return np.asarray(self.total_error(c) + self._unit * own)

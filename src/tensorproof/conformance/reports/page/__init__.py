@@ -6,7 +6,6 @@ import html
 import json
 from pathlib import Path
 from string import Template
-from typing import Any
 
 from tensorproof.conformance.contracts.common.dtypes import ALL
 from tensorproof.conformance.reports import display, terminal
@@ -76,7 +75,7 @@ def _cell(report: Json, cell: Json) -> Json:
     }
 
 
-def _printable(value: Any) -> Any:
+def _printable(value: object) -> object:
     if isinstance(value, dict):
         return {printable(key): _printable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
