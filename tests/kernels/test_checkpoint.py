@@ -1,7 +1,9 @@
 """Activation checkpointing changes the memory that is held, and no gradient."""
 
 import tracemalloc
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -107,7 +109,10 @@ def test_threads_checkpoint_their_own_models_at_once():
     ],
 )
 def test_a_function_that_would_run_differently_is_refused(change, words):
-    held = SimpleNamespace(model=mlp(0.5), gain=tp.Variable(tp.ones(())))
+    class Held:  # whose attributes are not put back as a dataclass's are
+        model, gain = mlp(0.5), tp.Variable(tp.ones(()))
+
+    held = Held()
 
     def loss(x):
         held.x = x
@@ -155,3 +160,67 @@ def test_it_holds_less_memory():
     # In activations: all 64, against the blocks' 8 inputs, one block's 8, and some temporaries.
     assert peak(block) >= 63
     assert peak(tp.checkpoint(block)) <= 24
+
+
+def growing_argument(x, checkpoint):
+    features = [x]
+    for _ in range(2):
+        features.append(checkpoint(lambda earlier: tp.sin(sum(earlier)))(features))
+    return features[-1], features
+
+
+def growing_enclosed_window(x, checkpoint):
+    window = deque([x], maxlen=2)
+    for _ in range(3):
+        window.append(checkpoint(lambda: tp.sin(sum(window)))())
+    return window[-1], window
+
+
+def shrinking_argument(x, checkpoint):
+    gains = [3.0, 2.0, 1.0]
+    for _ in range(2):
+        x = checkpoint(lambda x, gains: tp.sin(x * gains.pop()))(x, gains)
+    return x, gains
+
+
+def changing_options(x, checkpoint):
+    options = {"layer": SimpleNamespace()}
+    for gain in (1.0, 2.0):
+        options["shift"] = options["layer"].gain = gain
+        x = checkpoint(lambda x, o: tp.sin(x * o["layer"].gain + o["shift"]))(x, o=options)
+    return x, options
+
+
+def rebound_name_of_a_helper(x, checkpoint):
+    def helper(x):
+        return tp.sin(x * gain)
+
+    for gain in (1.0, 2.0):  # noqa: B007
+        x = checkpoint(partial(helper))(x)
+    return x, ()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        growing_argument,
+        growing_enclosed_window,
+        shrinking_argument,
+        changing_options,
+        rebound_name_of_a_helper,
+    ],
+)
+def test_the_second_run_finds_containers_as_they_were_and_leaves_them_as_they_are(program):
+    def compute(checkpoint):
+        kept = []
+
+        def loss(x):
+            y, container = program(x, checkpoint)
+            kept.extend([container, len(container)])
+            return y.sum()
+
+        gradient = grad(loss)(noise(3))
+        assert len(kept[0]) == kept[1]
+        return gradient
+
+    same_with_and_without(compute)

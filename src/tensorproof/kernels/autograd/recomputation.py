@@ -7,6 +7,7 @@ from types import CellType, FunctionType
 from typing import Any, TypeVar, cast
 
 from tensorproof.kernels import tree
+from tensorproof.kernels.autograd.enclosed import Enclosed
 from tensorproof.kernels.autograd.tape import Deferral, following_tapes
 from tensorproof.kernels.autograd.transforms import Traced, alias, require_function
 from tensorproof.kernels.devices import chosen_device
@@ -116,6 +117,7 @@ def checkpoint(fn: F) -> F:
         if not deferrals:
             return fn(*args, **kwargs)
         work, first = partial(_as_of_now(fn), *args, **kwargs), _FirstRun()
+        enclosed = Enclosed(work)
         try:
             for tape, deferral in deferrals.items():
                 tape.deferral = deferral
@@ -125,11 +127,12 @@ def checkpoint(fn: F) -> F:
             for tape in deferrals:
                 tape.deferral = None
         first.finish()
+        enclosed.finish()
         floats = list(filter(_is_float, tree.leaves(output)))
         specs = [y._spec for y in floats]
         for tape, deferral in deferrals.items():
             inputs, deferral.inputs = list(deferral.inputs.values()), {}
-            pullback = partial(_pull_back, first, work, inputs, specs)
+            pullback = partial(_pull_back, first, enclosed, work, inputs, specs)
             tape.follow("checkpoint", inputs, floats, pullback)
         return output
 
@@ -138,6 +141,7 @@ def checkpoint(fn: F) -> F:
 
 def _pull_back(
     first: _FirstRun,
+    enclosed: Enclosed,
     work: Callable[[], object],
     inputs: list[Tensor],
     specs: list[Spec],
@@ -155,4 +159,4 @@ def _pull_back(
             )
         return run.pull_back(zip(map(run.tape.seed_of, floats), shares, strict=True))
 
-    return first.again(recompute)
+    return first.again(partial(enclosed.again, recompute))
