@@ -218,3 +218,28 @@ def test_rotary_positions_put_no_float64_op_into_a_step():
 
     assert "float64" not in str(tp.explain(rotary, x))
     assert rotary(x)[0, 0, 4, 0].item() == pytest.approx(np.cos(4) - np.sin(4))
+
+
+@pytest.mark.parametrize("x", [tp.arange(3), tp.ones(3, "bool"), np.ones(3)])
+def test_dropout_refuses_what_it_could_not_scale(x):
+    with pytest.raises(TypeError, match=r"^Dropout: `x`"):
+        nn.Dropout(0.3)(x)
+
+
+@pytest.mark.parametrize("kind", [nn.LayerNorm, nn.RMSNorm])
+def test_a_norm_over_two_axes_takes_an_empty_batch(kind):
+    assert kind((2, 3))(tp.zeros((0, 2, 3))).shape == (0, 2, 3)
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_an_id_outside_the_table_is_blamed_on_the_embedding(is_quantized, device):
+    table = nn.Embedding(4, 32)
+    if is_quantized:
+        nn.quantize(table)
+    replayed = tp.capture(table)
+    for _ in range(2):
+        replayed(tp.asarray([0]))
+
+    for look_up in (table, replayed):
+        with pytest.raises(IndexError, match=r"^Embedding: 4 in `ids` is outside \[0, 4\)"):
+            look_up(tp.asarray([4])).numpy()

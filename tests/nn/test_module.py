@@ -312,3 +312,60 @@ def test_a_key_fixes_the_masks_and_a_seed_of_ours_spares_the_users():
         ours = nn.Linear(4, 6)
     users = nn.Linear(4, 6)
     assert_same([ours.weight, users.weight], [mlp(seed=1)[0].weight, mlp()[0].weight])
+
+
+def test_a_submodule_that_overrides_train_keeps_its_part_in_eval_mode():
+    class WithFixedEncoder(nn.Module):
+        def __init__(self):
+            self.encoder, self.drop = nn.Dropout(), nn.Dropout()
+
+        def train(self, mode=True):
+            super().train(mode)
+            self.encoder.eval()
+            return self
+
+    model = nn.Sequential(inner := WithFixedEncoder())
+    inner.owner = model
+
+    assert [part.training for part in model.train().modules()] == [True, True, False, True]
+    assert not any(part.training for part in model.eval().modules())
+    with pytest.raises(TypeError, match="train: `mode`"):
+        model.train("eval")
+
+
+def test_two_parameters_cannot_have_one_name():
+    module = nn.Module()
+    module.parts = {"a.b": nn.RMSNorm(1), "a": {"b": nn.RMSNorm(1)}}
+
+    for use in (module.state_dict, module.trainable_parameters):
+        with pytest.raises(ValueError, match=r"two parameters have the name 'parts\.a\.b\.weight'"):
+            use()
+
+
+def test_a_module_may_have_an_option_that_is_called_transposed():
+    layer = nn.Linear(2, 3)
+    layer.transposed = True
+
+    assert layer.state_dict()["weight"].shape == (3, 2)
+
+
+@pytest.mark.parametrize("hold", [tp.asarray, tp.Variable])
+def test_a_plain_tensor_that_would_overflow_stops_a_move_before_anything_changes(hold):
+    model = nn.Sequential(Mixed())
+    model[0].table = hold(tp.full(2, 1e6))
+
+    with pytest.raises(ValueError, match=r"0\.table holds 1e\+06, which float16 cannot"):
+        model.to("float16")
+    assert model[0].gain.dtype is model[0].table.dtype is tp.float32
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, tp.checkpoint])
+def test_a_loss_from_another_model_is_refused_and_an_unused_parameter_gets_zeros(wrap):
+    model = nn.Sequential(nn.Linear(2, 1), nn.Linear(1, 1))
+    twin = copy.deepcopy(model)
+
+    for differentiate in (nn.value_and_grad, optim.GradScaler().value_and_grad):
+        with pytest.raises(ValueError, match="the loss depends on no parameter of this Sequential"):
+            differentiate(model, lambda: wrap(twin)(noise(2)).sum())()
+        _, grads = differentiate(model, lambda: wrap(model[0])(noise(2)).sum())()
+        assert (grads["0.bias"].item(), grads["1.bias"].item()) == (1, 0)

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Self
 
 from tensorproof import kernels as tp
-from tensorproof.kernels.dtypes import accumulator
+from tensorproof.kernels import rules
+from tensorproof.kernels.dtypes import FLOATS, accumulator
 from tensorproof.kernels.watching import unwatched
 from tensorproof.nn import arguments, init
 from tensorproof.nn.linear import as_dtype_of
@@ -34,6 +35,8 @@ class Dropout(Module):
         if not (self.training and self.p):
             return x
         p = arguments.number("Dropout", "p", self.p, most=1)
+        with rules.errors_of("Dropout"):
+            rules.require_dtype(rules.spec_of(x), FLOATS, "x")
         key = self._key_on(x.device)
         following, own = tp.random.split(key)
         key.assign(following)

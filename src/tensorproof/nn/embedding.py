@@ -3,11 +3,14 @@
 from tensorproof import kernels as tp
 from tensorproof.kernels import rules
 from tensorproof.kernels.dtypes import INTEGERS, DTypeLike
+from tensorproof.kernels.plan import run_for
 from tensorproof.kernels.quantized_matrix import Quantized
 from tensorproof.nn import arguments, init
 from tensorproof.nn.linear import as_dtype_of, bits_text
 from tensorproof.nn.module import Module
 from tensorproof.nn.state import fill
+
+_IDS = ("Embedding", "ids")  # as the error for an id outside the table names them
 
 
 class Embedding(Module):
@@ -48,8 +51,9 @@ class Embedding(Module):
                 rules.require_dtype(rules.spec_of(ids, "ids"), INTEGERS, "ids")
         table, dtype = self.weight._stored(), self.out_dtype or self.weight.dtype
         if isinstance(table, Quantized):
-            return table.select(ids, dtype)
-        rows = as_dtype_of(tp.index_select(table, ids), dtype)
+            rows: tp.Tensor = run_for(_IDS, table.select, (ids, dtype))
+            return rows
+        rows = as_dtype_of(run_for(_IDS, tp.index_select, (table, ids)), dtype)
         if self.padding_idx is None:
             return rows
         is_padding = tp.cast(ids, tp.int64)[..., None] == self.padding_idx

@@ -5,7 +5,9 @@ from functools import wraps
 from typing import ParamSpec, TypeVar
 
 from tensorproof import kernels as tp
-from tensorproof.kernels.autograd.transforms import require_function
+from tensorproof.kernels import rules
+from tensorproof.kernels.autograd.tape import following_tapes
+from tensorproof.kernels.autograd.transforms import require_function, value_in
 from tensorproof.nn.module import Module
 
 P = ParamSpec("P")
@@ -23,7 +25,19 @@ def value_and_grad(
     if not isinstance(model, Module):
         raise TypeError(f"value_and_grad: `model` must be a Module, got {type(model).__name__}")
     require_function("value_and_grad", fn)
-    of_parameters = tp.value_and_grad(lambda _, /, *args, **kwargs: fn(*args, **kwargs), has_aux)
+
+    def connected(_: object, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        returned = fn(*args, **kwargs)
+        with rules.errors_of("value_and_grad"):
+            loss = value_in(returned, has_aux)
+        if (tapes := following_tapes()) and tapes[-1].cotangent_of(loss) is None:
+            raise ValueError(
+                f"value_and_grad: the loss depends on no parameter of this {type(model).__name__} "
+                "that is not frozen, so every gradient would be zero; does `fn` call another model?"
+            )
+        return returned
+
+    of_parameters = tp.value_and_grad(connected, has_aux)
 
     @wraps(fn, updated=())
     def with_gradients(*args: P.args, **kwargs: P.kwargs) -> tuple[R, dict[str, tp.Tensor]]:

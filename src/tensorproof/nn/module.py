@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from tensorproof import kernels as tp
+from tensorproof.kernels import rules
 from tensorproof.kernels.convert import TensorLike
 from tensorproof.kernels.dtypes import DTypeLike
 from tensorproof.kernels.hints import add_hints
@@ -15,10 +16,11 @@ from tensorproof.kernels.parameter import Parameter
 from tensorproof.kernels.plan import interceptor
 from tensorproof.kernels.scopes import Scope
 from tensorproof.nn.members import Node, has_wrapper, members_of, refuse_hiding, walk, with_members
-from tensorproof.nn.moving import destination, move_parameters, moved_plain
+from tensorproof.nn.moving import destination, move_parameters, moved_plain, require_fit
 from tensorproof.nn.state import IncompatibleKeys, Slot, load_slots, state_of
 
 _names: ContextVar[Mapping[int, str]] = ContextVar("module_names", default={})  # noqa: B039
+_switching: ContextVar[tuple[int, ...]] = ContextVar("switching_mode", default=())
 
 
 class Buffer(Parameter):
@@ -111,12 +113,15 @@ class Module(Node):
     def _slots(self) -> dict[str, Slot]:
         """Every parameter and buffer, by every name that it has."""
         self._announce_use()
-        return {
-            f"{path}.{name}" if path else name: Slot(part, name in module.transposed)
-            for path, module, members in walk(self, remove_duplicate=False)
-            for name, part in members
-            if isinstance(part, Parameter)
-        }
+        slots: dict[str, Slot] = {}
+        for path, module, members in walk(self, remove_duplicate=False):
+            for name, part in members:
+                if isinstance(part, Parameter):
+                    whole = f"{path}.{name}" if path else name
+                    slot = Slot(part, name in type(module).transposed)
+                    if slots.setdefault(whole, slot).parameter is not part:
+                        raise ValueError(f"two parameters have the name {whole!r}; rename a key")
+        return slots
 
     def _named(self, buffers: bool) -> Iterator[tuple[str, Parameter]]:
         names: dict[Parameter, str] = {}
@@ -177,10 +182,15 @@ class Module(Node):
         return self
 
     def train(self, mode: bool = True) -> Self:
-        """Turn dropout on, here and below."""
-        for module in self.modules():
-            if module.training != mode:
-                module.training = bool(mode)
+        """Turn dropout on, here and below. A submodule that overrides this has it called."""
+        with rules.errors_of("train"):
+            mode = rules.as_flag(mode, "mode")
+        if self.training != mode:
+            self.training = mode
+        with Scope(_switching, lambda outer: (*outer, id(self))):
+            for child in list(self.children()):
+                if id(child) not in _switching.get():  # It may hold its parent.
+                    child.train(mode)
         return self
 
     def eval(self) -> Self:
@@ -205,6 +215,10 @@ class Module(Node):
         The parameters stay the same objects, so an optimizer and a captured step follow.
         """
         place = destination(device, dtype)
+        for path, _, members in walk(self, remove_duplicate=True):
+            for name, x in members:
+                if isinstance(x, tp.Tensor | tp.Variable) and not isinstance(x, Parameter):
+                    require_fit(f"{path}.{name}" if path else name, x, place[1])
         move_parameters(dict((*self.named_parameters(), *self.named_buffers())), *place)
         for module in self.modules():
             module._move_own(*place)

@@ -38,6 +38,12 @@ def _target(x: tp.Tensor, device: str | None, dtype: tp.DType | None) -> tuple[s
     return device or x.device, dtype if dtype and x.dtype.is_float else x.dtype
 
 
+def require_fit(name: str, x: tp.Tensor, dtype: tp.DType | None) -> None:
+    """Raise if a float of `x` would become infinite."""
+    if dtype and x.dtype.is_float:
+        converted(x, dtype, name)
+
+
 def moved_plain(x: tp.Tensor, device: str | None, dtype: tp.DType | None) -> tp.Tensor:
     """A tensor or a variable that is no parameter: itself, or a new one."""
     place, wanted = _target(x, device, dtype)

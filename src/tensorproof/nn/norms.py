@@ -1,5 +1,6 @@
 """LayerNorm and RMSNorm."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -42,7 +43,8 @@ class _Norm(Module):
         eps = float(np.finfo(accumulator(x.dtype).numpy).eps) if self.eps is None else self.eps
         if rank == 1:
             return self._of_rows(x, eps)
-        return tp.reshape(self._of_rows(tp.reshape(x, (*x.shape[:-rank], -1)), eps), x.shape)
+        rows = tp.reshape(x, (*x.shape[:-rank], math.prod(shape)))
+        return tp.reshape(self._of_rows(rows, eps), x.shape)
 
     def _of_rows(self, x: tp.Tensor, eps: float) -> tp.Tensor:
         raise NotImplementedError

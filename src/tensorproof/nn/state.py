@@ -79,11 +79,15 @@ def fill(parameter: Parameter, weight: Weight) -> None:
         parameter._hold(owned(weight), dtype=parameter.dtype)
 
 
+def require_state_dict(state: object) -> None:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"load_state_dict: needs a dict of tensors, got {type(state).__name__}")
+
+
 def load_slots(
     owner: str, slots: Mapping[str, Slot], state: Mapping[str, TensorLike], strict: bool
 ) -> IncompatibleKeys:
-    if not isinstance(state, Mapping):
-        raise TypeError(f"load_state_dict: needs a dict of tensors, got {type(state).__name__}")
+    require_state_dict(state)
     unused, found = dict(state), dict[Parameter, tuple[str, Weight]]()
     misshapen, apart = [], []
     for name, slot in slots.items():

@@ -126,7 +126,7 @@ def value_and_grad(
             "value_and_grad", "first argument", inputs, lambda x: fn(x, *args, **kwargs)
         )
         with rules.errors_of("value_and_grad"):
-            value = _value_in(run.returned, has_aux)
+            value = value_in(run.returned, has_aux)
         seed = run.tape.seed_of(value), constant(1.0, value.dtype, value.device)
         return run.returned, _gradients(specs, run.pull_back([seed]))
 
@@ -193,7 +193,7 @@ def alias(x: Tensor) -> Tensor:
     return cast(x, x.dtype)
 
 
-def _value_in(returned: Any, has_aux: bool) -> Tensor:
+def value_in(returned: Any, has_aux: bool) -> Tensor:
     is_pair = isinstance(returned, tuple | list) and len(returned) == 2
     if has_aux and not is_pair:
         raise TypeError("with `has_aux`, the function must return a pair, (value, aux)")

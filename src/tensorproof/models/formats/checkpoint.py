@@ -53,7 +53,7 @@ def _groups(
     """Each parameter once, with those that are to lie end to end with it."""
     left = dict.fromkeys(parameters)
     for owner in module.modules():
-        layers = [getattr(owner, name) for name in owner.joined]
+        layers = [getattr(owner, name) for name in type(owner).joined]
         if layers and all(type(layer) is nn.Linear for layer in layers):
             for group in ([layer.weight for layer in layers], [layer.bias for layer in layers]):
                 if all(parameter in left for parameter in group) and len({*group}) == len(group):
