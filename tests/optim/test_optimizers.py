@@ -223,3 +223,22 @@ def test_a_mistake_is_named_and_changes_nothing(mistake, words):
         mistake(module)
 
     assert_same(module.state_dict(), matrices().state_dict())
+
+
+def test_a_variable_that_a_dict_holds_twice_takes_one_step_and_an_integer_has_no_state():
+    tied = tp.Variable(tp.ones(()))
+    weights = {"embed": tied, "head": tied}
+    optimizer = optim.SGD(weights | {"seen": tp.Variable(tp.asarray(0))}, lr=0.25, momentum=0.5)
+
+    optimizer.update(tp.value_and_grad(lambda w: w["embed"] + w["head"])(weights)[1])
+
+    assert tied.item() == 0.5
+    state = optimizer.state_dict()
+    assert list(state) == ["updates", "embed.step", "embed.momentum_buffer"]
+    optimizer.load_state_dict(state)
+
+
+def test_what_is_no_state_dict_is_named():
+    for owner in (optim.SGD(matrices()), optim.GradScaler()):
+        with pytest.raises(TypeError, match="load_state_dict: needs a dict of tensors, got str"):
+            owner.load_state_dict("run.safetensors")

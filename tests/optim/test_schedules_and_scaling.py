@@ -123,3 +123,9 @@ def test_scaling_saves_gradients_that_float16_would_lose():
     model, x = model.to("f16"), x.astype("f16")
     with pytest.raises(TypeError, match="keep the parameters in float32"):
         gradient(optim.GradScaler())
+
+
+def test_an_infinite_max_norm_only_measures():
+    grads, norm = optim.clip_grad_norm({"w": tp.asarray([3.0, 4.0])}, math.inf)
+
+    assert (grads["w"].tolist(), norm.item()) == ([3, 4], 5)

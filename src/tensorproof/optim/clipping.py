@@ -1,5 +1,6 @@
 """Gradient clipping."""
 
+import math
 from collections.abc import Iterator
 from functools import reduce
 from typing import TypeVar
@@ -51,9 +52,11 @@ def global_norm(grads: object) -> tp.Tensor:
 
 def clip_grad_norm(grads: Grads, max_norm: float) -> tuple[Grads, tp.Tensor]:
     """The gradients, scaled together to a norm of at most `max_norm`, and their norm before."""
-    max_norm = arguments.number("clip_grad_norm", "max_norm", max_norm)
     _refuse_parameters("clip_grad_norm", grads)
     unit, norm = _norm_in_parts("clip_grad_norm", grads)
+    if isinstance(max_norm, float) and max_norm == math.inf:  # the usual way to turn clipping off
+        return grads, unit * norm
+    max_norm = arguments.number("clip_grad_norm", "max_norm", max_norm)
     # In two factors, since the norm itself may be past the dtype's range, or its inverse below.
     root = tp.sqrt(unit)
     half = tp.minimum(tp.sqrt(max_norm / (norm + 1e-6 / unit)) / root, 1)

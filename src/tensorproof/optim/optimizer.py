@@ -11,7 +11,7 @@ from tensorproof.kernels.state import Attributes
 from tensorproof.kernels.tensor import Operand
 from tensorproof.nn import Module
 from tensorproof.nn.linear import as_dtype_of
-from tensorproof.nn.state import refuse_faults
+from tensorproof.nn.state import refuse_faults, require_state_dict
 from tensorproof.optim.groups import ParamGroup, Params, split_into_groups
 from tensorproof.optim.slots import State, changed_states, loaded_states, moved
 
@@ -118,6 +118,9 @@ class Optimizer(Attributes):
 
     def _members(self, parameters: Mapping[str, tp.Variable]) -> Members:
         """Those of them that are its own, each with its group."""
+        # A dict may hold one variable under two names, and each has the whole gradient.
+        first_names = {p: name for name, p in reversed(list(parameters.items()))}
+        parameters = {name: p for name, p in parameters.items() if first_names[p] == name}
         if self.param_groups[0].params is None:
             return {name: (p, self.param_groups[0]) for name, p in parameters.items()}
         groups = {p: group for group in self.param_groups for p in group.params or ()}
@@ -214,13 +217,14 @@ class Optimizer(Attributes):
     def state_dict(self) -> dict[str, tp.Tensor]:
         """Copies of its state, by names such as "embed.weight.exp_avg". It has no options."""
         state = {_UPDATES: tp.asarray(self._updates)}
-        for name, parameter in self._parameters().items():
+        for name, (parameter, _) in self._members(self._parameters()).items():
             slots = self.state.get(parameter, {})
             state |= {f"{name}.{slot}": tp.asarray(variable) for slot, variable in slots.items()}
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, tp.Tensor]) -> None:
         """Go on from there. Nothing changes unless all fits."""
+        require_state_dict(state_dict)
         members = {
             name: (p, group)
             for name, (p, group) in self._members(self._parameters()).items()
@@ -247,7 +251,7 @@ class Optimizer(Attributes):
 
 
 def _is_trained(parameter: tp.Variable) -> bool:
-    return getattr(parameter, "requires_grad", True)
+    return getattr(parameter, "requires_grad", parameter.dtype.is_float)
 
 
 add_hints(

@@ -12,7 +12,7 @@ from tensorproof.kernels.ops.scaling import nan_unless_finite
 from tensorproof.kernels.state import Attributes
 from tensorproof.nn import arguments
 from tensorproof.nn.linear import as_dtype_of
-from tensorproof.nn.state import refuse_faults
+from tensorproof.nn.state import refuse_faults, require_state_dict
 from tensorproof.optim.clipping import float_leaves
 from tensorproof.optim.optimizer import Optimizer
 from tensorproof.optim.slots import moved
@@ -113,6 +113,7 @@ class GradScaler(Attributes):
         return {name: tp.asarray(variable) for name, variable in self._variables().items()}
 
     def load_state_dict(self, state_dict: Mapping[str, tp.Tensor]) -> None:
+        require_state_dict(state_dict)
         own = self._variables()
         faults = {
             "missing": [name for name in own if name not in state_dict],
