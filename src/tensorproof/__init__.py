@@ -32,7 +32,12 @@ _refuse = _module_hints(
     __name__,
     {
         "tensor from_numpy": "use tp.asarray",
-        "cat": "use tp.concat",
+        "cat concatenate": "use tp.concat",
+        "transpose": "use tp.swapaxes or tp.permute",
+        "clamp": "use tp.clip",
+        "gather": "use tp.take_along_axis",
+        "grad": "use tp.value_and_grad",
+        "multinomial": "use tp.random.categorical, which takes logits",
         "randn rand": "draw from a key, as in tp.random.normal(tp.random.key(0), shape)",
         "manual_seed": "use nn.seed for modules, and tp.random.key for draws",
         "no_grad inference_mode": "nothing is recorded outside value_and_grad",

@@ -115,3 +115,24 @@ def test_a_read_inside_capture_is_named(read, user):
 def test_an_unknown_numpy_dtype_is_named(dtype):
     with pytest.raises(TypeError, match=r"^asarray: unknown dtype '\w+64.*'; use one of bool"):
         tp.asarray(np.zeros(2, dtype))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "remedy"),
+    [
+        (tp.ones(1), "clamp", "x.clip"),
+        (tp.ones(1), "repeat", "tp.tile"),
+        (tp, "concatenate", "tp.concat"),
+        (tp, "multinomial", "tp.random.categorical"),
+    ],
+)
+def test_a_name_of_numpys_or_pytorchs_leads_to_ours(owner, name, remedy):
+    with pytest.raises(AttributeError, match=f"; use {remedy}"):
+        getattr(owner, name)
+
+
+def test_a_keyword_of_pytorchs_leads_to_ours():
+    with pytest.raises(TypeError, match=r"^softmax: .* 'dim'; use `axis=`"):
+        tp.softmax(tp.ones(2), dim=0)
+    with pytest.raises(TypeError, match=r"^sum: .* 'keepdim'; use `keepdims=`"):
+        tp.sum(tp.ones(2), 0, keepdim=True)

@@ -37,3 +37,10 @@ def test_mistakes_are_named():
         tp.tree.unflatten({"a": 1, "a.b": 2})
     with pytest.raises(ValueError, match="holds itself"):
         tp.tree.leaves(endless)
+
+
+def test_map_drops_no_leaf_that_stands_opposite_a_none():
+    with pytest.raises(ValueError, match="differ at the top: only the first has None"):
+        tp.tree.map(max, None, {"w": 1})
+    with pytest.raises(ValueError, match=r"differ at \['w'\]: only the first has None"):
+        tp.tree.map(max, {"w": None}, {"w": 1})

@@ -1,3 +1,5 @@
+import operator
+
 import numpy as np
 import pytest
 
@@ -84,3 +86,15 @@ def test_a_refused_write_changes_nothing(device):
     tp.explain(v.write, ones, 0)
 
     assert before.tolist() == [0, 0, 0, 0]
+
+
+OPERATORS = "add sub mul floordiv mod pow matmul and or xor lshift rshift"
+
+
+@pytest.mark.parametrize("name", OPERATORS.split())
+def test_every_augmented_assignment_writes_the_variable(name):
+    values, other = np.array([[7, 9], [12, 5]]), np.array([[2, 3], [1, 2]])
+    v, in_place = tp.Variable(tp.asarray(values)), getattr(operator, f"i{name}")
+
+    assert in_place(v, tp.asarray(other)) is v
+    assert v.tolist() == in_place(values, other).tolist()

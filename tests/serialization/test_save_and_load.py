@@ -178,3 +178,11 @@ def test_a_damaged_header_is_refused(header, words, path):
         tp.load(path)
 
     assert str(path) in str(caught.value)
+
+
+def test_numpys_scalars_come_back_as_pythons_and_other_objects_get_advice_that_fits(path):
+    tp.save(path, [np.mean([1, 2]), np.float32(0.5), np.int64(3), np.True_])
+
+    assert [(x, type(x)) for x in tp.load(path)] == [(x, type(x)) for x in (1.5, 0.5, 3, True)]
+    with pytest.raises(TypeError, match="save: seen is a set; give tensors, numbers and strings"):
+        tp.save(path, {"seen": {1}})

@@ -1,7 +1,9 @@
 """Errors that say what to write in place of a name of PyTorch's which does not exist here."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import NoReturn
+
+_KEYWORDS = {"dim": "axis", "keepdim": "keepdims", "is_causal": "causal", "attn_mask": "mask"}
 
 
 class _Absent:
@@ -34,3 +36,9 @@ def module_hints(module: str, remedies: Mapping[str, str]) -> Callable[[str], No
         )
 
     return refuse
+
+
+def refuse_foreign_keywords(given: Iterable[str], known: Container[str]) -> None:
+    for name in given:
+        if name not in known and (ours := _KEYWORDS.get(name, "")) in known:
+            raise TypeError(f"got an unexpected keyword argument {name!r}; use `{ours}=`")

@@ -15,6 +15,7 @@ from tensorproof.kernels.devices import backend_for
 from tensorproof.kernels.dispatch import Call, Kernel
 from tensorproof.kernels.dtypes import DType, DTypeLike
 from tensorproof.kernels.errors import MissingKernelError
+from tensorproof.kernels.hints import refuse_foreign_keywords
 from tensorproof.kernels.operators import Operators
 from tensorproof.kernels.plan import Outputs, Plan, interceptor
 from tensorproof.kernels.rules import errors_of, not_a_tensor, require_same_device
@@ -155,6 +156,7 @@ class Op:
             valid = valid and self.names[position] in kwargs
         if not valid:
             with errors_of(self.name):
+                refuse_foreign_keywords(kwargs, self.names)
                 self.signature.bind(*args, **kwargs)
         return arguments
 

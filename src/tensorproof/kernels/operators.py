@@ -400,6 +400,13 @@ add_hints(
         "clone": "a tensor never changes, and tp.asarray(v) copies a variable",
         "numel": "use x.size",
         "dim": "use x.ndim",
+        "clamp": "use x.clip(min, max)",
+        "pow": "use x ** p",
+        "t": "use x.T",
+        "ravel": "use x.flatten()",
+        "repeat repeat_interleave": "use tp.tile for the whole, or tp.repeat for each entry",
+        "gather": "use tp.take_along_axis",
+        "topk sort argsort tril triu flip roll take": "use the function of that name in tp",
         "data copy_ zero_ fill_ normal_": "change a parameter with .assign(x), or with nn.init",
     },
 )

@@ -32,18 +32,33 @@ def _step(tree: object, key: object) -> str:
 
 
 def map_leaves(
-    change: Callable[..., object], tree: object, *others: object, path: str = "", depth: int = 0
+    change: Callable[..., object],
+    tree: object,
+    *others: object,
+    path: str = "",
+    depth: int = 0,
+    is_strict: bool = False,
 ) -> Any:
-    """`tree` with `change(leaf, path, *the others' leaves)` for each leaf."""
+    """`tree` with `change(leaf, path, *the others' leaves)` for each leaf.
+
+    What the others have where `tree` has None is dropped, or with `is_strict` refused.
+    """
     require_depth(depth)
     if tree is None:
+        if is_strict and any(other is not None for other in others):
+            raise ValueError(f"the trees differ at {path or 'the top'}: only the first has None")
         return None
     if (children := _children(tree)) is None:
         return change(tree, path, *others)
     theirs = [_matching(children, other, path) for other in others]
     made = {
         key: map_leaves(
-            change, part, *(t[key] for t in theirs), path=path + _step(tree, key), depth=depth + 1
+            change,
+            part,
+            *(t[key] for t in theirs),
+            path=path + _step(tree, key),
+            depth=depth + 1,
+            is_strict=is_strict,
         )
         for key, part in children.items()
     }
@@ -78,7 +93,7 @@ def map(fn: Callable[..., object], tree: object, *others: object) -> Any:
 
     None is no leaf, and stays. Any mapping gives a dict.
     """
-    return map_leaves(lambda leaf, _, *rest: fn(leaf, *rest), tree, *others)
+    return map_leaves(lambda leaf, _, *rest: fn(leaf, *rest), tree, *others, is_strict=True)
 
 
 def leaves(tree: object) -> list[Any]:

@@ -75,6 +75,33 @@ class Variable(_TensorLike):
     def __itruediv__(self, other: Operand) -> Self:
         return self._assigned(self / other)
 
+    def __ifloordiv__(self, other: Operand) -> Self:
+        return self._assigned(self // other)
+
+    def __imod__(self, other: Operand) -> Self:
+        return self._assigned(self % other)
+
+    def __ipow__(self, other: Operand) -> Self:
+        return self._assigned(self**other)
+
+    def __imatmul__(self, other: Tensor) -> Self:
+        return self._assigned(self @ other)
+
+    def __iand__(self, other: Operand) -> Self:
+        return self._assigned(self & other)
+
+    def __ior__(self, other: Operand) -> Self:
+        return self._assigned(self | other)
+
+    def __ixor__(self, other: Operand) -> Self:
+        return self._assigned(self ^ other)
+
+    def __ilshift__(self, other: Operand) -> Self:
+        return self._assigned(self << other)
+
+    def __irshift__(self, other: Operand) -> Self:
+        return self._assigned(self >> other)
+
     def _assigned(self, x: Tensor) -> Self:
         self.assign(x)
         return self

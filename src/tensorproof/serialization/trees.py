@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tensorproof import kernels as tp
 from tensorproof.files import replacing
 from tensorproof.kernels.devices import resolve_device
@@ -69,6 +71,8 @@ def _layout(part: object, path: tuple[str, ...], tensors: dict[str, tp.Tensor]) 
     """`part` as JSON, in which each tensor is a name in `tensors`."""
     require_depth(len(path))
     name = ".".join(path)
+    if isinstance(part, np.generic):  # as np.mean gives for a loss
+        part = part.item()
     if part is None or type(part) in _PLAIN:
         return part
     if isinstance(part, Operators):
@@ -83,7 +87,11 @@ def _layout(part: object, path: tuple[str, ...], tensors: dict[str, tp.Tensor]) 
     if isinstance(part, list | tuple):
         parts = [_layout(v, (*path, str(place)), tensors) for place, v in enumerate(part)]
         return {"list" if isinstance(part, list) else "tuple": parts}
-    remedy = "save its .state_dict()" if hasattr(part, "state_dict") else "use tp.asarray"
+    remedy = "give tensors, numbers and strings, in dicts, lists and tuples"
+    if hasattr(part, "state_dict"):
+        remedy = "save its .state_dict()"
+    elif hasattr(part, "__dlpack__"):
+        remedy = "use tp.asarray"
     kind = f"{type(part).__module__}.{type(part).__name__}".removeprefix("builtins.")
     raise TypeError(f"save: {name or 'the tree'} is a {kind}; {remedy}")
 
