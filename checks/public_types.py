@@ -30,6 +30,11 @@ def transforms(x: tp.Tensor) -> None:
     assert_type(tp.tree.map(tp.exp, {"w": x}), Tensors)
 
 
+def modules(x: tp.Tensor) -> None:
+    assert_type(nn.Linear(2, 3)(x), tp.Tensor)
+    assert_type(tp.checkpoint(nn.RMSNorm(2))(x), tp.Tensor)
+
+
 def training_step(model: nn.Module, x: tp.Tensor) -> None:
     loss, grads = nn.value_and_grad(model, squared)(x, 2.0)
     assert_type(loss, tp.Tensor)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Protocol, Self, TypeVar
 
 from tensorproof import kernels as tp
 from tensorproof.kernels import rules
@@ -19,8 +19,21 @@ from tensorproof.nn.members import Node, has_wrapper, members_of, refuse_hiding,
 from tensorproof.nn.moving import destination, move_parameters, moved_plain, require_fit
 from tensorproof.nn.state import IncompatibleKeys, Slot, load_slots, state_of
 
+P = ParamSpec("P")
+R_co = TypeVar("R_co", covariant=True)
+
 _names: ContextVar[Mapping[int, str]] = ContextVar("module_names", default={})  # noqa: B039
 _switching: ContextVar[tuple[int, ...]] = ContextVar("switching_mode", default=())
+
+
+class _HasForward(Protocol[P, R_co]):
+    """By this a type checker gives the call of a module the signature of its `forward`."""
+
+    def forward(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+    def _announce_use(self) -> None: ...
+
+    def _as_running(self) -> Scope: ...
 
 
 class Buffer(Parameter):
@@ -48,7 +61,7 @@ class Module(Node):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define forward")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: _HasForward[P, R_co], *args: P.args, **kwargs: P.kwargs) -> R_co:
         if interceptor.get() is None:
             return self.forward(*args, **kwargs)
         self._announce_use()
