@@ -205,7 +205,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("change", ["a buffer", "a list"])
+@pytest.mark.parametrize("change", CHANGES)
 def test_a_chat_follows_any_change(change):
     model, options = model_of(Steered), {"regex": "[a-z0-9]{12}", "temperature": 0}
     chat = model.chat(**options)
@@ -217,27 +217,70 @@ def test_a_chat_follows_any_change(change):
     assert chat.send("4") == fresh.send("4")
 
 
-def test_dropout_stays_off_in_one_thread_when_another_ends():
-    model, ids = model_of(Cached), [[1, 2, 3]]
-    wanted, hidden = model(ids).tolist(), model.module.hidden
+class Remembering(Cached):
+    """Its state begins as a parameter."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Parameter(tp.zeros((1, 1, WIDTH)))
+
+    def new_cache(self, size):
+        return nn.LayerCache(total=tp.broadcast_to(self.first, (size.batch, 1, WIDTH)))
+
+    def hidden(self, ids, cache):
+        x = self.embed(ids)
+        state = None if cache is None else cache[self]
+        totals = (self.first if state is None else state.total) + tp.cumsum(x, axis=1)
+        if state is not None:
+            state.total = totals[:, -1:]
+        return totals / 8 + 4 * self.attention(x, cache)
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        (Remembering, lambda module: module.first.assign(8 * module.embed.weight[:1][None])),
+        (Steered, CHANGES["an attribute"]),
+    ],
+)
+def test_the_next_text_has_no_cache_from_before_a_change(kind, change):
+    model = model_of(kind)
+    before = model.generate(PROMPTS[0], **GREEDY)
+
+    change(model.module)
+
+    assert model.generate(PROMPTS[0], **GREEDY) == greedy(model, PROMPTS[0]) != before
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model: model([[1, 2, 3]]).tolist(),
+        lambda model: model.generate("3 squared", max_tokens=1, temperature=0),
+    ],
+)
+def test_dropout_stays_off_in_one_thread_when_another_ends(use):
+    model = model_of(Cached)
+    wanted, hidden = use(model), model.module.hidden
     has_begun, may_go_on, later = threading.Event(), threading.Event(), []
 
     def overlapping(*arguments):
         if later:
             has_begun.set()
             assert may_go_on.wait(60)
+            assert not model.module.drop.training
         else:
             later.append(None)
-            later[0] = pool.submit(model, ids)
+            later[0] = pool.submit(use, model)
             assert has_begun.wait(60)
         return hidden(*arguments)
 
     model.module.hidden = overlapping
     with ThreadPoolExecutor(1) as pool:
-        first = model(ids)
+        first = use(model)
         may_go_on.set()
 
-    assert first.tolist() == later[0].result().tolist() == wanted
+    assert first == later[0].result() == wanted
     assert all(part.training for part in model.module.modules())
 
 

@@ -6,9 +6,8 @@ from functools import partial
 
 from tensorproof import kernels as tp
 from tensorproof import nn
-from tensorproof.models.language_model import LanguageModel, logits_of
+from tensorproof.models.language_model import LanguageModel, Version, evaluating, logits_of
 from tensorproof.nn.cache import Snapshot, cached_layers
-from tensorproof.nn.module import in_mode
 
 # A longer prompt is read in parts, which bounds the activations' memory at no cost in speed.
 PREFILL_TOKENS = 512
@@ -31,8 +30,10 @@ def takes_padding(model: LanguageModel) -> bool:
 class _CachedStep:
     """A cache, and the recordings that are bound to it."""
 
-    def __init__(self, key: tuple[object, ...], module: nn.Module, cache: nn.Cache) -> None:
-        self.key, self.cache = key, cache
+    def __init__(
+        self, key: tuple[object, ...], version: Version, module: nn.Module, cache: nn.Cache
+    ) -> None:
+        self.key, self.version, self.cache = key, version, cache
         # Stays set if Ctrl-C, or a fork by another thread, comes in the middle of a change.
         self.is_changing = False
         self._plain = partial(_step, module, cache)
@@ -47,7 +48,7 @@ class _CachedStep:
 
 
 def _step(module: nn.Module, cache: nn.Cache, ids: tp.Tensor) -> tp.Tensor:
-    with in_mode(module, training=False), cache.step(ids.shape[1]) as step:
+    with evaluating(module), cache.step(ids.shape[1]) as step:
         return logits_of(module, ids, step, last_only=True)[:, 0]
 
 
@@ -75,14 +76,16 @@ class Decoder:
         model, batch, padding = self._model, self._batch, self._padding
         capacity = capacity_for(model.context, tokens, padding)
         # Only the very same size will do: a sum's order, and so a seed's text, may depend on it.
-        layers = map(id, cached_layers(model.module))
-        key = (capacity, batch, padding, model.dtype, model.device, *layers)
+        key = (capacity, batch, padding, model.dtype, model.device)
+        # A layer's first state and its tables may be made of its weights and attributes.
+        parts = (part for layer in cached_layers(model.module) for part in layer.modules())
+        version = Version({id(part): part for part in parts}.values())
         spare: _CachedStep | None = model.spare.pop("step", None)
-        if spare and spare.key == key and not spare.is_changing:
+        if spare and spare.key == key and spare.version.is_same(version) and not spare.is_changing:
             return spare
         del spare  # freed before the next is made
         cache = nn.Cache(model.module, capacity, batch, padding, context=model.context)
-        return _CachedStep(key, model.module, cache)
+        return _CachedStep(key, version, model.module, cache)
 
     def _use(self, step: _CachedStep) -> None:
         """Once this decoder is gone, its model has the step to spare."""
@@ -121,7 +124,7 @@ class Decoder:
     def _read_again(self, ids: tp.Tensor) -> tp.Tensor:
         before = [self._text[:, : self.length]] if self._text is not None else []
         self._text = text = tp.concat([*before, ids], axis=1)
-        with in_mode(self._model.module, training=False):
+        with evaluating(self._model.module):
             logits = logits_of(self._model.module, text, last_only=True)[:, 0]
         self.length = text.shape[1]
         return logits
@@ -159,7 +162,7 @@ def require_consistent(model: LanguageModel) -> None:
     cache = nn.Cache(model.module, count)
     if not cache.has_state:
         return
-    with in_mode(model.module, training=False):
+    with evaluating(model.module):
         whole = tp.cast(model(ids)[:, -1], tp.float32)
     for start, stop in ((0, count // 2), *((at, at + 1) for at in range(count // 2, count))):
         stepped = tp.cast(_step(model.module, cache, ids[:, start:stop]), tp.float32)
