@@ -382,3 +382,19 @@ def test_train_leaves_a_frozen_parameter_alone_unless_all_are(text, tmp_path, mo
     assert unchanged("some") == ["embed.weight", "head.bias"]
     model.module.freeze()
     assert unchanged("all") == ["head.bias"]
+
+
+def test_a_module_named_as_a_family_must_be_what_that_builds(tmp_path, monkeypatch):
+    def build(config):
+        module = Cached()
+        module.attention.attend.rotary.magnitude = config.positive("magnitude", default)
+        return module
+
+    monkeypatch.setattr(families, "_registered", {"cached": models.Family("cached", build)})
+
+    for default, message in ((3, "would load as another model"), (None, "give Model a `config=`")):  # noqa: B007
+        with pytest.raises(ValueError, match=message):
+            model_of(Cached).save(tmp_path / "out")
+    default = 1
+    model_of(Cached).save(tmp_path / "out")
+    assert weights_of(models.load(tmp_path / "out", "cpu")) == weights_of(model_of(Cached))

@@ -115,7 +115,7 @@ class Model:
         }
         values = usual | values | token_ids(bos, eos)
         self._config = Config(Path(name, CONFIG_FILE), values)
-        self._family = find_family(self._config.get("model_type")) if config else None
+        self._family = find_family(self._config.get("model_type"))
         self._generation_config: Mapping[str, object] = {}
         self._model = LanguageModel(module, probe.shape[-1], int(context))
         self._generator = Generator(

@@ -62,8 +62,11 @@ class MemoryCheckpoint(Checkpoint):
 
     def _built(self, device: str) -> nn.Module:
         """As a load of its folder would, but without weights."""
-        with tp.default_device(device), nn.without_weights(), seeded(0):
-            return self.family.built(self.config)
+        try:
+            with tp.default_device(device), nn.without_weights(), seeded(0):
+                return self.family.built(self.config)
+        except ValueError as error:
+            raise ValueError(f"{error}; give Model a `config=` that builds the module") from error
 
     def stored_dtype(self, name: str) -> tp.DType:
         parameter = self.tensors[name].parameter
