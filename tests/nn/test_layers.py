@@ -243,3 +243,11 @@ def test_an_id_outside_the_table_is_blamed_on_the_embedding(is_quantized, device
     for look_up in (table, replayed):
         with pytest.raises(IndexError, match=r"^Embedding: 4 in `ids` is outside \[0, 4\)"):
             look_up(tp.asarray([4])).numpy()
+
+
+def test_a_rotary_base_that_is_set_later_counts():
+    x, rotary = noise(1, 1, 3, 8), nn.RotaryEmbedding(8)
+    rotary.base = 50
+    assert rotary(x).tolist() == nn.RotaryEmbedding(8, 50)(x).tolist()
+    with pytest.raises(ValueError, match="set `frequencies`"):
+        nn.RotaryEmbedding(2, frequencies=[0.5]).base = 50

@@ -242,3 +242,27 @@ def test_what_is_no_state_dict_is_named():
     for owner in (optim.SGD(matrices()), optim.GradScaler()):
         with pytest.raises(TypeError, match="load_state_dict: needs a dict of tensors, got str"):
             owner.load_state_dict("run.safetensors")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("kind", ["AdamW", "SGD", "Muon"])
+def test_small_updates_add_up_in_a_16_bit_parameter_as_in_float32(kind, dtype, device):
+    narrow, wide = matrices(dtype), matrices(dtype).to("float32")
+    optimizers = [getattr(optim, kind)(module, lr=1e-4) for module in (narrow, wide)]
+    grads, start = gradients(0, dtype), narrow.state_dict()
+    updates = [tp.capture(optimizer.update) for optimizer in optimizers]
+    for step in range(40):
+        if step == 10:  # A write from outside wins over the master weight.
+            for module in (narrow, wide):
+                module.tall.assign(tp.ones_like(module.tall))
+        if step == 20:
+            optimizers[0].load_state_dict(optimizers[0].state_dict())
+        for update in updates:
+            update(grads)
+
+    assert_same(narrow.state_dict(), {n: x.astype(dtype) for n, x in wide.state_dict().items()})
+    assert differ(narrow.wide.value, start["wide"])
+    states = [optimizer.state_dict() for optimizer in optimizers]
+    for optimizer, others in zip(optimizers, reversed(states), strict=True):
+        optimizer.load_state_dict(others)
+    assert [set(optimizer.state_dict()) for optimizer in optimizers] == list(map(set, states))

@@ -59,7 +59,8 @@ class RotaryEmbedding(Module):
         magnitude: float = 1.0,
     ) -> None:
         user = "RotaryEmbedding"
-        self.dim, self.base = arguments.size(user, "dim", dim), arguments.number(user, "base", base)
+        arguments.size(user, "dim", dim)
+        self._base = arguments.number(user, "base", base)
         if dim % 2 or not base or (frequencies is not None and 2 * len(frequencies) != dim):
             raise ValueError(
                 f"{user}: needs an even `dim`, a `base` above 0, and a frequency a pair"
@@ -68,6 +69,20 @@ class RotaryEmbedding(Module):
             geometric_frequencies(dim, base) if frequencies is None else map(float, frequencies)
         )
         self.interleaved, self.magnitude = interleaved, magnitude
+
+    @property
+    def dim(self) -> int:
+        return 2 * len(self.frequencies)
+
+    @property
+    def base(self) -> float:
+        return self._base
+
+    @base.setter
+    def base(self, base: float) -> None:
+        if self.frequencies != geometric_frequencies(self.dim, self._base):
+            raise ValueError("RotaryEmbedding: its frequencies are scaled, so set `frequencies`")
+        self._base, self.frequencies = base, RotaryEmbedding(self.dim, base).frequencies
 
     def new_cache(self, size: CacheSize) -> LayerCache:
         tables = _Tables()

@@ -18,7 +18,7 @@ from tensorproof.optim.slots import State, changed_states, loaded_states, moved
 Trained: TypeAlias = Module | Mapping[str, tp.Variable]
 Members: TypeAlias = dict[str, tuple[tp.Variable, ParamGroup]]
 
-_UPDATES = "updates"
+_UPDATES, _MASTER = "updates", "master"
 
 
 class Update(NamedTuple):
@@ -126,9 +126,13 @@ class Optimizer(Attributes):
         groups = {p: group for group in self.param_groups for p in group.params or ()}
         return {name: (p, groups[p]) for name, p in parameters.items() if p in groups}
 
+    def _all_slots(self, name: str, parameter: tp.Variable, group: ParamGroup) -> Sequence[str]:
+        slots = self.slots(name, parameter, group)
+        return (*slots, _MASTER) if parameter.dtype.itemsize == 2 else slots
+
     def _prepare(self, members: Members) -> None:
         """Give each its state, where it is now."""
-        slots = {p: self.slots(name, p, group) for name, (p, group) in members.items()}
+        slots = {p: self._all_slots(name, p, group) for name, (p, group) in members.items()}
         for parameter in slots:
             parameter._make_writable()
         if changes := changed_states(self.state, slots):
@@ -177,16 +181,18 @@ class Optimizer(Attributes):
         steps: dict[tp.Variable, tp.Tensor] = {}
         for name, (parameter, group) in members.items():
             slots = dict(self.state[parameter])
-            count = slots.pop("step")
+            count, master = slots.pop("step"), slots.pop(_MASTER, None)
             if id(group) not in rates:
                 rates[id(group)] = group._next_rate()
             if count not in steps:
                 steps[count] = tp.cast(count + 1, group._rate.dtype)
-            gradient = as_dtype_of(grads[name], parameter.dtype)
+            weight = parameter.value if master is None else _unrounded(parameter, master)
+            gradient = as_dtype_of(grads[name], weight.dtype)
             values = {slot: variable.value for slot, variable in slots.items()}
             update = Update(rates[id(group)], steps[count], scale)
-            made = self.rule(parameter.value, gradient, values, group, update)
-            for variable, new in zip((parameter, *slots.values()), made, strict=True):
+            made = self.rule(weight, gradient, values, group, update)
+            writes = list(zip((parameter, *slots.values()), made, strict=True))
+            for variable, new in writes if master is None else [*writes, (master, made[0])]:
                 new = as_dtype_of(new, variable.dtype)
                 variable.assign(new if skip is None else tp.where(skip, variable, new))
         for count in (*steps, self._updates):
@@ -230,7 +236,14 @@ class Optimizer(Attributes):
             for name, (p, group) in self._members(self._parameters()).items()
             if (p in self.state and _is_trained(p)) or f"{name}.step" in state_dict
         }
-        slots = {name: (p, self.slots(name, p, group)) for name, (p, group) in members.items()}
+        slots = {n: (p, self._all_slots(n, p, group)) for n, (p, group) in members.items()}
+        # The state may be from parameters of another dtype.
+        state_dict = dict(state_dict)
+        for name, (parameter, names) in slots.items():
+            if _MASTER in names:
+                state_dict.setdefault(f"{name}.{_MASTER}", parameter.value)
+            else:
+                state_dict.pop(f"{name}.{_MASTER}", None)
         shapes: dict[str, tuple[int, ...]] = {_UPDATES: ()}
         for name, (parameter, names) in slots.items():
             shapes |= {f"{name}.step": ()} | {f"{name}.{slot}": parameter.shape for slot in names}
@@ -248,6 +261,15 @@ class Optimizer(Attributes):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({'; '.join(map(repr, self.param_groups))})"
+
+
+def _unrounded(parameter: tp.Variable, master: tp.Variable) -> tp.Tensor:
+    """A 16-bit parameter with the updates that were too small to show in it yet.
+
+    Where the master weight does not round to the parameter, something else has written that.
+    """
+    is_current = tp.cast(master, parameter.dtype) == parameter
+    return tp.where(is_current, master, tp.cast(parameter, master.dtype))
 
 
 def _is_trained(parameter: tp.Variable) -> bool:
