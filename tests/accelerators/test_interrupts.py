@@ -251,6 +251,7 @@ def test_a_handler_may_compute_and_let_the_op_go_on(count, threads):
             operands = [tp.broadcast_to(x, (batch, *x.shape[1:])) for x in (q, k, v)]
             tp.explain(tp.attention, *operands)
             before = finished_kernels("attention")
+            handled.clear()  # One from just after the last op would pass for one inside this.
             signal.setitimer(signal.ITIMER_REAL, 0.05)
             got = tp.attention(*operands).numpy()
             signal.setitimer(signal.ITIMER_REAL, 0)
