@@ -60,14 +60,15 @@ class CpuBackend(NumpyBackend):
 
     @contextmanager
     def shared_by(self, processes: int) -> Iterator[None]:
+        if processes == 1:  # which keeps the user's number of threads, even past the cores
+            yield
+            return
         before = _native.get_threads()
         try:
-            if processes > 1:
-                _native.set_threads(min(before, max(1, host.usable_cores() // processes)))
+            _native.set_threads(min(before, max(1, host.usable_cores() // processes)))
             yield
         finally:
-            if processes > 1:
-                _native.set_threads(before)
+            _native.set_threads(before)
 
     def ceiling_probes(self) -> dict[str, Callable[[], float]]:
         return probes.ceiling_probes(instruction_set_of(self.device))

@@ -153,12 +153,13 @@ class Decoder:
 
 def require_consistent(model: LanguageModel) -> None:
     """A layer of a user's that mixes tokens, and keeps none in a cache, would write wrong text."""
-    count = min(6, model.context)
+    probe = model.probe_ids()[:6]
+    count = len(probe)
     if count < 2 or all(
         type(m).__module__.startswith("tensorproof.") for m in model.module.modules()
     ):
         return
-    ids = tp.asarray([[(7 * i + 3) % model.vocab_size for i in range(count)]], device=model.device)
+    ids = tp.asarray([probe], device=model.device)
     cache = nn.Cache(model.module, count)
     if not cache.has_state:
         return
