@@ -1,8 +1,8 @@
 """The conformance matrix: every op, in every dtype, against a reference and a derived bound."""
 
 from tensorproof.conformance.reports.report import Report
-from tensorproof.conformance.verification.check_op import check
-from tensorproof.conformance.verification.outcome import CheckResult
+from tensorproof.conformance.verification.check.check_op import check
+from tensorproof.conformance.verification.check.outcome import CheckResult
 from tensorproof.conformance.workers.runner import run
 
 __all__ = ["CheckResult", "Report", "check", "run"]

@@ -12,9 +12,13 @@ from tensorproof.conformance.matrix.judge import Trial, record
 from tensorproof.conformance.matrix.results import CellResult, Failure
 from tensorproof.conformance.matrix.selection import Job, select
 from tensorproof.conformance.reports.report import Report
-from tensorproof.conformance.verification.binding import Binding
-from tensorproof.conformance.verification.outcome import CheckResult, Findings, Worst
-from tensorproof.conformance.verification.subject import Declined, FunctionSubject, name_of_function
+from tensorproof.conformance.verification.check.binding import Binding
+from tensorproof.conformance.verification.check.outcome import CheckResult, Findings, Worst
+from tensorproof.conformance.verification.check.subject import (
+    Declined,
+    FunctionSubject,
+    name_of_function,
+)
 from tensorproof.kernels.dtypes import DTypeLike, as_dtype
 
 _T = TypeVar("_T")

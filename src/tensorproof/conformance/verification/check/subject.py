@@ -13,7 +13,7 @@ from tensorproof.conformance.contracts.common.dtypes import NUMPY, Array, as_ope
 from tensorproof.conformance.matrix.arrays import Arrays, ArraysSubject
 from tensorproof.conformance.matrix.judge import Trial, Verdict
 from tensorproof.conformance.matrix.results import Failure
-from tensorproof.conformance.verification.binding import Binding
+from tensorproof.conformance.verification.check.binding import Binding
 
 _DTYPE_ATTRIBUTES = ("dtype", "out_dtype")
 _NEUTRAL = {"weight": np.ones, "bias": np.zeros}

@@ -1,0 +1,1 @@
+"""`check`: a function against the contract of one of our ops."""
