@@ -67,7 +67,7 @@ class Trial:
         self._operands: list[Operand] = self.arguments.find(Operand)
         self.size = prod(operand.values.size for operand in self._operands)
         floats = (n for n, operand in enumerate(self._operands) if is_float(operand.values))
-        self._varied = [n for n in floats if n not in case.held] if cell.check == GRADIENT else []
+        self.varied = [n for n in floats if n not in case.held] if cell.check == GRADIENT else []
 
     @cached_property
     def expected(self) -> tuple[Expected, ...]:
@@ -80,7 +80,7 @@ class Trial:
         return self._reference(lambda operand: flush_subnormals(operand.values))
 
     @cached_property
-    def _cotangent(self) -> Array:
+    def cotangent(self) -> Array:
         result = self._results(self.arguments.map(Operand, lambda operand: operand.values))[0]
         return self.case.draw_cotangent(self.cell, result.value.shape, result.dtype)
 
@@ -101,7 +101,7 @@ class Trial:
         """None where the subject refuses the call, which `judge` reports if it should not."""
         try:
             arguments = self.place(subject)[0]
-            if self._varied:
+            if self.varied:
                 return subject.backward_kernel(self.cell.op, arguments, *self._pull(subject))
             return subject.kernel(self.cell.op, arguments)
         except Exception:
@@ -120,13 +120,13 @@ class Trial:
     def _reference(self, values: Callable[[Operand], Array]) -> tuple[Expected, ...]:
         arrays = self.arguments.map(Operand, values)
         results = self._results(arrays)
-        if not self._varied:
+        if not self.varied:
             return results
         with np.errstate(all="ignore"):
-            return results[0], *gradients(self._contract, arrays, self._varied, self._cotangent)
+            return results[0], *gradients(self._contract, arrays, self.varied, self.cotangent)
 
     def _pull(self, subject: Subject) -> tuple[list[int], object]:
-        return self._varied, subject.load(self._cotangent)
+        return self.varied, subject.load(self.cotangent)
 
     def _results(self, arrays: Arguments) -> tuple[Expected, ...]:
         with np.errstate(all="ignore"):
@@ -137,7 +137,7 @@ class Trial:
         with subject.guarded():
             arguments, bases = self.place(subject)
             result: object
-            if self._varied:
+            if self.varied:
                 result = subject.differentiate(self.cell.op, arguments, *self._pull(subject))
             else:
                 result = subject.call(self.cell.op, arguments)
@@ -204,8 +204,8 @@ class Trial:
         ratio, bound = measure
         position = worst_position(ratio)
         part = f" of result {n}" if len(self.expected) > 1 else ""
-        if self._varied and n:
-            part = f" of the gradient for input number {self._varied[n - 1]}"
+        if self.varied and n:
+            part = f" of the gradient for input number {self.varied[n - 1]}"
         count = f"{np.count_nonzero(~(ratio <= 1)):,} of {ratio.size:,} elements{part} are wrong"
         if bound is None:
             limit = "exact"
