@@ -3,6 +3,8 @@
 from tensorproof.conformance.reports.report import Report
 from tensorproof.conformance.verification.check.check_op import check
 from tensorproof.conformance.verification.check.outcome import CheckResult
+from tensorproof.conformance.verification.verify.entry import verify
+from tensorproof.conformance.verification.verify.result import VerifyResult
 from tensorproof.conformance.workers.runner import run
 
-__all__ = ["CheckResult", "Report", "check", "run"]
+__all__ = ["CheckResult", "Report", "VerifyResult", "check", "run", "verify"]

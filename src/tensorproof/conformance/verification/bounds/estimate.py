@@ -1,0 +1,150 @@
+"""From samples of a reference's rounding errors to a bound for each element."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from tensorproof.conformance.verification.bounds.lanes import Lanes, Seen
+from tensorproof.conformance.verification.bounds.mode import following
+from tensorproof.conformance.verification.bounds.noise import Allowance, Noise, significant_bits
+from tensorproof.conformance.verification.bounds.shadows import NoBound, is_real_valued, laid_out
+
+# It runs the reference within the context that it is given, and names the results.
+Program = Callable[[AbstractContextManager[None]], Mapping[str, Tensor]]
+
+DEVIATIONS = 8
+# For each number of samples, the most by which further ones could still raise a bound.
+_ROOM = {8: 8.0, 16: 3.0, 32: 1.5, 64: 1.0}
+_TIE_ROUND, _TIE_SAMPLES = 8, 48
+# The lanes of one run hold at most about this many float64 values, 2 GiB.
+_MOST_VALUES = 1 << 28
+# A kernel may flush subnormals to zero, and later steps may scale that error up.
+_FLUSHED = 2.0**-110
+_EXPONENT = 0x7FF << 52
+
+
+@dataclass
+class Sampler:
+    """What the bounds of one reference have in common."""
+
+    noise: Noise
+    is_float64: bool
+    seen: Seen = field(default_factory=Seen)
+    # The most values that a lane has held at once, or None before the first run.
+    footprint: int | None = None
+
+    def effective(self, allowance: Allowance) -> Allowance:
+        """`allowance`, without what the reference gives no occasion for."""
+        return Allowance(
+            allowance.operands and self.seen.narrow_values,
+            allowance.results and self.seen.narrow_values,
+            allowance.tf32 and self.seen.wide_products,
+            allowance.narrow_accumulators,
+        )
+
+
+class Bounds:
+    """The exact results of a reference on one input, and how far a kernel may be from each.
+
+    A bound starts from few samples, and `refine` takes more for as long as they could matter. It
+    only ever grows, so an element that has passed stays passed.
+    """
+
+    def __init__(self, program: Program, allowance: Allowance, sampler: Sampler) -> None:
+        self._program, self._allowance, self._sampler = program, allowance, sampler
+        self.wanted: dict[str, Tensor] = {}
+        self.work = 0
+        self._squares: dict[str, Tensor] = {}
+        self._spread: dict[str, Tensor] = {}
+        self._ties: dict[str, Tensor] = {}
+        self._samples = self._tie_samples = 0
+        self._sample_up_to(min(_ROOM))
+
+    def of(self, name: str, dtype: torch.dtype) -> Tensor:
+        """The bound for a result that is stored as `dtype`. It is inf where anything may come."""
+        wanted, ties = self.wanted[name], self._ties.get(name)
+        if name not in self._spread:
+            bound = torch.zeros(wanted.shape, dtype=torch.float64, device=wanted.device)
+            return bound if ties is None else bound.masked_fill_(ties > 0, torch.inf)
+        bound = self._spread[name] if ties is None else self._spread[name] + 2 * ties
+        info = torch.finfo(dtype)
+        largest = (wanted.abs().nan_to_num_(0, 0, 0) + bound).clamp_(min=info.smallest_normal)
+        binade = largest.view(torch.int64).bitwise_and_(_EXPONENT).view(torch.float64)
+        bound = binade.mul_(2.0 ** -significant_bits(dtype)).add_(bound)
+        return bound if dtype.to_real() == torch.float64 else bound.add_(_FLUSHED)
+
+    def refine(self, worst_ratio: float, wrong_share: float) -> bool:
+        """Take more samples, if they might bring errors of that size within their bounds."""
+        is_near = worst_ratio <= _ROOM[self._samples]
+        most_ties = 2 * _TIE_ROUND if wrong_share > 0.5 else _TIE_SAMPLES
+        may_be_tie = self._sampler.seen.decisions and self._tie_samples < most_ties
+        if is_near and (not may_be_tie or self._samples <= self._tie_samples + _TIE_ROUND):
+            self._sample_up_to(2 * self._samples)
+        elif may_be_tie:
+            for _ in range(_TIE_ROUND):
+                self._sample_ties()
+        return is_near or may_be_tie
+
+    def _run(self, samples: int | None) -> dict[str, list[Tensor]]:
+        sampler = self._sampler
+        lanes = Lanes(self._allowance, sampler.noise, samples, sampler.is_float64)
+        lanes.seen = sampler.seen
+        try:
+            results = self._program(following(lanes))
+            values = {name: _lanes_of(result, lanes) for name, result in results.items()}
+        finally:
+            lanes.shadows.clear()
+        sampler.footprint, self.work = lanes.shadows.peak, lanes.shadows.total
+        return values
+
+    def _sample_up_to(self, total: int) -> None:
+        while self._samples < total:
+            footprint = self._sampler.footprint
+            fitting = 1 if footprint is None else _MOST_VALUES // max(footprint, 1) - 1
+            count = max(1, min(total - self._samples, fitting, min(_ROOM)))
+            for name, (exact, *samples) in self._run(count).items():
+                first = self.wanted.setdefault(name, exact)
+                if first.shape != exact.shape:
+                    raise NoBound("the reference's results change shape from one run to the next")
+                if is_real_valued(exact):
+                    zeros = torch.zeros(exact.shape, dtype=torch.float64, device=exact.device)
+                    squares = self._squares.setdefault(name, zeros)
+                    for sample in samples:
+                        squares += _distance(sample, exact).square_()
+            self._samples += count
+        for name, squares in self._squares.items():
+            spread = (squares / total).sqrt_().mul_(DEVIATIONS)
+            self._spread[name] = torch.maximum(spread, self._spread.get(name, spread))
+
+    def _sample_ties(self) -> None:
+        self._tie_samples += 1
+        try:
+            results = self._run(None)
+        except (RuntimeError, IndexError, ValueError, AssertionError):
+            return  # A decision that the reference cannot go on from is not one to allow for.
+        for name, wanted in self.wanted.items():
+            if name not in results or results[name][0].shape != wanted.shape:
+                raise NoBound("a tie decides the shape of the reference's results")
+            distance = _distance(results[name][0], wanted)
+            self._ties[name] = torch.maximum(distance, self._ties.get(name, distance))
+
+
+def _lanes_of(result: Tensor, lanes: Lanes) -> list[Tensor]:
+    result = result.detach()
+    if not is_real_valued(result):
+        return [result.clone()]
+    shadow = lanes.shadows.of(result)
+    return [laid_out(lane, result) for lane in shadow.uncast or shadow.lanes]
+
+
+def _distance(sample: Tensor, exact: Tensor) -> Tensor:
+    if not is_real_valued(exact):
+        return (sample != exact).double()
+    distance = (sample - exact).abs()
+    if not distance.sum().isfinite():
+        is_same = (sample == exact) | (sample.isnan() & exact.isnan())
+        distance = distance.nan_to_num_(torch.inf, torch.inf).masked_fill_(is_same, 0)
+    return distance

@@ -1,0 +1,90 @@
+"""Stand-ins for rounding errors, applied to float64 values."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tensorproof.conformance.verification.precision import Precision
+
+SIXTEEN_BIT = (torch.bfloat16, torch.float16)
+TF32_BITS = 11
+_OFFSETS = 1 << 16
+# Adding this and taking it away leaves a multiple of 2^-24, float16's smallest subnormal.
+_SUBNORMAL_GRID = 1.5 * 2.0**28
+
+
+def significant_bits(dtype: torch.dtype) -> int:
+    return 1 - round(math.log2(torch.finfo(dtype).eps))
+
+
+def coarsest(dtypes: Sequence[torch.dtype | None]) -> torch.dtype | None:
+    """The 16-bit dtype with the fewest significant bits, if there is one among them."""
+    return next((dtype for dtype in SIXTEEN_BIT if dtype in dtypes), None)
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What a kernel may round, beyond computing in float32."""
+
+    operands: bool = False
+    results: bool = False
+    tf32: bool = False
+    # No level allows these. They explain a failure.
+    narrow_accumulators: bool = False
+
+    @staticmethod
+    def of(level: Precision, has_16_bit_inputs: bool) -> "Allowance":
+        if level == "strict":
+            return Allowance()
+        if level == "eager":
+            return Allowance(operands=True, results=True)
+        return Allowance(operands=True, results=not has_16_bit_inputs, tf32=not has_16_bit_inputs)
+
+
+class Noise:
+    """A seeded source that leaves torch's own generator alone."""
+
+    def __init__(self, seed: int) -> None:
+        self.random = random.Random(seed)
+        self._generator = torch.Generator().manual_seed(seed)
+        self._tables: dict[torch.device, Tensor] = {}
+
+    def signs(self, shape: Sequence[int], device: torch.device) -> Tensor:
+        """Random signs. They are a window on one table, as drawing costs more than most ops."""
+        count, table = math.prod(shape), self._tables.get(device)
+        if table is None or len(table) < count + _OFFSETS:
+            bits = torch.randint(2, (count + _OFFSETS,), generator=self._generator, device="cpu")
+            table = self._tables[device] = bits.to(device, torch.float64).mul_(2).sub_(1)
+        start = self.random.randrange(_OFFSETS)
+        return table[start : start + count].view(tuple(shape))
+
+    def perturbed(self, values: Tensor, deviation: Tensor) -> Tensor:
+        signs = self.signs(values.shape, values.device)
+        if values.is_complex():
+            return values + deviation * torch.complex(signs, self.signs(signs.shape, signs.device))
+        return torch.addcmul(values, deviation, signs)
+
+    def rounded(self, values: Tensor, bits: int, has_subnormals: bool = False) -> Tensor:
+        """`values` on a randomly scaled grid with that many significant bits.
+
+        Unlike independent noise, this gives equal values equal errors, which add up in a sum.
+        Nothing overflows, so a kernel that does is not excused. The subnormals are float16's.
+        """
+        scale, dropped = 2.0 ** -self.random.random(), 53 - bits
+        scaled = values * scale
+        if has_subnormals:
+            scaled.add_(_SUBNORMAL_GRID).sub_(_SUBNORMAL_GRID)
+        scaled.view(torch.int64).add_(1 << (dropped - 1)).bitwise_and_(-1 << dropped)
+        return torch.mul(scaled, 1 / scale, out=scaled)
+
+    def jittered(self, values: Tensor, zeros_too: bool) -> Tensor:
+        """With ties broken at random, by a change too small to do anything else."""
+        draw = torch.rand(
+            values.shape, generator=self._generator, dtype=torch.float64, device="cpu"
+        ).to(values.device)
+        moved = values * (1 + 1e-13 * (draw - 0.5))
+        return moved + 1e-300 * draw if zeros_too else moved

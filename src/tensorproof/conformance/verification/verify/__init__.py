@@ -1,0 +1,1 @@
+"""`verify`: judging any kernel against its author's own reference."""

@@ -1,0 +1,112 @@
+"""What a kernel does over several calls."""
+
+from dataclasses import replace
+
+import torch
+
+from tensorproof.conformance.verification.bounds.shadows import NoBound
+from tensorproof.conformance.verification.precision import Precision
+from tensorproof.conformance.verification.verify.calls import KernelRaised, Malformed, Outcome
+from tensorproof.conformance.verification.verify.comparison import compare, worst_ratio
+from tensorproof.conformance.verification.verify.examiner import Examiner, Fault, SetAside, Trial
+from tensorproof.conformance.verification.verify.layouts import same_bits
+from tensorproof.conformance.verification.verify.sizes import Axis, resized
+
+_REPEATS = 4
+
+
+def differing(first: Outcome, second: Outcome) -> str | None:
+    """The first result whose bits differ."""
+    return next((n for n, t in first.results.items() if not same_bits(t, second.results[n])), None)
+
+
+def repeat(examiner: Examiner, trial: Trial) -> Fault | None:
+    first: Outcome | None = None
+    for number in range(1, _REPEATS + 1):
+        outcome = examiner.call(trial)
+        if isinstance(outcome, Fault):
+            return outcome
+        first = first or outcome
+        if (name := differing(first, outcome)) is not None:
+            return Fault("repeat", f"{name} has other bits on call {number} with the same inputs")
+    return None
+
+
+def refill(examiner: Examiner, first: Trial, second: Trial, level: Precision) -> Fault | None:
+    """New values in the very same tensors, which a cache by address or identity takes for old."""
+    kernel = examiner.kernel
+    placed = kernel.place(first.case, kernel.margin)
+    try:
+        kernel.run(replace(first.case, name=second.case.name), first.plain, placed=placed)
+        for name, item in placed.items():
+            item.write(second.case.tensors[name])
+        outcome = kernel.run(second.case, second.plain, placed=placed)
+    except KernelRaised as error:
+        return Fault("exception", f"it raises {error}", raised=error.__cause__)
+    except Malformed as error:
+        return Fault("form", str(error))
+    found = examiner.compared(second, outcome, examiner.allowance(level))
+    if worst_ratio(found) <= 1:
+        return None
+    examiner.require_sound(second, outcome)
+    wrong = next(comparison for comparison in found if comparison.worst > 1)
+    return Fault(
+        "refill", f"{wrong.name} is wrong once its inputs are given new values in place", wrong
+    )
+
+
+def is_batch_invariant(examiner: Examiner, trial: Trial, named: list[Axis]) -> bool | None:
+    """Whether rows keep their bits in smaller batches. None if there is no batch to tell by."""
+    whole = examiner.call(trial)
+    if isinstance(whole, Fault):
+        return None
+    for axis in _batch_axes(trial, named):
+        answers = []
+        for start, length in {(axis.length - 1, 1), (axis.length // 2, (axis.length + 1) // 2)}:
+            part = _part_of_batch(examiner, trial, axis, start, length)
+            outcome = part and examiner.call(part)
+            if part is None or not isinstance(outcome, Outcome) or outcome.overrun:
+                continue
+            rows = {name: whole.results[name][start:] for name in _by_row(trial, axis)}
+            answers.append(all(same_bits(t, outcome.results[name]) for name, t in rows.items()))
+        if answers:
+            return all(answers)
+    return None
+
+
+def _by_row(trial: Trial, axis: Axis) -> list[str]:
+    return [n for n in trial.plain.outputs if trial.plain.results[n].shape[:1] == (axis.length,)]
+
+
+def _batch_axes(trial: Trial, named: list[Axis]) -> list[Axis]:
+    """The first axis of the first input, with each set of inputs that may share it."""
+    tensors = trial.case.tensors
+    first = next((name for name, tensor in tensors.items() if tensor.dim()), None)
+    if first is None or (length := len(tensors[first])) < 2:
+        return []
+    alike = [name for name, tensor in tensors.items() if tensor.shape[:1] == (length,)]
+    same_shape = [name for name in alike if tensors[name].shape == tensors[first].shape]
+    groups = dict.fromkeys(tuple((name, 0) for name in g) for g in (alike, same_shape, [first]))
+    axes = [axis for axis in named if (first, 0) in axis.places]
+    axes += [Axis("", length, places) for places in groups]
+    return [axis for axis in axes if _by_row(trial, axis)]
+
+
+def _part_of_batch(
+    examiner: Examiner, trial: Trial, axis: Axis, start: int, length: int
+) -> Trial | None:
+    """Its last rows, if the reference gives them the same results there as in the whole."""
+    case = resized(trial.case, axis, length, start, keep_indices=True)
+    try:
+        part = examiner.trial(replace(case, name="batch"))
+        bounds = examiner.bounds(trial, examiner.allowance("eager"))
+    except (SetAside, NoBound):
+        return None
+    for name in _by_row(trial, axis):
+        whole, rows = trial.plain.results[name], part.plain.results[name]
+        if rows.shape != whole[start:].shape:
+            return None
+        ratios = compare(name, torch.cat([whole[:start], rows]), bounds).ratios[start:]
+        if (ratios > 1).double().mean() > 0.01:
+            return None
+    return part

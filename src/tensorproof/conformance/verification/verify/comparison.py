@@ -1,0 +1,70 @@
+"""A kernel's results beside their bounds."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tensorproof.conformance.verification.bounds.estimate import Bounds
+from tensorproof.conformance.verification.bounds.shadows import is_real_valued, wide_dtype
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Of one result. A ratio is an error over its bound, so one above 1 is wrong."""
+
+    name: str
+    got: Tensor
+    wanted: Tensor
+    bound: Tensor
+    ratios: Tensor
+    worst: float
+
+    @property
+    def wrong(self) -> Tensor:
+        return self.ratios > 1
+
+    @property
+    def worst_index(self) -> tuple[int, ...]:
+        position = torch.unravel_index(self.ratios.argmax(), self.ratios.shape)
+        return tuple(int(index) for index in position)
+
+    @property
+    def passes_zeros(self) -> bool:
+        """Whether a kernel that returned zeros would have passed too."""
+        wanted = self.wanted if is_real_valued(self.wanted) else self.wanted.double()
+        return bool(((wanted.abs() <= self.bound) | self.bound.isinf()).all())
+
+
+def compare(name: str, got: Tensor, bounds: Bounds) -> Comparison:
+    wanted, dtype = bounds.wanted[name], got.dtype
+    bound, got = bounds.of(name, dtype), got.to(wanted.device)
+    if is_real_valued(wanted):
+        got = got.to(wide_dtype(dtype))
+        ratios = (got - wanted).abs() / bound
+        if not ratios.sum().isfinite():
+            may_overflow = wanted.abs() + bound >= torch.finfo(dtype).max
+            is_right = (got == wanted) | (got.isnan() & wanted.isnan()) | bound.isinf()
+            is_right |= may_overflow & (got == wanted * math.inf)
+            ratios = ratios.nan_to_num_(math.inf, math.inf).masked_fill_(is_right, 0)
+    else:
+        ratios = torch.zeros_like(bound).masked_fill_((got != wanted) & (bound == 0), math.inf)
+    return Comparison(name, got, wanted, bound, ratios, float(ratios.max()) if got.numel() else 0)
+
+
+def settled(results: Mapping[str, Tensor], bounds: Bounds) -> list[Comparison]:
+    """Each result compared, with as many samples in the bounds as could change the verdict."""
+    while True:
+        found = [compare(name, got, bounds) for name, got in results.items()]
+        failed = [comparison for comparison in found if comparison.worst > 1]
+        if not failed:
+            return found
+        share = max(float(comparison.wrong.double().mean()) for comparison in failed)
+        if not bounds.refine(worst_ratio(failed), share):
+            return found
+
+
+def worst_ratio(comparisons: list[Comparison]) -> float:
+    return max((comparison.worst for comparison in comparisons), default=0)

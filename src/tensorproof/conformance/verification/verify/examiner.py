@@ -1,0 +1,186 @@
+"""Judging the kernel on one case."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tensorproof.conformance.verification.bounds.estimate import Bounds, Sampler
+from tensorproof.conformance.verification.bounds.noise import Allowance
+from tensorproof.conformance.verification.bounds.shadows import NoBound, is_real_valued
+from tensorproof.conformance.verification.precision import Precision
+from tensorproof.conformance.verification.verify.calls import (
+    Kernel,
+    KernelRaised,
+    Malformed,
+    Outcome,
+    Reference,
+    after_name,
+)
+from tensorproof.conformance.verification.verify.case import Case, dtype_name, generator, normal
+from tensorproof.conformance.verification.verify.comparison import Comparison, settled, worst_ratio
+from tensorproof.conformance.verification.verify.values import cancelling
+
+# Where the reference itself misses its bounds, a kernel is wrong if it misses by this much more.
+_WORSE_THAN_REFERENCE = 4
+
+
+class SetAside(Exception):
+    """The reference is not sound on this case, so it says nothing of the kernel."""
+
+
+class ReferenceInexact(SetAside):
+    """Run in its own dtypes, it misses the bounds as the kernel does."""
+
+
+@dataclass
+class Fault:
+    # One of "values", "exception", "form", "mutation", "overrun", "repeat" and "refill".
+    check: str
+    reason: str
+    comparison: Comparison | None = None
+    raised: BaseException | None = None
+
+
+@dataclass
+class Trial:
+    """A case that the reference has taken. Its bounds serve every layout of the same values."""
+
+    case: Case
+    plain: Outcome
+    bounds: dict[Allowance, Bounds] = field(default_factory=dict)
+
+
+@dataclass
+class Examiner:
+    reference: Reference
+    kernel: Kernel
+    sampler: Sampler
+    seed: int
+    narrow: torch.dtype | None
+    # The inputs that the kernel may leave with any values.
+    scratch: Collection[str]
+    # The outputs for which no gradient comes in.
+    undifferentiated: Collection[str] = ()
+    # Whether the reference's results on the example are all finite.
+    expects_finite: bool = False
+
+    def trial(self, case: Case) -> Trial:
+        try:
+            plain = self.reference.run_plainly(case, partial(self.cotangents, case))
+        except Exception as error:
+            raise SetAside(f"the reference raises {KernelRaised(error)}") from error
+        if self.expects_finite and not is_finite(plain):
+            raise SetAside("the reference's own results are not finite")
+        return Trial(replace(case, cotangents=plain.cotangents), plain)
+
+    def accepts(self, case: Case) -> bool:
+        try:
+            self.trial(case)
+        except SetAside:
+            return False
+        return True
+
+    def cotangents(self, case: Case, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        drawn = {}
+        for name, output in outputs.items():
+            if name not in self.undifferentiated:
+                z = normal(output.shape, generator(self.seed, case.name, name))
+                if case.is_kind("values/cancelling/grad_output"):
+                    z = cancelling(z, 1, axes=[0 if z.dim() < 2 or len(z) > 1 else -2])
+                elif not z.dim():  # Far from 1, so that a kernel which ignores it shows.
+                    z = -2 - z.abs()
+                # Exact in the kernel's dtype too, which may be narrower than the reference's.
+                drawn[name] = z.to(self.narrow or torch.float32).to(output.dtype)
+        return drawn
+
+    def allowance(self, level: Precision) -> Allowance:
+        return Allowance.of(level, self.narrow is not None)
+
+    def bounds(self, trial: Trial, allowance: Allowance) -> Bounds:
+        effective = self.sampler.effective
+        for known, bounds in trial.bounds.items():
+            if effective(known) == effective(allowance):
+                return bounds
+        program = partial(self.reference.run_within, trial.case, trial.plain)
+        try:
+            bounds = trial.bounds[allowance] = Bounds(program, allowance, self.sampler)
+        except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
+            raise NoBound(f"the reference cannot run in float64: {KernelRaised(error)}") from error
+        if any(bounds.wanted[name].shape != t.shape for name, t in trial.plain.results.items()):
+            raise NoBound("rounding decides the shape of the reference's results")
+        return bounds
+
+    def call(self, trial: Trial, case: Case | None = None) -> Outcome | Fault:
+        """The kernel's results, on the trial's case or on another layout of it."""
+        try:
+            outcome = self.kernel.run(case or trial.case, trial.plain)
+        except KernelRaised as error:
+            return Fault("exception", f"it raises {error}", raised=error.__cause__)
+        except Malformed as error:
+            return Fault("form", str(error))
+        for name, got in outcome.results.items():
+            if not self._may_be(got.dtype, wanted := trial.plain.results[name].dtype):
+                dtypes = f"{dtype_name(got.dtype)}, and the reference's {dtype_name(wanted)}"
+                return Fault("form", f"{name} is {dtypes}")
+        return outcome
+
+    def compared(self, trial: Trial, outcome: Outcome, allowance: Allowance) -> list[Comparison]:
+        ignored = {after_name(name) for name in self.scratch}
+        results = {name: got for name, got in outcome.results.items() if name not in ignored}
+        return settled(results, self.bounds(trial, allowance))
+
+    def stray_write(self, trial: Trial, outcome: Outcome) -> Fault | None:
+        if outcome.overrun is not None:
+            return Fault("overrun", f"it writes outside {outcome.overrun}")
+        for name in outcome.changed:
+            if name not in trial.plain.changed and name not in self.scratch:
+                reason = f"it changes `{name}`, and the reference does not"
+                return Fault("mutation", f"{reason}; if it may, name that in mutates")
+        return None
+
+    def require_sound(self, trial: Trial, outcome: Outcome) -> None:
+        """Set a case aside if the kernel fails only where and as the reference itself does."""
+        eager = self.allowance("eager")
+        own = {c.name: c.worst for c in self.compared(trial, trial.plain, eager)}
+        if max(own.values()) <= 1:
+            return
+        found = self.compared(trial, outcome, eager)
+        if all(c.worst <= 1 or 1 < own[c.name] >= c.worst / _WORSE_THAN_REFERENCE for c in found):
+            name = max(own, key=own.__getitem__)
+            raise ReferenceInexact(
+                f"in its own dtypes, the reference's {name} is {own[name]:.3g} times its bound off"
+            )
+
+    def fault(self, trial: Trial, level: Precision, case: Case | None = None) -> Fault | None:
+        outcome = self.call(trial, case)
+        if isinstance(outcome, Fault):
+            return outcome
+        if (fault := self.stray_write(trial, outcome)) is not None:
+            return fault
+        found = self.compared(trial, outcome, self.allowance(level))
+        if worst_ratio(found) <= 1:
+            return None
+        self.require_sound(trial, outcome)
+        return value_fault(found)
+
+    def _may_be(self, got: torch.dtype, wanted: torch.dtype) -> bool:
+        """A reference is often left in float32, or in float64, to be the more exact."""
+        if got == wanted or not (got.is_floating_point and wanted.is_floating_point):
+            return got == wanted
+        inputs = {example.dtype for example in self.reference.arguments.examples.values()}
+        return got in inputs and got.itemsize < wanted.itemsize
+
+
+def value_fault(found: list[Comparison]) -> Fault:
+    """Of the first wrong result, since a wrong output makes its gradients wrong too."""
+    first = next(comparison for comparison in found if comparison.worst > 1)
+    counts = f"{int(first.wrong.sum()):,} of {first.got.numel():,}"
+    return Fault("values", f"{first.name} is wrong in {counts} elements", first)
+
+
+def is_finite(outcome: Outcome) -> bool:
+    results = filter(is_real_valued, outcome.results.values())
+    return all((t.float() if t.element_size() == 1 else t).isfinite().all() for t in results)

@@ -1,0 +1,49 @@
+"""What a caller of `verify` may choose."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tensorproof.conformance.verification.precision import Precision
+
+if TYPE_CHECKING:
+    import torch
+
+Names = str | Iterable[str]
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: Precision = "eager"
+    # True for every float input and parameter, or their names.
+    gradients: bool | tuple[str, ...] = False
+    grad_outputs: "Sequence[torch.Tensor | None] | None" = None
+    axes: str | Mapping[str, str] | None = None
+    sizes: Mapping[str, Iterable[int]] | None = None
+    fixed: tuple[str, ...] = ()
+    mutates: tuple[str, ...] = ()
+    deterministic: bool = True
+    cases: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
+    device: str | None = None
+    seed: int = 0
+
+    def wants(self, case: str) -> bool:
+        is_chosen = not self.cases or any(is_under(case, name) for name in self.cases)
+        return is_chosen and not any(is_under(case, name) for name in self.skip)
+
+
+def is_under(case: str, name: str) -> bool:
+    """ "layout" means every layout, and "size/n" every size of `n`."""
+    return case == name or case.startswith((f"{name}/", f"{name}="))
+
+
+def as_names(option: str, names: Names | None) -> tuple[str, ...]:
+    if names is None:
+        return ()
+    listed = (
+        tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    )
+    if not all(isinstance(name, str) for name in listed):
+        raise TypeError(f"{option} takes a name or several names, not {names!r:.60}")
+    return listed

@@ -1,0 +1,139 @@
+"""The axes that a user names, and the inputs at other sizes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from tensorproof.conformance.verification.verify.arguments import Arguments
+from tensorproof.conformance.verification.verify.case import Case
+
+# Either side of the edges of the usual tiles, and sizes below any.
+_TILE_EDGES = (1, 3, 17, 33, 63, 65, 129, 257, 1025, 4097)
+# While one axis varies, the others are at most this long: cheap, and a multiple of most tiles.
+_AT_REST = 64
+LARGEST_SIZE = 1 << 24
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One size, and each axis of an input that has it."""
+
+    name: str
+    length: int
+    places: tuple[tuple[str, int], ...]
+    # The user's, where they gave some.
+    sizes: tuple[int, ...] | None = None
+
+    @property
+    def at_rest(self) -> int:
+        return self.length if self.sizes else min(self.length, _AT_REST)
+
+    def candidates(self) -> list[int]:
+        return sorted(set(self.sizes or {*_TILE_EDGES, self.length - 1, self.length + 1} - {0, -1}))
+
+
+def named_axes(
+    arguments: Arguments,
+    axes: str | Mapping[str, str] | None,
+    sizes: Mapping[str, Iterable[int]] | None,
+) -> list[Axis]:
+    places: dict[str, list[tuple[str, int]]] = {}
+    for tensor, pattern in _patterns(arguments, axes or {}).items():
+        for axis, word in _words(tensor, pattern, arguments.examples[tensor].shape):
+            places.setdefault(word, []).append((tensor, axis))
+    if unknown := set(sizes or ()) - set(places):
+        raise ValueError(f"sizes names `{min(unknown)}`, and axes does not")
+    found = []
+    for name, where in places.items():
+        lengths = {arguments.examples[tensor].shape[axis]: tensor for tensor, axis in where}
+        if len(lengths) > 1:
+            both = " and ".join(f"{length} in `{tensor}`" for length, tensor in lengths.items())
+            raise ValueError(f"the axis `{name}` is {both}")
+        given = _sizes(name, sizes[name]) if sizes and name in sizes else None
+        found.append(Axis(name, next(iter(lengths)), tuple(where), given))
+    return found
+
+
+def likely_axes(case: Case, named: Sequence[Axis]) -> list[Axis]:
+    """The named axes at their lengths in `case`, and the others grouped by length."""
+    taken = {place for axis in named for place in axis.places}
+    groups: dict[int, list[tuple[str, int]]] = {}
+    for name, tensor in case.tensors.items():
+        for axis, length in enumerate(tensor.shape):
+            if (name, axis) not in taken:
+                groups.setdefault(length, []).append((name, axis))
+    current = [replace(a, length=case.tensors[a.places[0][0]].shape[a.places[0][1]]) for a in named]
+    return current + [Axis("", length, tuple(places)) for length, places in groups.items()]
+
+
+def resized(
+    case: Case, axis: Axis, length: int, start: int = 0, keep_indices: bool = False
+) -> Case:
+    """Cut to `length` from `start`, or grown by repeating the last slice, so masks stay valid.
+
+    Integers that could index the axis are brought into its new range.
+    """
+    tensors = dict(case.tensors)
+    for name, position in axis.places:
+        last = tensors[name].shape[position] - 1
+        index = torch.arange(start, start + length, device="cpu").clamp_(max=last)
+        tensors[name] = tensors[name].index_select(position, index)
+    if 0 < length < axis.length and not keep_indices:
+        for name, tensor in tensors.items():
+            if _could_index(tensor, case.tensors[name], axis.length):
+                tensors[name] = torch.where(
+                    tensor >= length, (tensor.long() % length).to(tensor.dtype), tensor
+                )
+    return replace(case, tensors=tensors, cotangents=None)
+
+
+def _could_index(tensor: Tensor, whole: Tensor, length: int) -> bool:
+    is_index = tensor.dtype in (torch.int64, torch.int32)
+    return is_index and bool(tensor.numel()) and 1 < int(whole.max()) <= length
+
+
+def _patterns(arguments: Arguments, axes: str | Mapping[str, str]) -> Mapping[str, str]:
+    if isinstance(axes, str):
+        patterns, names = axes.split(","), list(arguments.examples)
+        if len(patterns) > len(names):
+            raise ValueError(
+                f"axes has {len(patterns)} patterns, and the tensors are {', '.join(names)}"
+            )
+        return {name: text for name, text in zip(names, patterns, strict=False) if text.strip()}
+    if not isinstance(axes, Mapping) or not all(isinstance(text, str) for text in axes.values()):
+        raise TypeError('axes is a string such as "m k, k n", or a dict such as {"x": "m k"}')
+    return {
+        tensor: text
+        for name, text in axes.items()
+        for tensor in sorted(arguments.named("axes", [name]))
+    }
+
+
+def _words(tensor: str, pattern: str, shape: torch.Size) -> list[tuple[int, str]]:
+    words = pattern.split()
+    if words.count("...") == 1:
+        at = words.index("...")
+        words[at : at + 1] = ["_"] * (len(shape) - len(words) + 1)
+    if len(words) != len(shape):
+        raise ValueError(
+            f"axes gives `{tensor}` {pattern.strip()!r}, and its shape is {tuple(shape)}"
+        )
+    for word, length in zip(words, shape, strict=True):
+        if not word.isidentifier() and word != str(length):
+            raise ValueError(
+                f"in axes, {word!r} of `{tensor}` is not a name, `_`, `...` or its length, {length}"
+            )
+        if word != "_" and not length:
+            raise ValueError(f"the axis `{word}` of `{tensor}` is empty")
+    return [(axis, word) for axis, word in enumerate(words) if word.isidentifier() and word != "_"]
+
+
+def _sizes(name: str, given: Iterable[int]) -> tuple[int, ...]:
+    sizes = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not sizes or not all(type(size) is int and 0 <= size <= LARGEST_SIZE for size in sizes):
+        raise ValueError(
+            f"the sizes of `{name}` are whole numbers up to {LARGEST_SIZE:,}, one at least"
+        )
+    return sizes
