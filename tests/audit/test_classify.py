@@ -11,8 +11,8 @@ def spelled(library, change):
     """The library, with `change` applied to each result."""
 
     class Changed(LibrarySubject):
-        def _spell(self, op, arguments):
-            call = super()._spell(op, arguments)
+        def _spell(self, op, arguments, varied=()):
+            call = super()._spell(op, arguments, varied)
             return call._replace(source=f"{call.source}\nresult = {change}")
 
     return Changed(library, "cpu")

@@ -20,18 +20,24 @@ KNOWN = {
         "index_select/float32/by-uint32/values": (
             "missing index_select takes 2 of 8 index dtypes: int32 and int64"
         ),
-        "cast/float64/to-float16/values": "wrong cast to float16 rounds twice",
-        "index_add/bfloat16/by-int64/values": "wrong index_add stalls in bfloat16",
-        "rms_norm/float32/overflow": "wrong rms_norm hides an overflow or underflow on the way",
+        "cast/float64/to-float16/values": "wrong cast to float16 rounds twice from float64",
+        "index_add/bfloat16/by-int64/values": "wrong index_add stalls in bfloat16 on a long axis",
+        "rms_norm/float32/overflow": (
+            "wrong rms_norm hides an overflow or underflow in float32 for large inputs"
+        ),
         "topk/int32/overflow": "differs topk breaks ties in any order",
         "attention/float32/values": "differs a causal mask starts at the top left",
         "sum/float32/special": "differs an empty list of axes reduces them all",
         "var/float32/special": "differs a variance with no degrees of freedom is undefined",
     },
     "mlx": {
-        "cumsum/float16/values": "wrong cumsum stalls in float16",
-        "rms_norm/float64/values": "wrong rms_norm computes float64 in float32",
-        "layer_norm/float64/values": "wrong layer_norm computes float64 in float32",
+        "cumsum/float16/values": "wrong cumsum stalls in float16 on a long axis",
+        "log2/float64/gradient": (
+            "wrong the gradient of log2 is only as accurate as float32 in float64"
+        ),
+        "std/float32/gradient": "differs the gradient of std is NaN where all values are equal",
+        "rms_norm/float64/values": "wrong rms_norm is only as accurate as float32 in float64",
+        "layer_norm/float64/values": "wrong layer_norm is only as accurate as float32 in float64",
         "index_select/float32/by-int32/errors": (
             "crash index_select ends the process on an index out of range"
         ),
@@ -40,9 +46,9 @@ KNOWN = {
         ),
     },
     "numpy": {
-        "sum/float16/values": "wrong sum stalls in float16",
-        "sum/bfloat16/values": "wrong sum stalls in bfloat16",
-        "mean/bfloat16/values": "wrong mean stalls in bfloat16",
+        "sum/float16/values": "wrong sum stalls in float16 on a long axis other than the last",
+        "sum/bfloat16/values": "wrong sum stalls in bfloat16 on a long axis",
+        "mean/bfloat16/values": "wrong mean stalls in bfloat16 on a long axis",
         "pow/float32/special": "differs -inf to a fractional power is NaN",
         "arange/float32/values": "differs a range of floats gathers rounding error",
     },
@@ -66,6 +72,7 @@ def confirm_each_script(report, folder):
         assert "tensorproof" not in finding["script"]
         if finding["status"] == "wrong":
             assert finished.stderr.endswith("AssertionError\n"), context
+            assert len(finding["script"]) < 4000, context
             if shown := re.match(r"got (\S+) wanted", finished.stdout):
                 got = float(finding["example"]["got"])
                 assert float(shown[1]) == pytest.approx(got, 1e-8, 0, nan_ok=True), context
@@ -122,9 +129,9 @@ def test_the_command_writes_a_script_for_each_finding_and_exits_with_1(tmp_path)
     )
 
     findings = json.loads((tmp_path / "report.json").read_text())["findings"]
-    script = (tmp_path / "new/numpy-wrong-cumsum-stalls-in-float16.py").read_text()
+    script = (tmp_path / "new/numpy-wrong-cumsum-stalls-in-float16-on-a-long-axis.py").read_text()
     assert finished.returncode == 1
-    assert "cumsum stalls in float16" in finished.stdout
+    assert "cumsum stalls in float16 on a long axis" in finished.stdout
     assert script in [finding["script"] for finding in findings]
     assert len(script.splitlines()) < 10
 
@@ -132,7 +139,7 @@ def test_the_command_writes_a_script_for_each_finding_and_exits_with_1(tmp_path)
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [
-        ("jax", 2, "choose from cupy, mlx, numpy, torch"),
+        ("abacus", 2, "choose from cupy, jax, mlx, numpy, torch, torch.compile"),
         ("numpy --op matmull", 2, "did you mean matmul"),
         ("numpy --check gradient", 2, "leaves out the gradient check"),
         ("numpy --device cuda", 2, "no device 'cuda'"),

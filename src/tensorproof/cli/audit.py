@@ -13,22 +13,35 @@ from tensorproof.cli.common import UsageError, err
 from tensorproof.cli.matrix import Matrix, matrix_command
 from tensorproof.kernels.errors import DeviceError
 
-_LONGEST_NAME = 80
+_LONGEST_NAME = 120
+# By their files, since to import them would slow the start of every command.
+_FOLDER = Path(__file__).parents[1] / "conformance/audit/libraries"
+_LIBRARIES = sorted(path.stem.replace("_", ".") for path in _FOLDER.glob("[!_]*.py"))
 
 
 @matrix_command
 def audit(
-    library: Annotated[str, typer.Argument(metavar="LIBRARY", help="torch, mlx, numpy or cupy.")],
+    library: Annotated[
+        str, typer.Argument(metavar="LIBRARY", help=f"One of {', '.join(_LIBRARIES)}.")
+    ],
     device: Annotated[
         str,
         typer.Option(
-            "--device", metavar="D", help="A device of the library's own: cpu, cuda, mps or metal."
+            "--device",
+            metavar="D",
+            help="A device of the library's own: cpu, cuda, mps, metal, tpu.",
         ),
     ] = "auto",
     scripts: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Write each finding's script into this folder."),
     ] = None,
+    everything: Annotated[
+        bool,
+        typer.Option(
+            "--all", help="Run every case, even in a library that compiles each. That takes hours."
+        ),
+    ] = False,
     *,
     matrix: Matrix,
 ) -> None:
@@ -36,12 +49,18 @@ def audit(
 
     The filters, the deeper runs and the reports are those of `conform`.
     """
-    from tensorproof.conformance.audit import run
-    from tensorproof.conformance.audit.libraries import arrays_of
+    from tensorproof.conformance.audit import run, sampling
+    from tensorproof.conformance.audit.libraries import adapter_of, ready_to_audit
 
+    sample = None
     try:
-        matrix.jobs[:] = run.auditable(matrix.jobs)
-        arrays = arrays_of(library, device)
+        adapter = adapter_of(library)
+        matrix.jobs[:] = chosen = run.auditable(library, matrix.jobs)
+        if adapter.sample and not everything:
+            filters = bool(matrix.dtype), bool(matrix.check)
+            matrix.jobs[:] = sampling.sampled(adapter, chosen, *filters)
+            sample = sampling.coverage(matrix.jobs, chosen)
+        arrays = ready_to_audit(library, device)
     except ValueError as error:
         raise UsageError(str(error)) from None
     except DeviceError as error:
@@ -55,8 +74,10 @@ def audit(
             raise UsageError(
                 f"--scripts: cannot make the folder {scripts}: {error.strerror}"
             ) from None
+    if sample:
+        err.print(f"{library} compiles each case, so this is a sample: {sample}. --all runs all.")
     with matrix.progress(arrays.title) as advance:
-        report = run.audit(arrays, matrix.jobs, matrix.depth, advance)
+        report = run.audit(arrays, matrix.jobs, matrix.depth, advance, sample)
     scripted = [finding for finding in report.to_json()["findings"] if finding["script"]]
     files = {} if scripts is None else _script_files(scripts, library, scripted)
     try:

@@ -6,7 +6,7 @@ The audit runs that text and a finding's script prints it, so the two cannot dri
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, count
-from math import isfinite
+from math import copysign, inf, isfinite
 from typing import Generic, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from tensorproof.conformance.audit.causes import Cause, Convention
@@ -38,7 +38,7 @@ class Name:
 
 class _NotFinite(float):
     def __repr__(self) -> str:
-        return f'float("{float(self)}")'
+        return f'float("{"-" * (copysign(1, self) < 0)}{abs(self)}")'
 
 
 def number(value: object) -> object:
@@ -72,6 +72,31 @@ OWN_GENERATOR = Cause(
 )
 
 
+NO_GRADIENTS = Cause("missing", "no gradients", "The library has no automatic differentiation.")
+
+SEVERAL_RESULTS = ("split", "unstack", "topk")
+"""The ops that give a tuple. Their gradient is that of its first tensor."""
+
+
+class Sample(NamedTuple):
+    """What an audit runs by default, where each new shape costs a compilation."""
+
+    dtypes: Mapping[str, Sequence[str]]
+    """By check. A check that is not here is left out."""
+    cases: Mapping[str, int]
+    """The most in a cell, by check. For any other check, one."""
+
+
+class Compiler(NamedTuple):
+    """Makes an adapter the compiled form of another, beside which each failure is judged."""
+
+    eager: "Adapter"
+    statements: str
+    """They replace the function `f` by its compiled form, which must never fall back to eager."""
+    probe: Callable[[Arrays], None]
+    """Compiles something once before the run, and raises DeviceError if that cannot be done."""
+
+
 class Call(NamedTuple, Generic[_T]):
     """Statements that leave the op's answer in `result`, and the tensors that they name."""
 
@@ -82,6 +107,8 @@ class Call(NamedTuple, Generic[_T]):
 @dataclass(frozen=True)
 class Adapter:
     arrays: type[Arrays]
+    title: str
+    """The library's name in prose."""
     imports: Mapping[str, str]
     """The statement that brings in each name that the spellings use."""
     preload: tuple[str, ...]
@@ -98,6 +125,18 @@ class Adapter:
     unchecked_writes: tuple[str, ...] = ()
     """Ops that write wherever a bad index points. The process is replaced after each such call."""
     conventions: Sequence[Convention] = ()
+    gradient: Callable[[str], str] | None = None
+    """From the list of `f`'s operands, statements that leave in `result` its value and then its
+    gradients, with `cotangent` for weights."""
+    gradient_conventions: Sequence[Convention] = ()
+    single_results: Collection[str] = ()
+    """Those of `SEVERAL_RESULTS` for which the library gives only the first."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """Variables that an audit sets before it imports the library, unless the user has."""
+    sample: Sample | None = None
+    compiler: Compiler | None = None
+    calls_per_process: float = inf
+    """For a library that keeps all it has compiled, until the process can map no more."""
 
     def spell(
         self,
@@ -105,8 +144,12 @@ class Adapter:
         arguments: Arguments,
         kind: type[_T],
         describe: Callable[[_T], tuple[str, Shape]],
+        varied: Sequence[int] = (),
     ) -> Call[_T]:
-        """`kind` is the type of the tensors in `arguments`; `describe` gives dtype and shape."""
+        """`kind` is the type of the tensors in `arguments`; `describe` gives dtype and shape.
+
+        With `varied`, the call also takes the gradients for the tensors at those places.
+        """
         if op in self.lacks:
             unspelled(NO_CALL)
         if op not in self.calls:
@@ -123,10 +166,22 @@ class Adapter:
 
         code = spelling.__code__
         names = chain(code.co_varnames[: code.co_argcount], (f"x{n}" for n in count()))
-        args = map(named, names, arguments.args)
+        args = [*map(named, names, arguments.args)]
         kwargs = {name: named(name, value) for name, value in arguments.kwargs.items()}
         *statements, result = spelling(*args, **kwargs).split("\n")
-        return Call("\n".join((*statements, f"result = {result}")), tensors)
+        if not (varied or self.compiler):
+            return Call("\n".join((*statements, f"result = {result}")), tensors)
+        operands = ", ".join(name for n, name in enumerate(tensors) if n in varied or not varied)
+        if varied and op in SEVERAL_RESULTS and op not in self.single_results:
+            result = f"{result}[0]"
+        lines = [f"def f({operands}):", *(f"    {s}" for s in (*statements, f"return {result}"))]
+        if self.compiler:
+            lines.append(self.compiler.statements)
+        if not varied:
+            lines.append(f"result = f({operands})")
+        else:
+            lines.append(self.gradient(operands) if self.gradient else unspelled(NO_GRADIENTS))
+        return Call("\n".join(lines), tensors)
 
 
 def keywords(**options: object) -> str:

@@ -1,6 +1,7 @@
 """From the contract's verdict on a case to a fair account of it."""
 
 import re
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +9,16 @@ import numpy as np
 from tensorproof.conformance.audit.adapter import Adapter, UnspelledError
 from tensorproof.conformance.audit.causes import Cause
 from tensorproof.conformance.audit.evidence import Evidence
-from tensorproof.conformance.audit.symptoms import symptoms
+from tensorproof.conformance.audit.symptoms import LAST_BITS, SIXTEEN_BIT_STEPS, symptoms
 from tensorproof.conformance.contracts.common.bounds import Measure
 from tensorproof.conformance.contracts.common.dtypes import FLOATS, Mask, name_of
-from tensorproof.conformance.matrix.judge import GRAVEST_FIRST, UNREPEATABLE, Trial, Verdict
+from tensorproof.conformance.matrix.judge import (
+    GRAVEST_FIRST,
+    UNREPEATABLE,
+    Trial,
+    Verdict,
+    worst_position,
+)
 
 _LONGEST_MESSAGE = 160
 
@@ -61,6 +68,18 @@ class Diagnosis(NamedTuple):
     evidence: Evidence | None = None
     measure: Measure | None = None
 
+    @property
+    def miss(self) -> float:
+        """The worst error over its bound."""
+        return inf if self.measure is None else float(self.measure.ratio.max())
+
+    @property
+    def worst(self) -> dict[int, int]:
+        """The worst element's place along each axis, by the axis's length."""
+        if self.measure is None:
+            return {}
+        return dict(zip(self.measure.ratio.shape, worst_position(self.measure.ratio), strict=True))
+
 
 def diagnose(adapter: Adapter, trial: Trial, verdict: Verdict) -> Diagnosis | None:
     """None if the library did all that can be asked of it."""
@@ -69,7 +88,7 @@ def diagnose(adapter: Adapter, trial: Trial, verdict: Verdict) -> Diagnosis | No
         return None
     if verdict.error is not None:
         # Any error will do for bad input: its type and its wording are the library's affair.
-        return None if refusal else Diagnosis(refused(adapter, trial.cell.op, verdict.error))
+        return None if refusal else Diagnosis(refused(adapter, trial, verdict.error))
     if refusal:
         return Diagnosis(_ACCEPTED[refusal.error])
     if verdict.failure.reason == UNREPEATABLE:
@@ -77,6 +96,9 @@ def diagnose(adapter: Adapter, trial: Trial, verdict: Verdict) -> Diagnosis | No
     with np.errstate(all="ignore"):
         outputs = verdict.outputs
         found = [_examine(adapter, Evidence(trial, outputs, n)) for n in range(len(outputs))]
+    if trial.varied and (forward := found[0]) and _is_far_off(forward):
+        # The library computes another function, so its gradients are not those of the contract's.
+        return forward
     if diagnoses := [diagnosis for diagnosis in found if diagnosis]:
         return min(diagnoses, key=lambda diagnosis: GRAVEST_FIRST.index(diagnosis.cause.status))
     if len(verdict.outputs) < len(trial.expected):
@@ -85,7 +107,16 @@ def diagnose(adapter: Adapter, trial: Trial, verdict: Verdict) -> Diagnosis | No
     return Diagnosis(Cause("wrong", f"{trial.cell.op}: {reason}", "The values are right."))
 
 
-def refused(adapter: Adapter, op: str, error: Exception) -> Cause:
+def _is_far_off(diagnosis: Diagnosis) -> bool:
+    """By more than any rounding, flushing or sign of a zero accounts for."""
+    cause, e, _ = diagnosis
+    if e is None or cause in (LAST_BITS, SIXTEEN_BIT_STEPS):
+        return False
+    return not (e.has_shape and np.allclose(e.got, e.wanted, 0.05, 0.01, equal_nan=True))
+
+
+def refused(adapter: Adapter, trial: Trial, error: Exception) -> Cause:
+    op = trial.cell.op
     if isinstance(error, UnspelledError):
         return error.cause
     for pattern, cause in adapter.refusals.items():
@@ -94,7 +125,8 @@ def refused(adapter: Adapter, op: str, error: Exception) -> Cause:
     line = str(error).strip().partition("\n")[0][:_LONGEST_MESSAGE]
     # Sizes and dtypes vary from case to case while the cause stays the same.
     gist = re.sub(r"\w*\d+", "_", line)
-    return Cause("missing", f"{op} is refused: {gist}", f"It raises {type(error).__name__}: {line}")
+    title = f"{'the gradient of ' * bool(trial.varied)}{op} is refused: {gist}"
+    return Cause("missing", title, f"It raises {type(error).__name__}: {line}")
 
 
 def _examine(adapter: Adapter, e: Evidence) -> Diagnosis | None:
@@ -109,7 +141,7 @@ def _examine(adapter: Adapter, e: Evidence) -> Diagnosis | None:
             return None
         return Diagnosis(_OTHER_FLOAT if dtype in FLOATS else _OTHER_INTEGER)
     excused = None
-    for convention in adapter.conventions:
+    for convention in adapter.gradient_conventions if e.is_gradient else adapter.conventions:
         if e.op in convention.ops and (e.has_shape or convention.any_shape):
             if (covered := off & convention.covers(e)).any():
                 excused, off = excused or showing(convention.cause, covered), off & ~covered

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensorproof.conformance.audit.causes import Convention
+from tensorproof.conformance.audit.edits import dense
 from tensorproof.conformance.audit.evidence import Evidence
 from tensorproof.conformance.audit.symptoms import has_stalled
 from tensorproof.conformance.contracts import CONTRACTS
@@ -17,11 +18,13 @@ from tensorproof.conformance.contracts.common.dtypes import (
     bit_width,
     bits_of,
     flush_subnormals,
+    has_subnormals,
     is_float,
     limits,
     name_of,
     wide,
 )
+from tensorproof.conformance.matrix.judge import Trial
 
 EVERY_OP = CONTRACTS.keys()
 POINTWISE = tuple(op for op, contract in CONTRACTS.items() if contract.pointwise)
@@ -116,7 +119,43 @@ def _flushed(e: Evidence) -> Mask:
         if (np.abs(e.got - e.wanted) <= lost).all():
             return True
     as_they_are, flushed = e.expected, e.if_inputs(flush_subnormals)
-    return np.minimum(*(e.against(x, flushes=True).ratio for x in (as_they_are, flushed))) <= 1
+    fits = np.minimum(*(e.against(x, flushes=True).ratio for x in (as_they_are, flushed))) <= 1
+    if e.dtype == "float16" and not any(map(has_subnormals, e.arguments.find(np.ndarray))):
+        # Its smallest normal is so large that any rounding error near 0.1 would pass for a flush.
+        return np.asarray(fits & (e.got == 0))
+    return np.asarray(fits)
+
+
+def _no_spread(e: Evidence) -> Mask:
+    return np.asarray(np.isnan(e.got) & (np.ptp(e.x, e.option("axis"), keepdims=True) == 0))
+
+
+def _causal_from_the_top_left(e: Evidence) -> Mask:
+    if not e.option("causal"):
+        return False
+    q, k, _ = e.arguments.args
+    seen, mask = np.tri(q.shape[2], k.shape[2]) > 0, e.option("mask")
+    if q.shape[2] == k.shape[2] and e.option("key_length") is None:
+        return False
+    if mask is not None:
+        hidden = np.full((), -np.inf if is_float(mask) else False, mask.dtype)
+        seen = np.where(seen, mask, hidden)
+    options = {**e.trial.arguments.kwargs, "causal": False, "mask": dense(seen)}
+    case = e.trial.case
+    # As a forward case, so that no gradient is worked out for it.
+    cell = e.trial.cell._replace(check="values") if e.trial.varied else e.trial.cell
+    other = Evidence(Trial(cell, case, replace(e.trial.arguments, kwargs=options)), e.outputs, 0)
+    unseeing = np.isnan(other.got) & _unseeing_rows(other)
+    return other.meets(other.expected) | other.within_16_bit_steps() | unseeing
+
+
+CAUSAL_FROM_THE_TOP_LEFT = Convention(
+    "a causal mask starts at the top left",
+    "The first query sees the first key. In the contract the last query sees "
+    "the last key, which is what decoding over a cache needs.",
+    ("attention",),
+    _causal_from_the_top_left,
+)
 
 
 COMMON = (
@@ -219,5 +258,14 @@ COMMON = (
         "library does not promise to keep them.",
         EVERY_OP,
         _flushed,
+    ),
+)
+
+OF_GRADIENTS = (
+    Convention(
+        "the gradient of std is NaN where all values are equal",
+        "It has no derivative there, as `abs` has none at 0. The contract gives 0.",
+        ("std",),
+        _no_spread,
     ),
 )

@@ -5,23 +5,29 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from tensorproof.conformance.audit.adapter import Adapter
-from tensorproof.conformance.audit.script import script
-from tensorproof.conformance.audit.shrink import is_valid, shrink
+from tensorproof.conformance.audit.edits import is_valid
+from tensorproof.conformance.audit.script import script, spelled
+from tensorproof.conformance.audit.shrink import Budget, shrink
+from tensorproof.conformance.audit.titles import ONLY_COMPILED, title
+from tensorproof.conformance.audit.triggers import trigger_of
 from tensorproof.conformance.contracts.common.cases import Arguments, Case, Cell
 from tensorproof.conformance.matrix import describe
 from tensorproof.conformance.matrix.judge import Trial
 from tensorproof.conformance.matrix.results import Failure, Finding
 
 _SIGNAL = re.compile(r"died of signal (\d+)")
-_SCRIPT_SECONDS = 20.0
+_SCRIPT_SECONDS = 60.0
+_SECONDS_TO_SHRINK = 3.0
 # A crash is the point here, and a core file for each attempt would fill the disk.
 _RUN_STDIN = """
 import resource, sys
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-exec(sys.stdin.read())
+exec(sys.stdin.read(), {"__name__": "__main__"})
 """
 
 
@@ -54,35 +60,51 @@ _OCCASIONS: dict[type[Exception], str] = {
 
 
 def with_script(
-    finding: Finding, trial: Trial, adapter: Adapter, device: str, heading: str, deadline: float
+    finding: Finding, cells: Sequence[Cell], trial: Trial, adapter: Adapter, device: str
 ) -> Finding:
-    """Until `deadline`, smaller scripts are run to see whether they die of the same signal."""
-    op, number = trial.cell.op, _signal_in(finding.example)
+    """Other scripts are run for a while, to find what the crash needs and a smaller one."""
+    number, deadline = _signal_in(finding.example), time.monotonic() + _SECONDS_TO_SHRINK
 
-    def source(arguments: Arguments) -> str | None:
-        return script(adapter, device, op, arguments, heading, "print(repr(result))")
+    def source(arguments: Arguments, spelling: Adapter = adapter) -> str | None:
+        other = Trial(trial.cell, trial.case, arguments)
+        return script(spelling, device, other, "print(repr(result))")
 
-    def still_dies(arguments: Arguments) -> bool:
-        if time.monotonic() > deadline or not is_valid(op, arguments):
-            return False
-        command = [sys.executable, "-P", "-c", _RUN_STDIN]
-        try:
-            finished = subprocess.run(
-                command,
-                input=source(arguments) or "",
-                text=True,
-                capture_output=True,
-                timeout=_SCRIPT_SECONDS,
-            )
-        except subprocess.TimeoutExpired:
-            return False
-        return -finished.returncode == number
+    def ends_with(status: int, arguments: Arguments) -> bool:
+        return is_valid(trial.cell.op, arguments) and _exit_status(source(arguments)) == status
 
+    arguments, cause = trial.arguments, finding.cause
     # A bad index must stay as far from the array as it is, and such cases are small already.
-    shrinks = number and not trial.case.refusal
-    arguments = shrink(trial.arguments, still_dies) if shrinks else trial.arguments
-    example = replace(finding.example, inputs=describe.inputs(arguments))
-    return replace(finding, example=example, script=source(arguments))
+    if number and not trial.case.refusal:
+        arguments = shrink(
+            arguments,
+            lambda smaller, _: time.monotonic() < deadline and ends_with(-number, smaller),
+            Budget(),
+            drops=not trial.case.held,
+        )
+        # Only a script that dies on its own can show what cures it.
+        if arguments is not trial.arguments or ends_with(-number, arguments):
+            names = [*spelled(adapter, trial).tensors]
+            trigger = trigger_of(trial.cell, trial.arguments, names, {}, partial(ends_with, 0))
+            cause = title(cause, cells, [trigger])
+    if adapter.compiler and _exit_status(source(arguments, adapter.compiler.eager)) in (0, 1):
+        cause += ONLY_COMPILED
+    example = replace(finding.example, inputs=describe.inputs(arguments), cause=cause)
+    return replace(finding, cause=cause, example=example, script=source(arguments))
+
+
+def _exit_status(source: str | None) -> int | None:
+    if source is None:
+        return None
+    try:
+        return subprocess.run(
+            [sys.executable, "-P", "-c", _RUN_STDIN],
+            input=source,
+            text=True,
+            capture_output=True,
+            timeout=_SCRIPT_SECONDS,
+        ).returncode
+    except subprocess.TimeoutExpired:
+        return None
 
 
 def _signal_in(failure: Failure) -> int | None:

@@ -41,6 +41,7 @@ class Evidence:
         self.arguments = trial.arguments.map(Operand, lambda operand: operand.values)
         self.expected = trial.expected[number]
         self.has_shape = output.shape == self.expected.value.shape
+        self.is_gradient = bool(trial.varied) and number > 0
         self.growth = trial.case.growth(trial.cell)
 
     @cached_property
@@ -107,7 +108,9 @@ class Evidence:
         """
         if self.dtype not in ("float16", "bfloat16"):
             return False
-        return self.within(FORMATS[self.dtype].unit / 2**-24 / 2, growth=Growth(lambda n: 1))
+        # A backward pass rounds what the forward pass saved, and then its own steps and sums.
+        steps = 2 if self.is_gradient else 1 / 2
+        return self.within(steps * FORMATS[self.dtype].unit / 2**-24, growth=Growth(lambda n: 1))
 
 
 def _in_common(output: Array, expected: Expected) -> tuple[Array, Expected]:

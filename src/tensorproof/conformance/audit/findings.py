@@ -1,11 +1,14 @@
 """Group the failed cells of an audit by cause."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from tensorproof.conformance.audit.crashes import crash_finding
 from tensorproof.conformance.audit.symptoms import coarse_total, stall
+from tensorproof.conformance.audit.titles import ONLY_COMPILED, title
+from tensorproof.conformance.audit.triggers import Trigger
 from tensorproof.conformance.contracts.common.cases import Cell
 from tensorproof.conformance.matrix.results import CellResult, Finding
 from tensorproof.conformance.matrix.selection import find_case
@@ -14,26 +17,85 @@ from tensorproof.conformance.matrix.selection import find_case
 _EVERYDAY = (None, "float32", "int32", "int64")
 
 
-def group(results: Sequence[CellResult]) -> list[Finding]:
-    """One finding for each cause. The results' failures are made to name theirs."""
+@dataclass(frozen=True)
+class Sighting(Finding):
+    """What a worker saw in one cell. Its `cause` is the bare symptom."""
+
+    trigger: Trigger = field(default_factory=Trigger)
+
+
+class Group(NamedTuple):
+    finding: Finding
+    symptom: str
+    """The cause that a worker gives for the finding's example."""
+    members: Sequence[tuple[Cell, str]]
+    """Each cell, with its symptom."""
+
+
+class _Key(NamedTuple):
+    """What the sightings of one finding share."""
+
+    symptom: str
+    mix: str | None = None
+    is_strided: bool = False
+
+
+def group(results: Sequence[CellResult]) -> list[Group]:
+    """One finding for each cause."""
     for result in results:
         if result.status == "crash":
             _name_crash(result)
-    titles = {finding.cause for result in results for finding in result.findings}
-    cells: dict[str, dict[str, None]] = defaultdict(dict)
-    examples: dict[str, list[tuple[Cell, Finding]]] = defaultdict(list)
+    symptoms = {finding.cause for result in results for finding in result.findings}
+    members: dict[_Key, list[tuple[Cell, Finding]]] = defaultdict(list)
     for result in results:
-        roots = _roots(result.cell, titles)
-        result.failures = [replace(f, cause=roots.get(f.cause, f.cause)) for f in result.failures]
         for finding in result.findings:
-            title = roots.get(finding.cause, finding.cause)
-            cells[title][result.cell.id] = None
-            if title == finding.cause:
-                examples[title].append((result.cell, finding))
-    return [
-        replace(min(found, key=lambda pair: _oddness(pair[0]))[1], cells=tuple(cells[title]))
-        for title, found in examples.items()
-    ]
+            members[_key(result.cell, finding, symptoms)].append((result.cell, finding))
+    return [_group(key, found) for key, found in members.items()]
+
+
+def name_causes(results: Sequence[CellResult], groups: Sequence[Group]) -> None:
+    """Make each failure name its finding, in place of its symptom."""
+    titles: dict[tuple[Cell, str | None], str] = {
+        member: group.finding.cause for group in groups for member in group.members
+    }
+    for result in results:
+        result.failures = [
+            replace(failure, cause=titles.get((result.cell, failure.cause), failure.cause))
+            for failure in result.failures
+        ]
+
+
+def retitled(finding: Finding, cause: str, cells: Sequence[str]) -> Finding:
+    example = replace(finding.example, cause=cause)
+    return Finding(finding.status, cause, finding.reason, example, finding.script, tuple(cells))
+
+
+def _key(cell: Cell, finding: Finding, symptoms: Collection[str]) -> _Key:
+    # Where a total stalls, that is also why it is inaccurate on other inputs.
+    root = stall(cell.op, cell.dtype).title
+    if root in symptoms and finding.cause in (root, coarse_total(cell.op, cell.dtype).title):
+        return _Key(root)
+    trigger = _trigger(finding)
+    if trigger.mix:
+        # Whatever goes wrong only with that operand is one fault, however it shows.
+        return _Key(cell.op + ONLY_COMPILED * finding.cause.endswith(ONLY_COMPILED), trigger.mix)
+    return _Key(finding.cause, is_strided=trigger.is_strided)
+
+
+def _group(key: _Key, found: Sequence[tuple[Cell, Finding]]) -> Group:
+    telling = [pair for pair in found if key.mix or pair[1].cause == key.symptom]
+    example = min(telling, key=lambda pair: _oddness(pair[0]))[1]
+    cause, cells = example.cause, [*dict.fromkeys(cell for cell, _ in found)]
+    if example.status == "wrong":
+        symptom = cause.removesuffix(ONLY_COMPILED)
+        triggers = [_trigger(finding) for _, finding in telling]
+        cause = title(symptom, cells, triggers) + cause.removeprefix(symptom)
+    members = [(cell, finding.cause) for cell, finding in found]
+    return Group(retitled(example, cause, [cell.id for cell in cells]), example.cause, members)
+
+
+def _trigger(finding: Finding) -> Trigger:
+    return finding.trigger if isinstance(finding, Sighting) else Trigger()
 
 
 def _name_crash(result: CellResult) -> None:
@@ -42,12 +104,6 @@ def _name_crash(result: CellResult) -> None:
     finding = crash_finding(result.cell, case, failure)
     result.failures[0] = finding.example
     result.findings.insert(0, finding)
-
-
-def _roots(cell: Cell, titles: set[str]) -> dict[str | None, str]:
-    """Where a total stalls, that is also why it is inaccurate on other inputs."""
-    root = stall(cell.op, cell.dtype).title
-    return {coarse_total(cell.op, cell.dtype).title: root} if root in titles else {}
 
 
 def _oddness(cell: Cell) -> tuple[bool, int]:

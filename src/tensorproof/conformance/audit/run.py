@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import partial
 
 from tensorproof.conformance.audit.crashes import with_script
-from tensorproof.conformance.audit.findings import group
-from tensorproof.conformance.audit.libraries import ADAPTERS
+from tensorproof.conformance.audit.findings import Group, group, name_causes, retitled
+from tensorproof.conformance.audit.libraries import ADAPTERS, adapter_of
+from tensorproof.conformance.audit.script import with_heading
 from tensorproof.conformance.audit.subject import ExplainingSubject, LibrarySubject, in_a_worker
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.common.cases import GRADIENT
@@ -21,31 +22,45 @@ from tensorproof.conformance.workers.pool import CASE_SECONDS, OnResult, Pool
 from tensorproof.conformance.workers.runner import Depth, Target, host_environment, judge_target
 from tensorproof.conformance.workers.worker import Setup
 
-_SECONDS_TO_SHRINK_CRASHES = 10.0
+# An example is run hundreds of times while it shrinks, all within its one case's limit.
+_EXPLAINING_SECONDS = 5 * CASE_SECONDS
+_EXPLAINERS = 2
 
 
-def auditable(jobs: Sequence[Job]) -> list[Job]:
-    """The jobs that another library can be held to. If there is none, that is a ValueError."""
-    kept = [job for job in jobs if CONTRACTS[job.cell.op].audited and job.cell.check != GRADIENT]
+def auditable(library: str, jobs: Sequence[Job]) -> list[Job]:
+    """The jobs that the library can be held to. If there is none, that is a ValueError."""
+    kept = [job for job in jobs if CONTRACTS[job.cell.op].audited]
     if not kept:
         ours = (op for op, c in CONTRACTS.items() if not (c.audited or op.endswith("_backward")))
-        raise ValueError(
-            f"an audit leaves out the gradient check, the backward ops, {', '.join(ours)}"
-        )
+        raise ValueError(f"an audit leaves out the backward ops, {', '.join(ours)}")
+    if adapter_of(library).gradient is None:
+        kept = [job for job in kept if job.cell.check != GRADIENT]
+    if not kept:
+        raise ValueError(f"{library} has no gradients, so its audit leaves out the gradient check")
     return kept
 
 
-def audit(arrays: Arrays, jobs: Sequence[Job], depth: Depth, on_result: OnResult = None) -> Report:
+def audit(
+    arrays: Arrays,
+    jobs: Sequence[Job],
+    depth: Depth,
+    on_result: OnResult = None,
+    sample: str | None = None,
+) -> Report:
+    """`sample` says how many of the chosen cases the jobs hold, if not all."""
     started, library, device = time.perf_counter(), arrays.name, arrays.device
+    facts = host_environment() | arrays.describe() | depth.facts()
     target = Target(
         f"{library} on {device}",
-        host_environment() | arrays.describe() | depth.facts(),
+        facts | ({"sample": sample} if sample else {}),
         partial(in_a_worker, LibrarySubject, library, device),
         ADAPTERS[library].preload,
         on_gpu=device != "cpu",
     )
-    results = judge_target(target, auditable(jobs), depth, on_result)
-    findings = _with_scripts(group(results), arrays)
+    results = judge_target(target, auditable(library, jobs), depth, on_result)
+    groups = _with_scripts(group(results), arrays, min(depth.workers or _EXPLAINERS, _EXPLAINERS))
+    name_causes(results, groups)
+    findings = [_with_heading(group.finding, arrays) for group in groups]
     seconds = time.perf_counter() - started
     return Report(device, target.environment, results, seconds, library=library, findings=findings)
 
@@ -56,12 +71,11 @@ def not_run(library: str, device: str, jobs: Sequence[Job], why: Exception) -> R
     return Report(device, environment, absent, 0.0, library=library)
 
 
-def _with_scripts(findings: Sequence[Finding], arrays: Arrays) -> list[Finding]:
+def _with_scripts(groups: Sequence[Group], arrays: Arrays, workers: int) -> list[Group]:
     """Each example is run again in a new process, where a crash while shrinking costs nothing."""
-    adapter, done = ADAPTERS[arrays.name], {finding.cause: finding for finding in findings}
-    deadline = time.monotonic() + _SECONDS_TO_SHRINK_CRASHES
-    jobs: dict[str, Job] = {}
-    for finding in findings:
+    adapter, done = ADAPTERS[arrays.name], [*groups]
+    jobs: dict[int, Job] = {}
+    for n, (finding, _, members) in enumerate(groups):
         # A worker that died between two cases names only its cell.
         if finding.example.case in finding.cells:
             continue
@@ -69,16 +83,23 @@ def _with_scripts(findings: Sequence[Finding], arrays: Arrays) -> list[Finding]:
         if cell.check in huge.CHECKS or cell.op not in adapter.calls:
             continue
         if finding.status == "crash":
-            heading, trial = f"{arrays.title}: {finding.cause}", Trial(cell, case)
-            done[finding.cause] = with_script(
-                finding, trial, adapter, arrays.device, heading, deadline
-            )
+            cells = [member for member, _ in members]
+            crash = with_script(finding, cells, Trial(cell, case), adapter, arrays.device)
+            done[n] = done[n]._replace(finding=crash)
         else:
-            jobs[finding.cause] = Job(cell, (case.name,))
-    setup = Setup(partial(in_a_worker, ExplainingSubject, arrays.name, arrays.device), CASE_SECONDS)
-    with Pool(setup, 1, adapter.preload) as pool:
-        for cause, result in zip(jobs, pool.judge([*jobs.values()]), strict=True):
+            jobs[n] = Job(cell, (case.name,))
+    make_subject = partial(in_a_worker, ExplainingSubject, arrays.name, arrays.device)
+    with Pool(Setup(make_subject, _EXPLAINING_SECONDS), workers, adapter.preload) as pool:
+        for n, result in zip(jobs, pool.judge([*jobs.values()]), strict=True):
+            finding, symptom, _ = groups[n]
             for again in result.findings:
-                if again.cause == cause:
-                    done[cause] = replace(again, cells=done[cause].cells)
-    return [*done.values()]
+                if again.cause == symptom:
+                    done[n] = done[n]._replace(
+                        finding=retitled(again, finding.cause, finding.cells)
+                    )
+    return done
+
+
+def _with_heading(finding: Finding, arrays: Arrays) -> Finding:
+    heading = f"{arrays.title}: {finding.cause}"
+    return replace(finding, script=finding.script and with_heading(finding.script, heading))

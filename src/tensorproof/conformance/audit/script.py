@@ -5,13 +5,21 @@ import re
 import textwrap
 import zlib
 from collections.abc import Iterator
+from math import isfinite
 
 import numpy as np
 
-from tensorproof.conformance.audit.adapter import Adapter, Name, along, number, span
+from tensorproof.conformance.audit.adapter import Adapter, Call, Name, along, number, span
 from tensorproof.conformance.audit.classify import Diagnosis
-from tensorproof.conformance.contracts.common.cases import Arguments
-from tensorproof.conformance.contracts.common.dtypes import Array, comparable, is_float, name_of
+from tensorproof.conformance.audit.edits import dense
+from tensorproof.conformance.contracts.common.data import stored
+from tensorproof.conformance.contracts.common.dtypes import (
+    FORMATS,
+    Array,
+    comparable,
+    is_float,
+    name_of,
+)
 from tensorproof.conformance.contracts.common.layouts import (
     Broadcast,
     Operand,
@@ -20,29 +28,43 @@ from tensorproof.conformance.contracts.common.layouts import (
     Squeeze,
     ViewStep,
 )
-from tensorproof.conformance.matrix.judge import worst_position
+from tensorproof.conformance.matrix.judge import Trial, worst_position
 
 _WIDTH = 96
 _MOST_LISTED = 512
+_MOST_RUNS = 64
+_SHORTEST_RUN = 3
 _MOST_PACKED_BYTES = 2**20
 _PACKING = {"base64": "import base64", "zlib": "import zlib", "np": "import numpy as np"}
 
 
-def script(
-    adapter: Adapter, device: str, op: str, arguments: Arguments, heading: str, ending: str
-) -> str | None:
+def spelled(adapter: Adapter, trial: Trial) -> Call[Operand]:
+    return adapter.spell(
+        trial.cell.op,
+        trial.arguments,
+        Operand,
+        lambda x: (name_of(x.values), x.values.shape),
+        trial.varied,
+    )
+
+
+def script(adapter: Adapter, device: str, trial: Trial, ending: str) -> str | None:
     """`ending` looks at `result`. None if the inputs are too large to write down."""
-    call = adapter.spell(op, arguments, Operand, lambda x: (name_of(x.values), x.values.shape))
-    if sum(x.base.nbytes for x in call.tensors.values() if not _is_constant(x.base)) > (
-        _MOST_PACKED_BYTES
-    ):
+    source, tensors = spelled(adapter, trial)
+    if trial.varied:
+        tensors["cotangent"] = dense(trial.cotangent)
+    if sum(x.base.nbytes for x in tensors.values() if not _runs(x.base)) > _MOST_PACKED_BYTES:
         return None
-    lines = [line for name, x in call.tensors.items() for line in _operand(adapter, name, x)]
-    body = "\n".join((adapter.choose_device(device), *lines, call.source, ending)).strip()
+    lines = [line for name, x in tensors.items() for line in _operand(adapter, name, x)]
+    body = "\n".join((adapter.choose_device(device), *lines, source, ending)).strip()
     known = _PACKING | dict(adapter.imports)
     imports = [line for name, line in known.items() if re.search(rf"(?<![\w.]){name}\.", body)]
+    return "\n".join((*imports, "", body, ""))
+
+
+def with_heading(text: str, heading: str) -> str:
     comment = textwrap.wrap(heading, _WIDTH, initial_indent="# ", subsequent_indent="# ")
-    return "\n".join((*comment, *imports, "", body, ""))
+    return "\n".join((*comment, text))
 
 
 def ending(diagnosis: Diagnosis) -> str:
@@ -86,22 +108,26 @@ def _view(adapter: Adapter, x: Name, step: ViewStep) -> str:
             return adapter.calls["squeeze"](x, axis)
 
 
-def _is_constant(array: Array) -> bool:
-    return array.size == 0 or array.tobytes() == array.flat[:1].tobytes() * array.size
+def _runs(array: Array) -> list[Array] | None:
+    """The stretches of equal elements, if they are few and long."""
+    flat = array.reshape(-1)
+    bits = flat.view(f"u{flat.itemsize}")
+    starts = np.flatnonzero(bits[1:] != bits[:-1]) + 1
+    is_brief = len(starts) < _MOST_RUNS and flat.size > _SHORTEST_RUN * (len(starts) + 1)
+    return np.split(flat, starts) if is_brief else None
 
 
 def _dense(adapter: Adapter, array: Array) -> str:
     dtype = name_of(array)
-    if _is_constant(array) and array.size != 1:
-        value = _listed(array.flat[:1]).strip("[]")
-        if value in ("", "0", "0.0", "False", "1", "1.0", "True"):
-            op = "ones" if value in ("1", "1.0", "True") else "zeros"
+    for op, make in (("zeros", np.zeros_like), ("ones", np.ones_like)):
+        if array.size != 1 and array.tobytes() == make(array).tobytes():
             return adapter.calls[op](array.shape, dtype)
-        if array.size > 4:
-            repeated = adapter.array(f"[{value}] * {array.size}", dtype)
-            return repeated if array.ndim == 1 else f"{repeated}.reshape({array.shape})"
-    values = _listed(array) if array.size <= _MOST_LISTED else _packed(array)
-    source = adapter.array(values, dtype)
+    if runs := _runs(array):
+        terms = (_listed(run[:1]) + f" * {run.size}" * (run.size > 1) for run in runs)
+        source = adapter.array(" + ".join(terms), dtype)
+        source += f".reshape({array.shape})" * (array.ndim != 1)
+    else:
+        source = adapter.array(_nested(array), dtype)
     return "\n".join(
         textwrap.wrap(
             source, _WIDTH, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
@@ -109,13 +135,32 @@ def _dense(adapter: Adapter, array: Array) -> str:
     )
 
 
+def _nested(array: Array) -> str:
+    if array.ndim > 1 and len(array) > 1 and array.tobytes() == array[0].tobytes() * len(array):
+        return f"[{_nested(array[0])}] * {len(array)}"
+    return _listed(array) if array.size <= _MOST_LISTED else _packed(array)
+
+
 def _listed(array: Array) -> str:
     def text(value: object) -> str:
         if isinstance(value, list):
             return f"[{', '.join(map(text, value))}]"
-        return repr(number(value))
+        return repr(number(_briefest(value, name_of(array)) if isinstance(value, float) else value))
 
     return text(comparable(array).tolist())
+
+
+def _briefest(value: float, dtype: str) -> float:
+    """The fewest digits that give `value`, even in a library that rounds by way of float32."""
+    if dtype == "float64" or not isfinite(value) or (value.is_integer() and abs(value) < 1e9):
+        return value
+    for digits in range(1, 10):
+        brief = float(f"{value:.{digits}g}")
+        if abs(brief) <= FORMATS[dtype].largest and all(
+            float(stored(x, dtype)) == value for x in (brief, stored(brief, "float32"))
+        ):
+            return brief
+    return value
 
 
 def _packed(array: Array) -> str:

@@ -3,24 +3,32 @@
 import os
 import sys
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from math import inf
 from types import CodeType
 from typing import Any
 
+import numpy as np
+
 from tensorproof.conformance.audit.adapter import Adapter, Call, UnspelledError
 from tensorproof.conformance.audit.classify import Diagnosis, diagnose
+from tensorproof.conformance.audit.edits import is_valid
+from tensorproof.conformance.audit.findings import Sighting
 from tensorproof.conformance.audit.libraries import ADAPTERS
-from tensorproof.conformance.audit.script import ending, script
-from tensorproof.conformance.audit.shrink import is_valid, shrink
+from tensorproof.conformance.audit.script import ending, script, spelled
+from tensorproof.conformance.audit.shrink import Budget, shrink
+from tensorproof.conformance.audit.symptoms import LAST_BITS, SIXTEEN_BIT_STEPS
+from tensorproof.conformance.audit.titles import ONLY_COMPILED
+from tensorproof.conformance.audit.triggers import Trigger, trigger_of
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.common.cases import Arguments, Cell
-from tensorproof.conformance.contracts.common.dtypes import Shape
+from tensorproof.conformance.contracts.common.cases import Arguments, Case, Cell
+from tensorproof.conformance.contracts.common.dtypes import Array, Shape
 from tensorproof.conformance.contracts.common.layouts import Operand
 from tensorproof.conformance.matrix.arrays import ArraysSubject
-from tensorproof.conformance.matrix.judge import Trial, Verdict
-from tensorproof.conformance.matrix.results import Finding
+from tensorproof.conformance.matrix.judge import Trial, Verdict, worst_position
+from tensorproof.lazy import cached_property
 
 # A smaller example must still miss its bound by this much, or by half of what the first did.
 _PLAIN_MISS = 100.0
@@ -40,16 +48,24 @@ class LibrarySubject(ArraysSubject):
         self._names: dict[str, object] = {}
         exec("\n".join(self.adapter.imports.values()), self._names)
         exec(self.adapter.choose_device(self.arrays.device), self._names)
-        self._is_tainted = False
+        compiler = self.adapter.compiler
+        self._eager = compiler and type(self)(compiler.eager.arrays.name, device)
+        self._is_tainted, self._calls = False, 0
         self._unserved = lru_cache(maxsize=1)(self._refusal_of_good_input)
+        self._triggers: dict[tuple[Cell, str], Trigger] = {}
 
     def call(self, op: str, arguments: Arguments) -> object:
-        source, names = self._spell(op, arguments)
-        with warnings.catch_warnings(action="ignore"):
-            exec(_compiled(source), self._names, names)
-        return names["result"]
+        return self._execute(*self._spell(op, arguments))
+
+    def differentiate(
+        self, op: str, arguments: Arguments, varied: Sequence[int], cotangent: object
+    ) -> Any:
+        source, tensors = self._spell(op, arguments, varied)
+        return self._execute(source, tensors | {"cotangent": cotangent})
 
     def kernel(self, op: str, arguments: Arguments) -> str:
+        if self._eager:
+            return self._eager.kernel(op, arguments)
         return "; ".join(self._spell(op, arguments).source.replace("result = ", "").splitlines())
 
     def classify(self, trial: Trial, verdict: Verdict) -> Verdict:
@@ -62,16 +78,93 @@ class LibrarySubject(ArraysSubject):
         return _STRAY_WRITE_SECONDS if may_stray else inf
 
     def is_tainted(self) -> bool:
-        return self._is_tainted
+        return self._is_tainted or self._calls >= self.adapter.calls_per_process
 
     def interpret(self, trial: Trial, verdict: Verdict) -> Verdict:
         self._is_tainted |= _wrote_out_of_range(self.adapter, trial, verdict)
+        if self.is_lost():
+            return self.classify(trial, verdict)
         # To refuse bad input is no merit in a library that refuses the cell's good input too.
-        refused = trial.case.refusal and verdict.error and not self.is_lost()
-        return (refused and self._unserved(trial.cell)) or self.classify(trial, verdict)
+        if trial.case.refusal and verdict.error and (unserved := self._unserved(trial.cell)):
+            return unserved
+        if (diagnosis := diagnose(self.adapter, trial, verdict)) is None:
+            return _restated(trial, verdict, None)
+        shared = self._in_eager_mode(trial, verdict, diagnosis)
+        trigger = Trigger()
+        if diagnosis.cause.status == "wrong":
+            # A cell keeps only its first failure of each cause.
+            key = trial.cell, diagnosis.cause.title
+            if key not in self._triggers:
+                cheapest = self._eager if self._eager and shared else self
+                self._triggers[key] = cheapest._trigger(trial, diagnosis)
+            trigger = self._triggers[key]
+        return _restated(trial, verdict, self._marked(diagnosis, shared), trigger)
 
-    def _spell(self, op: str, arguments: Arguments) -> Call[object]:
-        return self.adapter.spell(op, arguments, self.arrays.array_type, _dtype_and_shape)
+    def _spell(self, op: str, arguments: Arguments, varied: Sequence[int] = ()) -> Call[object]:
+        return self.adapter.spell(op, arguments, self.arrays.array_type, _dtype_and_shape, varied)
+
+    def _execute(self, source: str, tensors: dict[str, object]) -> object:
+        self._calls += 1
+        names = self._names | tensors
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                exec(_compiled(source), names)
+            return names["result"]
+        finally:
+            # A function and its globals form a cycle, which would keep the tensors alive.
+            names.pop("f", None)
+
+    def _diagnosis(self, trial: Trial) -> tuple[Verdict, Diagnosis | None]:
+        verdict = trial.observe(self)
+        return verdict, diagnose(self.adapter, trial, verdict)
+
+    def _in_eager_mode(
+        self, trial: Trial, verdict: Verdict, diagnosis: Diagnosis
+    ) -> Verdict | None:
+        """The verdict without the compiler, if the case fails there in the same way."""
+        if self._eager is None:
+            return None
+        seen, found = self._eager._diagnosis(trial)
+        # A compiler has its own words for the same refusal.
+        is_same = found is not None and (
+            found.cause.title == diagnosis.cause.title or bool(seen.error and verdict.error)
+        )
+        return seen if is_same else None
+
+    def _marked(self, diagnosis: Diagnosis, in_eager_mode: Verdict | None) -> Diagnosis:
+        if self._eager is None or in_eager_mode:
+            return diagnosis
+        cause = diagnosis.cause
+        return diagnosis._replace(cause=cause._replace(title=cause.title + ONLY_COMPILED))
+
+    def _trigger(self, trial: Trial, diagnosis: Diagnosis) -> Trigger:
+        cause, evidence, measure = diagnosis
+        shape = () if measure is None else measure.ratio.shape
+        position = () if measure is None else worst_position(measure.ratio)
+
+        def cures(arguments: Arguments) -> bool:
+            if not is_valid(trial.cell.op, arguments):
+                return False
+            verdict, found = self._diagnosis(Trial(trial.cell, trial.case, arguments))
+            if verdict.error is not None or found is None:
+                return verdict.error is None
+            if found.cause in (LAST_BITS, SIXTEEN_BIT_STEPS):
+                # An error that only slips under the threshold is the same one, and luckier.
+                return found.miss <= diagnosis.miss / 4
+            if found.cause.status != "wrong":
+                return True
+            # Another fault may stand beside this one: in other elements, or a milder one.
+            other = found.evidence
+            if found.cause.title == cause.title or evidence is None or other is None:
+                return False
+            if other.number != evidence.number or other.measure.ratio.shape != shape:
+                return False
+            ratio = other.measure.ratio[position]
+            return bool(ratio <= 1 or ratio < diagnosis.miss == inf)
+
+        names = [*spelled(self.adapter, trial).tensors]
+        with np.errstate(all="ignore"):
+            return trigger_of(trial.cell, trial.arguments, names, diagnosis.worst, cures)
 
     def _refusal_of_good_input(self, cell: Cell) -> Verdict | None:
         trial = _ordinary_trial(cell._replace(check="values"))
@@ -89,27 +182,59 @@ class ExplainingSubject(LibrarySubject):
         first = diagnose(self.adapter, trial, verdict)
         if first is None or isinstance(verdict.error, UnspelledError):
             return _restated(trial, verdict, first)
-        op, diagnosis, least_miss = trial.cell.op, first, min(_miss(first) / 2, _PLAIN_MISS)
+        shared = self._in_eager_mode(trial, verdict, first)
+        if self._eager and shared:
+            # The compiler is not to blame, so the script does without it.
+            return self._eager.interpret(trial, shared)
+        diagnosis, least_miss = first, min(first.miss / 2, _PLAIN_MISS)
 
-        def still_fails(arguments: Arguments) -> bool:
+        def still_fails(smaller: Trial) -> bool:
             nonlocal trial, verdict, diagnosis
-            if not is_valid(op, arguments):
+            if not is_valid(smaller.cell.op, smaller.arguments):
                 return False
-            smaller = Trial(trial.cell, trial.case, arguments)
-            seen = smaller.observe(self)
-            found = diagnose(self.adapter, smaller, seen)
-            if found is None or found.cause.title != first.cause.title or _miss(found) < least_miss:
+            seen, found = self._diagnosis(smaller)
+            if found is None or found.cause.title != first.cause.title or found.miss < least_miss:
+                return False
+            if self._in_eager_mode(smaller, seen, found):
                 return False
             trial, verdict, diagnosis = smaller, seen, found
             return True
 
+        def with_arguments(arguments: Arguments, has_new_values: bool) -> bool:
+            case = _for_any_values(trial.case) if has_new_values else trial.case
+            return still_fails(type(trial)(trial.cell, case, arguments))
+
+        if trial.varied:
+            still_fails(_Unweighted(trial.cell, _for_any_values(trial.case), trial.arguments))
         if trial.case.refusal is None:
-            shrink(trial.arguments, still_fails)
-        restated = _restated(trial, verdict, diagnosis)
+            budget = self._budget(first.cause.status == "wrong")
+            # The operands that get no gradient are known by their places.
+            drops = not trial.case.held
+            with np.errstate(all="ignore"):
+                shrink(trial.arguments, with_arguments, budget, lambda: diagnosis.worst, drops)
+        restated = _restated(trial, verdict, self._marked(diagnosis, None))
         assert restated.finding is not None
-        heading, device = f"{self.arrays.title}: {first.cause.title}", self.arrays.device
-        text = script(self.adapter, device, op, trial.arguments, heading, ending(diagnosis))
+        text = script(self.adapter, self.arrays.device, trial, ending(diagnosis))
         return restated._replace(finding=replace(restated.finding, script=text))
+
+    def _budget(self, is_wrong: bool) -> Budget:
+        """A library that is sampled compiles each new shape, and a `Compiler` takes seconds."""
+        if self.adapter.sample is None:
+            return Budget()
+        return Budget(400 if is_wrong else 80, per_shape=20 if self._eager else 8)
+
+
+class _Unweighted(Trial):
+    """The gradient of the result's plain sum."""
+
+    @cached_property
+    def cotangent(self) -> Array:
+        return np.ones_like(Trial(self.cell, self.case, self.arguments).cotangent)
+
+
+def _for_any_values(case: Case) -> Case:
+    """A bound for random or for exactly summable values would be unfair to constants."""
+    return case if case.data == "past-the-range" else case.unrandom()
 
 
 def _ordinary_trial(cell: Cell) -> Trial | None:
@@ -144,11 +269,9 @@ def _dtype_and_shape(tensor: Any) -> tuple[str, Shape]:
     return str(tensor.dtype).rpartition(".")[2], tuple(tensor.shape)
 
 
-def _miss(diagnosis: Diagnosis) -> float:
-    return inf if diagnosis.measure is None else float(diagnosis.measure.ratio.max())
-
-
-def _restated(trial: Trial, verdict: Verdict, diagnosis: Diagnosis | None) -> Verdict:
+def _restated(
+    trial: Trial, verdict: Verdict, diagnosis: Diagnosis | None, trigger: Trigger | None = None
+) -> Verdict:
     if (failure := verdict.failure) is None:
         return verdict
     if diagnosis is None:
@@ -158,5 +281,6 @@ def _restated(trial: Trial, verdict: Verdict, diagnosis: Diagnosis | None) -> Ve
         failure = trial.worst_element(evidence.number, evidence.output, measure)
     failure = replace(failure, cause=cause.title)
     # Only a wrong number has an error to measure, and no other cause may hide the cell's worst.
-    ratio = _miss(diagnosis) if cause.status == "wrong" else 0.0
-    return Verdict(cause.status, ratio, failure, finding=Finding(*cause, failure))
+    ratio = diagnosis.miss if cause.status == "wrong" else 0.0
+    sighting = Sighting(*cause, failure, trigger=trigger or Trigger())
+    return Verdict(cause.status, ratio, failure, finding=sighting)

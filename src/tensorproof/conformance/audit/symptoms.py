@@ -48,7 +48,7 @@ def coarse_total(op: str, dtype: str) -> Cause:
 
 def symptoms(e: Evidence) -> Iterator[tuple[Cause, Mask]]:
     """Causes with the elements that each accounts for, the most telling first."""
-    op, dtype = e.op, e.dtype
+    op, dtype = f"the gradient of {e.op}" if e.is_gradient else e.op, e.dtype
     if not e.has_shape:
         yield _wrong(f"{op} gives the wrong shape", "The result has another shape."), True
         return
@@ -72,22 +72,28 @@ def symptoms(e: Evidence) -> Iterator[tuple[Cause, Mask]]:
     finite, close = np.isfinite(e.wanted), e.measure.ratio <= _LAST_BITS
     if op in _TOTALS and dtype in ("float16", "bfloat16"):
         yield coarse_total(op, dtype), ~close
+    if e.is_gradient:
+        yield _wrong(f"{op} is zero", _ZERO), not e.got.any()
     if dtype == "float64":
         reason = "The error is that of float32 arithmetic, millions of times what float64 allows."
         coarse = (e.measure.ratio > 2**12) & np.isfinite(e.got) & e.within(2**31)
+        if e.is_gradient:
+            # Its bound is mostly the error of the differences, which no arithmetic would scale.
+            coarse = ~close & (np.abs(e.got - e.wanted) <= 2.0**-20 * np.abs(e.wanted).max())
         if e.growth.may_overflow and isinstance(e.expected, Bounded):
             # Squares that underflow lose as many digits.
             coarse = coarse & np.logical_not(e.expected.at_risk)
-        yield _wrong(f"{op} computes float64 in float32", reason), coarse
+        yield _wrong(f"{op} is only as accurate as float32", reason), coarse
     yield (
-        _wrong(f"{op} overflows or gives NaN on the way to a finite answer", _MIDWAY),
+        _wrong(f"{op} gives inf or NaN in place of a finite answer", _MIDWAY),
         (finite & ~np.isfinite(e.got)),
     )
-    yield _wrong(f"{op} mishandles NaN or infinity", _NOT_FINITE), ~finite
+    yield _wrong(f"{op} loses a NaN", _NOT_NAN), np.isnan(e.wanted)
+    yield _wrong(f"{op} misses an infinite answer", _NOT_INFINITE), ~finite
     far = ~(close | e.within_16_bit_steps())
     if e.growth.may_overflow:
         lost = far if e.got.any() else True
-        yield _wrong(f"{op} hides an overflow or underflow on the way", _HIDDEN), lost
+        yield _wrong(f"{op} hides an overflow or underflow", _HIDDEN), lost
     yield _wrong(f"{op} is inaccurate", _INACCURATE), far
     yield SIXTEEN_BIT_STEPS, ~close
     yield LAST_BITS, True
@@ -95,7 +101,9 @@ def symptoms(e: Evidence) -> Iterator[tuple[Cause, Mask]]:
 
 _MIDWAY = "The true result fits the dtype, and inf or NaN came back."
 _HIDDEN = "A value on the way left the range, and a finite wrong number came back."
-_NOT_FINITE = "The true result is NaN or infinite, and something else came back."
+_NOT_NAN = "The true result is NaN, and a number came back."
+_NOT_INFINITE = "The true result is infinite, and something else came back."
+_ZERO = "The result depends on the operand, and every element of its gradient came back as zero."
 _INACCURATE = f"The error is more than {_LAST_BITS} times the bound that rounding accounts for."
 
 

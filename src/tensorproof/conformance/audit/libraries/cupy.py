@@ -64,6 +64,7 @@ def _special(name: str) -> Spelling:
 
 ADAPTER = Adapter(
     _CuPy,
+    "CuPy",
     imports={
         "cp": "import cupy as cp",
         "cupyx": "import cupyx",

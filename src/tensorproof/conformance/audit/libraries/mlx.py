@@ -191,6 +191,7 @@ _REFUSALS = {
 
 ADAPTER = Adapter(
     _Mlx,
+    "MLX",
     imports={
         "mx": "import mlx.core as mx",
         "nn": "import mlx.nn as nn",
@@ -233,4 +234,9 @@ ADAPTER = Adapter(
     refusals=_REFUSALS,
     unchecked_writes=("slice_update", "index_add"),
     conventions=(*_CONVENTIONS, *conventions.COMMON),
+    gradient_conventions=conventions.OF_GRADIENTS,
+    gradient=lambda operands: (
+        f"(y,), gradients = mx.vjp(f, [{operands}], [cotangent])\nresult = y, *gradients"
+    ),
+    single_results=("topk",),
 )

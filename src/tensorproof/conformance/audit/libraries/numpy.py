@@ -57,7 +57,7 @@ def dtype_in(np: str, dtype: str) -> str:
 
 
 def shared_calls(np: str, dtype: Spelling) -> dict[str, Spelling]:
-    """The calls that NumPy, CuPy and MLX spell alike, in the module called `np`."""
+    """The calls that NumPy, CuPy, JAX and MLX spell alike, in the module called `np`."""
     named = dtype
 
     def reduction(name: str) -> Spelling:
@@ -178,6 +178,7 @@ _NO_NEGATIVE_POWERS = Cause(
 
 ADAPTER = Adapter(
     _NumPy,
+    "NumPy",
     imports={"ml_dtypes": "import ml_dtypes", "np": "import numpy as np"},
     preload=(),
     choose_device=lambda device: "",

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -48,11 +47,10 @@ from tensorproof.conformance.contracts.common.layouts import (
     ViewStep,
 )
 from tensorproof.conformance.matrix.arrays import Arrays
-from tensorproof.conformance.matrix.judge import Trial
 from tensorproof.kernels.errors import DeviceError
 
 
-class _Torch(Arrays):
+class TorchArrays(Arrays):
     name = module_name = requirement = "torch"
     type_name = "Tensor"
     has_gradients = True
@@ -248,18 +246,6 @@ def _attention(
 _MM_ONLY = Cause("missing", "matmul has no output dtype", "Only `mm` and `bmm` take one.")
 
 
-def _causal_from_the_top_left(e: Evidence) -> Mask:
-    if not e.option("causal"):
-        return False
-    q, k, _ = e.arguments.args
-    if q.shape[2] == k.shape[2]:
-        return False
-    options = {**e.arguments.kwargs, "causal": False, "mask": np.tri(q.shape[2], k.shape[2]) > 0}
-    other = Trial(e.trial.cell, e.trial.case, replace(e.trial.arguments, kwargs=options))
-    seen = Evidence(other, e.outputs, e.number)
-    return seen.meets(seen.expected) | seen.within_16_bit_steps()
-
-
 def _another_tie(e: Evidence) -> Mask:
     """Each position is another one, and holds the value that belongs in its place."""
     axis = e.option("axis", -1)
@@ -286,13 +272,7 @@ _NO_AXES = Convention(
 
 _CONVENTIONS = (
     _NO_AXES,
-    Convention(
-        "a causal mask starts at the top left",
-        "As documented, the first query sees the first key. In the contract the last query sees "
-        "the last key, which is what decoding over a cache needs.",
-        ("attention",),
-        _causal_from_the_top_left,
-    ),
+    conventions.CAUSAL_FROM_THE_TOP_LEFT,
     Convention(
         "topk breaks ties in any order",
         "As documented, the indices of tied elements are not stable. The contract takes the first.",
@@ -344,6 +324,14 @@ _REFUSALS = {
         "a slice with a very large step is refused", "The step times the stride overflows."
     ),
     "too big to convert|without overflow|negative int to unsigned|Overflow when": _OUT_OF_REACH,
+    "does not require grad": Cause(
+        "differs",
+        "a result that depends on no operand has no gradient",
+        "PyTorch raises an error when it is asked for one. The contract gives zeros.",
+    ),
+    "derivative for .* is not implemented": missing(
+        "{op} has no gradient", "Autograd knows no derivative for it."
+    ),
     "ZeroDivisionError": Cause(
         "differs",
         "integer division by zero is refused",
@@ -358,7 +346,8 @@ _REFUSALS = {
 
 
 ADAPTER = Adapter(
-    _Torch,
+    TorchArrays,
+    "PyTorch",
     imports={"torch": "import torch", "F": "import torch.nn.functional as F"},
     preload=("torch",),
     choose_device=lambda device: "" if device == "cpu" else f"torch.set_default_device({device!r})",
@@ -452,4 +441,10 @@ ADAPTER = Adapter(
     lacks=("rope",),
     refusals=_REFUSALS,
     conventions=(*_CONVENTIONS, *conventions.COMMON),
+    gradient_conventions=conventions.OF_GRADIENTS,
+    gradient=lambda operands: (
+        f"leaves = [tensor.detach().requires_grad_() for tensor in [{operands}]]\n"
+        "y = f(*leaves)\n"
+        "result = y.detach(), *torch.autograd.grad(y, leaves, cotangent, materialize_grads=True)"
+    ),
 )
