@@ -69,6 +69,8 @@ class Verification:
         self._told_from_zeros: dict[str, bool] = {}
         self._nearest = -1.0
         self._has_bounded = False
+        # From then on, calls of the kernel only seek the cause of its failure and a small case.
+        self.is_diagnosing = False
 
     def run(self) -> VerifyResult:
         started, report, arguments = time.perf_counter(), self.report, self._pairing.arguments
@@ -319,6 +321,8 @@ class Verification:
         pairing, examiner, level = self._pairing, self._examiner, self._options.precision
         trial, fault, entry = failure.trial, failure.fault, self.report["failure"]
         self.report["picture"] = fault.comparison and describe.picture(trial.case, fault.comparison)
+        self.is_diagnosing = True
+        self._on_report(self.report)
         earlier = None if trial is pairing.example else self._on_example
         # An error that only extreme values show is of their making, whatever level covers it.
         if self._levels and not trial.case.is_kind(*causes.EXTREME):
