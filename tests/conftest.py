@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -22,6 +23,12 @@ def pytest_collection_finish():
     """Spare the collector the objects of torch and transformers, and most of its passes."""
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+def pytest_unconfigure():
+    """Triton prints a page about leaks if its objects outlive Python."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
 
 
 @pytest.fixture(params=working_devices())

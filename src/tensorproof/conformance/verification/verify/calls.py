@@ -13,6 +13,8 @@ from torch import Tensor
 from tensorproof.conformance.verification.verify.allocations import Allocations
 from tensorproof.conformance.verification.verify.arguments import Arguments
 from tensorproof.conformance.verification.verify.case import Case, cotangent_name
+from tensorproof.conformance.verification.verify.interpreter.errors import missing_gpu
+from tensorproof.conformance.verification.verify.interpreter.session import Record, Session
 from tensorproof.conformance.verification.verify.layouts import POISON, Placed, place, same_bits
 from tensorproof.conformance.verification.verify.modules import holding
 
@@ -190,6 +192,7 @@ class Kernel(Function):
     own_state: Mapping[str, Tensor] = field(default_factory=dict)
     # Entered around each call, with the name of its case.
     watch: Callable[[str], AbstractContextManager[object]] = nullcontext
+    interpreter: Record = field(default_factory=Record)
 
     @property
     def margin(self) -> int:
@@ -207,6 +210,7 @@ class Kernel(Function):
         """Its results, under the names of the reference's in `plain`."""
         placed = dict(placed or self.place(case, self.margin, fills.margins))
         allocations = Allocations(self.margin, fills.allocated)
+        session = Session(self.interpreter, fills.margins)
         values = {n: v for n, v in {**self.own_state, **case.state}.items() if n in self.state}
         with _grad_mode(self._differentiates(case)), holding(self.state, values):
             inputs, handles = self._inputs(case, placed)
@@ -216,7 +220,7 @@ class Kernel(Function):
                 for name, tensor in self.state.items()
                 if isinstance(tensor, torch.nn.Parameter)
             }
-            with self._calling(case, allocations):
+            with self._calling(case, allocations, session):
                 returned = self._forward(inputs)
             outputs = _like(plain, _named_tensors(returned))
             outputs |= {after_name(name): inputs[name] for name in plain.changed}
@@ -229,21 +233,22 @@ class Kernel(Function):
                 placed[cotangent_name(name)] = item
                 before[cotangent_name(name)] = item.storage.clone()
             if incoming:
-                with self._calling(case, allocations):
+                with self._calling(case, allocations, session):
                     found = _backward(outputs, handles, {n: p.tensor for n, p in incoming.items()})
                 results |= {name: gradient.detach().clone() for name, gradient in found.items()}
             outcome = Outcome(results, plain.outputs, plain.cotangents)
             outcome.changed = [
                 n for n, old in parameters.items() if not same_bits(self.state[n], old)
             ]
+        outcome.overrun = session.overrun
         _note_writes(outcome, placed, before)
         if (shape := allocations.overrun()) is not None:
             outcome.overrun = f"a buffer of shape {tuple(shape)} that it allocated"
         return outcome
 
     @contextmanager
-    def _calling(self, case: Case, allocations: Allocations) -> Iterator[None]:
-        with self.watch(case.name):
+    def _calling(self, case: Case, allocations: Allocations, session: Session) -> Iterator[None]:
+        with self.watch(case.name), session.active():
             try:
                 with allocations:
                     yield
@@ -251,7 +256,7 @@ class Kernel(Function):
                     if device.type != "cpu":
                         torch.accelerator.synchronize(device)
             except (Exception, SystemExit) as error:
-                raise KernelRaised(error) from error
+                raise missing_gpu(error) or KernelRaised(error) from error
 
 
 def _note_writes(

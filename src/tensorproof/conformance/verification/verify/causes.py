@@ -95,7 +95,7 @@ class _Inquiry:
     def _result(self, case: Case, fills: Fills | None = None) -> Tensor | None:
         try:
             outcome = self.examiner.kernel.run(case, self.trial.plain, fills or Fills())
-        except (KernelRaised, Malformed):
+        except (KernelRaised, Malformed, NoBound):
             return None
         return outcome.results[self.wrong.name]
 

@@ -55,19 +55,23 @@ class Reproduction:
     pairs: Mapping[str, str]
     # Those that `verify` is to be called with.
     options: Mapping[str, object]
+    # Whether Triton's interpreter ran the kernel.
+    interprets: bool = False
 
     def script(self, case: Case, outputs: list[str], headline: str) -> str | None:
         """None if the inputs are too large to be written out."""
         body = self._inputs(case, outputs)
         if sum(map(len, body)) > LARGEST_BYTES:
             return None
+        ending = self._ending()
+        if re.search(r"^(import|def) verify\b", ending, re.MULTILINE):  # the user's, not ours
+            body.insert(0, "from tensorproof.conformance import verify\n")
         function = "def reproduce(kernel, reference):\n" + textwrap.indent("\n".join(body), "    ")
         helpers = [
             text
             for text in (_UNPACK, _STRIDED, _ASSIGN)
             if text.split()[1].partition("(")[0] + "(" in function
         ]
-        ending = self._ending()
         modules = [
             name for name in ("base64", "sys", "zlib") if f"{name}." in "".join([*helpers, ending])
         ]
@@ -75,8 +79,10 @@ class Reproduction:
             printable(headline), 98, initial_indent="# ", subsequent_indent="# "
         )
         imports = "".join(f"import {name}\n" for name in modules)
+        if self.interprets:  # before anything can import Triton
+            imports = f'import os\n{imports}\nos.environ["TRITON_INTERPRET"] = "1"\n'
         imports += (
-            "\n" * bool(modules) + "import torch\n\nfrom tensorproof.conformance import verify"
+            "\n" * bool(imports) + "import torch\n\nfrom tensorproof.conformance import verify"
         )
         parts = [f"{comment}\n{imports}", *(text.strip() for text in helpers), function, ending]
         return "\n\n\n".join(parts) + "\n"

@@ -85,10 +85,19 @@ class Verification:
                 self._require_names_used()
         except NoBound as error:
             report["reason"] = str(error)
-        else:
+        if self._failure is not None or report["reason"] is None:
+            report["reason"] = None
             self._conclude()
+        self._note_interpreter()
         report["seconds"] = round(time.perf_counter() - started, 3)
         return VerifyResult(report, self._failure.fault.raised if self._failure else None)
+
+    def _note_interpreter(self) -> None:
+        record = self._examiner.kernel.interpreter
+        if record.version is not None:
+            self.report["environment"]["triton"] = f"{record.version}, interpreted"
+        for warning in record.warnings:
+            self._warn(warning)
 
     def _run_cases(self) -> None:
         pairing, examiner, example = self._pairing, self._examiner, self._pairing.example
@@ -279,6 +288,7 @@ class Verification:
         self.report["cases"].append(
             {"name": name, "status": status, "error_ratio": ratio, "note": note}
         )
+        self._note_interpreter()
         self._on_report(self.report)
 
     def _warn(self, warning: str) -> None:
@@ -371,4 +381,5 @@ class Verification:
             "cases": check if check in ("repeat", "refill") else "example",
         }
         chosen = {name: value for name, value in given.items() if value}
-        return Reproduction(pairing.arguments, kernel, reference, pairing.pairs, chosen)
+        interprets = examiner.kernel.interpreter.version is not None
+        return Reproduction(pairing.arguments, kernel, reference, pairing.pairs, chosen, interprets)
