@@ -5,8 +5,10 @@ from math import inf, nan
 
 import numpy as np
 
+from tensorproof.conformance.contracts.common import plain
 from tensorproof.conformance.contracts.common.backward import (
     as_in_backward,
+    backward_of,
     fuzz_backward,
     unfit_gradients,
 )
@@ -48,6 +50,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     Shape,
     Values,
     accumulator,
+    each,
     name_of,
     wide,
 )
@@ -56,12 +59,12 @@ from tensorproof.conformance.contracts.common.elementwise import (
     elementwise_contract,
     operands_of,
 )
+from tensorproof.conformance.contracts.common.intervals import Interval
 from tensorproof.conformance.contracts.common.pointwise import (
     GRADIENT_K,
     unary_gradient_cases,
 )
 from tensorproof.conformance.contracts.functions import (
-    each,
     from_the_result,
     function_contract,
     function_gradient,
@@ -131,6 +134,43 @@ def _logaddexp(*operands: Array | float) -> Bounded:
     # The rest may cancel a negative maximum, and has the error of the rounded gap.
     error = unit(dtype) * np.abs(value) + unit(dtype) * (_K + 2 * gap) * rest
     return Bounded(value, dtype, lambda c: error + 2 * c.underflow(dtype))
+
+
+def _spelt_sigmoid(x: Interval) -> Interval:
+    return 1 / (1 + plain.exp(-x))
+
+
+def _plain_gelu(x: Interval, approximate: bool = False) -> Interval:
+    if approximate:
+        return 0.5 * x * (1 + plain.tanh(_TANH_SCALE * (x + _TANH_CUBIC * x * x * x)))
+    return 0.5 * x * (1 + plain.erf(x / math.sqrt(2)))
+
+
+def _plain_softplus(x: Interval) -> Interval:
+    """The form that cannot overflow."""
+    return plain.relu(x) + plain.log1p(plain.exp(-plain.absolute(x)))
+
+
+def _plain_logaddexp(a: Interval, b: Interval) -> Interval:
+    """Its gradients are taken from its rounded result."""
+    first_wins = a.value >= b.value
+    gap = (b - a) * np.where(first_wins, 1.0, -1.0)
+    result = a.constant(np.maximum(a.value, b.value)) + plain.log1p(plain.exp(gap))
+    return result.through(
+        (a, lambda g: g * plain.exp(a - result)), (b, lambda g: g * plain.exp(b - result))
+    )
+
+
+def _spelt_logaddexp(a: Interval, b: Interval) -> Interval:
+    first_wins = a.value >= b.value
+    top, other = (
+        a.where(first_wins).joined(b.where(~first_wins)),
+        b.where(first_wins).joined(a.where(~first_wins)),
+    )
+    return top + plain.log1p(plain.exp(other - top))
+
+
+_SILU = (lambda x: x * plain.sigmoid(x), lambda x: x * _spelt_sigmoid(x))
 
 
 def _logaddexp_gradient_cases(cell: Cell) -> Cases:
@@ -245,12 +285,14 @@ CONTRACTS = (
         _sigmoid,
         normal(3),
         function_gradient(normal(3), from_the_result(lambda x: 1 / (1 + np.exp(-x)))),
+        formulas=[plain.sigmoid, _spelt_sigmoid],
     ),
     function_contract(
         "silu",
         _silu,
         normal(3),
         Gradient(unary_gradient_cases(normal(2)), cancellation=as_in_backward(_silu_backward)),
+        formulas=_SILU,
     ),
     function_contract(
         "gelu",
@@ -261,9 +303,14 @@ CONTRACTS = (
             cancellation=as_in_backward(_gelu_backward),
         ),
         _fuzz,
+        formulas=[_plain_gelu],
     ),
     function_contract(
-        "softplus", _softplus, normal(3), Gradient(_softplus_gradient_cases, GRADIENT_K)
+        "softplus",
+        _softplus,
+        normal(3),
+        Gradient(_softplus_gradient_cases, GRADIENT_K),
+        formulas=[_plain_softplus],
     ),
     elementwise_contract(
         "logaddexp",
@@ -272,9 +319,21 @@ CONTRACTS = (
         normal(3),
         normal(3),
         gradient=Gradient(_logaddexp_gradient_cases, GRADIENT_K),
+        formulas=[_plain_logaddexp, _spelt_logaddexp],
     ),
     *(
-        Contract(op, FLOATS, reference, _BACKWARD_CHECKS, fuzz=_fuzz_backward, audited=False)
-        for op, reference in (("silu_backward", _silu_backward), ("gelu_backward", _gelu_backward))
+        Contract(
+            op,
+            FLOATS,
+            reference,
+            _BACKWARD_CHECKS,
+            fuzz=_fuzz_backward,
+            formulas=backward_of(formulas),
+            audited=False,
+        )
+        for op, reference, formulas in (
+            ("silu_backward", _silu_backward, _SILU),
+            ("gelu_backward", _gelu_backward, [_plain_gelu]),
+        )
     ),
 )

@@ -9,13 +9,17 @@ import numpy as np
 from tensorproof.conformance.contracts.attention_cases import (
     BACKWARD,
     FORWARD,
+    RISING,
+    RISING_SIZES,
     VARIANTS,
     Sizes,
     call,
     listed,
 )
+from tensorproof.conformance.contracts.attention_formula import plain_attention
 from tensorproof.conformance.contracts.common import values
 from tensorproof.conformance.contracts.common.backward import (
+    backward_of,
     fuzz_backward,
 )
 from tensorproof.conformance.contracts.common.bounds import (
@@ -24,6 +28,8 @@ from tensorproof.conformance.contracts.common.bounds import (
     unit,
 )
 from tensorproof.conformance.contracts.common.cases import (
+    ALIKE,
+    MANY,
     Case,
     Cases,
     Cell,
@@ -35,6 +41,7 @@ from tensorproof.conformance.contracts.common.contract import (
     Gradient,
 )
 from tensorproof.conformance.contracts.common.data import (
+    noise,
     normal,
     planted,
 )
@@ -187,6 +194,27 @@ def _gradient_cases(cell: Cell) -> Cases:
     else:
         yield call(cell, "grouped-causal", Sizes(2, 3, 2, 1, 1, 4), causal=True)
         yield call(cell, "scaled", grouped, scale=-0.3)
+    yield from _large_gradient_cases(cell)
+
+
+def _large_gradient_cases(cell: Cell) -> Cases:
+    tiled = Sizes(131, 133, 16, 16, batch=1, heads=1, kv_heads=1)
+    if cell.index_dtype == "int32":
+        sizes = tiled._replace(queries=19, batch=2)
+        yield call(cell, "tiled-dead-keys", sizes, lengths=listed(131, 67), causal=True).large()
+    elif cell.with_dtype in ("bool", cell.dtype):
+        yield call(cell, "tiled-mask", tiled).large()
+    elif cell.is_plain:
+        # Square, so that it means the same wherever a library starts its causal mask.
+        yield call(cell, "tiled-causal", tiled._replace(keys=131), causal=True).large()
+        yield call(cell, "tiled-grouped", Sizes(35, 133, 32, 32, 1, 2, 1)).large()
+        yield call(cell, "wide-heads", Sizes(5, 19, 136, 136, 1, 1, 1)).large()
+        yield call(cell, "many-heads", Sizes(2, 3, 4, 4, 3, 35, 35)).large()
+        yield call(
+            cell, "alike-queries", Sizes(MANY, 3, 4, 4, 1, 1, 1), (ALIKE, noise, noise)
+        ).leaning()
+        for name, sizes in {"keys": Sizes(2, 4099, 4, 4, 1, 1, 1), **RISING_SIZES}.items():
+            yield call(cell, f"rising-{name}", sizes, RISING).leaning()
 
 
 def _cancellation(g: Array, q: Array, k: Array, v: Array, **options: Any) -> ExtraErrors:
@@ -244,6 +272,7 @@ CONTRACTS = (
         lambda dtype: VARIANTS,
         fuzz=_fuzz,
         gradient=Gradient(_gradient_cases, cancellation=_cancellation),
+        formulas=[plain_attention],
     ),
     Contract(
         "attention_backward",
@@ -252,6 +281,7 @@ CONTRACTS = (
         BACKWARD,
         lambda dtype: VARIANTS,
         fuzz=_fuzz_backward,
+        formulas=backward_of([plain_attention], 3),
         audited=False,
     ),
 )

@@ -14,6 +14,8 @@ from tensorproof.conformance.contracts.common.backward import (
     with_gradient,
 )
 from tensorproof.conformance.contracts.common.cases import (
+    ALIKE,
+    MANY,
     PLAIN,
     Case,
     Cases,
@@ -152,6 +154,7 @@ def _values(cell: Cell) -> Cases:
         yield call(cell, "negative-scale", small, scale=-0.3)
         yield call(cell, "zero-scale", small, scale=0.0)
         yield from _long(cell)
+        yield from _leaning(cell)
         # Equal scores make the answer the mean of the values, in which every key counts.
         level = (constant(0), noise, planted(constant(0), (..., (0, 4080, 4096), slice(None)), 1))
         for queries in (1, 19):
@@ -173,6 +176,20 @@ def _long(cell: Cell) -> Cases:
     ):
         fills = (constant(1), ramp(-rise, rise, -2), ramp(-4, 4, -2))
         yield call(cell, name, Sizes(queries, keys, 4, 4, 1, 1, 1), fills).unrandom()
+
+
+def _level_keys(rng: np.random.Generator, shape: Shape, dtype: str) -> Array:
+    return stored(np.broadcast_to(np.linspace(1, 1.24, shape[2])[:, None], shape), dtype)
+
+
+def _leaning(cell: Cell) -> Cases:
+    """Each product in turn sums terms that are alike, so that a 16-bit total drifts one way."""
+    fills = (constant(1), _level_keys, ramp(-1, 1, -2))
+    yield call(
+        cell, "alike-features", Sizes(2, 19, 256, 256, 1, 1, 1), fills, scale=1 / 64
+    ).unrandom()
+    fills = (constant(0), noise, ALIKE)
+    yield call(cell, "alike-values", Sizes(2, 16_411, 4, 4, 1, 1, 1), fills).unrandom()
 
 
 def _contiguity(cell: Cell) -> Cases:
@@ -322,6 +339,12 @@ _BACKWARD_MORE = {
 _BACKWARD_TILED = Sizes(131, 203, 13, 7, batch=1, kv_heads=1)
 
 
+# Small scores, and keys that rise with their values: no gradient is then a sum that cancels, so
+# even the rounding of a 16-bit kernel leaves its bound narrow.
+RISING = (uniform(0.01, 0.02), ramp(-1, 1, -2), ramp(-1, 1, -2))
+RISING_SIZES = {"tiled": Sizes(131, 133, 4, 4, 1, 1, 1), "wide": Sizes(3, 5, 136, 136, 1, 1, 1)}
+
+
 def _backward_values(cell: Cell) -> Cases:
     yield _backward_call(cell, "small-causal", _BACKWARD_SMALL, causal=True)
     if cell.with_dtype == "bool":
@@ -341,6 +364,10 @@ def _backward_values(cell: Cell) -> Cases:
         for name, rise in {"rising": 3, "falling": -3}.items():
             fills = (constant(1), ramp(-rise, rise, -2), ramp(-4, 4, -2))
             yield _backward_call(cell, name, Sizes(3, 1025, 4, 4, 1, 1, 1), fills).unrandom()
+        sizes, fills = Sizes(MANY, 3, 4, 4, 1, 1, 1), (ALIKE, noise, noise)
+        yield _backward_call(cell, "alike-queries", sizes, fills, pull=ALIKE).unrandom()
+        for name, sizes in RISING_SIZES.items():
+            yield _backward_call(cell, f"rising-{name}", sizes, RISING, pull=ALIKE).unrandom()
 
 
 def _backward_contiguity(cell: Cell) -> Cases:

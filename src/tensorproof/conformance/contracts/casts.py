@@ -137,6 +137,7 @@ def _errors(cell: Cell) -> Cases:
 
 def _gradient_cases(cell: Cell) -> Cases:
     yield case("67", Input(cell.dtype, (67,)), cell.to_dtype)
+    yield case("3x1031", Input(cell.dtype, (3, 1031)), cell.to_dtype)
 
 
 def _fuzz(draft: Draft) -> Case:

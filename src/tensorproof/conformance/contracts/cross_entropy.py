@@ -1,5 +1,7 @@
 """cross_entropy and its backward op, for every dtype of the targets."""
 
+from collections.abc import Callable
+from functools import partial
 from math import inf, nan
 
 import numpy as np
@@ -7,6 +9,7 @@ import numpy as np
 from tensorproof.conformance.contracts.common import values
 from tensorproof.conformance.contracts.common.backward import (
     as_in_backward,
+    backward_of,
     every_index,
     fuzz_backward,
     stray_indices,
@@ -20,6 +23,7 @@ from tensorproof.conformance.contracts.common.bounds import (
     unit,
 )
 from tensorproof.conformance.contracts.common.cases import (
+    TILED,
     Case,
     Cases,
     Cell,
@@ -64,7 +68,13 @@ from tensorproof.conformance.contracts.common.dtypes import (
     python_integers,
     wide,
 )
-from tensorproof.conformance.contracts.softmax import LOGITS, log_softmax, softmax
+from tensorproof.conformance.contracts.common.intervals import Interval
+from tensorproof.conformance.contracts.softmax import (
+    LOG_SOFTMAX_FORMULAS,
+    LOGITS,
+    log_softmax,
+    softmax,
+)
 
 
 def _cross_entropy(
@@ -88,6 +98,28 @@ def _cross_entropy(
         return np.asarray(share * (at_targets(log_weights.error(c)).sum() + summing))
 
     return Bounded(np.asarray(losses.sum() * share), dtype, error)
+
+
+def _plain(
+    log_softmax: Callable[[Interval], Interval],
+    logits: Interval,
+    targets: Array,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Interval:
+    counted = np.asarray(python_integers(targets) != ignore_index, bool)[..., None]
+    is_target = counted & (targets.astype(np.int64)[..., None] == np.arange(logits.shape[-1]))
+    losses = -log_softmax(logits.where(counted)).view(
+        lambda x: np.where(is_target, x, 0.0).sum(-1, keepdims=True), lambda g: g.where(is_target)
+    )
+    if reduction == "none":
+        return losses
+    return (
+        losses.sum(None) / max(int(counted.sum()), 1) if reduction == "mean" else losses.sum(None)
+    )
+
+
+_FORMULAS = [partial(_plain, formula) for formula in LOG_SOFTMAX_FORMULAS]
 
 
 def _call(
@@ -258,6 +290,12 @@ def _gradient_cases(cell: Cell) -> Cases:
     logits, targets = Input(cell.dtype, (3, 4), normal(2)), given(str(cell.index_dtype), [3, 1, 0])
     for how in ("mean", "sum", "none") if cell.index_dtype == "int64" else ("mean",):
         yield case(f"one-ignored-{how}", logits, targets, ignore_index=1, reduction=how)
+    if cell.index_dtype == "int64":
+        yield _call(cell, "tiled", TILED, normal(2)).large()
+        yield _call(
+            cell, "tiled-ignored", (131, 35), normal(2), ignore_index=1, reduction="sum"
+        ).large()
+        yield _call(cell, "vocabulary", (2, 4099), normal(2), reduction="none").large()
 
 
 def _fuzz(draft: Draft) -> Case:
@@ -289,6 +327,7 @@ CONTRACTS = (
         every_index,
         fuzz=_fuzz,
         gradient=Gradient(_gradient_cases, cancellation=as_in_backward(_cross_entropy_backward)),
+        formulas=_FORMULAS,
     ),
     Contract(
         "cross_entropy_backward",
@@ -303,6 +342,7 @@ CONTRACTS = (
         ),
         every_index,
         fuzz=_fuzz_backward,
+        formulas=backward_of(_FORMULAS),
         audited=False,
     ),
 )

@@ -1,6 +1,9 @@
 """einsum. The reference is NumPy's plain loop over every term, which chooses no order."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import inf, nan, prod
+from string import ascii_letters
 
 import numpy as np
 
@@ -47,12 +50,12 @@ from tensorproof.conformance.contracts.common.dtypes import (
     NUMPY,
     Array,
     Shape,
-    Values,
     accumulator,
     is_float,
     name_of,
     wide,
 )
+from tensorproof.conformance.contracts.common.intervals import Interval, Rule, multiplied
 
 _FORMS: dict[str, tuple[str, tuple[Shape, ...]]] = {
     "matmul": ("ij,jk->ik", ((5, 67), (67, 7))),
@@ -94,6 +97,62 @@ def _einsum(subscripts: str, *operands: Array) -> Expected:
         return np.asarray(c(n) * (unit(dtype) * size + c.underflow(dtype) * prod(peaks[1:])))
 
     return Bounded(np.asarray(np.einsum(subscripts, *factors)), dtype, error)
+
+
+def _spelt_out(subscripts: str, shapes: Sequence[Shape]) -> tuple[list[str], str, str]:
+    """A letter for each axis of each operand and of the result, and the letters still free."""
+    left, arrow, output = subscripts.replace(" ", "").partition("->")
+    free, terms = "".join(c for c in ascii_letters if c not in subscripts), left.split(",")
+    hidden = [
+        len(shape) - len(t.replace("...", "")) for t, shape in zip(terms, shapes, strict=True)
+    ]
+    batch, free = free[: max(hidden)], free[max(hidden) :]
+    if not arrow:
+        output = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    terms = [t.replace("...", batch[len(batch) - n :]) for t, n in zip(terms, hidden, strict=True)]
+    return terms, output.replace("...", batch), free
+
+
+def _transposed(subscripts: str, shapes: Sequence[Shape], position: int) -> Callable[..., Array]:
+    """From the result's gradient and the other operands to that of the one at `position`."""
+    terms, output, free = _spelt_out(subscripts, shapes)
+    own = terms.pop(position)
+    # Each axis is tied to its letter by an identity matrix, which also places a diagonal.
+    ties = [letter + fresh for letter, fresh in zip(own, free, strict=False)]
+    spelt = f"{','.join([output, *terms, *ties])}->{free[: len(own)]}"
+    identities = [np.eye(n) for n in shapes[position]]
+    return lambda *others: np.einsum(spelt, *others, *identities, optimize="greedy")
+
+
+def _plain(subscripts: str, *operands: Interval) -> Interval:
+    """In any order: each partial result is an operand of the next product."""
+    shapes = [x.shape for x in operands]
+    terms, output, _ = _spelt_out(subscripts, shapes)
+    # An axis of size 1 is broadcast, so it shares its letter with no other operand.
+    terms = [
+        "".join(c for c, n in zip(t, s, strict=True) if n != 1)
+        for t, s in zip(terms, shapes, strict=True)
+    ]
+    everywhere = output + "".join("".join(set(term)) for term in terms)
+    summed_first = sum(any(everywhere.count(c) == 1 for c in term) for term in terms)
+    partials = len(terms) - 2 + summed_first if len(terms) > 1 else 0
+
+    def product(function: Callable[..., Array], partials: int, *factors: Interval) -> Interval:
+        result, form = multiplied(function, *factors), factors[0].roundings.operands
+        if form is None or not partials:
+            return result
+        radius = result.radius(result.ends)
+        size = function(*(np.abs(x.value) for x in factors)) + radius
+        return result.step(result.value, radius + ((1 + form.unit) ** partials - 1) * size)
+
+    def back(n: int) -> Rule:
+        others = (*operands[:n], *operands[n + 1 :])
+        # An eager library may multiply element by element, and sum the gradient afterwards.
+        more = bool(others) and operands[n].roundings.results is not None
+        return lambda g: product(_transposed(subscripts, shapes, n), partials + more, g, *others)
+
+    result = product(partial(np.einsum, subscripts), partials, *operands)
+    return result.through(*((x, back(n)) for n, x in enumerate(operands)))
 
 
 def _call(cell: Cell, name: str, subscripts: str, *shapes: Shape, fill: Fill = full_range) -> Case:
@@ -172,24 +231,21 @@ def _gradient_cases(cell: Cell) -> Cases:
     yield _call(cell, "outer-and-broadcast", "ij,ik->jik", (1, 3), (2, 2))
     yield _call(cell, "chain", "ij,jk,k->i", (2, 3), (3, 2), (2,))
     yield _call(cell, "many-rows", "ij,j->i", (MANY, 2), (2,)).holding(0)
+    yield _call(cell, "tiled", "ij,kj->ik", (131, 35), (133, 35)).large()
+    yield _call(cell, "deep", "bij,bjk->bik", (2, 3, 131), (2, 131, 133)).large()
+    yield _call(cell, "many-batches", "bij,bjk->bik", (131, 2, 3), (131, 3, 2)).large()
 
 
 def _cancellation(g: Array, subscripts: str, *operands: Array) -> ExtraErrors:
     """A derivative is itself a sum, whose terms may cancel. The op is linear in each operand."""
     sizes = [np.abs(wide(x)) for x in operands]
-    n = np.einsum(subscripts, *map(np.ones_like, sizes)).sum() + len(sizes)
 
     def term(position: int) -> ErrorBound:
-        def error(c: Growth) -> Values:
-            x, total = sizes[position], np.zeros(sizes[position].shape)
-            for place in np.ndindex(x.shape):
-                one = np.zeros(x.shape)
-                one[place] = 1
-                terms = np.einsum(subscripts, *sizes[:position], one, *sizes[position + 1 :])
-                total[place] = np.sum(terms * np.abs(wide(g)))
-            return c(n) * unit(name_of(g)) * total
-
-        return error
+        pull = _transposed(subscripts, [x.shape for x in sizes], position)
+        others = [np.abs(wide(g)), *sizes[:position], *sizes[position + 1 :]]
+        return lambda c: (
+            c(pull(*map(np.ones_like, others)) + len(sizes)) * unit(name_of(g)) * pull(*others)
+        )
 
     return [(x, term(position)) for position, x in enumerate(operands)]
 
@@ -224,5 +280,6 @@ CONTRACTS = (
         checks(_values, _contiguity, _overflow, _special, _errors),
         fuzz=_fuzz,
         gradient=Gradient(_gradient_cases, is_linear=True, cancellation=_cancellation),
+        formulas=[_plain],
     ),
 )

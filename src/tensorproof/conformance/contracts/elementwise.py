@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tensorproof.conformance.contracts.common import plain
 from tensorproof.conformance.contracts.common.bounds import (
     Exact,
     Expected,
@@ -49,6 +50,7 @@ from tensorproof.conformance.contracts.common.elementwise import (
     on_integers,
     operands_of,
 )
+from tensorproof.conformance.contracts.common.intervals import Interval, at_corners
 from tensorproof.conformance.contracts.common.pointwise import (
     GRADIENT_K,
     POSITIVE,
@@ -72,6 +74,11 @@ def _arithmetic(
 def _divide(*values: Array | float) -> Expected:
     a, b = operands_of(*values)
     return relative(wide(a) / wide(b), name_of(a), K["divide"])
+
+
+def _plain_remainder(a: Interval, b: Interval) -> Interval:
+    result = at_corners(np.remainder, a, b)
+    return result.through((a, lambda g: g), (b, lambda g: -g * np.floor_divide(a.value, b.value)))
 
 
 def _integer_pow(base: int, exponent: int) -> int:
@@ -184,6 +191,7 @@ CONTRACTS = (
         noise,
         noise,
         gradient=replace(_PASSED_ON, k=1),
+        formulas=[operator.mul],
     ),
     elementwise_contract(
         "floor_divide",
@@ -199,6 +207,7 @@ CONTRACTS = (
         _arithmetic(1, np.remainder, lambda a, b: a % b if b else 0),
         noise,
         noise,
+        formulas=[_plain_remainder],
         gradient=_BETWEEN_QUOTIENTS,
     ),
     elementwise_contract(
@@ -208,6 +217,7 @@ CONTRACTS = (
         noise,
         noise,
         gradient=Gradient(broadcast_gradient_cases(noise, POSITIVE), 6),
+        formulas=[operator.truediv],
     ),
     elementwise_contract(
         "pow",
@@ -217,6 +227,7 @@ CONTRACTS = (
         _by_kind(normal(2), integers(-2, 9)),
         # A power and a logarithm, and the power's sensitivity to its rounded exponent.
         gradient=Gradient(broadcast_gradient_cases(POSITIVE, uniform(-2, 2)), GRADIENT_K + 8),
+        formulas=[plain.power],
     ),
     elementwise_contract(
         "negative",
@@ -251,7 +262,12 @@ CONTRACTS = (
         gradient=_BETWEEN_KINKS,
     ),
     elementwise_contract(
-        "square", NUMERIC, _square, noise, gradient=Gradient(unary_gradient_cases(noise), 1)
+        "square",
+        NUMERIC,
+        _square,
+        noise,
+        gradient=Gradient(unary_gradient_cases(noise), 1),
+        formulas=[plain.square],
     ),
     elementwise_contract("relu", NUMERIC, _relu, noise, gradient=_BETWEEN_KINKS),
     elementwise_contract(

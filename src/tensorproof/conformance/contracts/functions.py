@@ -1,11 +1,12 @@
 """Functions of one float: E = u_acc * (k * |f(x)| + |x * f'(x)|), plus any absolute term."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from tensorproof.conformance.contracts.common import plain
 from tensorproof.conformance.contracts.common.bounds import (
     Bounded,
     K,
@@ -26,6 +27,7 @@ from tensorproof.conformance.contracts.common.contract import (
     Cancellation,
     Contract,
     ExtraErrors,
+    Formula,
     Fuzzer,
     Gradient,
     checks,
@@ -49,6 +51,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     Array,
     Shape,
     Values,
+    each,
     name_of,
     wide,
 )
@@ -75,7 +78,7 @@ def nudge(x: Array) -> Array:
     return unit(name_of(x)) * wide(x)
 
 
-def _plain(
+def _smooth(
     k: int, function: Callable[[Array], Array], derivative: Callable[[Array, Array], Values]
 ) -> Callable[[Array], Bounded]:
     def reference(x: Array) -> Bounded:
@@ -90,10 +93,6 @@ def _wave(
 ) -> Callable[[Array], Bounded]:
     # However large the argument, the result lies in [-1, 1].
     return lambda x: within(k, x, function(wide(x)), np.clip(nudge(x) * derivative(wide(x)), -2, 2))
-
-
-def each(function: Callable[[float], float], x: Array) -> Array:
-    return np.fromiter(map(function, np.ravel(x).tolist()), np.float64).reshape(np.shape(x))
 
 
 def _log2(x: Array) -> Bounded:
@@ -172,10 +171,20 @@ def function_contract(
     fill: Fill,
     gradient: Gradient,
     fuzz: Fuzzer = fuzz_unary,
+    formulas: Sequence[Formula] = (),
 ) -> Contract:
     cases = _Function(fill)
     all_checks = checks(cases.values, cases.contiguity, cases.overflow, cases.special, cases.errors)
-    return Contract(op, FLOATS, reference, all_checks, fuzz=fuzz, gradient=gradient, pointwise=True)
+    return Contract(
+        op,
+        FLOATS,
+        reference,
+        all_checks,
+        fuzz=fuzz,
+        gradient=gradient,
+        formulas=formulas,
+        pointwise=True,
+    )
 
 
 def _erf_derivative(x: Array, value: Array) -> Array:
@@ -201,38 +210,74 @@ _EVERYWHERE, _ABOVE_ZERO = function_gradient(normal(1.5)), function_gradient(POS
 
 
 CONTRACTS = (
-    function_contract("exp", _plain(K["exp"], np.exp, lambda x, f: f), normal(2), _EVERYWHERE),
-    function_contract("log", _plain(K["log"], np.log, lambda x, f: 1 / x), _positive, _ABOVE_ZERO),
-    function_contract("expm1", _plain(16, np.expm1, lambda x, f: f + 1), normal(2), _EVERYWHERE),
-    function_contract("log2", _log2, _positive, _ABOVE_ZERO),
+    function_contract(
+        "exp",
+        _smooth(K["exp"], np.exp, lambda x, f: f),
+        normal(2),
+        _EVERYWHERE,
+        formulas=[plain.exp],
+    ),
+    function_contract(
+        "log",
+        _smooth(K["log"], np.log, lambda x, f: 1 / x),
+        _positive,
+        _ABOVE_ZERO,
+        formulas=[plain.log],
+    ),
+    function_contract(
+        "expm1",
+        _smooth(16, np.expm1, lambda x, f: f + 1),
+        normal(2),
+        _EVERYWHERE,
+        formulas=[plain.expm1],
+    ),
+    function_contract("log2", _log2, _positive, _ABOVE_ZERO, formulas=[plain.log2]),
     function_contract(
         "reciprocal",
         lambda x: relative(1 / wide(x), name_of(x), K["divide"]),
         normal(2),
         Gradient(unary_gradient_cases(POSITIVE), 6),
+        formulas=[plain.reciprocal],
     ),
     function_contract(
         "log1p",
-        _plain(8, np.log1p, lambda x, f: 1 / (1 + x)),
+        _smooth(8, np.log1p, lambda x, f: 1 / (1 + x)),
         uniform(-0.99, 4),
         function_gradient(uniform(-0.75, 4)),
+        formulas=[plain.log1p],
     ),
-    function_contract("sqrt", _plain(2, np.sqrt, lambda x, f: 0.5 / f), _positive, _ABOVE_ZERO),
     function_contract(
-        "rsqrt",
-        _plain(4, lambda x: 1 / np.sqrt(x), lambda x, f: 0.5 * f / x),
+        "sqrt",
+        _smooth(2, np.sqrt, lambda x, f: 0.5 / f),
         _positive,
         _ABOVE_ZERO,
+        formulas=[plain.sqrt],
     ),
-    function_contract("sin", _wave(8, np.sin, np.cos), normal(3), _EVERYWHERE),
-    function_contract("cos", _wave(8, np.cos, np.sin), normal(3), _EVERYWHERE),
+    function_contract(
+        "rsqrt",
+        _smooth(4, lambda x: 1 / np.sqrt(x), lambda x, f: 0.5 * f / x),
+        _positive,
+        _ABOVE_ZERO,
+        formulas=[plain.rsqrt, lambda x: 1 / plain.sqrt(x)],
+    ),
+    function_contract(
+        "sin", _wave(8, np.sin, np.cos), normal(3), _EVERYWHERE, formulas=[plain.sin]
+    ),
+    function_contract(
+        "cos", _wave(8, np.cos, np.sin), normal(3), _EVERYWHERE, formulas=[plain.cos]
+    ),
     function_contract(
         "tanh",
-        _plain(8, np.tanh, lambda x, f: 1 - f * f),
+        _smooth(8, np.tanh, lambda x, f: 1 - f * f),
         normal(2),
         function_gradient(normal(2), from_the_result(np.tanh)),
+        formulas=[plain.tanh],
     ),
     function_contract(
-        "erf", _plain(8, lambda x: each(math.erf, x), _erf_derivative), normal(1.5), _EVERYWHERE
+        "erf",
+        _smooth(8, lambda x: each(math.erf, x), _erf_derivative),
+        normal(1.5),
+        _EVERYWHERE,
+        formulas=[plain.erf],
     ),
 )

@@ -21,6 +21,7 @@ from tensorproof.conformance.contracts.common.bounds import (
 )
 from tensorproof.conformance.contracts.common.cases import (
     MANY,
+    TILED,
     Case,
     Cases,
     Cell,
@@ -33,6 +34,7 @@ from tensorproof.conformance.contracts.common.cases import (
 )
 from tensorproof.conformance.contracts.common.contract import (
     Contract,
+    Formula,
     Gradient,
     checks,
 )
@@ -71,6 +73,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     name_of,
     wide,
 )
+from tensorproof.conformance.contracts.common.intervals import Interval
 
 
 def _index_select(x: Array, index: Array, axis: int = 0) -> Exact:
@@ -206,19 +209,36 @@ def _errors(cell: Cell) -> Cases:
         yield case("bool", Input("bool", (5, 3)), picks, Input("bool", (2, 3))).raises(TypeError)
 
 
+def _plain_index_add(x: Interval, index: Array, values: Interval, axis: int = 0) -> Interval:
+    """The values of each entry may be summed before they meet it."""
+    places, axis = index.astype(np.int64), axis % len(x.shape)
+    taken = range(axis, axis + index.ndim)
+
+    def scattered(terms: Array) -> Array:
+        total = np.zeros(x.shape)
+        np.add.at(np.moveaxis(total, axis, 0), places, np.moveaxis(terms, taken, range(index.ndim)))
+        return total
+
+    return x + values.rising(
+        scattered, lambda g: g.view(lambda g: g.take(places, axis), lambda g: g)
+    )
+
+
 def _gradient_cases(cell: Cell) -> Cases:
     """Each index comes more than once, and the last entry is never taken."""
     calls: dict[str, tuple[Shape, Shape, int]] = {"middle": ((2, 4, 2), (5,), 1)}
     if cell.index_dtype == "int64":
         calls |= {"rows": ((4, 3), (2, 3), 0), "no-picks": ((2, 3), (0,), -1)}
         calls |= {} if cell.op == "index_add" else {"many": ((3,), (MANY,), 0)}
+        calls |= {"tiled": (TILED, (135,), 0), "tiled-columns": (TILED, (135,), 1)}
     for name, (shape, picks, axis) in calls.items():
         before, after = shape[:axis], shape[axis:][1:]
         values = [Input(cell.dtype, (*before, *picks, *after))] * (cell.op == "index_add")
         if cell.op == "take_along_axis":
             picks = (*before, prod(picks), *(1 for _ in after))
         index = Input(str(cell.index_dtype), picks, integers(0, shape[axis] - 2))
-        yield case(name, Input(cell.dtype, shape), index, *values, axis=axis)
+        call = case(name, Input(cell.dtype, shape), index, *values, axis=axis)
+        yield call.large() if shape == TILED else call
     if cell.op == "take_along_axis" and cell.index_dtype == "int64":
         index = Input("int64", (3, 2), integers(0, 3))
         yield case("shared-row", Input(cell.dtype, (1, 4)), index)
@@ -402,7 +422,9 @@ def _every_index_for_float32(dtype: str) -> list[Variant]:
     return every_index(dtype) if dtype == "float32" else [Variant(index_dtype="int64")]
 
 
-def _contract(op: str, dtypes: tuple[str, ...], reference: Callable[..., Expected]) -> Contract:
+def _contract(
+    op: str, dtypes: tuple[str, ...], reference: Callable[..., Expected], *formulas: Formula
+) -> Contract:
     return Contract(
         op,
         dtypes,
@@ -411,13 +433,14 @@ def _contract(op: str, dtypes: tuple[str, ...], reference: Callable[..., Expecte
         every_index,
         fuzz=_fuzz,
         gradient=Gradient(_gradient_cases, is_linear=True),
+        formulas=formulas,
     )
 
 
 CONTRACTS = (
     _contract("index_select", ALL, _index_select),
     _contract("take_along_axis", ALL, _take_along_axis),
-    _contract("index_add", NUMERIC, _index_add),
+    _contract("index_add", NUMERIC, _index_add, _plain_index_add),
     Contract(
         "index_select_backward",
         FLOATS,

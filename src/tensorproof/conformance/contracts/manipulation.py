@@ -336,6 +336,8 @@ def _contract(
 
     def gradient(cell: Cell) -> Cases:
         yield from on(cell, (3, 4), noise)
+        for shape in ((3, 132), (132, 4)):
+            yield from (call.large() for call in on(cell, shape, noise))
         if many:
             yield case("many-copies", Input(cell.dtype, (2, 2)), *many)
 

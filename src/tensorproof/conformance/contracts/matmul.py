@@ -12,6 +12,7 @@ from tensorproof.conformance.contracts.common.bounds import (
     unit,
 )
 from tensorproof.conformance.contracts.common.cases import (
+    ALIKE,
     MANY,
     PLAIN,
     Case,
@@ -61,6 +62,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     name_of,
     wide,
 )
+from tensorproof.conformance.contracts.common.intervals import Interval
 
 # M, K, N. Each has ragged edges for any tile size; those past a million products are threaded.
 _PATHS = {
@@ -100,6 +102,11 @@ def _matmul(a: Array, b: Array, out_dtype: str | None = None) -> Expected:
         # A BLAS may skip a zero factor, and with it the NaN of 0 * inf.
         value = np.sum(left[..., None] * right[..., None, :, :], -2)
     return Bounded(value, dtype, lambda c: c(n) * (unit(summed_in) * size + c.underflow(summed_in)))
+
+
+def _plain(a: Interval, b: Interval, out_dtype: str | None = None) -> Interval:
+    rows = a.reshape((1, *a.shape)) if len(a.shape) == 1 else a
+    return rows @ (b.reshape((*b.shape, 1)) if len(b.shape) == 1 else b)
 
 
 def _call(
@@ -277,6 +284,12 @@ def _gradient_cases(cell: Cell) -> Cases:
         weight = Input(cell.with_dtype or cell.dtype, (3, 2), layout="transposed")
         yield case("transposed", Input(cell.dtype, (2, 4, 3), layout="transposed"), weight)
         yield case("many-rows", Input(cell.dtype, (5, MANY // 5, 3)), weight).holding(0)
+    if cell.to_dtype is None and (cell.is_plain or cell.dtype == "float32"):
+        yield _call(cell, "tiled", (131, 135), (135, 133), (noise, noise)).large()
+    if cell.is_plain:
+        linear = (noise, noise), ("dense", "transposed")
+        yield _call(cell, "tiled-batches", (131, 1, 35), (35, 67), *linear).large()
+        yield _call(cell, "alike-batches", (MANY, 1, 2), (1, 2, 2), (ALIKE, ALIKE)).leaning()
 
 
 def _fuzz(draft: Draft) -> Case:
@@ -303,5 +316,6 @@ CONTRACTS = (
         _variants,
         fuzz=_fuzz,
         gradient=Gradient(_gradient_cases, 1, is_linear=True),
+        formulas=[_plain],
     ),
 )

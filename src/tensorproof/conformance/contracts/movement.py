@@ -11,6 +11,7 @@ from tensorproof.conformance.contracts.common.bounds import (
 from tensorproof.conformance.contracts.common.cases import (
     MANY,
     PLAIN,
+    TILED,
     Case,
     Cases,
     Cell,
@@ -229,7 +230,15 @@ def _gradient_cases(cell: Cell) -> Cases:
         "expand_dims": {"second": (x, 1)},
         "contiguous": {"dense": (x,), "scrambled": (x.laid("scrambled"),)},
     }
-    return (case(name, *arguments) for name, arguments in calls[cell.op].items())
+    yield from (case(name, *arguments) for name, arguments in calls[cell.op].items())
+    tiled: dict[str, tuple[object, ...]] = {
+        "reshape": ((133, -1),),
+        "permute": ((2, 1, 0),),
+        "broadcast_to": ((2, *TILED),),
+        "expand_dims": (1,),
+    }
+    large = Input(cell.dtype, (1, *TILED), layout="transposed")
+    yield case("tiled", large, *tiled.get(cell.op, ())).large()
 
 
 def _slice_gradient_cases(cell: Cell) -> Cases:
@@ -238,16 +247,23 @@ def _slice_gradient_cases(cell: Cell) -> Cases:
     for name, span in (spans | {"nothing": (3, 1, 1)}).items():
         yield case(name, x, *span, axis=-1)
     yield case("transposed", x.laid("transposed"), 1, 2, axis=0)
+    yield case("tiled", Input(cell.dtype, TILED), 1, 132, axis=-1).large()
+    yield case("tiled-back", Input(cell.dtype, (263, 19)), 262, 0, -2, axis=0).large()
 
 
 def _concat_gradient_cases(cell: Cell) -> Cases:
     yield case("last", [Input(cell.dtype, (2, n)) for n in (3, 0, 3, 1)], axis=-1)
     yield case("one-held", [Input(cell.dtype, (n, 2)) for n in (1, 2, 3)]).holding(1)
+    yield case("tiled", [Input(cell.dtype, (131, n)) for n in (3, 133)], axis=-1).large()
 
 
 def _update_gradient_cases(cell: Cell) -> Cases:
     at = given(cell.index_dtype, 2) if cell.index_dtype else 2
     yield case("inside", Input(cell.dtype, (2, 6)), Input(cell.dtype, (2, 3)), at, axis=-1)
+    if cell.is_plain:
+        yield case(
+            "tiled", Input(cell.dtype, (131, 137)), Input(cell.dtype, TILED), at, axis=-1
+        ).large()
 
 
 def _fuzz_whole(draft: Draft) -> Case:

@@ -6,7 +6,7 @@ from math import inf, nan
 
 import numpy as np
 
-from tensorproof.conformance.contracts.common import values
+from tensorproof.conformance.contracts.common import plain, values
 from tensorproof.conformance.contracts.common.backward import (
     fuzz_backward,
     unfit_gradients,
@@ -18,6 +18,8 @@ from tensorproof.conformance.contracts.common.bounds import (
     unit,
 )
 from tensorproof.conformance.contracts.common.cases import (
+    MANY,
+    TILED,
     Case,
     Cases,
     Cell,
@@ -65,6 +67,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     name_of,
     wide,
 )
+from tensorproof.conformance.contracts.common.intervals import Interval, pulled_back
 from tensorproof.conformance.contracts.common.statistics import (
     Moments,
     into_range,
@@ -107,6 +110,40 @@ def _layer_norm(
         )
 
     return Bounded(scaled + shift, dtype, error, power != 0)
+
+
+def _plain(
+    centres: bool,
+    inverse_root: Callable[[Interval], Interval],
+    x: Interval,
+    weight: Interval | None = None,
+    bias: Interval | None = None,
+    eps: float = 1e-5,
+) -> Interval:
+    deviation = x - plain.mean(x) if centres else x
+    y = deviation * inverse_root(plain.mean(plain.square(deviation)) + eps)
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+def _plain_backward(
+    centres: bool,
+    inverse_root: Callable[[Interval], Interval],
+    gradient: Interval,
+    x: Interval,
+    weight: Interval | None = None,
+    eps: float = 1e-5,
+) -> list[Interval]:
+    weight = weight or x.constant(np.ones(x.shape[-1:]))
+    bias = x.constant(np.zeros(x.shape[-1:]))
+    y = _plain(centres, inverse_root, x, weight, bias, eps)
+    return pulled_back(y, gradient, (x, weight, bias) if centres else (x, weight))
+
+
+_INVERSE_ROOTS: tuple[Callable[[Interval], Interval], ...] = (
+    plain.rsqrt,
+    lambda spread: 1 / plain.sqrt(spread),
+)
 
 
 def _call(
@@ -317,10 +354,15 @@ def _backward_errors(cell: Cell) -> Cases:
 
 def _gradient_cases(cell: Cell) -> Cases:
     yield _call(cell, "2x5", (2, 5), normal(2, 0.5), eps=0.25)
+    if cell.with_dtype == "float32":
+        yield _call(cell, "tiled", TILED, normal(2, 0.5)).large()
     if cell.is_plain:
         x, parameter = Input(cell.dtype, (7,), normal(2, 0.5)), Input(cell.dtype, (7,))
         yield case("no-parameters", x)
         yield _call(cell, "many-rows", (5, 103, 3)).holding(0)
+        yield _call(cell, "tiled", TILED, normal(2, 0.5)).large()
+        yield _call(cell, "long-rows", (2, 4099), normal(2, 0.5)).leaning()
+        yield _call(cell, "alike-rows", (2 * MANY, 3), ramp(-1, 2, scale=0.02)).leaning()
         if cell.op == "layer_norm":
             yield case("bias-only", x, bias=parameter)
 
@@ -362,6 +404,7 @@ def _contracts(op: str, reference: Callable[..., Bounded], centres: bool) -> Ite
         any_float_parameters,
         fuzz=_fuzz,
         gradient=Gradient(_gradient_cases, cancellation=_cancellation(centres)),
+        formulas=[partial(_plain, centres, root) for root in _INVERSE_ROOTS],
     )
     yield Contract(
         f"{op}_backward",
@@ -376,6 +419,7 @@ def _contracts(op: str, reference: Callable[..., Bounded], centres: bool) -> Ite
         ),
         any_float_parameters,
         fuzz=_fuzz_backward,
+        formulas=[partial(_plain_backward, centres, root) for root in _INVERSE_ROOTS],
         audited=False,
     )
 

@@ -4,7 +4,7 @@ from math import inf, nan
 
 import numpy as np
 
-from tensorproof.conformance.contracts.common import values
+from tensorproof.conformance.contracts.common import plain, values
 from tensorproof.conformance.contracts.common.bounds import (
     Bounded,
     Growth,
@@ -50,6 +50,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     name_of,
     wide,
 )
+from tensorproof.conformance.contracts.common.intervals import Interval
 
 # The published k of each moment, and of each of the two bias corrections with what it scales.
 _K_MOMENT, _K_CORRECTION = 8, 16
@@ -97,6 +98,27 @@ def _adamw(
         Bounded(np.asarray(mean), name_of(first), mean_error, at_risk),
         Bounded(np.asarray(square), name_of(second), square_error, at_risk),
     )
+
+
+def _plain(
+    parameter: Interval,
+    gradient: Interval,
+    first: Interval,
+    second: Interval,
+    rate: Interval | float,
+    step: Interval | Array | int,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    decay: float = 0.0,
+    gradient_scale: Interval | float | None = None,
+) -> tuple[Interval, ...]:
+    """What is the same for every element is worked out first, on the host."""
+    pace, count = (wide(x.value if isinstance(x, Interval) else x) for x in (rate, step))
+    (beta1, beta2), g = betas, gradient if gradient_scale is None else gradient * gradient_scale
+    mean, square = beta1 * first + (1 - beta1) * g, beta2 * second + (1 - beta2) * plain.square(g)
+    correction1, correction2 = (-np.expm1(count * np.log(beta)) for beta in betas)
+    spread = plain.sqrt(square) / np.sqrt(correction2) + eps
+    return parameter * (1 - pace * decay) - mean / spread * (pace / correction1), mean, square
 
 
 def _step(
@@ -207,6 +229,7 @@ CONTRACTS = (
         checks(_values, _contiguity, _overflow, _special, _errors),
         _moments,
         fuzz=_fuzz,
+        formulas=[_plain],
         audited=False,
     ),
 )

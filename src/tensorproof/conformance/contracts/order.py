@@ -8,6 +8,7 @@ from tensorproof.conformance.contracts.common.bounds import (
     Exact,
 )
 from tensorproof.conformance.contracts.common.cases import (
+    TILED,
     Case,
     Cases,
     Cell,
@@ -134,10 +135,22 @@ def _errors(cell: Cell) -> Cases:
         yield case("k-negative", x, -1).raises(ValueError)
 
 
+def _apart_along(axis: int) -> Fill:
+    def fill(rng: np.random.Generator, shape: Shape, dtype: str) -> Array:
+        return stored(rng.random(shape).argsort(axis) / 8 - 8, dtype)
+
+    return fill
+
+
 def _gradient_cases(cell: Cell) -> Cases:
     x, k = Input(cell.dtype, (3, 5), apart), (2,) * (cell.op == "topk")
     yield case("rows", x, *k)
     yield case("columns", x, *k, axis=0, **({} if k else {"descending": True}))
+    many = (131,) * (cell.op == "topk")
+    yield case("tiled", Input(cell.dtype, TILED, _apart_along(-1)), *many).large()
+    yield case(
+        "tiled-columns", Input(cell.dtype, (133, 19), _apart_along(0)), *many, axis=0
+    ).large()
 
 
 def _fuzz(draft: Draft) -> Case:

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from tensorproof.conformance.contracts import quantized_cases as cases
-from tensorproof.conformance.contracts.common import values
+from tensorproof.conformance.contracts.common import plain, values
 from tensorproof.conformance.contracts.common.bounds import (
     Bounded,
     Exact,
@@ -44,6 +44,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     round_to,
     wide,
 )
+from tensorproof.conformance.contracts.common.intervals import Interval
 
 _TOP_LEVEL = 127
 _K = 4
@@ -146,6 +147,50 @@ def _quantized_select(
     return Exact(round_to(weights, dtype).reshape(*index.shape, width), "number")
 
 
+def _plain_weights(codes: Array, scales: Interval, biases: Interval | None, bits: int) -> Interval:
+    levels = _unpacked(codes, bits)
+
+    def spread(per_group: Interval) -> Interval:
+        return per_group.view(lambda x: _for_each_weight(x, levels.shape[1]), lambda g: g)
+
+    if biases is None:
+        levels -= 2 ** (bits - 1)
+    products = spread(scales) * levels
+    return products if biases is None else products + spread(biases)
+
+
+def _plain_matmul(
+    x: Interval,
+    codes: Array,
+    scales: Interval,
+    biases: Interval | None = None,
+    *,
+    bits: int,
+    out_dtype: str | None = None,
+    activation_bits: int | None = None,
+) -> Interval:
+    rows = x.reshape((prod(x.shape[:-1]), x.shape[-1]))
+    if activation_bits is not None:
+        # They are whole numbers times a step, which is rounded before their product is.
+        rows = plain.again(
+            Interval(x.roundings, _on_levels(rows.value, scales.shape[1], "float32")[0])
+        )
+    return rows @ _plain_weights(codes, scales, biases, bits).swapaxes(0, 1)
+
+
+def _plain_select(
+    index: Array,
+    codes: Array,
+    scales: Interval,
+    biases: Interval | None = None,
+    *,
+    bits: int,
+    out_dtype: str | None = None,
+) -> Interval:
+    weights = _plain_weights(codes, scales, biases, bits)
+    return weights.view(lambda x: x[index.astype(np.int64)], lambda g: g)
+
+
 def _matmul_variants(dtype: str) -> list[Variant]:
     """Scales of every dtype, and a result of every dtype."""
     others = [other for other in FLOATS if other != dtype]
@@ -165,6 +210,11 @@ def _gradient_cases(cell: Cell) -> Cases:
     for bits, rows, parameters in ((4, (2, 1), [per_group] * 2), (8, (), [per_group])):
         x, codes = Input(cell.dtype, (*rows, 32)), Input("uint32", (19, bits), any_bits)
         yield case(f"{bits}-bit", x, codes, *parameters, bits=bits, **options).holding(2, 3)
+    if cell.is_plain:
+        per_group = Input(cell.dtype, (133, 5), normal(0.05))
+        for bits, count, parameters in ((4, 131, [per_group] * 2), (8, 1, [per_group])):
+            x, codes = Input(cell.dtype, (count, 160)), Input("uint32", (133, 5 * bits), any_bits)
+            yield case(f"tiled-{bits}-bit", x, codes, *parameters, bits=bits).holding(2, 3).large()
 
 
 def _cancellation(
@@ -224,6 +274,7 @@ CONTRACTS = (
         _matmul_variants,
         fuzz=_fuzz_matmul,
         gradient=Gradient(_gradient_cases, 1, is_linear=True, cancellation=_cancellation),
+        formulas=[_plain_matmul],
         audited=False,
     ),
     Contract(
@@ -233,6 +284,7 @@ CONTRACTS = (
         cases.SELECT,
         _select_variants,
         fuzz=_fuzz_select,
+        formulas=[_plain_select],
         audited=False,
     ),
 )

@@ -6,7 +6,7 @@ from math import inf, nan, prod
 
 import numpy as np
 
-from tensorproof.conformance.contracts.common import values
+from tensorproof.conformance.contracts.common import plain, values
 from tensorproof.conformance.contracts.common.bounds import (
     Bounded,
     Exact,
@@ -16,6 +16,7 @@ from tensorproof.conformance.contracts.common.bounds import (
     unit,
 )
 from tensorproof.conformance.contracts.common.cases import (
+    TILED,
     Case,
     Cases,
     Cell,
@@ -26,6 +27,7 @@ from tensorproof.conformance.contracts.common.cases import (
 from tensorproof.conformance.contracts.common.contract import (
     Contract,
     ExtraErrors,
+    Formula,
     Gradient,
 )
 from tensorproof.conformance.contracts.common.data import (
@@ -34,6 +36,7 @@ from tensorproof.conformance.contracts.common.data import (
     noise,
     normal,
     planted,
+    stored,
 )
 from tensorproof.conformance.contracts.common.draft import (
     SOME_AXES,
@@ -51,6 +54,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     name_of,
     wide,
 )
+from tensorproof.conformance.contracts.common.intervals import Interval
 from tensorproof.conformance.contracts.common.statistics import (
     Exponentials,
     Moments,
@@ -173,10 +177,64 @@ def _cumsum(x: Array, axis: int = -1) -> Expected:
     return Bounded(terms.cumsum(axis), dtype, error)
 
 
+def _plain_cumsum(x: Interval, axis: int = -1) -> Interval:
+    def backwards(g: Array) -> Array:
+        return np.flip(np.flip(g, axis).cumsum(axis), axis)
+
+    return x.rising(lambda x: x.cumsum(axis), lambda g: g.rising(backwards, lambda g: g))
+
+
+def _plain_prod(x: Interval, axis: Axes = None, keepdims: bool = False) -> Interval:
+    """The other factors are the result over this one, or the two products on either side of it."""
+    is_zero = x.value == 0
+    factors = np.where(is_zero, 1.0, x.value)
+    others = factors.prod(axis, keepdims=True) / factors
+    others = np.where(is_zero.sum(axis, keepdims=True) > is_zero, 0.0, others)
+    rounded = plain.again(plain.again(Interval(x.roundings, others)))
+    return x.step(x.value.prod(axis, keepdims=True), 0.0, (x, lambda g: g * rounded))
+
+
+def _plain_var(
+    x: Interval, axis: Axes = None, keepdims: bool = False, correction: float = 0
+) -> Interval:
+    return plain.square(x - plain.mean(x, axis)).sum(axis) / (plain.count(x, axis) - correction)
+
+
+def _formula(reduce: Callable[[Interval, Axes], Interval]) -> Formula:
+    return lambda x, axis=None, keepdims=False: reduce(x, axis)
+
+
+def _with_one_extreme(axis: int, sign: int) -> Fill:
+    """bfloat16 has too few values to keep a long row's apart, and only its extreme matters."""
+
+    def fill(rng: np.random.Generator, shape: Shape, dtype: str) -> Array:
+        values = rng.normal(size=shape)
+        return stored(
+            values + sign * (sign * values == (sign * values).max(axis, keepdims=True)), dtype
+        )
+
+    return fill
+
+
+def _large_gradient_cases(cell: Cell, fill: Fill) -> Cases:
+    for name, shape, axis in (
+        ("tiled", TILED, -1),
+        ("tiled-columns", (131, 35), 0),
+        ("long-rows", (2, 1031), -1),
+    ):
+        if cell.op in ("max", "min"):
+            fill = _with_one_extreme(axis, 1 if cell.op == "max" else -1)
+        elif cell.op == "prod":
+            fill = normal(0.03, 1)
+        large = case(name, Input(cell.dtype, shape, fill), axis=axis)
+        yield large.leaning() if name == "long-rows" else large.large()
+
+
 def _gradient_cases(fill: Fill) -> Callable[[Cell], Cases]:
     def cases(cell: Cell) -> Cases:
         x = Input(cell.dtype, (2, 3, 3), fill)
         yield case("middle", x, axis=1)
+        yield from _large_gradient_cases(cell, fill)
         if cell.op == "cumsum":
             yield case("long", Input(cell.dtype, (131,)))
             return
@@ -273,11 +331,21 @@ def _fuzz_cumsum(draft: Draft) -> Case:
 
 
 def _contract(
-    op: str, dtypes: Sequence[str], rule: Callable[..., Expected], gradient: Gradient | None = None
+    op: str,
+    dtypes: Sequence[str],
+    rule: Callable[..., Expected],
+    gradient: Gradient | None = None,
+    *formulas: Formula,
 ) -> Contract:
     """`rule` reduces the last axis."""
     return Contract(
-        op, dtypes, _over_axes(rule), reduction_checks(dtypes), fuzz=_fuzz, gradient=gradient
+        op,
+        dtypes,
+        _over_axes(rule),
+        reduction_checks(dtypes),
+        fuzz=_fuzz,
+        gradient=gradient,
+        formulas=formulas,
     )
 
 
@@ -285,19 +353,28 @@ _LINEAR = Gradient(_gradient_cases(noise), is_linear=True)
 
 
 CONTRACTS = (
-    _contract("sum", ALL, _sum, _LINEAR),
+    _contract("sum", ALL, _sum, _LINEAR, _formula(Interval.sum)),
     _contract(
-        "prod", ALL, _prod, Gradient(_gradient_cases(normal(0.3, 1)), 1, cancellation=_of_prod)
+        "prod",
+        ALL,
+        _prod,
+        Gradient(_gradient_cases(normal(0.3, 1)), 1, cancellation=_of_prod),
+        _plain_prod,
     ),
-    _contract("mean", FLOATS, _mean, replace(_LINEAR, k=K["mean"])),
+    _contract("mean", FLOATS, _mean, replace(_LINEAR, k=K["mean"]), _formula(plain.mean)),
     _contract(
-        "var", FLOATS, _var, Gradient(_gradient_cases(normal(1, 2)), K["var"], cancellation=_of_var)
+        "var",
+        FLOATS,
+        _var,
+        Gradient(_gradient_cases(normal(1, 2)), K["var"], cancellation=_of_var),
+        _plain_var,
     ),
     _contract(
         "std",
         FLOATS,
         _std,
         Gradient(_gradient_cases(normal(1, 2)), 2 * K["var"], cancellation=_of_std),
+        lambda x, **options: plain.sqrt(_plain_var(x, **options)),
     ),
     _contract("max", ALL, _extreme(np.argmax), Gradient(_gradient_cases(apart))),
     _contract("min", ALL, _extreme(np.argmin), Gradient(_gradient_cases(apart))),
@@ -305,11 +382,21 @@ CONTRACTS = (
     _contract("argmin", ALL, _position(np.argmin)),
     _contract("any", ALL, _truth(np.any)),
     _contract("all", ALL, _truth(np.all)),
-    Contract("cumsum", ALL, _cumsum, reduction_checks(ALL), fuzz=_fuzz_cumsum, gradient=_LINEAR),
+    Contract(
+        "cumsum",
+        ALL,
+        _cumsum,
+        reduction_checks(ALL),
+        fuzz=_fuzz_cumsum,
+        gradient=_LINEAR,
+        formulas=[_plain_cumsum],
+    ),
     _contract(
         "logsumexp",
         FLOATS,
         _logsumexp,
         Gradient(_gradient_cases(normal(2)), cancellation=_of_logsumexp),
+        _formula(plain.logsumexp),
+        _formula(plain.fused_logsumexp),
     ),
 )

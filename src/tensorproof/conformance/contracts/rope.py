@@ -43,6 +43,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     name_of,
     wide,
 )
+from tensorproof.conformance.contracts.common.intervals import Interval
 
 _K = 4
 
@@ -56,6 +57,31 @@ def _rope(x: Array, cos: Array, sin: Array, interleaved: bool = False) -> Bounde
     value[first], size[first] = a * cos - b * sin, np.abs(a * cos) + np.abs(b * sin)
     value[second], size[second] = a * sin + b * cos, np.abs(a * sin) + np.abs(b * cos)
     return Bounded(value, dtype, lambda c: _K * unit(dtype) * size + c.underflow(dtype))
+
+
+def _plain(x: Interval, cos: Interval, sin: Interval, interleaved: bool = False) -> Interval:
+    half, places = cos.shape[-1], np.arange(x.shape[-1])
+    pairs = (
+        places[: 2 * half].reshape(half, 2).T
+        if interleaved
+        else places[: 2 * half].reshape(2, half)
+    )
+
+    def taken(whole: Interval, at: Array) -> Interval:
+        return whole.view(lambda x: x[..., at], lambda g: placed(g, at))
+
+    def placed(part: Interval, at: Array) -> Interval:
+        def among_zeros(values: Array) -> Array:
+            whole = np.zeros(x.shape)
+            whole[..., at] = values
+            return whole
+
+        return part.view(among_zeros, lambda g: taken(g, at))
+
+    a, b = taken(x, pairs[0]), taken(x, pairs[1])
+    with_cos = placed(a * cos, pairs[0]).joined(placed(b * cos, pairs[1]))
+    with_sin = placed(-(b * sin), pairs[0]).joined(placed(a * sin, pairs[1]))
+    return (with_cos + with_sin).joined(x.where(places >= 2 * half))
 
 
 def _rotations(
@@ -124,6 +150,10 @@ def _gradient_cases(cell: Cell) -> Cases:
         halves, interleaved = _rotations(cell, "whole", (3, 4), (2,))
         yield halves
         yield interleaved.holding(1, 2)
+        yield _rotations(cell, "long", (2, 131, 38), (131, 17))[0].large()
+        yield _rotations(cell, "wide", (3, 262), (131,))[0].large()
+        yield _rotations(cell, "wide", (3, 262), (131,))[1].large()
+        yield _rotations(cell, "many-heads", (131, 2, 4), (2, 2))[1].large()
 
 
 def _fuzz(draft: Draft) -> Case:
@@ -144,5 +174,6 @@ CONTRACTS = (
         any_float_parameters,
         fuzz=_fuzz,
         gradient=Gradient(_gradient_cases, _K, is_linear=True),
+        formulas=[_plain],
     ),
 )

@@ -1,10 +1,11 @@
 """softmax and log_softmax."""
 
+from collections.abc import Callable
 from math import inf, nan
 
 import numpy as np
 
-from tensorproof.conformance.contracts.common import values
+from tensorproof.conformance.contracts.common import plain, values
 from tensorproof.conformance.contracts.common.bounds import (
     Bounded,
     Growth,
@@ -12,6 +13,7 @@ from tensorproof.conformance.contracts.common.bounds import (
     unit,
 )
 from tensorproof.conformance.contracts.common.cases import (
+    TILED,
     Case,
     Cases,
     Cell,
@@ -56,6 +58,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     name_of,
     wide,
 )
+from tensorproof.conformance.contracts.common.intervals import Interval
 from tensorproof.conformance.contracts.common.statistics import (
     Exponentials,
 )
@@ -83,6 +86,38 @@ def log_softmax(x: Array, axis: int = -1) -> Bounded:
         return (terms.log_error(c) + 2 * unit(dtype) * np.abs(value)).swapaxes(axis, -1)
 
     return Bounded(value.swapaxes(axis, -1), dtype, error)
+
+
+def _plain_softmax(x: Interval, axis: int = -1) -> Interval:
+    terms = plain.exp(x - plain.peak(x, axis))
+    return terms * (1 / terms.sum(axis))
+
+
+def _divided_softmax(x: Interval, axis: int = -1) -> Interval:
+    terms = plain.exp(x - plain.peak(x, axis))
+    return terms / terms.sum(axis)
+
+
+def _softmax_with_its_own_backward(x: Interval, axis: int = -1) -> Interval:
+    y = _divided_softmax(x, axis)
+    return y.through((x, lambda g: y * g - y * (y * g).sum(axis)))
+
+
+def _plain_log_softmax(x: Interval, axis: int = -1) -> Interval:
+    shifted = x - plain.peak(x, axis)
+    return shifted - plain.log(plain.exp(shifted).sum(axis))
+
+
+def _log_softmax_with_its_own_backward(x: Interval, axis: int = -1) -> Interval:
+    y = _plain_log_softmax(x, axis)
+    return y.through((x, lambda g: g - plain.exp(y) * g.sum(axis)))
+
+
+LOG_SOFTMAX_FORMULAS: tuple[Callable[..., Interval], ...] = (
+    _plain_log_softmax,
+    _log_softmax_with_its_own_backward,
+    lambda x, axis=-1: x - plain.fused_logsumexp(x, axis),
+)
 
 
 def _rows(cell: Cell, name: object, shape: Shape, fill: Fill = LOGITS, axis: int = -1) -> Case:
@@ -171,6 +206,9 @@ def _errors(cell: Cell) -> Cases:
 def _gradient_cases(cell: Cell) -> Cases:
     yield case("rows", Input(cell.dtype, (2, 7), normal(2)))
     yield case("columns", Input(cell.dtype, (3, 3), normal(2), "transposed"), axis=0)
+    yield case("tiled", Input(cell.dtype, TILED, normal(2))).large()
+    yield case("tiled-columns", Input(cell.dtype, (131, 35), normal(2)), axis=0).large()
+    yield case("long-rows", Input(cell.dtype, (2, 4099))).leaning()
     if cell.op == "softmax":
         masked = planted(planted(normal(2), 1, -inf), (0, 2), -inf)
         yield case("masked", Input(cell.dtype, (2, 4), masked))
@@ -214,6 +252,7 @@ CONTRACTS = (
         _CHECKS,
         fuzz=_fuzz,
         gradient=Gradient(_gradient_cases, cancellation=_of_softmax),
+        formulas=[_divided_softmax, _plain_softmax, _softmax_with_its_own_backward],
     ),
     Contract(
         "log_softmax",
@@ -222,5 +261,6 @@ CONTRACTS = (
         _CHECKS,
         fuzz=_fuzz,
         gradient=Gradient(_gradient_cases, 2, cancellation=_of_log_softmax),
+        formulas=LOG_SOFTMAX_FORMULAS,
     ),
 )

@@ -2,10 +2,11 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import reduce
 from math import inf, prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,12 +16,15 @@ from tensorproof.conformance.contracts.common.cases import GRADIENT, Arguments, 
 from tensorproof.conformance.contracts.common.differences import gradients
 from tensorproof.conformance.contracts.common.dtypes import (
     Array,
+    Mask,
     Shape,
     flush_subnormals,
     has_subnormals,
     is_float,
     name_of,
 )
+from tensorproof.conformance.contracts.common.formulas import at_level
+from tensorproof.conformance.contracts.common.intervals import Level
 from tensorproof.conformance.contracts.common.layouts import Operand
 from tensorproof.conformance.matrix import describe
 from tensorproof.conformance.matrix.results import CellResult, Failure, Finding, Status
@@ -52,6 +56,22 @@ class _Run:
     changed_inputs: list[int]
 
 
+class Attempt(NamedTuple):
+    """A case's first call and its second, or else what it raised."""
+
+    runs: tuple[_Run, _Run] | None
+    error: Exception | None = None
+
+
+Excuse: TypeAlias = Callable[["Trial", Sequence[Array], int, Array], Mask]
+"""Takes the outputs, the number of one and its wrong elements. Gives those that are let off."""
+
+
+class _Reference(NamedTuple):
+    expected: tuple[Expected, ...]
+    leaves_the_range: bool = False
+
+
 class Trial:
     """One case with its inputs drawn. Its reference serves any number of subjects.
 
@@ -68,16 +88,26 @@ class Trial:
         self.size = prod(operand.values.size for operand in self._operands)
         floats = (n for n, operand in enumerate(self._operands) if is_float(operand.values))
         self.varied = [n for n in floats if n not in case.held] if cell.check == GRADIENT else []
+        self._references: dict[tuple[Level | None, bool], _Reference] = {}
 
-    @cached_property
+    def at(self, level: Level) -> "Trial":
+        """The same inputs, for a kernel that may round as `level` says."""
+        other = copy(self)
+        other.case = replace(self.case, level=level)
+        return other
+
+    @property
     def expected(self) -> tuple[Expected, ...]:
-        return self._reference(lambda operand: operand.values)
+        return self._reference(self.case.level, flushed=False).expected
+
+    @property
+    def leaves_the_range(self) -> bool:
+        """Whether the case's level lets a value on the way overflow, which loosens its bounds."""
+        return self._reference(self.case.level, flushed=False).leaves_the_range
 
     @cached_property
-    def _expected_if_flushed(self) -> tuple[Expected, ...]:
-        if not any(has_subnormals(operand.base) for operand in self._operands):
-            return self.expected
-        return self._reference(lambda operand: flush_subnormals(operand.values))
+    def _has_subnormals(self) -> bool:
+        return any(has_subnormals(operand.base) for operand in self._operands)
 
     @cached_property
     def cotangent(self) -> Array:
@@ -90,12 +120,24 @@ class Trial:
 
     def observe(self, subject: Subject) -> Verdict:
         """The verdict by the contract alone, which makes no allowance for the subject's ways."""
+        return self.assess(self.attempt(subject), subject)
+
+    def attempt(self, subject: Subject) -> Attempt:
+        if self.varied:
+            # It takes the reference to draw, whose errors are not the subject's.
+            _ = self.cotangent
         try:
             run = self._run(subject)
-            again = self._run(subject) if self.cell.check == "values" else run
+            return Attempt((run, self._run(subject) if self.cell.check == "values" else run))
         except Exception as error:
-            return self._judge_error(error, subject)._replace(error=error)
-        return self._judge_runs(run, again, subject)._replace(outputs=run.outputs)
+            return Attempt(None, error)
+
+    def assess(self, attempt: Attempt, subject: Subject, excuse: Excuse | None = None) -> Verdict:
+        if attempt.runs is None:
+            assert attempt.error is not None
+            return self._judge_error(attempt.error, subject)._replace(error=attempt.error)
+        run, again = attempt.runs
+        return self._judge_runs(run, again, subject, excuse)._replace(outputs=run.outputs)
 
     def kernel(self, subject: Subject) -> str | None:
         """None where the subject refuses the call, which `judge` reports if it should not."""
@@ -117,13 +159,27 @@ class Trial:
 
         return self.arguments.map(Operand, place), bases
 
-    def _reference(self, values: Callable[[Operand], Array]) -> tuple[Expected, ...]:
-        arrays = self.arguments.map(Operand, values)
+    def _reference(self, level: Level | None, flushed: bool) -> _Reference:
+        if (level, flushed) not in self._references:
+            arrays = self.arguments.map(
+                Operand, lambda x: flush_subnormals(x.values) if flushed else x.values
+            )
+            if level is None:
+                found = _Reference(self._strict(arrays))
+            else:
+                strict = self._reference(None, flushed).expected
+                g = self.cotangent if self.varied else None
+                found = _Reference(*at_level(level, strict, self._contract, arrays, self.varied, g))
+            self._references[level, flushed] = found
+        return self._references[level, flushed]
+
+    def _strict(self, arrays: Arguments) -> tuple[Expected, ...]:
         results = self._results(arrays)
         if not self.varied:
             return results
         with np.errstate(all="ignore"):
-            return results[0], *gradients(self._contract, arrays, self.varied, self.cotangent)
+            g, is_large = self.cotangent, self.case.is_large
+            return results[0], *gradients(self._contract, arrays, self.varied, g, is_large)
 
     def _pull(self, subject: Subject) -> tuple[list[int], object]:
         return self.varied, subject.load(self.cotangent)
@@ -154,13 +210,15 @@ class Trial:
             return self._judge_refusal(refusal, error, subject.message_prefix(self.cell.op))
         return self._fail(f"it raised {type(error).__name__}: {error}")
 
-    def _judge_runs(self, run: _Run, again: _Run, subject: Subject) -> Verdict:
+    def _judge_runs(
+        self, run: _Run, again: _Run, subject: Subject, excuse: Excuse | None
+    ) -> Verdict:
         if (refusal := self.case.refusal) is not None:
             got = ", ".join(map(describe.signature, run.outputs))
             return self._fail("it accepted bad input", got=got, wanted=refusal.error.__name__)
         if run.changed_inputs:
             return self._fail(f"it changed its input number {run.changed_inputs[0]}")
-        verdict = self._judge_outputs(run, subject.flushes_subnormals)
+        verdict = self._judge_outputs(run, subject.flushes_subnormals, excuse)
         if verdict.failure is None and not all(map(_same_bits, run.outputs, again.outputs)):
             return self._fail(UNREPEATABLE)
         return verdict
@@ -174,10 +232,13 @@ class Trial:
             return self._fail("its message leaves out the op or the cause", got=got, wanted=wanted)
         return Verdict("pass", 0.0)
 
-    def _judge_outputs(self, run: _Run, flushes: bool) -> Verdict:
+    def _judge_outputs(self, run: _Run, flushes: bool, excuse: Excuse | None) -> Verdict:
         got = [(name_of(output), output.shape) for output in run.outputs]
         wanted = [(expected.dtype, expected.value.shape) for expected in self.expected]
         if got != wanted:
+            is_one_shape = len(got) == len(wanted) == 1 and got[0][0] == wanted[0][0]
+            if excuse and is_one_shape and np.all(excuse(self, run.outputs, 0, np.array(True))):
+                return Verdict("pass", 0.0)
             texts = [", ".join(f"{d}{list(shape)}" for d, shape in side) for side in (got, wanted)]
             return self._fail("the dtype or shape is wrong", got=texts[0], wanted=texts[1])
         worst = 0.0
@@ -185,6 +246,9 @@ class Trial:
             if isinstance(expected, Exact) and expected.dense and not run.dense[n]:
                 return self._fail("the result is not dense and row-major")
             measure = self._measure(n, output, flushes)
+            if excuse and (wrong := ~(measure.ratio <= 1)).any():
+                let_off = excuse(self, run.outputs, n, wrong)
+                measure = Measure(np.where(wrong & let_off, 0.0, measure.ratio), measure.bound)
             worst = max(worst, float(measure.ratio.max(initial=0)))
             if not (measure.ratio <= 1).all():
                 return Verdict("wrong", worst, self.worst_element(n, output, measure))
@@ -195,9 +259,10 @@ class Trial:
         moves_bits = isinstance(expected, Exact) and expected.match == "bits"
         with np.errstate(all="ignore"):
             measure = expected.measure(output, growth, flushes)
-            if not flushes or moves_bits or self._expected_if_flushed is self.expected:
+            if not flushes or moves_bits or not self._has_subnormals:
                 return measure
-            flushed = self._expected_if_flushed[n].measure(output, growth, flushes)
+            if_flushed = self._reference(self.case.level, flushed=True).expected[n]
+            flushed = if_flushed.measure(output, growth, flushes)
         return Measure(np.asarray(np.minimum(measure.ratio, flushed.ratio)), measure.bound)
 
     def worst_element(self, n: int, output: Array, measure: Measure) -> Failure:

@@ -1,6 +1,6 @@
 """What the backward ops share. Each takes the result's gradient, then its op's arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tensorproof.conformance.contracts.common import values
@@ -20,6 +20,7 @@ from tensorproof.conformance.contracts.common.cases import (
 from tensorproof.conformance.contracts.common.contract import (
     Cancellation,
     ExtraErrors,
+    Formula,
 )
 from tensorproof.conformance.contracts.common.data import (
     Fill,
@@ -37,6 +38,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     Shape,
     limits,
 )
+from tensorproof.conformance.contracts.common.intervals import Interval, pulled_back
 
 
 def with_gradient(forward: Case, gradient: Input) -> Case:
@@ -76,3 +78,17 @@ def as_in_backward(reference: Callable[..., Bounded]) -> Cancellation:
         return [(x, reference(g, x, *others, **options).error)]
 
     return cancellation
+
+
+def backward_of(formulas: Sequence[Formula], operands: int = 1) -> list[Formula]:
+    """A backward op's formulas: the gradients of its op's, for that op's first few operands."""
+
+    def of(formula: Formula) -> Formula:
+        def backward(g: Interval, *args: Interval, **options: object) -> list[Interval]:
+            result = formula(*args, **options)
+            assert isinstance(result, Interval)
+            return pulled_back(result, g.reshape(result.shape), args[:operands])
+
+        return backward
+
+    return [*map(of, formulas)]

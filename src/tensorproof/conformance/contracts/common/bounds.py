@@ -131,7 +131,30 @@ class Bounded:
         return Measure(np.where(agree, 0.0, np.where(np.isnan(ratio), np.inf, ratio)), bound)
 
 
+@dataclass(frozen=True, slots=True)
+class Loosened(Bounded):
+    """A result that may also be off by an allowance. Where that is inf, anything is right."""
+
+    allowance: Values = 0.0
+    strict: "Expected | None" = None
+
+    def measure(self, got: Array, growth: Growth, flushes: bool) -> Measure:
+        assert self.strict is not None
+        ratio, bound = Bounded.measure(self, got, growth, flushes)
+        as_before = self.strict.measure(got, growth, flushes).ratio
+        ratio = np.where(self.allowance == 0, as_before, np.minimum(ratio, as_before))
+        return Measure(np.where(np.isinf(self.allowance), 0.0, ratio), bound)
+
+
 Expected: TypeAlias = Exact | Bounded
+
+
+def loosened(strict: Expected, allowance: Array) -> Expected:
+    if not allowance.any():
+        return strict
+    own = strict.error if isinstance(strict, Bounded) else lambda c: 0.0
+    value = wide(strict.value)
+    return Loosened(value, strict.dtype, lambda c: own(c) + allowance, False, allowance, strict)
 
 
 def relative(value: Array, dtype: str, k: Values) -> Bounded:

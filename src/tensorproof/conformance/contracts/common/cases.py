@@ -18,6 +18,7 @@ from tensorproof.conformance.contracts.common.data import (
     Fill,
     noise,
     stored,
+    uniform,
 )
 from tensorproof.conformance.contracts.common.dtypes import (
     ALL,
@@ -25,6 +26,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     Array,
     Shape,
 )
+from tensorproof.conformance.contracts.common.intervals import Level
 from tensorproof.conformance.contracts.common.layouts import (
     Operand,
     lay_out,
@@ -41,6 +43,9 @@ CHECKS = (*FORWARD_CHECKS, GRADIENT)
 
 # A 16-bit running total of this many cotangents is far from their sum.
 MANY = 515
+ALIKE = uniform(1, 1.1)
+# Rows and columns that end a little past tiles of 16, 32, 64 and 128.
+TILED = (131, 133)
 
 
 class Variant(NamedTuple):
@@ -137,6 +142,10 @@ class Case:
     refusal: Refusal | None = None
     data: Data | None = None
     held: tuple[int, ...] = ()
+    is_large: bool = False
+    cotangent: Fill = noise
+    level: Level | None = None
+    """What a kernel may round on the way. The contract allows nothing."""
 
     def exact(self) -> "Case":
         """Every partial sum is exact, in any order, so summation is allowed no error."""
@@ -157,6 +166,17 @@ class Case:
         """No gradient is asked for the operands at these places."""
         return replace(self, held=operands)
 
+    def large(self) -> "Case":
+        """A gradient case with too many elements to move one at a time.
+
+        No gradient may sum more terms than the longest axis has, unless the op only copies.
+        """
+        return replace(self, is_large=True)
+
+    def leaning(self) -> "Case":
+        """A large case whose cotangents are alike, so that a 16-bit total drifts one way."""
+        return replace(self, is_large=True, cotangent=ALIKE, data="any")
+
     def id(self, cell: Cell) -> str:
         return f"{cell.id}/{self.name}"
 
@@ -170,7 +190,7 @@ class Case:
         return self.inputs.map(Input, lambda spec: spec.draw(rng))
 
     def draw_cotangent(self, cell: Cell, shape: Shape, dtype: str) -> Array:
-        return noise(_seeded(f"{self.id(cell)}/cotangent"), shape, dtype)
+        return self.cotangent(_seeded(f"{self.id(cell)}/cotangent"), shape, dtype)
 
 
 def _seeded(text: str) -> np.random.Generator:

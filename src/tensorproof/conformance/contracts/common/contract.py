@@ -23,12 +23,16 @@ from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     Array,
 )
+from tensorproof.conformance.contracts.common.intervals import Interval
 
 ExtraErrors: TypeAlias = Iterable[tuple[Array | None, ErrorBound]]
 """Operands, each with more E for its gradient."""
 
 Cancellation: TypeAlias = Callable[..., ExtraErrors]
 """Takes the cotangent and the op's arguments."""
+
+Formula: TypeAlias = Callable[..., Interval | Sequence[Interval]]
+"""Takes the op's arguments, with an Interval for each float tensor. Reduced axes may stay."""
 
 Fuzzer: TypeAlias = Callable[[Draft], Case]
 
@@ -57,6 +61,8 @@ class Contract:
     fuzz: Fuzzer
     """Drafts a random call. It has no default, so that no op goes without one."""
     gradient: Gradient | None = None
+    formulas: Sequence[Formula] = ()
+    """The usual ways to write it in plain steps. An op that only copies or compares has none."""
     pointwise: bool = False
     """Each result depends on the operands at its own place alone. Such ops run exhaustively."""
     audited: bool = True

@@ -1,10 +1,13 @@
-"""An op's gradients, from float64 differences of its reference. No derivative is written down.
+"""An op's gradients, from float64 differences of its reference.
 
 With the Jacobian J and the cotangent g, an element's gradient is the sum of n terms `g_j J_ji`:
 
     E = u_acc * sum_j |g_j| ((k + c(n - 1)) |J_ji| + |x_i dJ_ji/dx_i|) + D
 
 D is the error of the differences themselves. An op whose derivatives cancel adds its own term.
+
+Each element costs up to four runs, so a large case takes the derivative of the op's plain formula
+instead, or finds which element each result copies. A test holds both to the differences.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,15 +31,18 @@ from tensorproof.conformance.contracts.common.contract import (
 from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     Array,
-    Shape,
     Values,
     is_float,
     name_of,
+    summed_to,
     wide,
 )
+from tensorproof.conformance.contracts.common.formulas import exact_gradients
 
 # For operands near 1 in size. Truncation and rounding then each cost about 1e-10.
 STEP = 2.0**-16
+# Far above float64's rounding of an operand, and too small to change the order of any two.
+_LABEL_STEP = 2.0**-36
 
 
 class _Jacobian(NamedTuple):
@@ -50,7 +56,11 @@ class _Jacobian(NamedTuple):
 
 
 def gradients(
-    contract: Contract, arrays: Arguments, varied: Sequence[int], cotangent: Array
+    contract: Contract,
+    arrays: Arguments,
+    varied: Sequence[int],
+    cotangent: Array,
+    is_large: bool = False,
 ) -> tuple[Bounded, ...]:
     """The gradient of `sum(cotangent * first result)` for the operands at these positions."""
     assert contract.gradient is not None
@@ -59,11 +69,18 @@ def gradients(
     computes_in = name_of(next(filter(is_float, operands)))
     exact = arrays.map(np.ndarray, lambda x: wide(x) if is_float(x) else x)
     exact = exact.map(str, lambda text: "float64" if text in FLOATS else text)
+    g, k = wide(cotangent), contract.gradient.k
+    at_once = _at_once(contract, exact, varied, g) if is_large and not contract.pointwise else []
+
+    def pulled_back(position: int, u: float) -> tuple[Array, ErrorBound]:
+        if not at_once:
+            return _by_differences(contract, exact, position, g, u)
+        value, size, additions = at_once[varied.index(position)]
+        return value, lambda c: (k + c(additions)) * u * size
 
     def gradient(position: int) -> Bounded:
         x = operands[position]
-        u = max(unit(computes_in), unit(name_of(x)))
-        value, error = _pulled_back(contract, exact, position, wide(cotangent), u)
+        value, error = pulled_back(position, max(unit(computes_in), unit(name_of(x))))
         more = [term for operand, term in own if operand is x]
         return Bounded(
             value, name_of(x), lambda c: error(c) + sum(summed_to(t(c), x.shape) for t in more)
@@ -72,13 +89,38 @@ def gradients(
     return tuple(map(gradient, varied))
 
 
-def summed_to(terms: Values, shape: Shape) -> Array:
-    """Undo broadcasting."""
-    total = np.sum(terms, tuple(range(np.ndim(terms) - len(shape))))
-    return np.asarray(np.sum(total, tuple(a for a, n in enumerate(shape) if n == 1), keepdims=True))
+def _at_once(
+    contract: Contract, exact: Arguments, varied: Sequence[int], g: Array
+) -> list[tuple[Array, Array, Values]]:
+    """For a large case: each gradient, the sum of its terms' magnitudes, and its additions."""
+    if not contract.formulas:
+        return [_of_copies(contract, exact, position, g) for position in varied]
+    longest = max((n for x in (g, *exact.find(np.ndarray)) for n in x.shape), default=0)
+    return [(*found, longest) for found in exact_gradients(contract, exact, varied, g)]
 
 
-def _pulled_back(
+def _of_copies(
+    contract: Contract, exact: Arguments, position: int, g: Array
+) -> tuple[Array, Array, Array]:
+    """Each element moves by a step of its own, so a result's move names the one that it copies."""
+    x = exact.find(np.ndarray)[position]
+    labels = np.arange(1, x.size + 1).reshape(x.shape)
+    moved = exact.substitute(np.ndarray, {position: x + labels * _LABEL_STEP})
+    moves = _first_result(contract, moved).value - _first_result(contract, exact).value
+    sources = np.rint(moves / _LABEL_STEP).astype(np.int64).ravel()
+
+    def total(terms: Array) -> Array:
+        return np.bincount(sources, terms.ravel(), x.size + 1)[1:].reshape(x.shape)
+
+    return total(g), total(np.abs(g)), np.maximum(total(np.ones(g.shape)) - 1, 0)
+
+
+def _first_result(contract: Contract, call: Arguments) -> Expected:
+    results = contract.reference(*call.args, **call.kwargs)
+    return results[0] if isinstance(results, tuple) else results
+
+
+def _by_differences(
     contract: Contract, exact: Arguments, position: int, g: Array, u: float
 ) -> tuple[Array, ErrorBound]:
     assert contract.gradient is not None
@@ -86,16 +128,12 @@ def _pulled_back(
     moved = np.array(np.broadcast_to(x, g.shape) if contract.pointwise else x, order="C")
     call = exact.substitute(np.ndarray, {position: moved})
 
-    def result() -> Expected:
-        results = contract.reference(*call.args, **call.kwargs)
-        return results[0] if isinstance(results, tuple) else results
-
     def results_at(there: Array) -> Array:
         """With each element in turn at its place in `there`; all at once if none meets another."""
         found = np.empty(g.shape if contract.pointwise else (*x.shape, *g.shape))
         for place in [...] if contract.pointwise else np.ndindex(x.shape):
             moved[place] = there[place]
-            found[place] = result().value
+            found[place] = _first_result(contract, call).value
             moved[place] = start[place]
         return found
 
@@ -106,7 +144,7 @@ def _pulled_back(
 
     start = moved.copy()
     derivative, uncertainty, curvature = _differences(
-        start, results_at, result(), contract.gradient.is_linear
+        start, results_at, _first_result(contract, call), contract.gradient.is_linear
     )
     size, additions = total(np.abs(g * derivative)), np.maximum(total(derivative != 0) - 1, 0)
     fixed = total(np.abs(g) * (u * curvature + uncertainty))

@@ -1,6 +1,6 @@
 """The 13 dtypes by name, their limits, and exact conversion between them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -95,6 +95,16 @@ def wide(array: ArrayLike) -> Array:
     """Floats as float64, which holds every one of them exactly."""
     with np.errstate(invalid="ignore"):  # a signalling NaN
         return np.asarray(array, np.float64)
+
+
+def each(function: Callable[[float], float], x: Array) -> Array:
+    return np.fromiter(map(function, np.ravel(x).tolist()), np.float64).reshape(np.shape(x))
+
+
+def summed_to(terms: Values, shape: Shape) -> Array:
+    """Undo broadcasting."""
+    total = np.sum(terms, tuple(range(np.ndim(terms) - len(shape))))
+    return np.asarray(np.sum(total, tuple(a for a, n in enumerate(shape) if n == 1), keepdims=True))
 
 
 def comparable(array: Array) -> Array:

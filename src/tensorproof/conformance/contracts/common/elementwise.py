@@ -11,6 +11,7 @@ from tensorproof.conformance.contracts.common.bounds import (
     Expected,
 )
 from tensorproof.conformance.contracts.common.cases import (
+    ALIKE,
     MANY,
     Case,
     Cases,
@@ -25,6 +26,7 @@ from tensorproof.conformance.contracts.common.cases import (
 )
 from tensorproof.conformance.contracts.common.contract import (
     Contract,
+    Formula,
     Fuzzer,
     Gradient,
     checks,
@@ -38,6 +40,7 @@ from tensorproof.conformance.contracts.common.data import (
     any_bits,
     extremes,
     specials,
+    uniform,
 )
 from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
@@ -177,6 +180,8 @@ def broadcast_gradient_cases(*fills: Fill) -> Callable[[Cell], Cases]:
         shapes: dict[str, tuple[Shape, Shape]] = {
             "67": ((67,), (67,)),
             "outer": ((3, 1, 5), (MANY, 1)),
+            "long-rows": ((3, 1, 259), (2, 259)),
+            "many-rows": ((147, 5), (147, 1)),
         }
         if cell.dtype == "float32":
             shapes |= {"0d-left": ((), (19,)), "empty": ((3, 0), (3, 1))}
@@ -184,6 +189,9 @@ def broadcast_gradient_cases(*fills: Fill) -> Callable[[Cell], Cases]:
             operands = [Input(cell.dtype, other if n else first, f) for n, f in enumerate(fills)]
             condition = [Input("bool", other)] * (cell.op == "where")
             yield case(name, *condition, *operands)
+        if cell.op in ("multiply", "divide", "pow", "logaddexp"):
+            rows = Input(cell.dtype, (MANY, 3), uniform(2, 2.1))
+            yield case("alike-rows", rows, Input(cell.dtype, (3,), ALIKE)).leaning()
         x = Input(cell.dtype, (19,), fills[0])
         if cell.op == "clip":
             yield case("only-min", x, min=Input(cell.dtype, (19,), fills[1]))
@@ -204,9 +212,19 @@ def elementwise_contract(
     *fills: Fill,
     gradient: Gradient | None = None,
     fuzz: Fuzzer | None = None,
+    formulas: Sequence[Formula] = (),
 ) -> Contract:
     """The op has an operand for each of `fills`, which draw its everyday values."""
     cases = _Pointwise(dtypes, fills)
     all_checks = checks(cases.values, cases.contiguity, cases.overflow, cases.special, cases.errors)
     fuzz = fuzz or {1: fuzz_unary, 2: fuzz_binary}[len(fills)]
-    return Contract(op, dtypes, reference, all_checks, fuzz=fuzz, gradient=gradient, pointwise=True)
+    return Contract(
+        op,
+        dtypes,
+        reference,
+        all_checks,
+        fuzz=fuzz,
+        gradient=gradient,
+        formulas=formulas,
+        pointwise=True,
+    )

@@ -32,7 +32,11 @@ def unary_gradient_cases(fill: Fill, **forms: Mapping[str, object]) -> Callable[
     def cases(cell: Cell) -> Cases:
         x = Input(cell.dtype, (7, 19), fill)
         yield case("7x19", x)
-        yield from (case(f"7x19-{name}", x, **options) for name, options in forms.items())
+        yield case("3x1031", Input(cell.dtype, (3, 1031), fill))
+        yield case("131x5", Input(cell.dtype, (131, 5), fill))
+        for name, options in forms.items():
+            yield case(f"7x19-{name}", x, **options)
+            yield case(f"3x1031-{name}", Input(cell.dtype, (3, 1031), fill), **options)
         if cell.dtype == "float32":
             yield case("7x19-transposed", x.laid("transposed"))
             yield case("0d", Input(cell.dtype, (), fill))
