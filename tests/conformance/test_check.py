@@ -1,16 +1,20 @@
 """`check` as the author of a kernel uses it."""
 
+import inspect
 import json
 from functools import partial
 
 import numpy as np
 import pytest
+from conformance.samples import elements
 from conformance.subjects import sound
 
 import tensorproof as tp
 from tensorproof.conformance import check
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.common.bounds import GROWTH
+from tensorproof.conformance.matrix.device import function_of
+from tensorproof.conformance.verification.check.subject import FunctionSubject
 
 
 def softmax(x, axis=-1):
@@ -98,6 +102,107 @@ def test_every_op_can_be_checked_with_attributes_as_keywords(op):
 
     assert result.ok, result
     assert cells(result)[0]["cases"] == len([*CONTRACTS[op].cases(cell)])
+
+
+def with_parameters(fn, parameters):
+    def kernel(*args, **kwargs):
+        return fn(*args, **kwargs)
+
+    kernel.__signature__ = inspect.Signature(parameters)
+    return kernel
+
+
+def ways_to_name(op):
+    """With every parameter and no default, then with each optional one left out, then with all."""
+    declared = [
+        p for p in inspect.signature(function_of(op)).parameters.values() if p.name != "device"
+    ]
+    optional = {p.name for p in declared if p.default is not p.empty}
+    for dropped in {frozenset(), frozenset(optional), *(frozenset([name]) for name in optional)}:
+        yield [p.replace(default=p.empty) for p in declared if p.name not in dropped]
+
+
+@pytest.mark.parametrize("op", CONTRACTS)
+def test_every_parameter_of_every_op_reaches_a_kernel_that_names_it(op):
+    """Bad input and empty tensors too. The kernel raises nothing, so no error may be reported."""
+    contract, chosen = CONTRACTS[op], {}
+    for cell in contract.cells():
+        if cell.dtype in ("uint8", "float32", contract.dtypes[0]) and cell.check in (
+            "special",
+            "errors",
+        ):
+            kind = cell.dtype, cell.check, bool(cell.index_dtype), bool(cell.with_dtype)
+            chosen.setdefault(
+                kind, [c.id(cell) for c in contract.cases(cell) if elements(c) < 9000]
+            )
+    ids = [case for cases in chosen.values() for case in cases]
+
+    reached = 0
+    for parameters in ways_to_name(op):
+        kernel = with_parameters(lambda *args, **kwargs: NotImplemented, parameters)
+        report = check(op, kernel, cases=ids).to_json()
+
+        assert {cell["status"] for cell in report["cells"]} == {"missing"}
+        assert all(reason.startswith("fn ") for reason in report["left_out"]), report["left_out"]
+        reached += report["left_out"].get("fn returned NotImplemented", 0)
+    assert reached >= len(ids)
+
+
+@pytest.mark.parametrize("op", ["attention", "attention_backward", "rms_norm_backward"])
+def test_an_argument_with_no_default_gets_a_value_that_means_the_same(op):
+    parameters = max(ways_to_name(op), key=len)
+
+    check(op, with_parameters(sound(op), parameters), "float32", "special").raise_if_failed()
+
+
+def test_an_error_before_the_call_is_not_the_kernels(monkeypatch):
+    def fails_on_vectors(self, given):
+        return {}["x"] if given["x"].ndim == 1 else {}
+
+    monkeypatch.setattr(FunctionSubject, "_stand_ins", fails_on_vectors)
+
+    result = check("softmax", softmax, "float32", "contiguity")
+
+    assert not reasons(result)
+    assert "check could not make the arguments (KeyError: 'x')" in str(result)
+    assert not check("softmax", softmax, cases="softmax/float32/values/long-zeros")
+
+
+def unmasked_softmax(x, axis):
+    terms = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
+    return terms / terms.sum(axis, keepdims=True)
+
+
+def test_a_convention_is_excused_and_named():
+    result = check("softmax", unmasked_softmax, "float32", "special")
+
+    assert result.ok, result
+    assert "by convention: a row of all -inf gives NaN" in str(result)
+    assert [*result.to_json()["excused"]] == ["a row of all -inf gives NaN"]
+    assert not check("softmax", unmasked_softmax, "float32", "special", conventions=False)
+
+
+def test_a_convention_hides_no_fault_beside_it():
+    def kernel(x, axis):
+        return unmasked_softmax(x, axis) * np.float32(1.001)
+
+    assert not check("softmax", kernel, cases="softmax/float32/special/masked-row")
+
+
+def test_the_conventions_are_those_of_the_arrays_library():
+    torch = pytest.importorskip("torch")
+    checked = partial(check, "sum", dtypes="float32", checks=["values", "special"])
+
+    def total(x, axis, keepdims):
+        return x.sum(None if axis == () else axis, np.float64, keepdims=keepdims).astype(x.dtype)
+
+    result = checked(
+        lambda x, dim, keepdim: torch.sum(x.double(), dim, keepdim).float(), arrays="torch"
+    )
+
+    assert result.ok, result
+    assert [*result.to_json()["excused"]] == ["an empty list of axes reduces them all"]
+    assert reasons(checked(total)) == {"the dtype or shape is wrong"}
 
 
 def test_a_kernel_for_rows_alone_is_judged_on_rows_and_told_so():
@@ -327,7 +432,8 @@ def test_a_device_that_flushes_may_lose_each_product_of_a_sum():
         (("softmax", softmax, "float8"), {}, ValueError, "float8"),
         (("softmax", softmax, None, "valeus"), {}, ValueError, "did you mean values"),
         (("softmax", softmax), {"cases": "exp/float32/values"}, ValueError, "no cell matches"),
-        (("softmax", softmax), {"arrays": "jax"}, ValueError, "unknown library 'jax'"),
+        (("softmax", softmax), {"precision": "loose"}, ValueError, "precision is one of"),
+        (("softmax", softmax), {"arrays": "abacus"}, ValueError, "unknown library 'abacus'"),
         (("softmax", softmax), {"device": "cuda"}, ValueError, "numpy has no device 'cuda'"),
         (("softmax", lambda x, n: x), {}, TypeError, r"needs `n`.*softmax\(x, axis=-1\)"),
         (("matmul", lambda a: a), {}, TypeError, "too few arrays: it needs a, b"),

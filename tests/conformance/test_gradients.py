@@ -1,5 +1,7 @@
 """The `gradient` check can fail, is fair to others' gradients, and leaves out no op."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from conformance.subjects import judge
@@ -13,6 +15,7 @@ from tensorproof.conformance.contracts.common.dtypes import FLOATS
 from tensorproof.conformance.matrix.device import DeviceSubject
 from tensorproof.conformance.matrix.judge import Trial
 from tensorproof.conformance.matrix.selection import select
+from tensorproof.conformance.verification.check.judging import level_of
 from tensorproof.kernels.autograd.rule import RULES
 from tensorproof.kernels.ops import activations, indexing, norms, softmax
 from tensorproof.kernels.ops.attention import attention_backward
@@ -152,6 +155,98 @@ WRONG_RULES = {
     "cumsum/float32/gradient": lambda step, x, axis: {"x": lambda g: tp.cumsum(g, axis)},
     "silu/float32/gradient": lambda step, x: {"x": lambda g: None},
 }
+
+
+TILED_OPS = [op for op in DIFFERENTIABLE if not op.endswith("_like")]
+
+
+def without_its_tail(axis, kept):
+    def change(g):
+        values = g.numpy().copy()
+        if values.ndim >= -axis:
+            np.moveaxis(values, axis, 0)[kept:] = 0
+        return tp.asarray(values, device="numpy")
+
+    return change
+
+
+# The gradient's number, and the axes that a kernel would tile. The rest have rows and columns.
+TILED_AXES = {
+    "attention": {1: (-1, -2), 2: (-1, -2), 3: (-1, -2)},
+    "matmul": {1: (-1, -2, -3), 2: (-1, -2)},
+    "einsum": {1: (-1, -2, -3), 2: (-1, -2, -3)},
+    "rms_norm": {1: (-1, -2), 2: (-1,)},
+    "layer_norm": {1: (-1, -2), 2: (-1,), 3: (-1,)},
+    "rope": {1: (-1, -2, -3), 2: (-1, -2), 3: (-1, -2)},
+    "index_add": {1: (-1, -2), 2: (-1, -2)},
+    "slice_update": {1: (-1, -2), 2: (-1, -2)},
+    "concat": {-1: (-1, -2)},
+    "cast": {1: (-1,)},
+    "triu": {1: (-1,)},
+    "tril": {1: (-2,)},
+}
+FLAT = ("round", "floor", "ceil", "sign", "floor_divide")
+
+
+@pytest.mark.parametrize("op", [op for op in TILED_OPS if op not in FLAT])
+def test_a_gradient_that_stops_after_128_is_caught_along_each_axis(op):
+    """Even at the loosest level of precision, in the coarsest dtype."""
+    cell, level = plainest(op, "bfloat16"), level_of("eager", "bfloat16")
+    trials = [Trial(cell, case).at(level) for case in CONTRACTS[op].cases(cell)]
+
+    for number, axes in TILED_AXES.get(op, {1: (-1, -2)}).items():
+        for axis in axes:
+            subject = Skewed(number, without_its_tail(axis, 128))
+            verdicts = (trial.judge(subject) for trial in trials if number < len(trial.expected))
+
+            assert any(v.failure and " gradient " in v.failure.reason for v in verdicts), (
+                number,
+                axis,
+            )
+
+
+@pytest.mark.parametrize("tile", [16, 32, 64, 128])
+@pytest.mark.parametrize("flaw", ["keys", "queries", "diagonal"])
+def test_an_attention_whose_backward_skips_tiles_is_caught(flaw, tile):
+    """Its forward pass is right, and so is each gradient of a sequence that fits one tile."""
+    torch = pytest.importorskip("torch")
+
+    def attention(q, k, v, causal, scale):
+        rows, columns = torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2])
+        k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        scores = q.double() @ k.mT * scale
+        skipped = {
+            "keys": columns >= tile,
+            "queries": rows >= tile,
+            "diagonal": causal & (rows // tile > columns // tile),
+        }[flaw]
+        scores = torch.where(skipped, scores.detach(), scores)
+        hidden = causal & (columns > rows + k.shape[2] - q.shape[2])
+        return (scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v).to(q.dtype)
+
+    checked = partial(check, "attention", attention, arrays="torch", precision="eager")
+
+    assert checked(cases="attention/bfloat16/gradient/grouped-causal")
+    assert " of the gradient for input " in str(checked(cases="attention/bfloat16/gradient"))
+
+
+@pytest.mark.parametrize("op", [op for op in TILED_OPS if not CONTRACTS[op].pointwise])
+def test_the_gradient_of_a_large_case_is_the_one_that_differences_give(op):
+    cells = [job.cell for job in select([op], ["float64"], ["gradient"])]
+    compared = 0
+    for cell in cells:
+        if {cell.with_dtype, cell.to_dtype} - {None, "bool", "float64"}:
+            continue
+        for case in CONTRACTS[op].cases(cell):
+            # No large case has a kink or a masked row.
+            if case.is_large or case.name in ("tie", "no-spread", "masked"):
+                continue
+            slow, quick = Trial(cell, case).expected, Trial(cell, case.large()).expected
+            for wanted, got in zip(slow[1:], quick[1:], strict=True):
+                compared += 1
+
+                assert (wanted.measure(got.value, GROWTH["any"], False).ratio <= 1).all(), case.name
+    assert compared
 
 
 @pytest.mark.parametrize("cell_id", WRONG_RULES)

@@ -87,7 +87,7 @@ class Binding:
         for name, default in self.not_taken.items():
             value = values.pop(name, default)
             if name == "axis":
-                fits = _same_axes(value, default, next(iter(case.inputs.find(Input))))
+                fits = _same_axes(value, default, case.inputs.find(Input))
             else:
                 fits = value == default or (name in _DISPENSABLE and case.refusal is None)
             if not fits:
@@ -156,8 +156,13 @@ class Binding:
         return TypeError(f"check: fn {problem}; the op is {self._op}{plain}")
 
 
-def _same_axes(axis: int | Sequence[int] | None, default: int | None, x: Input) -> bool:
-    rank = len(x.shape)
+def _same_axes(
+    axis: int | Sequence[int] | None, default: int | None, operands: Sequence[Input]
+) -> bool:
+    """A call that must be refused may have no array at all."""
+    if not operands:
+        return axis == default
+    rank = len(operands[0].shape)
 
     def counted(axes: int | Sequence[int] | None) -> list[int]:
         listed = range(rank) if axes is None else (axes,) if isinstance(axes, int) else axes

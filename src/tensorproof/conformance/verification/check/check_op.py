@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from tensorproof.conformance.audit.libraries import arrays_of
+from tensorproof.conformance.audit.libraries import ADAPTERS, arrays_of
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.common.cases import GRADIENT, PLAIN, Case, Cell
 from tensorproof.conformance.matrix.judge import Trial, record
@@ -13,12 +13,15 @@ from tensorproof.conformance.matrix.results import CellResult, Failure
 from tensorproof.conformance.matrix.selection import Job, select
 from tensorproof.conformance.reports.report import Report
 from tensorproof.conformance.verification.check.binding import Binding
+from tensorproof.conformance.verification.check.judging import Judge
 from tensorproof.conformance.verification.check.outcome import CheckResult, Findings, Worst
 from tensorproof.conformance.verification.check.subject import (
     Declined,
     FunctionSubject,
+    Unprepared,
     name_of_function,
 )
+from tensorproof.conformance.verification.precision import Precision, as_precision
 from tensorproof.kernels.dtypes import DTypeLike, as_dtype
 
 _T = TypeVar("_T")
@@ -37,6 +40,8 @@ def check(
     cases: str | Iterable[str] | None = None,
     mixed: bool | None = None,
     flushes_subnormals: bool = False,
+    precision: Precision = "strict",
+    conventions: bool = True,
 ) -> CheckResult:
     """Judge `fn` as a kernel for the op named `op`.
 
@@ -45,10 +50,14 @@ def check(
     for the rest. It may return NotImplemented to leave a case out. If it raises, the cell fails.
 
     `dtypes` defaults to all that the op takes, and `checks` to values, contiguity, overflow and
-    special; "gradient" differentiates `fn` with torch or MLX. `cases` picks ids from a printed
-    result. `arrays` is "numpy", "torch", "cupy" or "mlx", on `device`. `mixed` adds second operands
+    special; "gradient" differentiates `fn` with its library. `cases` picks ids from a printed
+    result. `arrays` is "numpy", "torch", "cupy", "mlx" or "jax", on `device`. `mixed` adds operands
     of another float dtype, like float32 weights for float16 data; by default they come only when
     `dtypes` is not given. `flushes_subnormals` allows `fn` to read and write subnormals as zero.
+
+    `precision` says what `fn` may round on the way: nothing below float32 if "strict", the operands
+    of matrix products if "tensor-core", and each step's result if "eager". `conventions` excuses
+    the answers that an audit of the library excuses, such as NaN for the softmax of a masked row.
     """
     if not isinstance(op, str):
         raise TypeError(f"check: op is a name, like 'softmax', not a {type(op).__name__}")
@@ -58,10 +67,12 @@ def check(
     binding, library = Binding(op, fn), arrays_of(arrays, device)
     if not library.has_gradients and any(job.cell.check == GRADIENT for job in jobs):
         raise ValueError(f'check: {library.name} has no gradients; pass arrays="torch" or "mlx"')
-    findings, started = Findings(op, held_to=binding.not_taken), time.perf_counter()
+    findings = Findings(op, as_precision(precision), held_to=binding.not_taken)
+    judge = Judge(findings, ADAPTERS[arrays].conventions if conventions else ())
+    started = time.perf_counter()
     for job in jobs:
         subject = FunctionSubject(fn, binding, library, job.cell.dtype, flushes_subnormals)
-        result = _judge(job, subject, binding, findings)
+        result = _judge(job, subject, binding, judge)
         if result is not None:
             findings.cells.append(replace(result, kernel=name_of_function(fn)))
     findings.cells += _unexercised(jobs, findings.cells)
@@ -119,21 +130,23 @@ def _cases(job: Job) -> Iterator[Case]:
     return (case for case in cases if not job.only or case.name in job.only)
 
 
-def _judge(
-    job: Job, subject: FunctionSubject, binding: Binding, findings: Findings
-) -> CellResult | None:
+def _judge(job: Job, subject: FunctionSubject, binding: Binding, judge: Judge) -> CellResult | None:
     """None if the cell showed nothing: every case was left out, or had no elements."""
-    result, is_exercised = CellResult(job.cell), False
+    result, is_exercised, findings = CellResult(job.cell), False, judge.findings
     for case in _cases(job):
         fitted = binding.fit(case)
         if isinstance(fitted, str):
             findings.left_out[f"fn does not take `{fitted}`"] += 1
             continue
         trial = Trial(job.cell, fitted)
-        verdict = trial.judge(subject)
-        if isinstance(verdict.error, Declined):
+        attempt = trial.attempt(subject)
+        if isinstance(attempt.error, Declined):
             findings.left_out["fn returned NotImplemented"] += 1
             continue
+        if isinstance(attempt.error, Unprepared):
+            findings.left_out[f"check could not make the arguments ({attempt.error})"] += 1
+            continue
+        verdict = judge.verdict(trial, attempt, subject)
         record(result, trial.id, verdict)
         is_exercised |= trial.size > 0 or bool(job.only) or verdict.failure is not None
         worst = findings.worst

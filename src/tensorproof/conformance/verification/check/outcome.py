@@ -8,9 +8,14 @@ from typing import Any, NamedTuple
 from tensorproof.conformance.matrix.results import CellResult, Failure
 from tensorproof.conformance.reports.display import counted
 from tensorproof.conformance.reports.report import Report
+from tensorproof.conformance.verification.precision import PRECISIONS, Precision, tightest_first
 from tensorproof.text import printable
 
 _CELLS_LISTED = 12
+_MAY_ROUND = {
+    "tensor-core": "the operands of each matrix product, to 16 bits or to TF32",
+    "eager": "the result of each step to the inputs' dtype",
+}
 
 
 class Worst(NamedTuple):
@@ -24,10 +29,24 @@ class Worst(NamedTuple):
 @dataclass
 class Findings:
     op: str
+    asked: Precision
     cells: list[CellResult] = field(default_factory=list)
     worst: Worst | None = None
     left_out: Counter[str] = field(default_factory=Counter)
     held_to: Mapping[str, object] = field(default_factory=dict)
+    met: set[Precision] = field(default_factory=lambda: set(PRECISIONS))
+    """The levels that every case so far has met."""
+    excused: Counter[str] = field(default_factory=Counter)
+    """The number of cases for each convention."""
+    past_the_range: Counter[Precision] = field(default_factory=Counter)
+    """At each level, the cases that passed where a value on the way may overflow."""
+
+    @property
+    def tightest(self) -> Precision | None:
+        if any(result.status == "missing" for result in self.cells):
+            return None
+        has_16_bits = any(result.cell.dtype in ("float16", "bfloat16") for result in self.cells)
+        return next((level for level in tightest_first(has_16_bits) if level in self.met), None)
 
 
 class CheckResult:
@@ -42,6 +61,11 @@ class CheckResult:
         """Whether every cell ran and passed."""
         return self._report.ok
 
+    @property
+    def precision(self) -> Precision | None:
+        """The tightest level that every case met, whichever was asked for."""
+        return self._findings.tightest
+
     def raise_if_failed(self) -> None:
         """Raise AssertionError with the printed form, unless `ok`."""
         __tracebackhide__ = True
@@ -50,8 +74,15 @@ class CheckResult:
             raise AssertionError(str(self)) from (worst.raised if worst else None)
 
     def to_json(self) -> dict[str, Any]:
-        """A report in the format of `run`, with the numbers of cases `left_out`, by reason."""
-        return self._report.to_json() | {"left_out": dict(self._findings.left_out)}
+        """A report in the format of `run`, with the precision and the cases that were set aside."""
+        findings = self._findings
+        return self._report.to_json() | {
+            "precision": self.precision,
+            "precision_asked": findings.asked,
+            "left_out": dict(findings.left_out),
+            "excused": dict(findings.excused),
+            "past_the_range": findings.past_the_range[findings.asked],
+        }
 
     def __bool__(self) -> bool:
         """`ok`, so that `assert check(...)` can fail."""
@@ -74,7 +105,7 @@ def _lines(findings: Findings) -> Iterator[str]:
         yield from _worst_failure(findings.worst.failure)
     elif (nearest := max(cells, key=lambda result: result.error_ratio)).error_ratio:
         yield f"worst case {nearest.worst_case}, at {nearest.error_ratio:.2f} of its bound"
-    elif not failed:
+    elif not (failed or findings.excused or findings.past_the_range):
         yield "every result was exact"
     if failed:
         yield "the first failure in each cell"
@@ -83,11 +114,30 @@ def _lines(findings: Findings) -> Iterator[str]:
             yield f"  {failure.case}: {failure.reason.splitlines()[0]}"
         if len(failed) > _CELLS_LISTED:
             yield f"  and {len(failed) - _CELLS_LISTED:,} more cells"
+    yield from _precision(findings, bool(failed))
+    for title, count in findings.excused.items():
+        yield f"excused {counted(count, 'case')} by convention: {title}"
     if findings.held_to:
         held = ", ".join(f"{name}={value!r}" for name, value in findings.held_to.items())
         yield f"judged only with {held}, which fn does not take"
     for reason, count in findings.left_out.items():
         yield f"left out {counted(count, 'case')}: {reason}"
+
+
+def _precision(findings: Findings, has_failed: bool) -> Iterator[str]:
+    asked, met = findings.asked, findings.tightest
+    if has_failed and met:
+        yield f'it would pass with precision="{met}", which lets it round {_MAY_ROUND[met]}'
+    elif findings.worst and findings.worst.failure.bound not in (None, "exact"):
+        yield "it meets no level of precision"
+    elif not has_failed and asked != "strict":
+        yield f'judged at precision "{asked}"; the tightest level that it meets is "{met}"'
+    level = met if has_failed and met else asked
+    if count := findings.past_the_range[level]:
+        yield (
+            f'"{level}" bounds {counted(count, "case")} loosely or not at all, since a rounded '
+            "value on the way may leave its dtype's range"
+        )
 
 
 def _worst_failure(failure: Failure) -> Iterator[str]:
