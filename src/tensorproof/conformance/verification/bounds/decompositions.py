@@ -163,10 +163,22 @@ def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
     return total
 
 
+@_decomposes("hardshrink_backward", "softshrink_backward")
+def _shrink_backward(gradient: Tensor, x: Tensor, threshold: float) -> Tensor:
+    return torch.where(x.abs() <= threshold, 0, gradient)
+
+
+@_decomposes("rrelu_with_noise")
+def _rrelu(
+    x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False
+) -> Any:
+    return NotImplemented if training else torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
+
+
 @_decomposes("fill")
 def _fill(x: Tensor, value: Tensor | float) -> Tensor:
     if isinstance(value, Tensor):
-        return torch.empty_like(x).copy_(value)
+        return torch.zeros_like(x).copy_(value)
     return torch.full_like(x, value)
 
 
@@ -177,4 +189,4 @@ def _zero(x: Tensor) -> Tensor:
 
 @_decomposes("copy")
 def _copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    return torch.empty_like(x).copy_(source)
+    return torch.zeros_like(x).copy_(source)

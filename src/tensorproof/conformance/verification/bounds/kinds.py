@@ -8,10 +8,10 @@ def _names(text: str) -> frozenset[str]:
 # Each result is one of the operands' elements, a constant, or an element with another sign.
 SELECTIONS = _names(
     """
-    _conj_physical _nested_tensor_from_mask _unsafe_index abs amax amin aminmax as_strided_scatter
-    cat channel_shuffle clamp clamp_max clamp_min clone complex conj_physical constant_pad_nd
-    copysign diag_embed diagonal_backward diagonal_scatter embedding flip fmax fmin gather hardtanh
-    im2col index index_copy index_fill index_select lift_fresh_copy masked_fill masked_scatter
+    _conj_physical _unsafe_index abs amax amin aminmax as_strided_scatter cat channel_shuffle clamp
+    clamp_max clamp_min clone complex conj_physical constant_pad_nd copysign diag_embed
+    diagonal_backward diagonal_scatter embedding flip fmax fmin gather hardtanh im2col index
+    index_copy index_fill index_select lift_fresh_copy lu_unpack masked_fill masked_scatter
     masked_scatter_backward masked_select max max_unpool2d max_unpool3d maximum median min minimum
     nan_to_num nanmedian native_channel_shuffle neg pixel_shuffle pixel_unshuffle reflection_pad1d
     reflection_pad2d reflection_pad3d relu repeat replication_pad1d replication_pad2d
@@ -33,6 +33,9 @@ ORDERS = _names(
 # Piecewise constant, so an operand's error does nothing until it crosses a threshold.
 STEPS = _names("ceil floor heaviside histc round sgn sign trunc")
 
+# Their operand's values decide the shape of their results.
+SETS = _names("_unique _unique2 unique_consecutive unique_dim unique_dim_consecutive")
+
 # Their answer does not change with a small error.
 CLASSIFIERS = _names("isfinite isinf isnan isneginf isposinf")
 
@@ -48,8 +51,8 @@ CORRECTLY_ROUNDED = _names("add mul rsub sub")
 # Elementwise, and within a few ulps. Any other elementwise op with no decomposition is too.
 FUNCTIONS = _names(
     """
-    acos acosh asin asinh atan atan2 atanh cos cosh div erf erfc exp exp2 expm1 gelu hypot log
-    log10 log1p log2 pow reciprocal rsqrt sigmoid sin sinh sqrt tan tanh
+    acos acosh asin asinh atan atan2 atanh cos cosh div erf erfc exp exp2 expm1 gelu hypot log log10
+    log1p log2 pow reciprocal rsqrt sigmoid sin sinh sqrt tan tanh
     """
 )
 
@@ -63,11 +66,15 @@ PRODUCTS_OF_ALL = _names("cumprod prod")
 
 # Backward stable in norm only, so a small element may have the error of a large one.
 FOURIER = _names("_fft_c2c _fft_c2r _fft_r2c")
-FACTORIZATIONS = _names(
+NORMWISE = FOURIER | _names(
     """
-    _linalg_det _linalg_slogdet _linalg_solve_ex cholesky cholesky_inverse cholesky_solve
-    linalg_cholesky_ex linalg_inv_ex linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp
-    linalg_solve_triangular triangular_solve
+    _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd cholesky cholesky_inverse
+    cholesky_solve geqrf linalg_cholesky_ex linalg_eig linalg_householder_product linalg_inv_ex
+    linalg_ldl_factor_ex linalg_ldl_solve linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_lu_solve
+    linalg_matrix_exp linalg_pinv linalg_qr linalg_solve_triangular ormqr triangular_solve
+    _cdist_backward _ctc_loss _ctc_loss_backward _pdist_backward _segment_reduce_backward
+    grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward multi_margin_loss_backward
+    multilabel_margin_loss_backward
     """
 )
 

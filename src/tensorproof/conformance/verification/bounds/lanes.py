@@ -133,6 +133,22 @@ class Lanes:
         values = call.run(lambda value: self._in_lane(value, int(self.samples_ties)))
         self._store(call, result, [values])
 
+    def distinct(self, call: Call) -> tuple[Tensor, ...]:
+        self.seen.decisions = True
+        values, *counts = call.run(lambda value: self._in_lane(value, int(self.samples_ties)))
+        result = values.to(call.operands[0].dtype)
+        self._store(call, result, [values])
+        return result, *counts
+
+    def leave_open(self, result: Tensor) -> Tensor:
+        """New memory has no bound until an op writes it, as when code outside torch fills it."""
+        if is_real_valued(result):
+            zeros = torch.zeros(stored_count(result), dtype=torch.float64, device=result.device)
+            lanes = [zeros, *[zeros + torch.nan] * (self.count - 1)]
+            narrow = coarsest([result.dtype])
+            self.shadows.put(result, Shadow(result.dtype.to_real(), lanes, narrow, is_shared=True))
+        return result
+
     def create(self, call: Call, results: Results) -> None:
         """An op that reads no floats, such as arange, or a quotient of integers."""
         if any(argument.name == "dtype" for argument in call.func._schema.arguments):
@@ -197,6 +213,8 @@ class Lanes:
             if rule.interpolates:
                 scale += sums.interpolation_deviation(self.exact(call.operands[0]), total)
             scale *= self.unit(result.dtype)
+            if rule.interpolates and self.allowance.operands and narrow is not None:
+                scale += total * 2.0 ** -(significant_bits(narrow) + 1)  # Its weights are operands.
             if self.allowance.narrow_accumulators and narrow is not None:
                 usual = sums.usual_deviation(values[0], total, terms[position])
                 scale += usual * 2.0 ** -significant_bits(narrow)
@@ -216,7 +234,7 @@ class Lanes:
         def error(values: Tensor, dtype: torch.dtype) -> Tensor:
             axes = call.args[1] if is_fourier else range(-min(values.dim(), 2), 0)
             length = max((values.shape[axis] for axis in axes), default=1)
-            size = values.abs().square().mean(tuple(axes), keepdim=True).sqrt()
+            size = values.abs().nan_to_num(0, 0, 0).square().mean(tuple(axes), keepdim=True).sqrt()
             return size * (
                 math.sqrt(math.log2(2 * length) if is_fourier else length) * self.unit(dtype)
             )
@@ -364,7 +382,10 @@ class Lanes:
         if call.name == "gelu":  # 1 + erf(x) cancels.
             return size + self.exact(call.operands[0]).abs()
         is_spelt_out = call.is_inside and call.name in kinds.ABSOLUTE_ERROR_INSIDE
-        return size.add_(1) if call.name in kinds.ABSOLUTE_ERROR or is_spelt_out else size
+        if call.name in kinds.ABSOLUTE_ERROR or is_spelt_out:
+            size += 1
+        # The special functions are long polynomials.
+        return size if call.name in kinds.FUNCTIONS else size.mul_(4)
 
     def _narrow(self, call: Call, result: Tensor) -> torch.dtype | None:
         operands = () if call.name in kinds.FACTORIES else call.operands

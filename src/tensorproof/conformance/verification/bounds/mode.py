@@ -106,21 +106,24 @@ class _Ops(TorchDispatchMode):
         if torch._C._dispatch_has_kernel(func._name) and func._can_decompose():
             with self:
                 return func.decompose(*args, **call.kwargs)
+        if func is aten._efficientzerotensor.default:  # It has no storage to shadow.
+            return aten.zeros.default(*args, **call.kwargs)
+        if self._is_alias(call):
+            return call.run()
+        if call.name in ("copy_", "_to_copy"):
+            return self._copy(call)
+        is_plain = func.namespace == "aten" and not any(a.is_out for a in func._schema.arguments)
+        if call.operands and is_plain and call.name in DECOMPOSITIONS:
+            result = self._in_steps(call, DECOMPOSITIONS[call.name])
+            if result is not NotImplemented:
+                return result
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise NoBound(
                 f"the reference draws random numbers ({func}); call eval() on a module with "
                 "dropout, or pass the random values in as an input"
             )
-        if self._is_alias(call):
-            return call.run()
-        if call.name in ("copy_", "_to_copy"):
-            return self._copy(call)
         if func._schema.is_mutable and (call.operands or func.namespace != "aten"):
             return self._in_place(call)
-        if call.operands and call.name in DECOMPOSITIONS and func.namespace == "aten":
-            result = self._in_steps(call, DECOMPOSITIONS[call.name])
-            if result is not NotImplemented:
-                return result
         return self._by_rule(call)
 
     def _is_alias(self, call: Call) -> bool:
@@ -132,7 +135,7 @@ class _Ops(TorchDispatchMode):
         return (
             call.func.is_view
             or torch.Tag.inplace_view in call.func.tags
-            or call.name in kinds.UNMARKED_VIEWS | kinds.UNINITIALIZED
+            or call.name in kinds.UNMARKED_VIEWS
             or call.func.namespace == "profiler"
         )
 
@@ -143,6 +146,10 @@ class _Ops(TorchDispatchMode):
                 f"the reference uses the custom op {call.func}, whose arithmetic cannot be "
                 "followed; write it in torch's ops"
             )
+        if name in kinds.UNINITIALIZED:
+            return lanes.leave_open(call.run())
+        if name in kinds.SETS and call.operands:
+            return lanes.distinct(call)
         reads_floats = bool(call.operands) and name not in kinds.FACTORIES
         rule = self._rule(call) if reads_floats else None
         if reads_floats and rule is None and self._can_take_apart(call):
@@ -178,7 +185,7 @@ class _Ops(TorchDispatchMode):
             return lambda call, results: lanes.step(call, results[0])
         if name in kinds.PRODUCTS_OF_ALL:
             return lambda call, results: lanes.multiply_all(call, results[0])
-        return lanes.normwise if name in kinds.FOURIER | kinds.FACTORIZATIONS else None
+        return lanes.normwise if name in kinds.NORMWISE else None
 
     def _can_take_apart(self, call: Call) -> bool:
         """An op that comes up again within its own decomposition is a primitive."""

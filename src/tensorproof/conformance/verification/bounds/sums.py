@@ -57,6 +57,11 @@ def _scattered(args: Sequence[Any], results: Sequence[Tensor]) -> list[int]:
     ]
 
 
+def _bagged(args: Sequence[Any], results: Sequence[Tensor]) -> list[int]:
+    """At worst all in one bag or segment."""
+    return [max(arg.shape[0] for arg in args[:2] if isinstance(arg, Tensor) and arg.dim())]
+
+
 def _convolved(args: Sequence[Any], results: Sequence[Tensor]) -> list[int]:
     return [args[1].numel() // max(results[0].shape[1], 1)]
 
@@ -76,6 +81,14 @@ SUMS: Mapping[str, Sum] = {
     "trace": Sum(_last_axis),
     "cumsum": Sum(_scanned),
     **_each("mm bmm mv dot vdot", Sum(_last_axis, is_product=True)),
+    **_each(
+        """
+        _embedding_bag _embedding_bag_forward_only _embedding_bag_backward
+        _embedding_bag_dense_backward segment_reduce
+        """,
+        Sum(_bagged),
+    ),
+    "_embedding_bag_per_sample_weights_backward": Sum(_last_axis),
     "convolution": Sum(_convolved, is_product=True),
     "convolution_backward": Sum(_convolved_backward, is_product=True),
     **_each(

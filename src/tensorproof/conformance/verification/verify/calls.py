@@ -284,6 +284,8 @@ def _named_tensors(returned: object, name: str = "output") -> dict[str, Tensor]:
     elif isinstance(returned, list | tuple):
         parts = {f"{name}[{position}]": value for position, value in enumerate(returned)}
     elif isinstance(returned, Tensor):
+        if returned.layout != torch.strided or returned.is_nested or returned.is_meta:
+            raise Malformed(f"{name} is sparse, nested or without data")
         return {name: returned}
     elif isinstance(returned, numbers.Number | np.generic):
         return {name: torch.tensor(np.asarray(returned))}

@@ -32,6 +32,15 @@ class Comparison:
         return tuple(int(index) for index in position)
 
     @property
+    def largest_error(self) -> float:
+        """Among the wrong elements, of which there must be one."""
+        if not is_real_valued(self.wanted):
+            return math.inf
+        return float(
+            (self.got - self.wanted)[self.wrong].abs().nan_to_num(math.inf, math.inf).max()
+        )
+
+    @property
     def passes_zeros(self) -> bool:
         """Whether a kernel that returned zeros would have passed too."""
         wanted = self.wanted if is_real_valued(self.wanted) else self.wanted.double()

@@ -23,7 +23,7 @@ from tensorproof.conformance.verification.verify.case import Case, dtype_name, g
 from tensorproof.conformance.verification.verify.comparison import Comparison, settled, worst_ratio
 from tensorproof.conformance.verification.verify.values import cancelling
 
-# Where the reference itself misses its bounds, a kernel is wrong if it misses by this much more.
+# Where the reference itself misses its bounds, a kernel is wrong if its error is this much larger.
 _WORSE_THAN_REFERENCE = 4
 
 
@@ -32,7 +32,7 @@ class SetAside(Exception):
 
 
 class ReferenceInexact(SetAside):
-    """Run in its own dtypes, it misses the bounds as the kernel does."""
+    """It misses the bounds as the kernel does, though by too little to be an overflow."""
 
 
 @dataclass
@@ -144,14 +144,17 @@ class Examiner:
     def require_sound(self, trial: Trial, outcome: Outcome) -> None:
         """Set a case aside if the kernel fails only where and as the reference itself does."""
         eager = self.allowance("eager")
-        own = {c.name: c.worst for c in self.compared(trial, trial.plain, eager)}
-        if max(own.values()) <= 1:
+        own = {c.name: c for c in self.compared(trial, trial.plain, eager) if c.worst > 1}
+        if not own:
             return
+        slack = {name: _WORSE_THAN_REFERENCE * c.largest_error for name, c in own.items()}
         found = self.compared(trial, outcome, eager)
-        if all(c.worst <= 1 or 1 < own[c.name] >= c.worst / _WORSE_THAN_REFERENCE for c in found):
-            name = max(own, key=own.__getitem__)
-            raise ReferenceInexact(
-                f"in its own dtypes, the reference's {name} is {own[name]:.3g} times its bound off"
+        if all(c.worst <= 1 or c.largest_error <= slack.get(c.name, -1) for c in found):
+            worst = max(own.values(), key=lambda comparison: comparison.worst)
+            is_slight = all(slack[n] < c.wanted.abs().max() for n, c in own.items())
+            raise (ReferenceInexact if is_slight else SetAside)(
+                f"in its own dtypes, the reference's {worst.name} is {worst.worst:.3g} times its "
+                "bound off"
             )
 
     def fault(self, trial: Trial, level: Precision, case: Case | None = None) -> Fault | None:

@@ -202,15 +202,26 @@ class Verification:
                 raise self._fail(trial, fault)
             found = self._at_tightest_level(trial, outcome)
         except (SetAside, NoBound) as error:
-            if isinstance(error, ReferenceInexact):
-                self._warn(
-                    "on some inputs the reference itself misses its bounds, "
-                    "and those say nothing of the kernel"
-                )
+            if isinstance(error, ReferenceInexact) and case.is_kind("example"):
+                self._pass_as_plain_pytorch(trial, outcome, str(error))
+                return outcome
             self._record(case.name, "set-aside", str(error))
             return None
         self._note_pass(trial, outcome, found)
         return outcome
+
+    def _pass_as_plain_pytorch(self, trial: Trial, outcome: Outcome, note: str) -> None:
+        """Some of PyTorch's own ops accumulate in 16 bits. "eager" allows what those do."""
+        self._warn(f"{note} on the example, and the kernel is only shown to be no worse")
+        del self._levels[: self._levels.index("eager")]
+        if "eager" in self._allowed:
+            self._has_bounded = True
+            self._record(trial.case.name, "pass", note)
+        else:
+            asked = self._examiner.allowance(self._options.precision)
+            fault = value_fault(self._examiner.compared(trial, outcome, asked))
+            self._failure = _Failure(trial, fault)
+            self._record_failure(self._failure)
 
     def _require_reference_takes(self, case: Case) -> None:
         if case.is_kind("layout"):

@@ -1,0 +1,192 @@
+"""What each level of precision allows."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from verify.fused import attention, flash_attention, matmul, randn, swiglu
+
+from tensorproof.conformance import verify
+
+HALVES = [torch.bfloat16, torch.float16]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def tf32(x, rounds):
+    return ((x.contiguous().view(torch.int32) + 0x1000 * rounds) & -0x2000).view(torch.float32)
+
+
+@pytest.mark.parametrize("rounds", [True, False], ids=["rounded", "truncated"])
+@pytest.mark.parametrize("depth", [16, 4096])
+def test_only_tensor_core_allows_tf32(depth, rounds):
+    def kernel(a, b):
+        return tf32(a, rounds) @ tf32(b, rounds)
+
+    a, b = torch.rand(16, depth), torch.rand(depth, 16)
+    assert verify(kernel, matmul, a, b, precision="tensor-core").ok
+    result = verify(kernel, matmul, a, b)
+    assert (result.ok, result.precision, result.cause) == (False, "tensor-core", "TF32")
+
+
+def test_a_global_switch_to_lower_precision_does_not_excuse_itself():
+    a, b = torch.randn(64, 256), torch.randn(256, 64)
+    exact = a @ b
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    try:
+        if torch.equal(a @ b, exact):
+            pytest.skip("this processor has no bfloat16 instructions")
+        assert verify(matmul, matmul, a, b).verdict == "fail"
+        assert torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = "none"
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_plain_pytorch_is_eager_and_no_tighter(dtype):
+    inputs = randn(2, 16, 128, dtype=dtype)
+    assert verify(swiglu, swiglu, *inputs).precision == "eager"
+    result = verify(swiglu, swiglu, *inputs, precision="strict")
+    assert (result.ok, result.precision, result.cause) == (False, "eager", "precision")
+    assert 'FAILED at "strict"; it meets "eager"' in str(result)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("gradients", [False, True])
+def test_pytorchs_own_attention_passes(dtype, gradients):
+    q, k, v = randn(3, 1, 2, 96, 32, dtype=dtype)
+    fused = F.scaled_dot_product_attention
+    for kernel, reference in ((fused, attention), (attention, fused), (flash_attention, fused)):
+        result = verify(kernel, reference, q, k, v, gradients=gradients, skip="layout")
+        result.raise_if_failed()
+
+
+def running_sum(x, accumulator):
+    total = torch.zeros(len(x), dtype=accumulator)
+    for column in x.T:
+        total += column
+    return total.to(x.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
+def test_a_float32_sum_may_run_in_sequence(dtype):
+    x = torch.full((8, 1000), 0.1, dtype=dtype)
+    result = verify(lambda x: running_sum(x, torch.float32), lambda x: x.sum(1), x, skip="layout")
+    assert result.precision == "strict"
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("precision", ["strict", "tensor-core", "eager"])
+def test_no_level_allows_a_16_bit_accumulator(dtype, precision):
+    x = randn(8, 200, dtype=dtype)
+    result = verify(lambda x: running_sum(x, dtype), lambda x: x.sum(1), x, precision=precision)
+    assert (result.precision, result.cause) == (None, "16-bit accumulator")
+
+
+def test_a_cast_in_the_reference_may_be_followed_or_skipped():
+    def reference(x, w):
+        return (x.float().exp().to(x.dtype).float() * w.float()).to(x.dtype)
+
+    def unrounded(x, w):
+        return (x.float().exp() * w.float()).to(x.dtype)
+
+    inputs = randn(2, 16, 128, dtype=torch.bfloat16)
+    assert verify(reference, reference, *inputs).precision == "strict"
+    assert verify(unrounded, reference, *inputs).precision == "strict"
+    assert verify(reference, unrounded, *inputs).precision == "eager"
+
+
+def test_a_cast_to_8_bits_has_to_be_made():
+    def quantized(x):
+        return (x * 0.7).clamp(-400, 400).to(torch.float8_e4m3fn)
+
+    x = torch.randn(16, 64)
+    assert verify(quantized, quantized, x).ok
+    assert not verify(lambda x: x * 0.7, lambda x: quantized(x).float(), x).ok
+
+
+def test_what_the_reference_keeps_in_float32_apart_from_its_inputs_stays_so():
+    def rotate(x, angles_in):
+        angles = torch.arange(len(x))[:, None].to(angles_in) * 0.37 ** torch.arange(8).to(angles_in)
+        return (x * angles.float().cos()).to(x.dtype)
+
+    x = randn(600, 8, dtype=torch.bfloat16)
+    result = verify(lambda x: rotate(x, x.dtype), lambda x: rotate(x, torch.float32), x)
+    assert result.verdict == "fail"
+
+
+def test_squares_may_not_overflow_float16_where_the_reference_widens_them():
+    def reference(x):
+        return (x.float() / x.float().square().mean(-1, keepdim=True).add(1e-3).sqrt()).half()
+
+    def kernel(x):
+        return (x / x.square().float().mean(-1, keepdim=True).add(1e-3).sqrt()).half()
+
+    assert verify(kernel, reference, randn(8, 64, dtype=torch.float16)).cause == "overflow"
+
+
+def test_float64_is_held_to_float64():
+    x = torch.randn(8, 64, dtype=torch.float64)
+    assert verify(lambda x: 1 / (1 + (-x).exp()), torch.sigmoid, x).ok
+    assert not verify(lambda x: x.float().sigmoid().double(), torch.sigmoid, x).ok
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_tanh_form_of_gelu_is_another_function(dtype):
+    x = randn(16, 256, dtype=dtype)
+    assert not verify(lambda x: F.gelu(x, approximate="tanh"), F.gelu, x).ok
+
+
+def one_pass_layer_norm(x):
+    mean = x.mean(-1, keepdim=True)
+    return (x - mean) / (x.square().mean(-1, keepdim=True) - mean**2 + 1e-5).abs().sqrt()
+
+
+def welford_layer_norm(x):
+    mean, squares = torch.zeros(2, len(x))
+    for count, column in enumerate(x.T, 1):
+        step = column - mean
+        mean = mean + step / count
+        squares = squares + step * (column - mean)
+    return (x - mean[:, None]) * torch.rsqrt(squares / x.shape[1] + 1e-5)[:, None]
+
+
+def test_a_variance_may_be_welfords_and_may_not_cancel():
+    def reference(x):
+        return F.layer_norm(x, x.shape[-1:])
+
+    x = torch.randn(16, 256)
+    assert verify(welford_layer_norm, reference, x, skip="layout").ok
+    assert verify(one_pass_layer_norm, reference, x).cause == "cancellation"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reference"),
+    [
+        (lambda x: 2 * torch.sigmoid(2 * x) - 1, torch.tanh),
+        (lambda x: torch.exp2(x * 1.4426950408889634), torch.exp),
+        (lambda x: x.clamp(min=0) + torch.log(1 + torch.exp(-x.abs())), F.softplus),
+        (lambda x: x - x.logsumexp(-1, keepdim=True), lambda x: x.log_softmax(-1)),
+        (lambda x: (x - x.logsumexp(-1, keepdim=True)).exp(), lambda x: x.softmax(-1)),
+        (lambda x: x * 0.5 * (1 + torch.erf(x * 0.7071067811865476)), F.gelu),
+    ],
+)
+def test_the_usual_formulas_of_gpu_kernels_are_strict(kernel, reference):
+    result = verify(kernel, reference, torch.randn(16, 256), precision="strict", gradients=True)
+    result.raise_if_failed()
+
+
+def test_a_kernel_that_is_no_worse_than_an_inexact_op_of_pytorchs_is_eager_with_a_warning():
+    def reference(x, index):
+        return x.new_zeros(4, 32).index_put((index,), x, accumulate=True)
+
+    x, index = randn(256, 32, dtype=torch.bfloat16), torch.randint(4, (256,))
+    result = verify(reference, reference, x, index)
+    assert (result.ok, result.precision) == (True, "eager")
+    assert "no worse" in result.warnings[0]
+    assert not verify(reference, reference, x, index, precision="strict").ok
+    assert not verify(lambda x, index: reference(x[1:], index[1:]), reference, x, index).ok
+    wide = verify(lambda x, i: reference(x.float(), i).bfloat16(), reference, x, index)
+    assert (wide.precision, wide.warnings) == ("strict", [])
