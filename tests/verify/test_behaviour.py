@@ -193,7 +193,7 @@ def test_a_warning_when_zeros_would_pass():
 
 def test_it_reports_whether_rows_depend_on_their_batch():
     def by_size(x, w):
-        return (x * w).sum(1) if len(x) > 1 else (x * w).flip(1).cumsum(1)[:, -1]
+        return (x * w).sum(1) if len(x) > 1 else (x * w).view(1, 16, 16).sum(1).sum(1)
 
     def reference(x, w):
         return (x * w).sum(1)

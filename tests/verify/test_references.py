@@ -27,7 +27,7 @@ def rotate_as_complex(x):
 
 def written_in_slices(x):
     out = torch.empty_like(x)
-    out[0] = x[1].exp()
+    out[0] = x[1].tanh()
     torch.mul(x[0], 3.3, out=out[1])
     out[:, ::2].add_(1).sqrt_().nan_to_num_()
     return out
@@ -51,7 +51,7 @@ OPS = {
     "fourier": lambda x: torch.fft.irfft(torch.fft.rfft(x) ** 2),
     "in_place": written_in_slices,
     "item": lambda x: x / x.square().sum().sqrt().item(),
-    "selection": lambda x: x[x > 0.5].exp(),
+    "selection": lambda x: x[x > 0.5].sin(),
     "einsum": lambda x: torch.einsum("abij,abkj->aik", x, x.tanh()),
 }
 
@@ -71,7 +71,9 @@ def test_an_op_has_a_bound_that_admits_itself_and_no_slight_error(name):
     [
         lambda: nn.LSTM(16, 8),
         lambda: nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval(),
-        lambda: nn.Sequential(nn.Conv1d(6, 4, 3), nn.BatchNorm1d(4), nn.ReLU(inplace=True)),
+        lambda: nn.Sequential(
+            nn.Conv1d(6, 4, 3, bias=False), nn.BatchNorm1d(4), nn.ReLU(inplace=True)
+        ),
     ],
 )
 def test_modules_with_fused_paths_are_followed(make):

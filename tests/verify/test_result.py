@@ -95,9 +95,18 @@ def test_it_works_with_gradients_switched_off_around_it(context):
         assert verify(fused.tiled_softmax, fused.softmax, x, gradients=True).ok
 
 
-@pytest.mark.parametrize("shape", [(), (0, 4), (1,), (1, 1, 1, 1, 3)])
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1, 1, 1, 3)])
 def test_any_shape_will_do(shape):
     assert verify(lambda x: x + x, lambda x: x * 2, torch.randn(shape), gradients=True).ok
+
+
+def test_empty_inputs_prove_nothing():
+    assert verify(torch.sin, torch.cos, torch.randn(0, 4)).verdict == "none"
+
+
+def test_a_warning_for_an_axis_that_is_named_in_only_one_input():
+    result = verify(fused.matmul, fused.matmul, torch.randn(4, 8), torch.randn(8, 2), axes="_ k")
+    assert "takes no other size of `k`" in result.warnings[0]
 
 
 def test_integer_kernels_are_exact():
@@ -119,7 +128,6 @@ def test_integer_kernels_are_exact():
         ({"axes": "m 9"}, "or its length, 8"),
         ({"axes": "m _", "sizes": {"k": [1]}}, "sizes names `k`"),
         ({"axes": "m _", "sizes": {"m": [1 << 40]}}, "whole numbers up to"),
-        ({"axes": "_ k"}, "the reference takes no other size of `k`"),
         ({"cases": "layouts"}, "'layouts', which is no case"),
         ({"grad_outputs": torch.ones(4, 2)}, "needs gradients=True"),
         ({"gradients": True, "grad_outputs": torch.ones(3)}, "the shape \\(4, 2\\)"),

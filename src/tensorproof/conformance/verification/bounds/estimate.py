@@ -23,6 +23,7 @@ _TIE_ROUND, _TIE_SAMPLES = 8, 48
 _MOST_VALUES = 1 << 28
 # A kernel may flush subnormals to zero, and later steps may scale that error up.
 _FLUSHED = 2.0**-110
+_UNDERFLOW = {torch.float64: 0.0, torch.float16: 2.0**-23}
 _EXPONENT = 0x7FF << 52
 
 
@@ -74,7 +75,7 @@ class Bounds:
         largest = (wanted.abs().nan_to_num_(0, 0, 0) + bound).clamp_(min=info.smallest_normal)
         binade = largest.view(torch.int64).bitwise_and_(_EXPONENT).view(torch.float64)
         bound = binade.mul_(2.0 ** -significant_bits(dtype)).add_(bound)
-        return bound if dtype.to_real() == torch.float64 else bound.add_(_FLUSHED)
+        return bound.add_(_UNDERFLOW.get(dtype.to_real(), _FLUSHED))
 
     def refine(self, worst_ratio: float, wrong_share: float) -> bool:
         """Take more samples, if they might bring errors of that size within their bounds."""

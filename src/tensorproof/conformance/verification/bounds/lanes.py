@@ -161,7 +161,7 @@ class Lanes:
                 scale = values.abs().amax() if call.name == "linspace" else values.abs()
                 lanes = self._perturbed(lanes, scale * self.unit(result.dtype))
                 if result.dtype in SIXTEEN_BIT:
-                    lanes = self._rounded(lanes, result.dtype, result.dtype)
+                    lanes = self._rounded(lanes, result.dtype)
             self._store(call, result, lanes)
 
     def select(self, call: Call, results: Results) -> None:
@@ -259,7 +259,7 @@ class Lanes:
             self.seen.decisions = True
             lanes = uncast = [lanes[-1 if self.samples_ties else 0].to(target.dtype).double()]
         elif not is_inside and self._cast_rounds(target, source, origin, lanes[0]):
-            lanes = self._rounded(lanes, target.dtype, target.dtype)
+            lanes = self._rounded(lanes, target.dtype)
         narrow = coarsest([target.dtype, origin.narrow if origin else None])
         self.seen.narrow_values |= narrow is not None
         if not is_new:
@@ -400,7 +400,7 @@ class Lanes:
     ) -> None:
         lanes = computed if scale is None else self._perturbed(computed, scale)
         if (narrow := self._rounds_to(call, result)) is not None:
-            lanes = self._rounded(lanes, narrow, result.dtype)
+            lanes = self._rounded(lanes, narrow)
         if self.samples_ties and not result.is_complex():
             # Arithmetic on whole numbers and the like is exact, and leads to no tie.
             exact = lanes[0]
@@ -415,9 +415,9 @@ class Lanes:
         scale = scale.nan_to_num(0, 0, 0)
         return [lanes[0], *(self.noise.perturbed(lane, scale) for lane in self._samples(lanes))]
 
-    def _rounded(self, lanes: list[Tensor], to: torch.dtype, stored: torch.dtype) -> list[Tensor]:
+    def _rounded(self, lanes: list[Tensor], to: torch.dtype) -> list[Tensor]:
         bits = min(significant_bits(to), _FLOAT64_BITS) - self._lost_bits
-        has_subnormals = stored == torch.float16
+        has_subnormals = to == torch.float16
         samples = (self.noise.rounded(lane, bits, has_subnormals) for lane in self._samples(lanes))
         return [lanes[0], *samples]
 

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import torch
-
 from tensorproof.conformance.verification.bounds.shadows import NoBound
 from tensorproof.conformance.verification.precision import Precision
 from tensorproof.conformance.verification.verify.calls import KernelRaised, Malformed, Outcome
@@ -62,12 +60,15 @@ def is_batch_invariant(examiner: Examiner, trial: Trial, named: list[Axis]) -> b
         return None
     for axis in _batch_axes(trial, named):
         answers = []
-        for start, length in {(axis.length - 1, 1), (axis.length // 2, (axis.length + 1) // 2)}:
+        half = axis.length // 2
+        for start, length in {(0, 1), (half, 1), (axis.length - 1, 1), (half, axis.length - half)}:
             part = _part_of_batch(examiner, trial, axis, start, length)
             outcome = part and examiner.call(part)
             if part is None or not isinstance(outcome, Outcome) or outcome.overrun:
                 continue
-            rows = {name: whole.results[name][start:] for name in _by_row(trial, axis)}
+            rows = {
+                name: whole.results[name].narrow(0, start, length) for name in _by_row(trial, axis)
+            }
             answers.append(all(same_bits(t, outcome.results[name]) for name, t in rows.items()))
         if answers:
             return all(answers)
@@ -95,7 +96,7 @@ def _batch_axes(trial: Trial, named: list[Axis]) -> list[Axis]:
 def _part_of_batch(
     examiner: Examiner, trial: Trial, axis: Axis, start: int, length: int
 ) -> Trial | None:
-    """Its last rows, if the reference gives them the same results there as in the whole."""
+    """Some rows, if the reference gives them the same results there as in the whole."""
     case = resized(trial.case, axis, length, start, keep_indices=True)
     try:
         part = examiner.trial(replace(case, name="batch"))
@@ -104,9 +105,9 @@ def _part_of_batch(
         return None
     for name in _by_row(trial, axis):
         whole, rows = trial.plain.results[name], part.plain.results[name]
-        if rows.shape != whole[start:].shape:
+        if rows.shape != whole.narrow(0, start, length).shape:
             return None
-        ratios = compare(name, torch.cat([whole[:start], rows]), bounds).ratios[start:]
-        if (ratios > 1).double().mean() > 0.01:
+        wrong = compare(name, whole.slice_scatter(rows, 0, start, start + length), bounds).wrong
+        if wrong.narrow(0, start, length).double().mean() > 0.01:
             return None
     return part

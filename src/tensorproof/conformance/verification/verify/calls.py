@@ -1,7 +1,7 @@
 """Calling the kernel or the reference on a case, forward and backward."""
 
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -116,9 +116,12 @@ class Function:
 
 
 def _backward(
-    outputs: Mapping[str, Tensor], handles: Mapping[str, Tensor], cotangents: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor],
+    handles: Mapping[str, Tensor],
+    cotangents: Mapping[str, Tensor],
+    optional: Collection[str] = (),
 ) -> dict[str, Tensor]:
-    """An input that no output depends on has a gradient of zero."""
+    """An input that no output depends on has a gradient of zero, or none if it is `optional`."""
     if not cotangents or not handles:
         return {}
     found = torch.autograd.grad(
@@ -130,6 +133,7 @@ def _backward(
     return {
         gradient_name(name): torch.zeros_like(handle) if gradient is None else gradient
         for (name, handle), gradient in zip(handles.items(), found, strict=True)
+        if gradient is not None or name not in optional
     }
 
 
@@ -152,7 +156,7 @@ class Reference(Function):
     def run_plainly(self, case: Case, draw: DrawCotangents) -> Outcome:
         """In its own dtypes, as its author would."""
         with (
-            _grad_mode(self._differentiates(case)),
+            torch.set_grad_enabled(self._differentiates(case)),
             holding(self.state, case.state),
             _full_float32(),
         ):
@@ -171,7 +175,7 @@ class Reference(Function):
     def run_within(
         self, case: Case, plain: Outcome, context: AbstractContextManager[None]
     ) -> dict[str, Tensor]:
-        with _grad_mode(self._differentiates(case)), holding(self.state, case.state):
+        with torch.set_grad_enabled(self._differentiates(case)), holding(self.state, case.state):
             inputs, handles = self._inputs(case, self.place(case))
             placed = _placed_cotangents(case, plain.cotangents, plain.results, 0, POISON)
             with context:
@@ -190,6 +194,8 @@ class Reference(Function):
 class Kernel(Function):
     # The reference's values for the parameters in which the two differ.
     own_state: Mapping[str, Tensor] = field(default_factory=dict)
+    # The reference's parameters that have no pair. A function may use those very tensors, or not.
+    borrowed: Collection[str] = ()
     # Entered around each call, with the name of its case.
     watch: Callable[[str], AbstractContextManager[object]] = nullcontext
     interpreter: Record = field(default_factory=Record)
@@ -212,7 +218,7 @@ class Kernel(Function):
         allocations = Allocations(self.margin, fills.allocated)
         session = Session(self.interpreter, fills.margins)
         values = {n: v for n, v in {**self.own_state, **case.state}.items() if n in self.state}
-        with _grad_mode(self._differentiates(case)), holding(self.state, values):
+        with torch.set_grad_enabled(self._differentiates(case)), holding(self.state, values):
             inputs, handles = self._inputs(case, placed)
             before = {name: item.storage.clone() for name, item in placed.items()}
             parameters = {
@@ -234,7 +240,8 @@ class Kernel(Function):
                 before[cotangent_name(name)] = item.storage.clone()
             if incoming:
                 with self._calling(case, allocations, session):
-                    found = _backward(outputs, handles, {n: p.tensor for n, p in incoming.items()})
+                    cotangents = {name: item.tensor for name, item in incoming.items()}
+                    found = _backward(outputs, handles, cotangents, self.borrowed)
                 results |= {name: gradient.detach().clone() for name, gradient in found.items()}
             outcome = Outcome(results, plain.outputs, plain.cotangents)
             outcome.changed = [
@@ -316,12 +323,6 @@ def _require_comparable(plain: Outcome, outputs: Mapping[str, Tensor]) -> None:
                 f"{name} has no gradient, and the reference's has; if it needs none, pass None "
                 "for it in grad_outputs"
             )
-
-
-@contextmanager
-def _grad_mode(enabled: bool) -> Iterator[None]:
-    with torch.inference_mode(False), torch.set_grad_enabled(enabled):
-        yield
 
 
 @contextmanager

@@ -214,7 +214,7 @@ class _Inquiry:
         got, wanted, bound = self.wrong.got, self.wrong.wanted, self.wrong.bound
         if got.dtype != torch.float64 or self._case.is_kind("size"):
             return None
-        if not got.any():
+        if not got.any() and not self._case.is_kind(*EXTREME, *_SMALL):
             return Cause("zeros", f"its {self.wrong.name} is all zeros")
         if ((got.abs() - wanted.abs()).abs() <= bound).all():
             return Cause("sign", "the wrong elements have the right magnitude")

@@ -26,6 +26,7 @@ from tensorproof.conformance.verification.verify.sizes import named_axes
 class Pairing:
     """Checks the options against the inputs, and the reference against its example."""
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         kernel: Callable[..., object],
@@ -45,6 +46,7 @@ class Pairing:
         self.differentiated = self._differentiated()
         twins = {name: own[other] for name, other in self.pairs.items()}
         state = twins | {f"kernel.{n}": t for n, t in own.items() if n not in self.pairs.values()}
+        borrowed = {name: t for name, t in self._state.items() if name not in self.pairs}
         differing = {
             name: self._state[name].detach().clone()
             for name, twin in twins.items()
@@ -56,7 +58,15 @@ class Pairing:
         }
         self.examiner = Examiner(
             Reference(reference, arguments, self._state, self.differentiated),
-            Kernel(kernel, arguments, state, self.differentiated, _device(options), differing),
+            Kernel(
+                kernel,
+                arguments,
+                state | borrowed,
+                self.differentiated,
+                _device(options),
+                differing,
+                set(borrowed),
+            ),
             Sampler(Noise(options.seed), is_float64=floats == {torch.float64}),
             options.seed,
             arguments.narrow or coarsest(dtypes),
@@ -87,7 +97,7 @@ class Pairing:
 
     def _differentiated(self) -> list[str]:
         arguments, gradients = self.arguments, self.options.gradients
-        learnt = [name for name in self.pairs if self._state[name].requires_grad]
+        learnt = [name for name, tensor in self._state.items() if tensor.requires_grad]
         if not gradients:
             if self.options.grad_outputs is not None:
                 raise ValueError("grad_outputs needs gradients=True")

@@ -20,24 +20,23 @@ _MOST_SPELT_OUT = 96
 # Past this, a script rebuilds nothing: it would be the data, and no longer a small case.
 LARGEST_BYTES = 4 << 20
 
-_UNPACK = """
+_HELPERS = {
+    "unpack": """\
 def unpack(text, dtype, shape):
     data = bytearray(zlib.decompress(base64.b64decode(text)))
-    return torch.frombuffer(data, dtype=dtype).reshape(shape)
-"""
-_STRIDED = """
+    return torch.frombuffer(data, dtype=dtype).reshape(shape)""",
+    "strided": """\
 def strided(values, strides, offset, extent):
     view = values.new_zeros(extent).as_strided(values.shape, strides, offset)
     first = tuple(slice(None if stride else 1) for stride in strides)
     view[first] = values[first]
-    return view
-"""
-_ASSIGN = """
+    return view""",
+    "assign": """\
 def assign(module, name, values):
     state = dict(module.named_parameters()) | dict(module.named_buffers())
     state = {key.replace("_orig_mod.", ""): tensor for key, tensor in state.items()}
-    state[name].data.copy_(values)
-"""
+    state[name].data.copy_(values)""",
+}
 
 
 class _Text(str):
@@ -63,33 +62,27 @@ class Reproduction:
         body = self._inputs(case, outputs)
         if sum(map(len, body)) > LARGEST_BYTES:
             return None
-        ending = self._ending()
-        if re.search(r"^(import|def) verify\b", ending, re.MULTILINE):  # the user's, not ours
-            body.insert(0, "from tensorproof.conformance import verify\n")
-        function = "def reproduce(kernel, reference):\n" + textwrap.indent("\n".join(body), "    ")
-        helpers = [
-            text
-            for text in (_UNPACK, _STRIDED, _ASSIGN)
-            if text.split()[1].partition("(")[0] + "(" in function
-        ]
-        modules = [
-            name for name in ("base64", "sys", "zlib") if f"{name}." in "".join([*helpers, ending])
-        ]
+        text = "\n".join(body)
+        helpers = [helper for name, helper in _HELPERS.items() if f"{name}(" in text]
+        text = "\n\n".join([*helpers, text])
+        # These names are local, so that none of the user's own can be in their way.
+        imports = [f"import {name}" for name in ("base64", "copy", "zlib") if f"{name}." in text]
+        imports.append("from tensorproof.conformance import verify")
+        function = textwrap.indent("\n".join([*imports, "", text]), "    ")
         comment = textwrap.fill(
             printable(headline), 98, initial_indent="# ", subsequent_indent="# "
         )
-        imports = "".join(f"import {name}\n" for name in modules)
+        opening = f"{comment}\nimport sys\n\nimport torch"
         if self.interprets:  # before anything can import Triton
-            imports = f'import os\n{imports}\nos.environ["TRITON_INTERPRET"] = "1"\n'
-        imports += (
-            "\n" * bool(imports) + "import torch\n\nfrom tensorproof.conformance import verify"
-        )
-        parts = [f"{comment}\n{imports}", *(text.strip() for text in helpers), function, ending]
+            switch = 'import os\nimport sys\n\nos.environ["TRITON_INTERPRET"] = "1"'
+            opening = opening.replace("\nimport sys", f"\n{switch}")
+        parts = [opening, f"def reproduce(kernel, reference):\n{function}", self._ending()]
         return "\n\n\n".join(parts) + "\n"
 
     def _inputs(self, case: Case, outputs: list[str]) -> list[str]:
         lines, variables = [], {}
-        taken = {"kernel", "reference", "torch", "verify", "unpack", "strided", "assign", "values"}
+        taken = {"base64", "copy", "sys", "zlib", "grad_outputs"}
+        taken |= {"kernel", "reference", "torch", "verify", "unpack", "strided", "assign", "values"}
         for name, values in case.tensors.items():
             variable = re.sub(r"\W+", "_", name).strip("_") or "x"
             while variable in taken or not variable.isidentifier():
@@ -98,6 +91,8 @@ class Reproduction:
             variables[name] = _Text(variable)
             device = self.arguments.examples[name].device
             lines.append(f"{variable} = {_placed(values, case.layout(name, values), device)}")
+        if case.state:
+            lines.append("kernel, reference = copy.deepcopy((kernel, reference))")
         for name, values in case.state.items():
             lines.append(f"values = {_values(values)}")
             lines.append(f"assign(reference, {name!r}, values)")

@@ -12,7 +12,7 @@ from tensorproof.conformance.verification.verify.case import Case
 from tensorproof.conformance.verification.verify.examiner import Examiner, Fault, SetAside, Trial
 from tensorproof.conformance.verification.verify.sizes import Axis, likely_axes, resized
 
-_MOST_ATTEMPTS = 48
+_MOST_ATTEMPTS = 64
 # A case that fails by less could pass when it is judged with other samples.
 _CLEAR_FAILURE = 1.5
 
@@ -30,8 +30,15 @@ class Shrinker:
         if self.trial.case.state:
             self._try(replace(self.trial.case, state={}))
         places = [axis.places for axis in likely_axes(self.trial.case, named)]
-        for where in sorted(places, key=lambda where: min(axis for _, axis in where)):
+        places.sort(key=lambda where: min(axis for _, axis in where))
+        for where in places:
             self._shorten(where, is_named=any(where == axis.places for axis in named))
+        before = self.trial
+        self._simplify(varied)
+        for where in places if self.trial is not before else ():
+            self._shorten(where, is_named=any(where == axis.places for axis in named))
+
+    def _simplify(self, varied: Collection[str]) -> None:
         for name in varied:
             for values in _plainer(self.trial.case.tensors[name]):
                 if self._try(
@@ -46,7 +53,7 @@ class Shrinker:
         name, position = places[0]
         axis = Axis("", self.trial.case.tensors[name].shape[position], places)
         for length in _shorter(axis.length):
-            for start in dict.fromkeys((0, axis.length - length) if length <= 2 else (0,)):
+            for start in self._starts(axis.length, length):
                 control = self._control
                 if control is not None:
                     own = replace(axis, length=control.tensors[name].shape[position])
@@ -58,6 +65,13 @@ class Shrinker:
                 elif self._try(case, None if is_named else control):
                     self._control = control
                     return
+
+    def _starts(self, whole: int, length: int) -> list[int]:
+        """At the worst element, if the result has an axis of that length, and at the start."""
+        wrong = self.fault.comparison
+        worst = zip(wrong.worst_index, wrong.got.shape, strict=True) if wrong else ()
+        at = [min(index, whole - length) for index, size in worst if size == whole]
+        return list(dict.fromkeys([*at[:1], 0]))
 
     def _try(self, case: Case, control: Case | None = None) -> bool:
         self._attempts += 1

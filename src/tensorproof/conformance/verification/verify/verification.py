@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from tensorproof.conformance.verification.bounds.shadows import NoBound
 from tensorproof.conformance.verification.precision import Precision, tightest_first
 from tensorproof.conformance.verification.verify import behaviour, causes, describe, schedule
@@ -72,6 +74,7 @@ class Verification:
         # From then on, calls of the kernel only seek the cause of its failure and a small case.
         self.is_diagnosing = False
 
+    @torch.inference_mode(False)
     def run(self) -> VerifyResult:
         started, report, arguments = time.perf_counter(), self.report, self._pairing.arguments
         device = self._examiner.kernel.device or next(iter(arguments.examples.values())).device
@@ -178,6 +181,12 @@ class Verification:
             for length, plan in sweep.plans(self._options.cases):
                 if self._wants(plan.name) and (trial := self._judge_plan(plan)):
                     sweep.note(length, next(iter(trial.bounds.values())).work)
+            tried = [c for c in self.report["cases"] if is_under(c["name"], f"size/{axis.name}")]
+            if tried and all(case["status"] == "set-aside" for case in tried):
+                self._warn(
+                    f"the reference takes no other size of `{axis.name}`; name that axis in every "
+                    "input that has it"
+                )
 
     def _without_gradients(self, trial: Trial) -> None:
         """A kernel often has another path for when nothing requires a gradient."""
@@ -264,6 +273,8 @@ class Verification:
                     self._warn(
                         f"{name} is {dtype_name(got)}, and the reference's {dtype_name(wanted)}"
                     )
+        if missing := [name for name in trial.plain.results if name not in outcome.results]:
+            self._warn(f"the kernel gives no {', no '.join(missing)}, which is not judged")
         if found and worst > self._nearest:
             self._nearest = worst
             self.report["picture"] = describe.picture(case, max(found, key=lambda c: c.worst))
@@ -336,7 +347,7 @@ class Verification:
         report["verdict"], report["precision"] = "pass", self._levels[0]
         for name, is_told in self._told_from_zeros.items():
             if not is_told and judged[1:]:
-                self._warn(f"on no input can {name} be told from zeros, so this pass says little")
+                self._warn(f"on no input can {name} be told from zeros")
 
     def _explain(self, failure: _Failure) -> None:
         pairing, examiner, level = self._pairing, self._examiner, self._options.precision
