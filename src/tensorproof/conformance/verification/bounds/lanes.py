@@ -174,9 +174,9 @@ class Lanes:
                 self._store(call, result, [lane[position] for lane in lanes])
 
     def elementwise(self, call: Call, results: Results) -> None:
-        dtype = results[0].dtype
-        unit, inexact = self.unit(dtype), self._inexact_numbers(call, dtype)
-        inexact = inexact if self.allowance.results and dtype in SIXTEEN_BIT else set()
+        unit, narrow = self.unit(results[0].dtype), self._rounds_to(call, results[0])
+        dtype = narrow or torch.float32
+        inexact = self._inexact_numbers(call, narrow) if narrow else set()
         # A kernel may scale or shift an input first, and so round it: exp(x) is exp2(x * log2(e)).
         loose = {
             id(operand): (self.exact(operand).abs() * (unit / 2)).nan_to_num_(0, 0, 0)
@@ -327,8 +327,8 @@ class Lanes:
 
         def operand(value: Any) -> Any:
             if lane and isinstance(value, float) and value in inexact:
-                error = self.noise.random.uniform(-1, 1) * 2.0 ** -significant_bits(dtype)
-                return value * (1 + error)
+                bits = min(significant_bits(dtype), _FLOAT64_BITS) - self._lost_bits
+                return value * (1 + self.noise.random.uniform(-1, 1) * 2.0**-bits)
             if lane and loose and id(value) in loose:
                 return self.noise.perturbed(self._in_lane(value, lane), loose[id(value)])
             return self._in_lane(value, lane)
