@@ -33,6 +33,7 @@ COMMANDS = {
     "perplexity": "model text.txt",
     "trace": "model --prompt a",
     "train": f"text.txt --out out --resume {' '.join(TINY)}",
+    "verify": "kernel.py:twice kernel.py:twice --input float32:4 --case example",
 }
 PARAMETERS = {name: c.params for name, c in typer.main.get_command(app).commands.items()}
 OPTIONS = [
@@ -60,6 +61,7 @@ def inputs(tmp_path_factory):
     make_checkpoint(folder / "model")
     (folder / "model/chat_template.jinja").write_text("{{ messages[0].content }}")
     (folder / "text.txt").write_text(TEXT[:300])
+    (folder / "kernel.py").write_text("def twice(x):\n    return 2 * x\n")
     for name in ("old.json", "new.json"):
         (folder / name).write_text(json.dumps(samples.mixed()))
     return folder
@@ -111,7 +113,9 @@ def test_no_file_that_resembles_an_output_passes_for_one():
 )
 def test_an_earlier_output_is_known_by_its_command_alone(command, capfd, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO())
-    own = [option for name, option in OPTIONS if name == command and option != "plot"]
+    own = [
+        option for name, option in OPTIONS if name == command and option not in ("plot", "script")
+    ]
     Path("r.json").touch(mode=0o600)  # as mktemp leaves it
     options = [word for option in own for word in (f"--{option}", f"r.{option}")]
 

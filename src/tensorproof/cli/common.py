@@ -1,6 +1,7 @@
 """What the commands share: consoles, options and the writing of reports."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -30,6 +31,20 @@ err = _PlainConsole(markup=False, highlight=False, emoji=False, stderr=True)
 def file_option(name: str, help: str) -> object:
     """Its parameter must be among `outputs.FILE_OUTPUTS`, which guards it."""
     return typer.Option(name, metavar="FILE", help=help)
+
+
+_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600}
+
+
+def _seconds(text: str) -> float:
+    match = re.fullmatch(r"([0-9]{0,9}\.?[0-9]{1,9})([smh]?)", text)
+    if match is None or not float(match[1]):
+        raise typer.BadParameter(f"{text!r} is not a time such as 90, 45s, 30m or 2h.")
+    return float(match[1]) * _SECONDS_IN[match[2]]
+
+
+def time_option(help: str) -> object:
+    return typer.Option(metavar="TIME", parser=_seconds, help=help)
 
 
 DeviceOption = Annotated[

@@ -1,5 +1,6 @@
 """Tells a command's earlier outputs from a user's own files, by their contents."""
 
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -23,21 +24,32 @@ _JSON_KEYS = {
     "perplexity": ("model device file perplexity",),
     "trace": ("model device first_overflow places",),
     "train": _TRAINING,
+    "verify": ("kind kernel reference verdict cases",),
 }
 _PAGE_MARKS = (b"against the tensorproof contract</small></h1>", b'<script id="report"')
+_VERIFY_PAGE_MARKS = (b'<meta name="generator" content="tensorproof verify">',)
+_SEAL = "# Unless it is edited, `tensorproof verify --script` may replace this file: "
 _JUNIT_START = re.compile(rb'<\?xml [^>]*>\s*<testsuites name="tensorproof"')
 
 
 def is_earlier_output(path: Path, command: str, option: str) -> bool:
-    """`option` is json, html, junit or plot."""
+    """`option` is json, html, junit, plot or script."""
     if path.stat().st_size > LARGEST_BYTES:
         return False
     content = path.read_bytes()
     if option == "json":
         return _is_report(content, command)
     if option == "html":
-        return content.startswith(b"<!doctype html>") and all(m in content for m in _PAGE_MARKS)
+        marks = _VERIFY_PAGE_MARKS if command == "verify" else _PAGE_MARKS
+        return content.startswith(b"<!doctype html>") and all(mark in content for mark in marks)
+    if option == "script":
+        return sealed(content.decode(errors="replace").rpartition(_SEAL)[0]).encode() == content
     return bool(_JUNIT_START.match(content)) if option == "junit" else has_mark(content, "ratios")
+
+
+def sealed(script: str) -> str:
+    """With a last line that shows whether it has been edited since."""
+    return f"{script}{_SEAL}{hashlib.sha256(script.encode()).hexdigest()[:16]}\n"
 
 
 def _is_report(content: bytes, command: str) -> bool:

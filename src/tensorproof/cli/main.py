@@ -25,6 +25,7 @@ from tensorproof.cli.spellings import Command, with_hyphens
 from tensorproof.cli.streams import standard_streams, stdout_failure
 from tensorproof.cli.trace import trace
 from tensorproof.cli.train import train
+from tensorproof.cli.verify import verify
 from tensorproof.kernels.errors import DeviceError
 from tensorproof.plugins import run_plugin
 
@@ -38,10 +39,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": with_hyphens},
 )
-_OF_OPS = (conform, audit, diff, bench)
+_OF_OPS = (verify, conform, audit, diff, bench)
 _OF_MODELS = (generate, chat, perplexity, trace, convert, train, finetune, merge)
-# These have a draft to remove or a result to save. In the rest, SIGTERM ends even a hung kernel.
-_UNWINDING = (generate, chat, convert, merge)
+# These have a draft to remove, a result to save or a worker to end. In the rest, SIGTERM ends
+# even a hung kernel.
+_UNWINDING = (verify, generate, chat, convert, merge)
 for command in (*_OF_OPS, *_OF_MODELS, doctor):
     run = guarded(command)
     app.command(cls=Command)(unwinding_on_sigterm()(run) if command in _UNWINDING else run)

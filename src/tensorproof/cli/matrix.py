@@ -1,7 +1,6 @@
 """What `conform` and `audit` share: the filters, the deeper runs, the progress bar, the reports."""
 
 import inspect
-import re
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,6 +22,7 @@ from tensorproof.cli.common import (
     out,
     report_files,
     split_names,
+    time_option,
     write_files,
 )
 from tensorproof.lazy import cached_property
@@ -36,18 +36,6 @@ if TYPE_CHECKING:
     from tensorproof.conformance.workers.runner import Depth
 
 _Names = list[str] | None
-_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600}
-
-
-def _seconds(text: str) -> float:
-    match = re.fullmatch(r"([0-9]{0,9}\.?[0-9]{1,9})([smh]?)", text)
-    if match is None or not float(match[1]):
-        raise typer.BadParameter(f"{text!r} is not a time such as 90, 45s, 30m or 2h.")
-    return float(match[1]) * _SECONDS_IN[match[2]]
-
-
-def _time_option(help: str) -> object:
-    return typer.Option(metavar="TIME", parser=_seconds, help=help)
 
 
 @dataclass
@@ -65,7 +53,7 @@ class Matrix:
     html: HtmlOption = None
     junit: JunitOption = None
     fuzz: Annotated[
-        float | None, _time_option("Try random cases for this long: 90s, 30m or 2h.")
+        float | None, time_option("Try random cases for this long: 90s, 30m or 2h.")
     ] = None
     seed: Annotated[
         int | None, typer.Option(metavar="N", min=0, help="The seed of --fuzz; 0 if left out.")
@@ -84,7 +72,7 @@ class Matrix:
         int | None, typer.Option(metavar="N", min=1, max=256, help="Judge in this many processes.")
     ] = None
     max_seconds: Annotated[
-        float | None, _time_option("Stop after this long, and report the rest as not run.")
+        float | None, time_option("Stop after this long, and report the rest as not run.")
     ] = None
 
     @cached_property

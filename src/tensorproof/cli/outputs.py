@@ -21,9 +21,17 @@ from tensorproof.cli.streams import was_closed, write_all
 from tensorproof.files import replacing, require_vacant
 
 # The commands' parameters by name. Any other whose value is a Path names an input.
-FILE_OUTPUTS = ("json", "html", "junit", "plot")
+FILE_OUTPUTS = ("json", "html", "junit", "plot", "script")
 FOLDER_OUTPUTS = ("out", "scripts")
-NAMED_INPUTS = ("model", "adapter", "init", "tokenizer", "json_schema")
+NAMED_INPUTS = (
+    "model",
+    "adapter",
+    "init",
+    "tokenizer",
+    "json_schema",
+    "reference_file",
+    "kernel_file",
+)
 
 _MODEL_FILE = re.compile(
     r"((adapter|generation|tokenizer)_)?config\.json|tokenizer\.(json|model)|merges\.txt"

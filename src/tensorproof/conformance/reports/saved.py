@@ -38,6 +38,11 @@ def _parsed(path: Path) -> Any:
 
 
 def _checked(report: Any) -> Json:
+    if isinstance(report, dict) and report.get("kind") == "verify":
+        raise ValueError(
+            "it is a report of `tensorproof verify`, on one kernel, and diff compares those of "
+            "`conform` and `audit`; its `verdict` and `precision` are the fields to compare"
+        )
     version = report.get("format") if isinstance(report, dict) else None
     if type(version) is int and version > FORMAT:
         raise ValueError(

@@ -32,13 +32,13 @@ def report_as_html(report: Json) -> str:
         style=style,
         script=script,
         # The browser then runs nothing else and loads nothing, whatever the report holds.
-        policy=f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}",
+        policy=f"default-src 'none'; style-src {digest(style)}; script-src {digest(script)}",
         # Without a "<", no text can end the element that holds it.
         data=data.replace("<", r"\u003c"),
     )
 
 
-def _digest(text: str) -> str:
+def digest(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 

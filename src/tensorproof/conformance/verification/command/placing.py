@@ -1,6 +1,8 @@
 """Sending tensors to another device than the one that a user's code names."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
@@ -39,3 +41,39 @@ class Redirected(TorchFunctionMode):
             self.was_needed = True
             return self._target
         return named
+
+
+class AsIfOnCuda(Redirected):
+    """For a Triton kernel's launcher, which asks for a GPU that the interpreter does without."""
+
+    def __init__(self) -> None:
+        super().__init__("cpu", "cuda")
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if func == Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
+            # The frames between are other modes. torch's own code must get the truth.
+            frame = sys._getframe(1)
+            while frame.f_code.co_name == "__torch_function__" and frame.f_back:
+                frame = frame.f_back
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "triton"):
+                return True
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def as_if_on_cuda(kernel: Callable[..., object]) -> Callable[..., object]:
+    if isinstance(kernel, torch.nn.Module):
+        kernel.forward = as_if_on_cuda(kernel.forward)
+        return kernel
+
+    @wraps(kernel, updated=())
+    def launch(*args: object, **kwargs: object) -> object:
+        with AsIfOnCuda():
+            return kernel(*args, **kwargs)
+
+    return launch

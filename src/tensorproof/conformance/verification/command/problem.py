@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from tensorproof.conformance.verification.command.footprint import Footprint, footprint
+from tensorproof.conformance.verification.command.placing import Redirected
 from tensorproof.conformance.verification.command.source_file import Settings, SourceFile
 
 # In the elements of a `Footprint`.
@@ -54,7 +55,8 @@ def reduced_sizes(
     is raised here.
     """
     given = dict(settings or {})
-    with torch.device("meta"):
+    file.import_for(needs)  # A neighbour is imported once, and must keep real tensors.
+    with torch.device("meta"), Redirected("meta", "cuda"):
         own = vars(file.run_for(needs, given))
     names = [n for n in file.literal_names() if n not in given and _is_size(n, own.get(n))]
     start = lengths = dict(_places({name: own[name] for name in names}))

@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -22,13 +23,23 @@ class SourceFile:
         self.names = {name for statement in self._tree.body for name in _bound(statement)}
 
     def imports(self, package: str) -> bool:
-        for node in ast.walk(self._tree):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                named = [node.module] if isinstance(node, ast.ImportFrom) else []
-                modules = named or [alias.name for alias in node.names]
-                if any((module or "").partition(".")[0] == package for module in modules):
-                    return True
-        return False
+        """Whether it does, or a neighbour that it imports."""
+        return any(package in _imported(tree) for tree in self._with_neighbours())
+
+    def reads(self, *attributes: str) -> bool:
+        """Whether it reads one of those of any object, or a neighbour that it imports does."""
+        nodes = (node for tree in self._with_neighbours() for node in ast.walk(tree))
+        return any(isinstance(node, ast.Attribute) and node.attr in attributes for node in nodes)
+
+    def _with_neighbours(self) -> list[ast.Module]:
+        trees, seen, folder = [self._tree], {self.path}, self.path.parent
+        for tree in trees:
+            for name in _imported(tree):
+                for path in {folder / f"{name}.py", *(folder / name).glob("**/*.py")} - seen:
+                    seen.add(path)
+                    with suppress(OSError, SyntaxError, ValueError):
+                        trees.append(ast.parse(path.read_bytes()))
+        return trees
 
     def literal_names(self) -> list[str]:
         """Those whose last assignment reads no other name, as `n = 2048 * 2` does not."""
@@ -50,18 +61,31 @@ class SourceFile:
 
     def run_for(self, names: Iterable[str], settings: Settings) -> ModuleType:
         """Run only what those names need, which leaves out the compiling of a kernel."""
-        self._prefer_neighbours()
+        return self._run_part(self._needed_for(names), settings)
+
+    def import_for(self, names: Iterable[str]) -> None:
+        """Import what those names need, which is then not run again."""
+        needed = self._needed_for(names)
+        imports = [
+            n for n, part in enumerate(needed) if isinstance(part, ast.Import | ast.ImportFrom)
+        ]
+        self._run_part(needed[: max(imports, default=-1) + 1], {})
+
+    def _needed_for(self, names: Iterable[str]) -> list[ast.stmt]:
         body, needed = self._tree.body, set(names)
         kept = {place for place, statement in enumerate(body) if _prepares_imports(statement)}
         while True:
             needed.update(name for place in kept for name in _read(body[place]))
             more = {place for place, s in enumerate(body) if needed.intersection(_bound(s))}
             if more <= kept:
-                break
+                return [body[place] for place in sorted(kept)]
             kept |= more
+
+    def _run_part(self, statements: list[ast.stmt], settings: Settings) -> ModuleType:
+        self._prefer_neighbours()
         # A dataclass looks its module up by name.
         module = sys.modules["_partly_run"] = self._module("_partly_run", self._package())
-        self._execute([body[place] for place in sorted(kept)], module, settings)
+        self._execute(statements, module, settings)
         return module
 
     def _module(self, name: str, package: str) -> ModuleType:
@@ -123,6 +147,14 @@ _FOLDERS: set[Path] = set()
 
 def _put_first(folder: Path) -> None:
     sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+
+
+def _imported(tree: ast.Module) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module:
+            yield node.module.partition(".")[0]
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            yield from (alias.name.partition(".")[0] for alias in node.names if alias.name != "*")
 
 
 def _bound(node: ast.AST) -> Iterator[str]:
