@@ -229,4 +229,4 @@ def test_a_triton_kernel_that_asks_for_cuda_runs_in_the_interpreter(monkeypatch)
     finished = run_here("verify", *SMALL, "--case", "example,layout")
 
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    assert "interpreter" in finished.stdout
+    assert "Triton's interpreter ran the kernel" in finished.stdout

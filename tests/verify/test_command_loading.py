@@ -134,11 +134,11 @@ def test_each_option_reaches_verify():
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        ("def kernel(x):\n    assert x.is_cuda", "needs a GPU"),
-        ("def kernel(x):\n    assert (\n        x.is_cuda\n    )", "needs a GPU"),
-        ("def kernel(x):\n    raise ValueError('x must be a CUDA tensor.')", "needs a GPU"),
-        ("raise OSError('CUDA_HOME environment variable is not set.')", "needs a GPU"),
-        ("raise RuntimeError('0 active drivers ([]). There should only be one.')", "needs a GPU"),
+        ("def kernel(x):\n    assert x.is_cuda", "a GPU"),
+        ("def kernel(x):\n    assert (\n        x.is_cuda\n    )", "a GPU"),
+        ("def kernel(x):\n    raise ValueError('x must be a CUDA tensor.')", "a GPU"),
+        ("raise OSError('CUDA_HOME environment variable is not set.')", "a GPU"),
+        ("raise RuntimeError('0 active drivers ([]). There should only be one.')", "a GPU"),
         ("import a_package_that_nobody_has", "not installed"),
     ],
 )
@@ -147,7 +147,7 @@ def test_what_the_machine_lacks_is_no_failure(text, reason):
 
     assert (report["verdict"], report["failure"], report["cases"]) == ("none", None, [])
     assert reason in report["reason"]
-    assert "mine.py" in report["traceback"]
+    assert "NO VERDICT" in reports.as_text(report)
 
 
 @pytest.mark.parametrize(

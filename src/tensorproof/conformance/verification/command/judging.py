@@ -4,7 +4,7 @@ import linecache
 import re
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ from tensorproof.conformance.verification.command.stage import STARTING, Stage
 from tensorproof.conformance.verification.verify import describe
 from tensorproof.conformance.verification.verify.allocations import Allocations
 from tensorproof.conformance.verification.verify.calls import KernelRaised
+from tensorproof.conformance.verification.verify.interpreter.errors import CannotRun
+from tensorproof.conformance.verification.verify.interpreter.session import Record, Session
 from tensorproof.conformance.verification.verify.pairing import Pairing
 from tensorproof.conformance.verification.verify.sources import Source
 from tensorproof.conformance.verification.verify.verification import Verification
@@ -68,14 +70,14 @@ class Judge:
             sizes, original, _ = loader.reduction
             facts["reduced"] = {n: {"from": original[n], "to": sizes[n]} for n in sizes}
             facts["notes"] = loader.notes
-            facts["interpreted"] = loader.is_interpreted
         return report | {"command": facts}
 
     def _verify(self) -> None:
         request = self._request
         loader = self._loader = Loader(request, self._enter_loading)
         self._report["environment"] = describe.environment(loader.device)
-        with Allocations(0, 0):  # Its first use takes seconds, which are not the kernel's.
+        # Their first use takes seconds, which must not count against the kernel's timeout.
+        with suppress(CannotRun), Session(Record(), 0).active(), Allocations(0, 0):
             torch.empty(1)
         kernel, reference = loader.pair()
         args, kwargs = loader.inputs()
@@ -140,7 +142,12 @@ class Judge:
             return None
         line = _statement(error) if isinstance(error, AssertionError) else ""
         said = f"{text} at `{line}`" if line and not str(error) else text
-        if loader.device.type == "cpu" and _ASKS_FOR_GPU.search(f"{text} {line}"):
+        has_launched = "triton" in self._report["environment"]
+        if (
+            loader.device.type == "cpu"
+            and not has_launched
+            and _ASKS_FOR_GPU.search(f"{text} {line}")
+        ):
             where = "--device is cpu" if torch.cuda.is_available() else "torch finds none here"
             return f"it needs a GPU, and {where} ({said})"
         if isinstance(error, ModuleNotFoundError) or _LACKS_A_TOOL.search(text):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+_LIBRARIES = ("torch", "triton", "tensorproof")
 _MOVES = {Tensor.cuda: "cuda", Tensor.cpu: "cpu"}
 
 
@@ -57,11 +58,11 @@ class AsIfOnCuda(Redirected):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         if func == Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
-            # The frames between are other modes. torch's own code must get the truth.
+            # The frames between are other modes. The libraries' own code must get the truth.
             frame = sys._getframe(1)
             while frame.f_code.co_name == "__torch_function__" and frame.f_back:
                 frame = frame.f_back
-            if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "triton"):
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
                 return True
         return super().__torch_function__(func, types, args, kwargs)
 

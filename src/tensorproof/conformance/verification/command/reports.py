@@ -42,11 +42,10 @@ for options in {attempts}:
 def blank(request: Request) -> dict[str, Any]:
     kernel, reference = Target.of(request.kernel), Target.of(request.reference)
     names = kernel.name or "ModelNew", reference.name or "Model"
-    facts = {
+    facts: Json = {
         "reference": request.reference,
         "kernel": request.kernel,
         "reduced": {},
-        "interpreted": False,
         "notes": [],
         "rerun": None,
     }
@@ -136,8 +135,6 @@ def remarks(report: Json) -> Iterator[str]:
         yield f"sizes reduced to {', '.join(sizes)}; --keep-sizes keeps the file's own"
         if report["failure"] and report["failure"]["case"] == "example":
             yield "a kernel that is written for the file's sizes alone fails at any others"
-    if facts["interpreted"]:
-        yield "Triton ran in its interpreter, on the CPU, which is not a pass on a GPU"
     yield from facts["notes"]
 
 

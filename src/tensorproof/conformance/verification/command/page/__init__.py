@@ -49,6 +49,8 @@ def _notes(report: Json) -> Iterator[str]:
     if report["batch_invariant"] is not None:
         verb = "do not depend" if report["batch_invariant"] else "depend"
         yield f"a row's bits {verb} on its batch"
+    if "triton" in report["environment"]:
+        yield "Triton's interpreter ran the kernel, which was not compiled or run on a GPU"
     yield from remarks(report)
     yield from (f"warning: {warning}" for warning in report["warnings"])
 
