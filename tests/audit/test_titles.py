@@ -124,3 +124,18 @@ def test_a_wrong_gradient_beside_a_right_result_is_found_and_its_script_fails(li
     assert (float(finding.example.got), float(finding.example.wanted)) == (1, -1)
     with pytest.raises(AssertionError), np.errstate(all="ignore"):
         exec(finding.script, {})
+
+
+def test_a_gradient_is_not_shrunk_onto_a_tie():
+    """At a tie torch gives `x` the whole gradient, and the contract's differences give it less."""
+    subject = ExplainingSubject("torch")
+    sound = subject.adapter
+    clip = "torch.clamp({0} + ({0} - {0}.detach()), {1!r}, {2!r})".format
+    calls = {**sound.calls, "clip": lambda x, min=None, max=None: clip(x, min, max)}
+    subject.adapter = replace(sound, calls=calls)
+
+    [finding] = judge("clip/float32/gradient/outer", subject).findings
+
+    mended = finding.script.replace(" + (x - x.detach())", "")
+    assert (finding.status, mended != finding.script) == ("wrong", True)
+    exec(mended, {})

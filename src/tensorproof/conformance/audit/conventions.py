@@ -17,6 +17,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     accumulator,
     bit_width,
     bits_of,
+    comparable,
     flush_subnormals,
     has_subnormals,
     is_float,
@@ -111,6 +112,15 @@ def _nothing_counts(e: Evidence) -> Mask:
 
 
 def _flushed(e: Evidence) -> Mask:
+    if e.dtype in FLOATS and any(map(has_subnormals, e.arguments.find(np.ndarray))):
+        # A comparison or a sort takes them for zeros too, and may then hand them on as they are.
+        got = flush_subnormals(e.output) if is_float(e.output) else e.output
+        as_zeros = comparable(got) == comparable(e.if_inputs(flush_subnormals).value)
+        return np.asarray(as_zeros | _flushed_in_arithmetic(e))
+    return _flushed_in_arithmetic(e)
+
+
+def _flushed_in_arithmetic(e: Evidence) -> Mask:
     if not is_float(e.output):
         return False
     if e.op == "matmul":

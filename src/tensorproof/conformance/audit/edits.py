@@ -7,8 +7,12 @@ import numpy as np
 
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.common.cases import Arguments
-from tensorproof.conformance.contracts.common.dtypes import Array, name_of, wide
+from tensorproof.conformance.contracts.common.dtypes import Array, is_float, name_of, wide
 from tensorproof.conformance.contracts.common.layouts import LAYOUTS, Operand, lay_out
+from tensorproof.conformance.matrix.judge import Trial
+
+# Many times the step of the differences that give a gradient.
+_NUDGE = 2.0**-10
 
 
 def answer(op: str, arguments: Arguments) -> Array:
@@ -26,6 +30,22 @@ def is_valid(op: str, arguments: Arguments) -> bool:
     except (IndexError, ValueError, TypeError, ArithmeticError):
         return False
     return True
+
+
+def is_smooth(trial: Trial) -> bool:
+    """Whether the contract's gradients stay as they are when each element moves a little."""
+    rng = np.random.default_rng(0)
+
+    def moved(operand: Operand) -> Operand:
+        if not is_float(values := operand.values):
+            return operand
+        steps = rng.uniform(_NUDGE / 2, _NUDGE, values.shape) * rng.choice((-1, 1), values.shape)
+        return dense(wide(values) + steps)
+
+    nearby = Trial(trial.cell, trial.case, trial.arguments.map(Operand, moved))
+    nearby.cotangent = trial.cotangent
+    pairs = zip(trial.expected[1:], nearby.expected[1:], strict=True)
+    return all(np.allclose(here.value, there.value, 0.05, 0.02) for here, there in pairs)
 
 
 def dense(values: Array) -> Operand:

@@ -14,17 +14,17 @@ import numpy as np
 
 from tensorproof.conformance.audit.adapter import Adapter, Call, UnspelledError
 from tensorproof.conformance.audit.classify import Diagnosis, diagnose
-from tensorproof.conformance.audit.edits import is_valid
+from tensorproof.conformance.audit.edits import is_smooth, is_valid
 from tensorproof.conformance.audit.findings import Sighting
 from tensorproof.conformance.audit.libraries import ADAPTERS
 from tensorproof.conformance.audit.script import ending, script, spelled
 from tensorproof.conformance.audit.shrink import Budget, shrink
-from tensorproof.conformance.audit.symptoms import LAST_BITS, SIXTEEN_BIT_STEPS
+from tensorproof.conformance.audit.symptoms import LAST_BITS, SIXTEEN_BIT_STEPS, coarse_total, stall
 from tensorproof.conformance.audit.titles import ONLY_COMPILED
 from tensorproof.conformance.audit.triggers import Trigger, trigger_of
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.common.cases import Arguments, Case, Cell
-from tensorproof.conformance.contracts.common.dtypes import Array, Shape
+from tensorproof.conformance.contracts.common.dtypes import Array, Shape, comparable
 from tensorproof.conformance.contracts.common.layouts import Operand
 from tensorproof.conformance.matrix.arrays import ArraysSubject
 from tensorproof.conformance.matrix.judge import Trial, Verdict, worst_position
@@ -90,6 +90,9 @@ class LibrarySubject(ArraysSubject):
         if (diagnosis := diagnose(self.adapter, trial, verdict)) is None:
             return _restated(trial, verdict, None)
         shared = self._in_eager_mode(trial, verdict, diagnosis)
+        if self._eager and shared and shared.error:
+            # A compiler has its own words for the same refusal.
+            return self._eager.interpret(trial, shared)
         trigger = Trigger()
         if diagnosis.cause.status == "wrong":
             # A cell keeps only its first failure of each cause.
@@ -125,11 +128,11 @@ class LibrarySubject(ArraysSubject):
         if self._eager is None:
             return None
         seen, found = self._eager._diagnosis(trial)
-        # A compiler has its own words for the same refusal.
-        is_same = found is not None and (
-            found.cause.title == diagnosis.cause.title or bool(seen.error and verdict.error)
-        )
-        return seen if is_same else None
+        if found is None:
+            return None
+        is_same = found.cause.title == diagnosis.cause.title or (seen.error and verdict.error)
+        # A graver fault in other elements may have given eager mode's failure another name.
+        return seen if is_same or _has_the_same_values(seen.outputs, diagnosis) else None
 
     def _marked(self, diagnosis: Diagnosis, in_eager_mode: Verdict | None) -> Diagnosis:
         if self._eager is None or in_eager_mode:
@@ -184,25 +187,34 @@ class ExplainingSubject(LibrarySubject):
             return _restated(trial, verdict, first)
         shared = self._in_eager_mode(trial, verdict, first)
         if self._eager and shared:
-            # The compiler is not to blame, so the script does without it.
-            return self._eager.interpret(trial, shared)
+            # The compiler is not to blame, so the script does without it where it can.
+            there = diagnose(self._eager.adapter, trial, shared)
+            if shared.error or (there and there.cause.title == first.cause.title):
+                return self._eager.interpret(trial, shared)
         diagnosis, least_miss = first, min(first.miss / 2, _PLAIN_MISS)
+        titles, (op, dtype) = {first.cause.title}, trial.cell[:2]
+        if first.cause == coarse_total(op, dtype):
+            # Constant terms show the same fault more plainly.
+            titles.add(stall(op, dtype).title)
 
         def still_fails(smaller: Trial) -> bool:
             nonlocal trial, verdict, diagnosis
-            if not is_valid(smaller.cell.op, smaller.arguments):
-                return False
             seen, found = self._diagnosis(smaller)
-            if found is None or found.cause.title != first.cause.title or found.miss < least_miss:
+            if found is None or found.cause.title not in titles or found.miss < least_miss:
                 return False
-            if self._in_eager_mode(smaller, seen, found):
+            if bool(self._in_eager_mode(smaller, seen, found)) != bool(shared):
                 return False
-            trial, verdict, diagnosis = smaller, seen, found
+            trial, verdict, diagnosis = smaller, seen, found._replace(cause=first.cause)
             return True
 
         def with_arguments(arguments: Arguments, has_new_values: bool) -> bool:
             case = _for_any_values(trial.case) if has_new_values else trial.case
-            return still_fails(type(trial)(trial.cell, case, arguments))
+            smaller = type(trial)(trial.cell, case, arguments)
+            if not is_valid(op, arguments):
+                return False
+            # Constants easily land on a tie or a kink, where there is no one right gradient.
+            may_have_a_kink = has_new_values and smaller.varied and not is_smooth(smaller)
+            return not may_have_a_kink and still_fails(smaller)
 
         if trial.varied:
             still_fails(_Unweighted(trial.cell, _for_any_values(trial.case), trial.arguments))
@@ -212,7 +224,7 @@ class ExplainingSubject(LibrarySubject):
             drops = not trial.case.held
             with np.errstate(all="ignore"):
                 shrink(trial.arguments, with_arguments, budget, lambda: diagnosis.worst, drops)
-        restated = _restated(trial, verdict, self._marked(diagnosis, None))
+        restated = _restated(trial, verdict, self._marked(diagnosis, shared))
         assert restated.finding is not None
         text = script(self.adapter, self.arrays.device, trial, ending(diagnosis))
         return restated._replace(finding=replace(restated.finding, script=text))
@@ -221,7 +233,7 @@ class ExplainingSubject(LibrarySubject):
         """A library that is sampled compiles each new shape, and a `Compiler` takes seconds."""
         if self.adapter.sample is None:
             return Budget()
-        return Budget(400 if is_wrong else 80, per_shape=20 if self._eager else 8)
+        return Budget(600 if is_wrong else 120, per_shape=20 if self._eager else 8)
 
 
 class _Unweighted(Trial):
@@ -230,6 +242,18 @@ class _Unweighted(Trial):
     @cached_property
     def cotangent(self) -> Array:
         return np.ones_like(Trial(self.cell, self.case, self.arguments).cotangent)
+
+
+def _has_the_same_values(outputs: Sequence[Array], diagnosis: Diagnosis) -> bool:
+    """In the elements that the diagnosis is about."""
+    _, e, measure = diagnosis
+    if e is None or measure is None or not e.has_shape or len(outputs) != len(e.outputs):
+        return False
+    if (other := comparable(outputs[e.number])).shape != e.got.shape:
+        return False
+    off = measure.ratio > 1
+    is_same = (other == e.got) & (np.signbit(other) == np.signbit(e.got))
+    return bool((is_same | (other != other) & (e.got != e.got))[off].all())
 
 
 def _for_any_values(case: Case) -> Case:

@@ -6,6 +6,7 @@ import numpy as np
 
 from tensorproof.conformance.audit.causes import Cause
 from tensorproof.conformance.audit.evidence import Evidence
+from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.common.bounds import Bounded, Exact
 from tensorproof.conformance.contracts.common.dtypes import FLOATS, Array, Mask, convert, is_float
 
@@ -26,6 +27,13 @@ SIXTEEN_BIT_STEPS = Cause(
     "16-bit ops round their intermediate values to 16 bits",
     "The error is that of a few such roundings, which cancellation can make large beside the "
     "result. The contract computes in float32, and the library states no precision for the steps.",
+)
+
+
+_COARSE_BROADCAST = Cause(
+    "wrong",
+    "the gradient of a broadcast operand loses accuracy",
+    "It is a total, and its error is more than a few roundings to 16 bits account for.",
 )
 
 
@@ -94,6 +102,8 @@ def symptoms(e: Evidence) -> Iterator[tuple[Cause, Mask]]:
     if e.growth.may_overflow:
         lost = far if e.got.any() else True
         yield _wrong(f"{op} hides an overflow or underflow", _HIDDEN), lost
+    if e.is_gradient and CONTRACTS[e.op].pointwise and dtype in ("float16", "bfloat16"):
+        yield _COARSE_BROADCAST, far & (e.got.size < e.outputs[0].size)
     yield _wrong(f"{op} is inaccurate", _INACCURATE), far
     yield SIXTEEN_BIT_STEPS, ~close
     yield LAST_BITS, True

@@ -20,7 +20,15 @@ from tensorproof.conformance.audit.adapter import (
 from tensorproof.conformance.audit.causes import Convention, missing
 from tensorproof.conformance.audit.evidence import Evidence
 from tensorproof.conformance.audit.libraries.numpy import shared_calls
-from tensorproof.conformance.contracts.common.dtypes import FLOATS, Array, Mask, wide
+from tensorproof.conformance.contracts.common.dtypes import (
+    FLOATS,
+    FORMATS,
+    INTEGERS,
+    Array,
+    Mask,
+    Shape,
+    wide,
+)
 from tensorproof.conformance.contracts.common.layouts import ViewStep, apply_step
 from tensorproof.conformance.matrix.arrays import Arrays
 from tensorproof.kernels.errors import DeviceError
@@ -99,6 +107,11 @@ def _sort(name: str) -> Spelling:
     )
 
 
+def _repeat(x: Name, repeats: int | Shape, axis: int | None = None) -> str:
+    counts = f"jnp.array({repeats}, jnp.int64)" if isinstance(repeats, tuple) else repeats
+    return f"jnp.repeat({x!r}, {counts}{keywords(axis=axis)})"
+
+
 def _matmul(a: Name, b: Name, out_dtype: str | None = None) -> str:
     if out_dtype is None:
         return f"{a} @ {b}"
@@ -150,7 +163,28 @@ def _reads_dead_keys(e: Evidence) -> Mask:
     return np.asarray(np.isnan(e.got) & poisons)
 
 
+def _meets_a_subnormal(e: Evidence) -> Mask:
+    if e.dtype not in FLOATS:
+        return False
+    sizes = np.abs([e.operand(0), e.operand(1), e.got])
+    return np.asarray(((sizes > 0) & (sizes < FORMATS[e.dtype].smallest_normal)).any(0))
+
+
 _CONVENTIONS = (
+    Convention(
+        "pow and remainder flush subnormals at some steps only",
+        "As documented, XLA may take a subnormal for zero. The result is then neither the exact "
+        "one nor that of a zero operand.",
+        ("pow", "remainder"),
+        _meets_a_subnormal,
+    ),
+    Convention(
+        "an integer power that overflows need not wrap",
+        "Only the exponent's low 6 bits count, and no larger one gives an answer that fits. The "
+        "contract wraps the true power.",
+        ("pow",),
+        lambda e: e.dtype in INTEGERS and (e.operand(1) >= 64) & (np.abs(wide(e.operand(0))) > 1),
+    ),
     conventions.CAUSAL_FROM_THE_TOP_LEFT,
     Convention(
         "attention still reads the values past a key length",
@@ -182,6 +216,7 @@ ADAPTER = Adapter(
         **unary("jax.lax", "rsqrt", "erf"),
         **unary("jax.nn", "sigmoid", "relu", "silu", "softplus"),
         "gelu": lambda x, approximate=False: f"jax.nn.gelu({x!r}, approximate={approximate})",
+        "repeat": _repeat,
         "slice_update": lambda x, values, at, axis=0: (
             f"jax.lax.dynamic_update_slice_in_dim({x}, {values}, {at}, {axis})"
         ),
@@ -201,6 +236,12 @@ ADAPTER = Adapter(
         "attention": _attention,
     },
     lacks=("cross_entropy", "rms_norm", "layer_norm", "rope"),
+    refusals={
+        "Sizes passed to split must be nonnegative": missing(
+            "split refuses positions that go back or pass the end",
+            "NumPy and the contract give empty or overlapping parts.",
+        )
+    },
     conventions=(*_CONVENTIONS, *conventions.COMMON),
     gradient_conventions=conventions.OF_GRADIENTS,
     gradient=lambda operands: (
