@@ -67,6 +67,16 @@ def test_a_condition_is_named_only_if_every_cell_needs_it():
     assert found == ["tanh is inaccurate in float16 and float32"]
 
 
+def test_a_condition_of_most_cells_is_marked_as_such():
+    subject = planted("(x < 0) | (x.dtype == np.float16)")
+
+    found = titles(subject, *(f"tanh/float{bits}/values/257" for bits in (16, 32, 64)))
+
+    assert found == [
+        "tanh is inaccurate in float16, float32 and float64, mostly for negative inputs"
+    ]
+
+
 def test_an_index_dtype_is_named_if_another_cures_the_fault():
     cells = [f"index_select/float32/by-{index}/values" for index in ("uint8", "int16", "int32")]
 

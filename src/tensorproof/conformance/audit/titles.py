@@ -19,17 +19,28 @@ def title(symptom: str, cells: Sequence[Cell], triggers: Sequence[Trigger]) -> s
     """`triggers` were found by experiment in the `cells`, which are those that fail."""
     if (mix := triggers[0].mix) and all(trigger.mix == mix for trigger in triggers):
         return f"{symptom} with {mix}"
+    if dtypes := _dtypes(symptom, cells):
+        symptom += f" {'from' if cells[0].op == 'cast' else 'in'} {dtypes}"
+    if conditions := _conditions(cells, triggers):
+        return f"{symptom} {conditions}"
+    # Near its threshold an error has no clear cure, and a few such cells must not hide the rest.
+    cured = [trigger for trigger in triggers if trigger != Trigger()]
+    if 2 * len(cured) > len(triggers) and (conditions := _conditions(cells, cured)):
+        return f"{symptom}, mostly {conditions}"
+    return symptom
+
+
+def _conditions(cells: Sequence[Cell], triggers: Sequence[Trigger]) -> str:
     options = [words for words in triggers[0].options if all(words in t.options for t in triggers)]
     is_long, is_outer = all(trigger.is_long for trigger in triggers), OUTER_AXIS in options
     axis = f"{'a long' if is_long else 'an'} axis{' other than the last' * is_outer}"
     options = [*_indices(cells, triggers), *(words for words in options if words != OUTER_AXIS)]
     clauses = {
-        "from" if cells[0].op == "cast" else "in": _dtypes(symptom, cells),
         "with": _listed(options, "and"),
         "for": _inputs(triggers, is_long),
         "on": axis * (is_long or is_outer),
     }
-    return " ".join((symptom, *(f"{word} {text}" for word, text in clauses.items() if text)))
+    return " ".join(f"{word} {text}" for word, text in clauses.items() if text)
 
 
 def _inputs(triggers: Sequence[Trigger], are_all_long: bool) -> str:
