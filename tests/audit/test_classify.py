@@ -3,7 +3,10 @@
 import pytest
 from conformance.subjects import judge
 
+from tensorproof.conformance.audit.adapter import SEVERAL_RESULTS
 from tensorproof.conformance.audit.subject import LibrarySubject
+from tensorproof.conformance.contracts import CONTRACTS
+from tensorproof.conformance.matrix.judge import Trial
 from tensorproof.conformance.workers.pool import CASE_SECONDS
 
 
@@ -67,3 +70,17 @@ def test_an_unknown_refusal_is_missing_and_keeps_its_message():
 
     assert result.status == "missing"
     assert "no_such_kernel" in result.findings[0].reason
+
+
+def test_the_gradient_of_a_result_that_is_nan_by_convention_is_no_fault():
+    assert judge("softmax/float16/gradient/masked", LibrarySubject("mlx")).status == "differs"
+
+
+def test_the_ops_that_give_several_results_are_known():
+    def gives_several(op):
+        cell = next(CONTRACTS[op].cells())
+        return len(Trial(cell, next(iter(CONTRACTS[op].cases(cell)))).expected) > 1
+
+    differentiable = (op for op, c in CONTRACTS.items() if c.audited and c.gradient)
+
+    assert set(filter(gives_several, differentiable)) == set(SEVERAL_RESULTS)

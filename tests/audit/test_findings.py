@@ -35,6 +35,9 @@ KNOWN = {
         "log2/float64/gradient": (
             "wrong the gradient of log2 is only as accurate as float32 in float64"
         ),
+        "take/bfloat16/by-int64/gradient": (
+            "wrong the gradient of take stalls in bfloat16 on a long axis"
+        ),
         "std/float32/gradient": "differs the gradient of std is NaN where all values are equal",
         "rms_norm/float64/values": "wrong rms_norm is only as accurate as float32 in float64",
         "layer_norm/float64/values": "wrong layer_norm is only as accurate as float32 in float64",

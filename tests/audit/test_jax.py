@@ -47,7 +47,7 @@ def test_check_takes_jax_with_every_dtype_and_leaves_its_settings_alone():
 
 def test_an_audit_of_jax_tells_its_faults_from_its_conventions(tmp_path):
     cases = {
-        "attention/float64/values/wide-heads": "wrong",
+        "cast/float64/to-bfloat16/values/near-ties": "wrong",
         "topk/float32/special/signed-zeros-k51": "differs",
         "exp/float64/gradient/7x19": "pass",
     }
@@ -60,6 +60,6 @@ def test_an_audit_of_jax_tells_its_faults_from_its_conventions(tmp_path):
     report = json.loads((tmp_path / "a.json").read_text())
     assert [cell["status"] for cell in report["cells"]] == [*cases.values()]
     fault, convention = report["findings"]
-    assert fault["cause"] == "attention is only as accurate as float32 in float64"
+    assert fault["cause"] == "cast to bfloat16 rounds twice from float64"
     assert convention["cause"] == "topk uses the total order of IEEE 754"
     assert run_python("-c", fault["script"]).stderr.endswith("AssertionError\n")

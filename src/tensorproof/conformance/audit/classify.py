@@ -9,7 +9,7 @@ import numpy as np
 from tensorproof.conformance.audit.adapter import Adapter, UnspelledError
 from tensorproof.conformance.audit.causes import Cause
 from tensorproof.conformance.audit.evidence import Evidence
-from tensorproof.conformance.audit.symptoms import LAST_BITS, SIXTEEN_BIT_STEPS, symptoms
+from tensorproof.conformance.audit.symptoms import symptoms
 from tensorproof.conformance.contracts.common.bounds import Measure
 from tensorproof.conformance.contracts.common.dtypes import FLOATS, Mask, name_of
 from tensorproof.conformance.matrix.judge import (
@@ -99,7 +99,8 @@ def diagnose(adapter: Adapter, trial: Trial, verdict: Verdict) -> Diagnosis | No
     if trial.varied and (forward := found[0]) and _is_far_off(forward):
         # The library computes another function, so its gradients are not those of the contract's.
         return forward
-    if diagnoses := [diagnosis for diagnosis in found if diagnosis]:
+    # Other cells judge a gradient case's first result, so among equals a gradient speaks.
+    if diagnoses := [*filter(None, reversed(found) if trial.varied else found)]:
         return min(diagnoses, key=lambda diagnosis: GRAVEST_FIRST.index(diagnosis.cause.status))
     if len(verdict.outputs) < len(trial.expected):
         return Diagnosis(_FEWER_RESULTS)
@@ -109,10 +110,10 @@ def diagnose(adapter: Adapter, trial: Trial, verdict: Verdict) -> Diagnosis | No
 
 def _is_far_off(diagnosis: Diagnosis) -> bool:
     """By more than any rounding, flushing or sign of a zero accounts for."""
-    cause, e, _ = diagnosis
-    if e is None or cause in (LAST_BITS, SIXTEEN_BIT_STEPS):
+    if (e := diagnosis.evidence) is None:
         return False
-    return not (e.has_shape and np.allclose(e.got, e.wanted, 0.05, 0.01, equal_nan=True))
+    largest = np.abs(e.wanted[np.isfinite(e.wanted)]).max(initial=0.2)
+    return not (e.has_shape and np.allclose(e.got, e.wanted, 0, largest / 20, equal_nan=True))
 
 
 def refused(adapter: Adapter, trial: Trial, error: Exception) -> Cause:

@@ -132,7 +132,7 @@ def _flushed_in_arithmetic(e: Evidence) -> Mask:
     fits = np.minimum(*(e.against(x, flushes=True).ratio for x in (as_they_are, flushed))) <= 1
     if e.dtype == "float16" and not any(map(has_subnormals, e.arguments.find(np.ndarray))):
         # Its smallest normal is so large that any rounding error near 0.1 would pass for a flush.
-        return np.asarray(fits & (e.got == 0))
+        return np.asarray(fits & (np.abs(e.got) < FORMATS["float16"].smallest_normal))
     return np.asarray(fits)
 
 

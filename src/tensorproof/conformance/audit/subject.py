@@ -19,7 +19,13 @@ from tensorproof.conformance.audit.findings import Sighting
 from tensorproof.conformance.audit.libraries import ADAPTERS
 from tensorproof.conformance.audit.script import ending, script, spelled
 from tensorproof.conformance.audit.shrink import Budget, shrink
-from tensorproof.conformance.audit.symptoms import LAST_BITS, SIXTEEN_BIT_STEPS, coarse_total, stall
+from tensorproof.conformance.audit.symptoms import (
+    LAST_BITS,
+    SIXTEEN_BIT_STEPS,
+    coarse_total,
+    gradient_stall,
+    stall,
+)
 from tensorproof.conformance.audit.titles import ONLY_COMPILED
 from tensorproof.conformance.audit.triggers import Trigger, trigger_of
 from tensorproof.conformance.contracts import CONTRACTS
@@ -36,6 +42,7 @@ _PLAIN_MISS = 100.0
 _ORDINARY_SIZE = 16
 # Such a case is tiny, and a write into the allocator's own memory often leaves it deadlocked.
 _STRAY_WRITE_SECONDS = 5.0
+_SHORT_SCRIPT = 1200
 _STDERR = 2
 
 
@@ -87,7 +94,8 @@ class LibrarySubject(ArraysSubject):
         # To refuse bad input is no merit in a library that refuses the cell's good input too.
         if trial.case.refusal and verdict.error and (unserved := self._unserved(trial.cell)):
             return unserved
-        if (diagnosis := diagnose(self.adapter, trial, verdict)) is None:
+        trial, verdict, diagnosis = self._examine(trial, verdict)
+        if diagnosis is None:
             return _restated(trial, verdict, None)
         shared = self._in_eager_mode(trial, verdict, diagnosis)
         if self._eager and shared and shared.error:
@@ -121,6 +129,16 @@ class LibrarySubject(ArraysSubject):
         verdict = trial.observe(self)
         return verdict, diagnose(self.adapter, trial, verdict)
 
+    def _examine(self, trial: Trial, verdict: Verdict) -> tuple[Trial, Verdict, Diagnosis | None]:
+        """Under a random cotangent a 16-bit total passes for mere rounding, so ones are tried."""
+        found = diagnose(self.adapter, trial, verdict)
+        if trial.varied and found and found.cause in (LAST_BITS, SIXTEEN_BIT_STEPS):
+            plain = _Unweighted(trial.cell, _for_any_values(trial.case), trial.arguments)
+            seen, again = self._diagnosis(plain)
+            if again and again.evidence and again.cause == gradient_stall(again.evidence):
+                return plain, seen, again
+        return trial, verdict, found
+
     def _in_eager_mode(
         self, trial: Trial, verdict: Verdict, diagnosis: Diagnosis
     ) -> Verdict | None:
@@ -148,7 +166,7 @@ class LibrarySubject(ArraysSubject):
         def cures(arguments: Arguments) -> bool:
             if not is_valid(trial.cell.op, arguments):
                 return False
-            verdict, found = self._diagnosis(Trial(trial.cell, trial.case, arguments))
+            verdict, found = self._diagnosis(type(trial)(trial.cell, trial.case, arguments))
             if verdict.error is not None or found is None:
                 return verdict.error is None
             if found.cause in (LAST_BITS, SIXTEEN_BIT_STEPS):
@@ -182,7 +200,7 @@ class ExplainingSubject(LibrarySubject):
     """Also shrinks each failure while its cause stays the same, and writes it as a script."""
 
     def interpret(self, trial: Trial, verdict: Verdict) -> Verdict:
-        first = diagnose(self.adapter, trial, verdict)
+        trial, verdict, first = self._examine(trial, verdict)
         if first is None or isinstance(verdict.error, UnspelledError):
             return _restated(trial, verdict, first)
         shared = self._in_eager_mode(trial, verdict, first)
@@ -218,15 +236,20 @@ class ExplainingSubject(LibrarySubject):
 
         if trial.varied:
             still_fails(_Unweighted(trial.cell, _for_any_values(trial.case), trial.arguments))
-        if trial.case.refusal is None:
-            budget = self._budget(first.cause.status == "wrong")
-            # The operands that get no gradient are known by their places.
-            drops = not trial.case.held
-            with np.errstate(all="ignore"):
-                shrink(trial.arguments, with_arguments, budget, lambda: diagnosis.worst, drops)
+        budget = self._budget(first.cause.status == "wrong")
+        # The operands that get no gradient are known by their places.
+        drops = not trial.case.held
+        # Where only a long script misses its bound plainly, a short one is the better of the two.
+        for _ in range(2):
+            if trial.case.refusal is None:
+                with np.errstate(all="ignore"):
+                    shrink(trial.arguments, with_arguments, budget, lambda: diagnosis.worst, drops)
+            text = script(self.adapter, self.arrays.device, trial, ending(diagnosis))
+            if text is not None and len(text) <= _SHORT_SCRIPT:
+                break
+            least_miss = 0.0
         restated = _restated(trial, verdict, self._marked(diagnosis, shared))
         assert restated.finding is not None
-        text = script(self.adapter, self.arrays.device, trial, ending(diagnosis))
         return restated._replace(finding=replace(restated.finding, script=text))
 
     def _budget(self, is_wrong: bool) -> Budget:

@@ -8,7 +8,15 @@ from tensorproof.conformance.audit.causes import Cause
 from tensorproof.conformance.audit.evidence import Evidence
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.common.bounds import Bounded, Exact
-from tensorproof.conformance.contracts.common.dtypes import FLOATS, Array, Mask, convert, is_float
+from tensorproof.conformance.contracts.common.dtypes import (
+    FLOATS,
+    FORMATS,
+    Array,
+    Mask,
+    convert,
+    is_float,
+    name_of,
+)
 
 _TOTALS = ("sum", "mean", "cumsum", "index_add", "matmul")
 # An error this many times its bound is still in the last two or three bits of the result.
@@ -30,13 +38,6 @@ SIXTEEN_BIT_STEPS = Cause(
 )
 
 
-_COARSE_BROADCAST = Cause(
-    "wrong",
-    "the gradient of a broadcast operand loses accuracy",
-    "It is a total, and its error is more than a few roundings to 16 bits account for.",
-)
-
-
 def stall(op: str, dtype: str) -> Cause:
     return Cause(
         "wrong",
@@ -44,6 +45,12 @@ def stall(op: str, dtype: str) -> Cause:
         f"The running total is kept in {dtype}, so each addition is rounded and the total stops "
         "growing once a term is less than half its spacing.",
     )
+
+
+def gradient_stall(e: Evidence) -> Cause:
+    """An elementwise op's gradient sums only to undo broadcasting, which all such ops share."""
+    of = "a broadcast operand" if CONTRACTS[e.op].pointwise else e.op
+    return stall(f"the gradient of {of}", name_of(e.output))
 
 
 def coarse_total(op: str, dtype: str) -> Cause:
@@ -81,6 +88,7 @@ def symptoms(e: Evidence) -> Iterator[tuple[Cause, Mask]]:
     if op in _TOTALS and dtype in ("float16", "bfloat16"):
         yield coarse_total(op, dtype), ~close
     if e.is_gradient:
+        yield gradient_stall(e), _gradient_stalled(e)
         yield _wrong(f"{op} is zero", _ZERO), not e.got.any()
     if dtype == "float64":
         reason = "The error is that of float32 arithmetic, millions of times what float64 allows."
@@ -102,8 +110,6 @@ def symptoms(e: Evidence) -> Iterator[tuple[Cause, Mask]]:
     if e.growth.may_overflow:
         lost = far if e.got.any() else True
         yield _wrong(f"{op} hides an overflow or underflow", _HIDDEN), lost
-    if e.is_gradient and CONTRACTS[e.op].pointwise and dtype in ("float16", "bfloat16"):
-        yield _COARSE_BROADCAST, far & (e.got.size < e.outputs[0].size)
     yield _wrong(f"{op} is inaccurate", _INACCURATE), far
     yield SIXTEEN_BIT_STEPS, ~close
     yield LAST_BITS, True
@@ -138,3 +144,10 @@ def _stalled(e: Evidence) -> Mask:
     if not (first > 0 and (terms == first).all()):
         return False
     return (e.got > 0) & (e.got < 0.97 * e.wanted) & np.isfinite(e.wanted)
+
+
+def _gradient_stalled(e: Evidence) -> Mask:
+    """A total of ones that stands at the last whole number to which one can still be added."""
+    last = 2.0 ** FORMATS[name_of(e.output)].precision
+    stands = (e.got == last) & (e.got < 0.97 * e.wanted)
+    return np.asarray(stands & (e.trial.cotangent == 1).all())

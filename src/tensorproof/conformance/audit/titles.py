@@ -1,6 +1,7 @@
 """A finding's title: its symptom, and the conditions that hold in all of its cells."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from tensorproof.conformance.audit.triggers import EXTREME, LARGE, OUTER_AXIS, Trigger
 from tensorproof.conformance.contracts import CONTRACTS
@@ -12,6 +13,7 @@ ONLY_COMPILED = ", only when compiled"
 
 # A longer list of alternatives says no more than none.
 _MOST_NAMED = 3
+_NEEDS = tuple(attrgetter(name) for name in ("inputs", "options", "is_long"))
 _FAMILIES = {"integers": INTEGERS, "signed integers": SIGNED, "unsigned integers": UNSIGNED}
 
 
@@ -23,9 +25,9 @@ def title(symptom: str, cells: Sequence[Cell], triggers: Sequence[Trigger]) -> s
         symptom += f" {'from' if cells[0].op == 'cast' else 'in'} {dtypes}"
     if conditions := _conditions(cells, triggers):
         return f"{symptom} {conditions}"
-    # Near its threshold an error has no clear cure, and a few such cells must not hide the rest.
-    cured = [trigger for trigger in triggers if trigger != Trigger()]
-    if 2 * len(cured) > len(triggers) and (conditions := _conditions(cells, cured)):
+    # Near its threshold an error has no clear cure. A few such cells must not hide the rest.
+    most = max(([*filter(needs, triggers)] for needs in _NEEDS), key=len)
+    if 2 * len(most) > len(triggers) and (conditions := _conditions(cells, most)):
         return f"{symptom}, mostly {conditions}"
     return symptom
 
