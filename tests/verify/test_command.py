@@ -192,7 +192,10 @@ def test_a_terminal_shows_progress_and_ctrl_c_leaves_no_process(pipe):
     assert pipe.read() == "started\n"
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("number", "status"),
+    [(signal.SIGTERM, 143), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)],
+)
 def test_a_signal_leaves_no_process(number, status, pipe):
     write_kernel(LINGERING)
     command = [sys.executable, "-m", "tensorproof", "verify", *SMALL]

@@ -175,6 +175,17 @@ def test_a_fallback_is_judged_and_said_to_be_one():
     assert "may judge only its fallback" in reports.as_text(report)
 
 
+def test_dropout_gives_no_verdict_until_eval_turns_it_off():
+    Path("drop.py").write_text("from torch.nn import Dropout as Model, Dropout as ModelNew")
+
+    training, evaluating = (
+        judged("drop.py", "drop.py", input=["float32:8"], eval=flag) for flag in (False, True)
+    )
+
+    assert (training["verdict"], evaluating["verdict"]) == ("none", "pass")
+    assert "pass --eval for" in training["reason"]
+
+
 def test_a_kernel_may_refuse_reduced_sizes():
     Path("kernel.py").write_text(KERNEL.replace("== (features, 7)", "== (16384, 7)"))
 

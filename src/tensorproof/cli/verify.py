@@ -39,7 +39,6 @@ def _target(metavar: str, help: str) -> object:
 
         return Target.of(os.path.expanduser(text))
 
-    parse.__name__ = "file"
     return typer.Argument(metavar=metavar, parser=parse, help=help)
 
 
@@ -54,7 +53,7 @@ def verify(
     ],
     kernel_file: Annotated[
         Path | None,
-        _target("[KERNEL]", "A file with ModelNew, or file.py:NAME. By default the same file."),
+        _target("KERNEL", "A file with ModelNew, or file.py:NAME. By default the same file."),
     ] = None,
     inputs: Annotated[
         _Several,

@@ -2,6 +2,7 @@
 
 import linecache
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -69,7 +70,9 @@ class Judge:
         if loader is not None:
             sizes, original, _ = loader.reduction
             facts["reduced"] = {n: {"from": original[n], "to": sizes[n]} for n in sizes}
-            facts["notes"] = loader.notes
+            facts["notes"] = [*loader.notes]
+            if loader.may_fall_back and report["verdict"] == "pass":
+                facts["notes"].append("it looks for cuda, so this may judge only its fallback")
         return report | {"command": facts}
 
     def _verify(self) -> None:
@@ -118,7 +121,7 @@ class Judge:
         if failure and failure["check"] == "exception" and raised:
             is_first = not any(case["status"] == "pass" for case in cases)
             if is_first and (excuse := self._excuse(raised[0])):
-                self._report = reports.without_verdict(self._report, excuse, _traceback(raised[0]))
+                self._report = reports.without_verdict(self._report, excuse, _place(raised[0]))
 
     def _sources(self, loader: Loader) -> tuple[Source, Source]:
         targets = map(Target.of, (self._request.reference, self._request.kernel))
@@ -129,10 +132,10 @@ class Judge:
         return Source(statements, "pair.kernel"), Source(statements, "pair.reference")
 
     def _raised(self, error: BaseException) -> None:
-        event, trace = f"raises {KernelRaised(error)}", _traceback(error)
         if self._stage.whose == "kernel" and (excuse := self._excuse(error)):
-            self._report = reports.without_verdict(self._report, excuse, trace)
+            self._report = reports.without_verdict(self._report, excuse, _place(error))
         else:
+            event, trace = f"raises {KernelRaised(error)}", _traceback(error)
             self._report = reports.ended(self._report, self._stage, "exception", event, trace)
 
     def _excuse(self, error: BaseException) -> str | None:
@@ -166,8 +169,17 @@ def _statement(error: BaseException) -> str:
     return " ".join(line.strip() for line in lines)
 
 
+def _place(error: BaseException) -> str:
+    """The user's own frames, which are all that matter where the reason says the rest."""
+    libraries = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    return "".join(
+        traceback.format_list([f for f in frames if not f.filename.startswith(libraries)])
+    )
+
+
 def _traceback(error: BaseException) -> str:
-    """From the user's first frame on, unless all of them are ours."""
+    """Without our own frames, unless there are no others."""
     trace, ours = traceback.TracebackException.from_exception(error), str(Path(__file__).parents[1])
     others = [frame for frame in trace.stack if not frame.filename.startswith(ours)]
     if isinstance(error, SyntaxError):

@@ -79,7 +79,7 @@ class Loader:
             os.environ["TRITON_INTERPRET"] = "1"
         self.reduction = problem.Reduction({}, {}, 0)
         self.notes: list[str] = []
-        self.is_interpreted = False
+        self.is_interpreted = self.may_fall_back = False
 
     @property
     def kernel_device(self) -> str | None:
@@ -99,7 +99,7 @@ class Loader:
             if self.is_interpreted:
                 self.notes.append("its launcher is told that tensors are on cuda")
             else:
-                self.notes.append("the kernel looks for cuda, so this may judge only its fallback")
+                self.may_fall_back = True
         return Pair(as_if_on_cuda(kernel) if self.is_interpreted else kernel, reference)
 
     def inputs(self) -> tuple[list[object], dict[str, object]]:

@@ -18,6 +18,7 @@ _FLAGS = {
     "pass deterministic=False": "pass --nondeterministic",
     "name that in mutates": "name that with --mutates",
     "pass None for it in grad_outputs": "pass --grad-output None for it",
+    r"call eval\(\) on a module": "pass --eval for a module",
     "grad_outputs": "--grad-output",
     "^cases names": "--case names",
     "^gradients names": "--gradient names",
@@ -99,8 +100,7 @@ def finished(report: dict[str, Any], request: Request) -> dict[str, Any]:
     report["warnings"] = [in_flags(w) for w in report["warnings"] if "is no script" not in w]
     for case in report["cases"]:
         case["note"] = case["note"] and in_flags(case["note"])
-    if report["reason"] and not request.eval and re.search("random|dropout", report["reason"]):
-        report["reason"] += "; --eval turns a module's dropout off"
+    report["reason"] = report["reason"] and in_flags(report["reason"])
     if (failure := report["failure"]) is None:
         return report
     for fault in filter(None, (failure, failure["small"])):
@@ -133,7 +133,8 @@ def remarks(report: Json) -> Iterator[str]:
     if reduced := facts["reduced"]:
         sizes = (f"{n}={_size(s['to'])} (from {_size(s['from'])})" for n, s in reduced.items())
         yield f"sizes reduced to {', '.join(sizes)}; --keep-sizes keeps the file's own"
-        if report["failure"] and report["failure"]["case"] == "example":
+        failure = report["failure"]
+        if failure and failure["case"] == "example" and not failure["cause"]:
             yield "a kernel that is written for the file's sizes alone fails at any others"
     yield from facts["notes"]
 

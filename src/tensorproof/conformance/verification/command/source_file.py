@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import itertools
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -128,15 +129,15 @@ class SourceFile:
         folder = self.path.parent
         _put_first(folder)
         _FOLDERS.add(folder)
-        if not (others := _FOLDERS - {folder}):
+        if not (others := tuple(f"{other}{os.sep}" for other in _FOLDERS - {folder})):
             return
         for name, module in list(sys.modules.items()):
             top, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
-            places = (top, f"{top}.py")
             if (
                 isinstance(file, str)
-                and any(file.startswith(str(other / top)) for other in others)
-                and any((folder / place).exists() for place in places)
+                and file.startswith(others)
+                and file.startswith(tuple(other + top for other in others))
+                and any((folder / place).exists() for place in (top, f"{top}.py"))
             ):
                 del sys.modules[name]
 
