@@ -30,6 +30,14 @@ TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 1e-2, torch.float16: 1e-2}
 DRAWS = 5
 
 
+class _WideAvgPool3d(torch.nn.AvgPool3d):
+    """On a CPU torch has none in 16 bits, and here the reference has to run as a kernel too."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        wide = input.to(torch.promote_types(input.dtype, torch.float32))
+        return super().forward(wide).to(input.dtype)
+
+
 class Problem:
     def __init__(self, path: Path, dtype: torch.dtype, elements: int) -> None:
         file = SourceFile(path)
@@ -40,6 +48,8 @@ class Problem:
         for part in self.model.modules():  # With dropout on, there is no one right answer.
             if isinstance(part, torch.nn.Dropout):
                 part.eval()
+            elif isinstance(part, torch.nn.AvgPool3d):
+                part.__class__ = _WideAvgPool3d
 
     def inputs(self, seed: int = 0) -> list[Any]:
         torch.manual_seed(seed)

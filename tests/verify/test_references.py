@@ -86,6 +86,17 @@ def test_modules_with_fused_paths_are_followed(make):
     assert all(torch.equal(before[name], value) for name, value in reference.state_dict().items())
 
 
+def test_an_op_that_torch_lacks_in_16_bits_is_run_in_float32():
+    def reference(x):
+        return F.avg_pool3d(x, 2)
+
+    x = randn(1, 2, 4, 4, 4, dtype=torch.bfloat16)
+    with pytest.raises(NotImplementedError):
+        reference(x)
+    result = verify(lambda x: reference(x.float()).bfloat16(), reference, x, gradients=True)
+    assert result.precision == "strict"
+
+
 def last_argmax(x):
     return x.shape[-1] - 1 - x.flip(-1).argmax(-1)
 

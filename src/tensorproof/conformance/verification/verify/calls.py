@@ -17,6 +17,7 @@ from tensorproof.conformance.verification.verify.interpreter.errors import missi
 from tensorproof.conformance.verification.verify.interpreter.session import Record, Session
 from tensorproof.conformance.verification.verify.layouts import POISON, Placed, place, same_bits
 from tensorproof.conformance.verification.verify.modules import holding
+from tensorproof.conformance.verification.verify.widening import Widening
 
 _SMALLEST_MARGIN, _LARGEST_MARGIN = 1 << 16, 1 << 24
 DrawCotangents = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
@@ -153,8 +154,21 @@ def _placed_cotangents(
 
 
 class Reference(Function):
+    # Only once it is needed, since a mode slows every op and changes the path of some.
+    _widening: Callable[[], AbstractContextManager[object]] = nullcontext
+
     def run_plainly(self, case: Case, draw: DrawCotangents) -> Outcome:
         """In its own dtypes, as its author would."""
+        try:
+            with self._widening():
+                return self._run_plainly(case, draw)
+        except NotImplementedError:
+            if self._widening is Widening:
+                raise
+        self._widening = Widening
+        return self.run_plainly(case, draw)
+
+    def _run_plainly(self, case: Case, draw: DrawCotangents) -> Outcome:
         with (
             torch.set_grad_enabled(self._differentiates(case)),
             holding(self.state, case.state),
@@ -178,7 +192,7 @@ class Reference(Function):
         with torch.set_grad_enabled(self._differentiates(case)), holding(self.state, case.state):
             inputs, handles = self._inputs(case, self.place(case))
             placed = _placed_cotangents(case, plain.cotangents, plain.results, 0, POISON)
-            with context:
+            with self._widening(), context:
                 results = _named_tensors(self._forward(inputs))
                 results |= {after_name(name): inputs[name] for name in plain.changed}
                 results |= _backward(results, handles, {n: p.tensor for n, p in placed.items()})
