@@ -152,6 +152,24 @@ def test_sizes_go_past_the_example():
     assert (failure(result)["case"], result.cause) == ("size/n=1025", "last tile")
 
 
+def test_the_last_term_of_a_long_sum_counts():
+    def reference(x):
+        return x.abs().mean()
+
+    x = torch.randn(64, 2048).bfloat16()
+    assert verify(lambda x: x[:, :-1].abs().mean(), reference, x).cause == "last tile"
+
+
+def test_padding_that_is_counted_is_not_taken_for_rounding():
+    def kernel(x):
+        centered = F.pad(x.float(), (0, -x.shape[1] % 64)) - x.float().mean(1, True)
+        variance = centered.square().sum(1, True) / x.shape[1]
+        return (centered * torch.rsqrt(variance + 1e-5))[:, : x.shape[1]].to(x.dtype)
+
+    x = torch.randn(6, 100).half()
+    assert verify(kernel, lambda x: F.layer_norm(x, x.shape[1:]), x).cause == "last tile"
+
+
 def test_integers_and_masks_stay_valid():
     def kernel(logits, targets, keep, bias):
         assert ((targets >= 0) & (targets < logits.shape[1]) | (targets == -100)).all()

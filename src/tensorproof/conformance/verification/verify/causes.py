@@ -89,7 +89,7 @@ class _Inquiry:
         )
         yield from (self._stride, self._stale, self._foreign_memory, self._parameters)
         yield from (self._not_finite, self._ignored_tail, self._wrong_tail, self._proportion)
-        yield from (self._narrow_operands, self._accumulator, self._sign, self._ragged_size)
+        yield from (self._narrow_operands, self._ragged_size, self._accumulator, self._sign)
         yield self._kind_of_input
 
     def _result(self, case: Case, fills: Fills | None = None) -> Tensor | None:
@@ -277,23 +277,19 @@ class _Inquiry:
         return None
 
     def _ragged_size(self) -> Cause | None:
-        if self._case.is_kind("size"):
-            return Cause(
-                "last tile", f"it is right at the example's size, and not at {self._case.name[5:]}"
-            )
+        """By a longer axis, on which an error of rounding would only grow."""
+        if not self._case.is_kind("example", "size", "values/signs", "values/negative"):
+            return None
         for axis in likely_axes(self._case, self.axes):
-            whole_tiles = 1 << axis.length.bit_length() - 1 if axis.length else 0
-            is_ragged = 8 <= whole_tiles < axis.length and self._case.is_kind(
-                "example", "values/signs", "values/negative"
-            )
-            if is_ragged and self._passes(resized(self._case, axis, whole_tiles)):
-                return Cause(
-                    "last tile",
-                    f"it is right with {whole_tiles} in place of the size {axis.length}",
-                )
+            whole = 1 << (axis.length - 1).bit_length()
+            if 4 < axis.length < whole and self._passes(resized(self._case, axis, whole)):
+                return Cause("last tile", f"it is right with {whole} in place of {axis.length}")
         return None
 
     def _kind_of_input(self) -> Cause | None:
+        if self._case.is_kind("size"):
+            size = self._case.name.removeprefix("size/")
+            return Cause("last tile", f"it is right at the example's size, and not at {size}")
         if self._case.is_kind(*_SMALL):
             return Cause(
                 "epsilon",

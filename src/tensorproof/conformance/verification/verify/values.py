@@ -58,11 +58,17 @@ def _row_scales(z: Tensor, scale: float) -> Tensor:
 
 
 def _outliers(factor: float) -> Recipe:
+    return lambda z, scale: torch.where(z.abs() > 2.6, z * factor, z) * scale
+
+
+def _edges(factor: float) -> Recipe:
+    """The end of each axis is large, so that a long sum cannot lose it unnoticed."""
+
     def recipe(z: Tensor, scale: float) -> Tensor:
-        values = torch.where(z.abs() > 2.6, z * factor, z) * scale
-        for axis in range(z.dim()):  # where a kernel's last tile ends
-            values.narrow(axis, max(z.shape[axis] - 1, 0), min(z.shape[axis], 1)).mul_(2)
-        return values
+        factors = torch.ones_like(z)
+        for axis in (axis for axis, length in enumerate(z.shape) if length > 8):
+            factors.select(axis, -1).fill_(factor)
+        return z * factors * scale
 
     return recipe
 
@@ -136,6 +142,7 @@ class Values:
         yield plan("negative", (dict.fromkeys(first, _negative), _signs))
         yield plan("positive", ({}, _positive), ({}, _slight))
         yield plan("outliers", ({}, _outliers(16)), (dict.fromkeys(first, _outliers(4)), _signs))
+        yield plan("edges", *((dict.fromkeys(first, _edges(by)), _signs) for by in (64, 8)))
         yield plan("small", ({}, _of_size(1e-3)), (dict.fromkeys(first, _of_size(1e-2)), _signs))
         yield plan("rows", (dict.fromkeys(first, _row_scales), _signs))
         yield plan("zeros", ({}, _zero_rows))
