@@ -372,3 +372,20 @@ def test_a_compiled_kernel_runs_compiled():
     assert verify(
         doubled, torch.compile(doubled, backend="eager"), torch.randn(8), cases="example"
     ).ok
+
+
+@pytest.mark.parametrize("takes_fewer", [True, False])
+def test_a_costly_example_has_its_values_varied_on_fewer_rows_if_the_kernel_takes_them(
+    takes_fewer, monkeypatch
+):
+    monkeypatch.setattr("tensorproof.conformance.verification.verify.schedule._CHEAP", 1 << 11)
+
+    def kernel(x, y):
+        rows = len(x) if takes_fewer else 256
+        return x.as_strided((rows, 64), x.stride()).clamp(max=10) + y
+
+    result = verify(kernel, torch.add, *torch.randn(2, 256, 64))
+    assert failure(result)["case"] == "values/outliers"
+    assert failure(result)["inputs"][0].startswith(
+        f"arg0: float32[{32 if takes_fewer else 256}, 64]"
+    )

@@ -1,5 +1,6 @@
 """From samples of a reference's rounding errors to a bound for each element."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -17,7 +18,8 @@ Program = Callable[[AbstractContextManager[None]], Mapping[str, Tensor]]
 
 DEVIATIONS = 8
 # For each number of samples, the most by which further ones could still raise a bound.
-_ROOM = {8: 8.0, 16: 3.0, 32: 1.5, 64: 1.0}
+_ROOM = {2: math.inf, 4: 64.0, 8: 8.0, 16: 3.0, 32: 1.5, 64: 1.0}
+_MOST_LANES = 8
 _TIE_ROUND, _TIE_SAMPLES = 8, 48
 # The lanes of one run hold at most about this many float64 values, 2 GiB.
 _MOST_VALUES = 1 << 28
@@ -36,6 +38,8 @@ class Sampler:
     seen: Seen = field(default_factory=Seen)
     # The most values that a lane has held at once, or None before the first run.
     footprint: int | None = None
+    # How many samples earlier inputs have needed, up to those of one run.
+    usual_samples: dict[Allowance, int] = field(default_factory=dict)
 
     def effective(self, allowance: Allowance) -> Allowance:
         """`allowance`, without what the reference gives no occasion for."""
@@ -62,7 +66,7 @@ class Bounds:
         self._spread: dict[str, Tensor] = {}
         self._ties: dict[str, Tensor] = {}
         self._samples = self._tie_samples = 0
-        self._sample_up_to(min(_ROOM))
+        self._sample_up_to(sampler.usual_samples.get(allowance, min(_ROOM)))
 
     def of(self, name: str, dtype: torch.dtype) -> Tensor:
         """The bound for a result that is stored as `dtype`. It is inf where anything may come."""
@@ -84,6 +88,7 @@ class Bounds:
         may_be_tie = self._sampler.seen.decisions and self._tie_samples < most_ties
         if is_near and (not may_be_tie or self._samples <= self._tie_samples + _TIE_ROUND):
             self._sample_up_to(2 * self._samples)
+            self._sampler.usual_samples[self._allowance] = min(self._samples, _MOST_LANES)
         elif may_be_tie:
             for _ in range(_TIE_ROUND):
                 self._sample_ties()
@@ -105,7 +110,7 @@ class Bounds:
         while self._samples < total:
             footprint = self._sampler.footprint
             fitting = 1 if footprint is None else _MOST_VALUES // max(footprint, 1) - 1
-            count = max(1, min(total - self._samples, fitting, min(_ROOM)))
+            count = max(1, min(total - self._samples, fitting, _MOST_LANES))
             for name, (exact, *samples) in self._run(count).items():
                 first = self.wanted.setdefault(name, exact)
                 if first.shape != exact.shape:
@@ -114,7 +119,8 @@ class Bounds:
                     zeros = torch.zeros(exact.shape, dtype=torch.float64, device=exact.device)
                     squares = self._squares.setdefault(name, zeros)
                     for sample in samples:
-                        squares += _distance(sample, exact).square_()
+                        distance = _distance(sample, exact)
+                        squares.addcmul_(distance, distance)
             self._samples += count
         for name, squares in self._squares.items():
             spread = (squares / total).sqrt_().mul_(DEVIATIONS)
@@ -144,7 +150,7 @@ def _lanes_of(result: Tensor, lanes: Lanes) -> list[Tensor]:
 def _distance(sample: Tensor, exact: Tensor) -> Tensor:
     if not is_real_valued(exact):
         return (sample != exact).double()
-    distance = (sample - exact).abs()
+    distance = (sample - exact).abs() if exact.is_complex() else (sample - exact).abs_()
     if not distance.sum().isfinite():
         is_same = (sample == exact) | (sample.isnan() & exact.isnan())
         distance = distance.nan_to_num_(torch.inf, torch.inf).masked_fill_(is_same, 0)

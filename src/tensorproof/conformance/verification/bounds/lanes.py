@@ -398,9 +398,10 @@ class Lanes:
     def _finish(
         self, call: Call, result: Tensor, computed: list[Tensor], scale: Tensor | None
     ) -> None:
-        lanes = computed if scale is None else self._perturbed(computed, scale)
+        is_spare = not self.samples_ties  # Below, a sample of ties needs `computed` again.
+        lanes = computed if scale is None else self._perturbed(computed, scale, is_spare)
         if (narrow := self._rounds_to(call, result)) is not None:
-            lanes = self._rounded(lanes, narrow)
+            lanes = self._rounded(lanes, narrow, is_spare)
         if self.samples_ties and not result.is_complex():
             # Arithmetic on whole numbers and the like is exact, and leads to no tie.
             exact = lanes[0]
@@ -411,15 +412,19 @@ class Lanes:
     def _samples(self, lanes: list[Tensor]) -> list[Tensor]:
         return lanes[1:] or [lanes[0]] * (self.count - 1)
 
-    def _perturbed(self, lanes: list[Tensor], scale: Tensor) -> list[Tensor]:
-        scale = scale.nan_to_num(0, 0, 0)
-        return [lanes[0], *(self.noise.perturbed(lane, scale) for lane in self._samples(lanes))]
+    def _perturbed(
+        self, lanes: list[Tensor], scale: Tensor, is_spare: bool = False
+    ) -> list[Tensor]:
+        """`is_spare` lets it overwrite the samples, which saves new memory for each."""
+        scale, in_place = scale.nan_to_num(0, 0, 0), is_spare and len(lanes) > 1
+        return [lanes[0], *(self.noise.perturbed(s, scale, in_place) for s in self._samples(lanes))]
 
-    def _rounded(self, lanes: list[Tensor], to: torch.dtype) -> list[Tensor]:
+    def _rounded(
+        self, lanes: list[Tensor], to: torch.dtype, is_spare: bool = False
+    ) -> list[Tensor]:
         bits = min(significant_bits(to), _FLOAT64_BITS) - self._lost_bits
-        has_subnormals = to == torch.float16
-        samples = (self.noise.rounded(lane, bits, has_subnormals) for lane in self._samples(lanes))
-        return [lanes[0], *samples]
+        options = bits, to == torch.float16, is_spare and len(lanes) > 1
+        return [lanes[0], *(self.noise.rounded(lane, *options) for lane in self._samples(lanes))]
 
     def _store(self, call: Call, result: Tensor, lanes: list[Tensor]) -> None:
         narrow = self._narrow(call, result)

@@ -62,20 +62,22 @@ class Noise:
         start = self.random.randrange(_OFFSETS)
         return table[start : start + count].view(tuple(shape))
 
-    def perturbed(self, values: Tensor, deviation: Tensor) -> Tensor:
+    def perturbed(self, values: Tensor, deviation: Tensor, in_place: bool = False) -> Tensor:
         signs = self.signs(values.shape, values.device)
         if values.is_complex():
             return values + deviation * torch.complex(signs, self.signs(signs.shape, signs.device))
-        return torch.addcmul(values, deviation, signs)
+        return torch.addcmul(values, deviation, signs, out=values if in_place else None)
 
-    def rounded(self, values: Tensor, bits: int, has_subnormals: bool = False) -> Tensor:
+    def rounded(
+        self, values: Tensor, bits: int, has_subnormals: bool, in_place: bool = False
+    ) -> Tensor:
         """`values` on a randomly scaled grid with that many significant bits.
 
         Unlike independent noise, this gives equal values equal errors, which add up in a sum.
         Nothing overflows, so a kernel that does is not excused. The subnormals are float16's.
         """
         scale, dropped = 2.0 ** -self.random.random(), 53 - bits
-        scaled = values * scale
+        scaled = torch.mul(values, scale, out=values if in_place else None)
         if has_subnormals:
             scaled.add_(_SUBNORMAL_GRID).sub_(_SUBNORMAL_GRID)
         scaled.view(torch.int64).add_(1 << (dropped - 1)).bitwise_and_(-1 << dropped)

@@ -8,7 +8,12 @@ from tensorproof.conformance.verification.verify.calls import KernelRaised, Malf
 from tensorproof.conformance.verification.verify.comparison import compare, worst_ratio
 from tensorproof.conformance.verification.verify.examiner import Examiner, Fault, SetAside, Trial
 from tensorproof.conformance.verification.verify.layouts import same_bits
-from tensorproof.conformance.verification.verify.sizes import Axis, resized
+from tensorproof.conformance.verification.verify.sizes import (
+    Axis,
+    likely_axes,
+    resized,
+    sharing_axis,
+)
 
 _REPEATS = 4
 
@@ -33,7 +38,7 @@ def repeat(examiner: Examiner, trial: Trial) -> Fault | None:
 def refill(examiner: Examiner, first: Trial, second: Trial, level: Precision) -> Fault | None:
     """New values in the very same tensors, which a cache by address or identity takes for old."""
     kernel = examiner.kernel
-    placed = kernel.place(first.case, kernel.margin)
+    placed = kernel.place(first.case, kernel.margin(first.case))
     try:
         kernel.run(replace(first.case, name=second.case.name), first.plain, placed=placed)
         for name, item in placed.items():
@@ -83,13 +88,12 @@ def _batch_axes(trial: Trial, named: list[Axis]) -> list[Axis]:
     """The first axis of the first input, with each set of inputs that may share it."""
     tensors = trial.case.tensors
     first = next((name for name, tensor in tensors.items() if tensor.dim()), None)
-    if first is None or (length := len(tensors[first])) < 2:
+    if first is None or len(tensors[first]) < 2:
         return []
-    alike = [name for name, tensor in tensors.items() if tensor.shape[:1] == (length,)]
-    same_shape = [name for name in alike if tensors[name].shape == tensors[first].shape]
-    groups = dict.fromkeys(tuple((name, 0) for name in g) for g in (alike, same_shape, [first]))
-    axes = [axis for axis in named if (first, 0) in axis.places]
-    axes += [Axis("", length, places) for places in groups]
+    axes = [
+        axis for axis in likely_axes(trial.case, named) if axis.name and (first, 0) in axis.places
+    ]
+    axes += sharing_axis(trial.case, first, 0)
     return [axis for axis in axes if _by_row(trial, axis)]
 
 

@@ -19,7 +19,7 @@ from tensorproof.conformance.verification.verify.layouts import POISON, Placed, 
 from tensorproof.conformance.verification.verify.modules import holding
 from tensorproof.conformance.verification.verify.widening import Widening
 
-_SMALLEST_MARGIN, _LARGEST_MARGIN = 1 << 16, 1 << 24
+_SMALLEST_MARGIN = 1 << 18
 DrawCotangents = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 
 
@@ -210,15 +210,18 @@ class Kernel(Function):
     own_state: Mapping[str, Tensor] = field(default_factory=dict)
     # The reference's parameters that have no pair. A function may use those very tensors, or not.
     borrowed: Collection[str] = ()
+    # The shapes of the inputs on which it has kept within its buffers.
+    _fitting: set[tuple[torch.Size, ...]] = field(default_factory=set, init=False)
     # Entered around each call, with the name of its case.
     watch: Callable[[str], AbstractContextManager[object]] = nullcontext
     interpreter: Record = field(default_factory=Record)
 
-    @property
-    def margin(self) -> int:
-        """Enough that a kernel which takes a smaller input for the example harms nothing."""
+    def margin(self, case: Case) -> int:
+        """At new shapes, enough that a kernel which takes them for the example's harms nothing."""
+        if _shapes(case) in self._fitting:
+            return _SMALLEST_MARGIN
         largest = max(t.numel() * t.element_size() for t in self.arguments.examples.values())
-        return min(max(1 << largest.bit_length(), _SMALLEST_MARGIN), _LARGEST_MARGIN)
+        return max(1 << (largest - 1).bit_length(), _SMALLEST_MARGIN)
 
     def run(
         self,
@@ -228,8 +231,9 @@ class Kernel(Function):
         placed: Mapping[str, Placed] | None = None,
     ) -> Outcome:
         """Its results, under the names of the reference's in `plain`."""
-        placed = dict(placed or self.place(case, self.margin, fills.margins))
-        allocations = Allocations(self.margin, fills.allocated)
+        margin = self.margin(case)
+        placed = dict(placed or self.place(case, margin, fills.margins))
+        allocations = Allocations(margin, fills.allocated)
         session = Session(self.interpreter, fills.margins)
         values = {n: v for n, v in {**self.own_state, **case.state}.items() if n in self.state}
         with torch.set_grad_enabled(self._differentiates(case)), holding(self.state, values):
@@ -246,9 +250,7 @@ class Kernel(Function):
             outputs |= {after_name(name): inputs[name] for name in plain.changed}
             results = {name: output.detach().clone() for name, output in outputs.items()}
             _require_comparable(plain, outputs)
-            incoming = _placed_cotangents(
-                case, plain.cotangents, outputs, self.margin, fills.margins
-            )
+            incoming = _placed_cotangents(case, plain.cotangents, outputs, margin, fills.margins)
             for name, item in incoming.items():
                 placed[cotangent_name(name)] = item
                 before[cotangent_name(name)] = item.storage.clone()
@@ -265,6 +267,8 @@ class Kernel(Function):
         _note_writes(outcome, placed, before)
         if (shape := allocations.overrun()) is not None:
             outcome.overrun = f"a buffer of shape {tuple(shape)} that it allocated"
+        if outcome.overrun is None:
+            self._fitting.add(_shapes(case))
         return outcome
 
     @contextmanager
@@ -278,6 +282,10 @@ class Kernel(Function):
                         torch.accelerator.synchronize(device)
             except (Exception, SystemExit) as error:
                 raise missing_gpu(error) or KernelRaised(error) from error
+
+
+def _shapes(case: Case) -> tuple[torch.Size, ...]:
+    return tuple(values.shape for values in case.tensors.values())
 
 
 def _note_writes(

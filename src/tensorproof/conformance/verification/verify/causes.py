@@ -24,7 +24,13 @@ from tensorproof.conformance.verification.verify.sizes import Axis, likely_axes,
 
 _TILES = (256, 128, 64, 32, 16, 8, 4)
 _SMALL = ("values/small", "values/rows", "values/zeros")
-EXTREME = ("values/large", "values/offset", "values/outliers", "values/far-below-zero")
+EXTREME = (
+    "values/large",
+    "values/offset",
+    "values/outliers",
+    "values/edge",
+    "values/far-below-zero",
+)
 
 
 class Cause(NamedTuple):
@@ -297,7 +303,7 @@ class _Inquiry:
             )
         if self._case.is_kind("values/offset", "values/far-below-zero"):
             return Cause("cancellation", "it loses small differences beside a large common offset")
-        if self._case.is_kind("values/large", "values/outliers"):
+        if self._case.is_kind("values/large", "values/outliers", "values/edge"):
             return Cause(
                 "overflow", "it is wrong on large values: something overflows, or is clamped"
             )

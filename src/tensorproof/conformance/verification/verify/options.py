@@ -30,7 +30,10 @@ class Options:
 
     def wants(self, case: str) -> bool:
         is_chosen = not self.cases or any(is_under(case, name) for name in self.cases)
-        return is_chosen and not any(is_under(case, name) for name in self.skip)
+        return is_chosen and self.may_run(case)
+
+    def may_run(self, case: str) -> bool:
+        return not any(is_under(case, name) for name in self.skip)
 
 
 def is_under(case: str, name: str) -> bool:

@@ -1,7 +1,7 @@
 """The cases that follow the example: other layouts, other values and other sizes."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -9,13 +9,14 @@ from torch import Tensor
 
 from tensorproof.conformance.verification.verify import layouts
 from tensorproof.conformance.verification.verify.case import Case, cotangent_name
-from tensorproof.conformance.verification.verify.sizes import Axis, resized
+from tensorproof.conformance.verification.verify.sizes import Axis, resized, sharing_axis
 from tensorproof.conformance.verification.verify.values import Planned, Values
 
 # These run with other parameters. The rest keep the module's own, which its author chose.
 _WITH_OTHER_STATE = ("values/signs", "values/outliers", "values/rows", "values/positive")
 # A size is tried if its float64 values are expected to be no more than the example's, or this.
 _CHEAP = 1 << 22
+_AT_LEAST_ROWS = 32
 
 
 def other_layouts(case: Case) -> Iterator[tuple[Case, bool]]:
@@ -63,6 +64,22 @@ def with_state(plan: Planned, state: Mapping[str, Tensor]) -> Planned:
         return plan
     varied = [lambda attempt=attempt: replace(attempt(), state=state) for attempt in plan.attempts]
     return Planned(plan.name, [*varied, *plan.attempts])
+
+
+def with_fewer_rows(example: Case, work: int, accepts: Callable[[Case], bool]) -> Case:
+    """A costly example with its batch axes halved. Those that are summed over keep their length."""
+    case = example
+    first = next(iter(example.tensors))
+    rank = example.tensors[first].dim()
+    for position in range(1 if rank == 2 else rank - 2):
+        length = shorter = case.tensors[first].shape[position]
+        shortest = _AT_LEAST_ROWS if rank == 2 else 2
+        while work * shorter > _CHEAP * length and shorter % 2 == 0 and shorter >= 2 * shortest:
+            shorter //= 2
+        axes = sharing_axis(case, first, position) if shorter < length else []
+        if fewer := next(filter(accepts, (resized(case, axis, shorter) for axis in axes)), None):
+            case, work = fewer, work * shorter // length
+    return case
 
 
 def at_rest(example: Case, axes: list[Axis]) -> Case:

@@ -68,6 +68,18 @@ def likely_axes(case: Case, named: Sequence[Axis]) -> list[Axis]:
     return current + [Axis("", length, tuple(places)) for length, places in groups.items()]
 
 
+def sharing_axis(case: Case, first: str, position: int) -> list[Axis]:
+    """An axis of one input, with each set of inputs that may have it too, the smallest first."""
+    shapes = {name: tensor.shape for name, tensor in case.tensors.items()}
+    own = shapes[first]
+    same = [name for name, shape in shapes.items() if shape == own]
+    leading = [
+        name for name, shape in shapes.items() if shape[: position + 1] == own[: position + 1]
+    ]
+    groups = dict.fromkeys(tuple((name, position) for name in g) for g in ([first], same, leading))
+    return [Axis("", own[position], places) for places in groups]
+
+
 def resized(
     case: Case, axis: Axis, length: int, start: int = 0, keep_indices: bool = False
 ) -> Case:

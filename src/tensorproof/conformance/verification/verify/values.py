@@ -15,6 +15,8 @@ Recipe = Callable[[Tensor, float], Tensor]
 
 # So many inputs get cases of their own. Any others change with the last of them.
 _MOST_SINGLED_OUT = 4
+# On a shorter axis, every element counts for more than a rounding.
+_LONG = 12
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -61,14 +63,13 @@ def _outliers(factor: float) -> Recipe:
     return lambda z, scale: torch.where(z.abs() > 2.6, z * factor, z) * scale
 
 
-def _edges(factor: float) -> Recipe:
-    """The end of each axis is large, so that a long sum cannot lose it unnoticed."""
+def _edge(axis: int, factor: float) -> Recipe:
+    """The end of an axis is large, so that a long sum cannot lose it unnoticed."""
 
     def recipe(z: Tensor, scale: float) -> Tensor:
-        factors = torch.ones_like(z)
-        for axis in (axis for axis, length in enumerate(z.shape) if length > 8):
-            factors.select(axis, -1).fill_(factor)
-        return z * factors * scale
+        values = z * scale
+        values.select(axis, -1).mul_(factor)
+        return values
 
     return recipe
 
@@ -101,6 +102,7 @@ class Values:
         floats = [name for name, t in example.tensors.items() if t.is_floating_point()]
         changing = [name for name in floats or example.tensors if name not in fixed]
         candidates = [name for name in changing if _takes_any_values(example.tensors[name])]
+        self._scales = {name: _root_mean_square(example.tensors[name]) for name in candidates}
         self._positive: set[str] = set()
         self._rolled: list[str] = []
         self.varied = candidates
@@ -129,12 +131,18 @@ class Values:
             tensors[item] = tensors[item].roll(1, 0) if tensors[item].dim() else tensors[item]
         return replace(like, name=name, tensors=tensors)
 
-    def plans(self, narrow: torch.dtype | None, has_gradients: bool) -> Iterator[Planned]:
+    def signs(self, name: str = "values/signs", like: Case | None = None) -> Planned:
+        return Planned(name, [lambda: self.case(name, {}, like=like)])
+
+    def plans(
+        self, like: Case, narrow: torch.dtype | None, has_gradients: bool
+    ) -> Iterator[Planned]:
+        """`like` may have fewer rows than the example."""
+
         def plan(kind: str, *attempts: tuple[Mapping[str, Recipe], Recipe]) -> Planned:
             name = f"values/{kind}"
-            return Planned(name, [lambda a=a: self.case(name, *a) for a in attempts])
+            return Planned(name, [lambda a=a: self.case(name, a[0], a[1], like) for a in attempts])
 
-        yield plan("signs", ({}, _signs))
         groups = self._groups()
         if not groups:
             return
@@ -142,7 +150,10 @@ class Values:
         yield plan("negative", (dict.fromkeys(first, _negative), _signs))
         yield plan("positive", ({}, _positive), ({}, _slight))
         yield plan("outliers", ({}, _outliers(16)), (dict.fromkeys(first, _outliers(4)), _signs))
-        yield plan("edges", *((dict.fromkeys(first, _edges(by)), _signs) for by in (64, 8)))
+        for axis, length in enumerate(like.tensors[first[0]].shape):
+            if length >= _LONG:
+                factors = (max(length / 2, 32), 8)
+                yield plan(f"edge/{axis}", *(({first[0]: _edge(axis, f)}, _signs) for f in factors))
         yield plan("small", ({}, _of_size(1e-3)), (dict.fromkeys(first, _of_size(1e-2)), _signs))
         yield plan("rows", (dict.fromkeys(first, _row_scales), _signs))
         yield plan("zeros", ({}, _zero_rows))
@@ -163,7 +174,8 @@ class Values:
             for group in groups:
                 yield plan(f"cancelling/{group[0]}", (dict.fromkeys(group, cancelling), _slight))
             if has_gradients:
-                yield plan("cancelling/grad_output", ({}, _positive))
+                name = "values/cancelling/grad_output"  # A parameter's gradient sums all the rows.
+                yield Planned(name, [lambda: self.case(name, {}, _positive)])
 
     def at_size(self, name: str, resized: Case, is_negative: bool) -> Case:
         """Negative values show a tile that is padded with zeros."""
@@ -190,7 +202,7 @@ class Values:
         z = normal(like.shape, generator(self._seed, case, name))
         if example.numel() == 1 == like.numel():  # A scale or an epsilon keeps its sign and size.
             return (like.double() * 2 ** z.clamp(-1, 1)).to(like.dtype)
-        values = recipe(z, _root_mean_square(example))
+        values = recipe(z, self._scales[name])
         values = _with_structure_of(example, values.abs() if name in self._positive else values)
         limit = torch.finfo(like.dtype).max
         return torch.where(like.double().isfinite(), values.clamp(-limit, limit), like.double()).to(
@@ -213,7 +225,8 @@ def other_state(state: Mapping[str, Tensor], seed: int) -> dict[str, Tensor]:
 
 
 def _root_mean_square(values: Tensor) -> float:
-    size = float(values[values.isfinite()].square().mean().sqrt())
+    values = values.double().nan_to_num(0, 0, 0)
+    size = float(values.square().mean().sqrt())
     return size if size > 0 else 1.0
 
 

@@ -114,17 +114,18 @@ class Verification:
         state = other_state(pairing.variable_state(), self._options.seed)
         if not values.can_change and not state:
             self._warn("no input can be varied, so only the example's values are judged")
-        plans = values.plans(examiner.narrow, bool(pairing.differentiated))
-        signs, *others = (schedule.with_state(plan, state) for plan in plans)
+        signs = schedule.with_state(values.signs(), state)
         ordinary = self._judge_plan(signs) if self._wants(signs.name) else self._first_sound(signs)
         if ordinary and values.can_change and self._wants("refill"):
             self._refill(replace(ordinary, case=replace(ordinary.case, name="refill")))
         if pairing.differentiated and self._wants("no-grad"):
             self._without_gradients(ordinary or example)
-        for plan in others:
+        smaller = self._smaller(start, values, work) if ordinary else None
+        like = replace(smaller.case, cotangents=None) if smaller else start
+        for plan in values.plans(like, examiner.narrow, bool(pairing.differentiated)):
             if self._wants(plan.name):
-                self._judge_plan(plan)
-        self._layouts(ordinary or example)
+                self._judge_plan(schedule.with_state(plan, state))
+        self._layouts(smaller or ordinary or example)
         self._sizes(start, values, work)
         if self._wants("batch"):
             invariant = behaviour.is_batch_invariant(examiner, ordinary or example, pairing.axes)
@@ -158,6 +159,18 @@ class Verification:
         """The trial, if the kernel passed it."""
         trial = self._first_sound(plan)
         return trial if trial and self._judge(trial) else None
+
+    def _smaller(self, example: Case, values: Values, work: int) -> Trial | None:
+        """A cheaper stand-in for a costly example, if the kernel turns out to take it."""
+        examiner = self._examiner
+        fewer = schedule.with_fewer_rows(example, work, examiner.accepts)
+        if fewer is example:
+            return None
+        with suppress(SetAside, NoBound):
+            trial = examiner.trial(values.case("batch", {}, like=fewer))
+            if self._options.may_run("batch") and examiner.fault(trial, self._loosest()) is None:
+                return trial
+        return None
 
     def _layouts(self, trial: Trial) -> None:
         for case, has_same_values in schedule.other_layouts(trial.case):
