@@ -18,9 +18,9 @@ from tensorproof.conformance.verification.command.request import BadRequest, Req
 from tensorproof.conformance.verification.command.stage import STARTING, Stage
 from tensorproof.conformance.verification.verify import describe
 from tensorproof.conformance.verification.verify.allocations import Allocations
-from tensorproof.conformance.verification.verify.calls import KernelRaised
 from tensorproof.conformance.verification.verify.interpreter.errors import CannotRun
 from tensorproof.conformance.verification.verify.interpreter.session import Record, Session
+from tensorproof.conformance.verification.verify.kernel import KernelRaised
 from tensorproof.conformance.verification.verify.pairing import Pairing
 from tensorproof.conformance.verification.verify.sources import Source
 from tensorproof.conformance.verification.verify.verification import Verification

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from tensorproof.conformance.verification.bounds.shadows import NoBound
 from tensorproof.conformance.verification.precision import Precision
-from tensorproof.conformance.verification.verify.calls import KernelRaised, Malformed, Outcome
+from tensorproof.conformance.verification.verify.calls import Malformed, Outcome
 from tensorproof.conformance.verification.verify.comparison import compare, worst_ratio
 from tensorproof.conformance.verification.verify.examiner import Examiner, Fault, SetAside, Trial
+from tensorproof.conformance.verification.verify.kernel import KernelRaised
 from tensorproof.conformance.verification.verify.layouts import same_bits
 from tensorproof.conformance.verification.verify.sizes import (
     Axis,

@@ -10,15 +10,11 @@ from torch import Tensor
 
 from tensorproof.conformance.verification.bounds.shadows import NoBound, is_real_valued
 from tensorproof.conformance.verification.precision import Precision
-from tensorproof.conformance.verification.verify.calls import (
-    Fills,
-    KernelRaised,
-    Malformed,
-    Outcome,
-)
+from tensorproof.conformance.verification.verify.calls import Malformed, Outcome
 from tensorproof.conformance.verification.verify.case import Case, dtype_name
 from tensorproof.conformance.verification.verify.comparison import Comparison, compare
 from tensorproof.conformance.verification.verify.examiner import Examiner, Fault, SetAside, Trial
+from tensorproof.conformance.verification.verify.kernel import Fills, KernelRaised
 from tensorproof.conformance.verification.verify.layouts import contiguous, same_bits
 from tensorproof.conformance.verification.verify.sizes import Axis, likely_axes, resized
 
@@ -128,7 +124,9 @@ class _Inquiry:
     def _stale(self) -> Cause | None:
         old = self.earlier.results[self.wrong.name] if self.earlier else None
         is_old = old is not None and self._got is not None and same_bits(old, self._got)
-        return _BY_CHECK["refill"] if is_old and old is not None and old.any() else None
+        return (
+            _BY_CHECK["refill"] if is_old and old is not None and old.count_nonzero() > 4 else None
+        )
 
     def _foreign_memory(self) -> Cause | None:
         if not self._is_steady:

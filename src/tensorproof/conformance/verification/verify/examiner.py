@@ -11,16 +11,11 @@ from tensorproof.conformance.verification.bounds.estimate import Bounds, Sampler
 from tensorproof.conformance.verification.bounds.noise import Allowance
 from tensorproof.conformance.verification.bounds.shadows import NoBound, is_real_valued
 from tensorproof.conformance.verification.precision import Precision
-from tensorproof.conformance.verification.verify.calls import (
-    Kernel,
-    KernelRaised,
-    Malformed,
-    Outcome,
-    Reference,
-    after_name,
-)
+from tensorproof.conformance.verification.verify.calls import Malformed, Outcome, after_name
 from tensorproof.conformance.verification.verify.case import Case, dtype_name, generator, normal
 from tensorproof.conformance.verification.verify.comparison import Comparison, settled, worst_ratio
+from tensorproof.conformance.verification.verify.kernel import Kernel, KernelRaised
+from tensorproof.conformance.verification.verify.reference import Reference
 from tensorproof.conformance.verification.verify.values import cancelling
 
 # Where the reference itself misses its bounds, a kernel is wrong if its error is this much larger.

@@ -10,7 +10,6 @@ from tensorproof.conformance.verification.bounds.estimate import Sampler
 from tensorproof.conformance.verification.bounds.noise import Noise, coarsest
 from tensorproof.conformance.verification.verify import modules
 from tensorproof.conformance.verification.verify.arguments import Arguments
-from tensorproof.conformance.verification.verify.calls import Kernel, Reference
 from tensorproof.conformance.verification.verify.case import cotangent_name
 from tensorproof.conformance.verification.verify.examiner import (
     Examiner,
@@ -18,8 +17,10 @@ from tensorproof.conformance.verification.verify.examiner import (
     Trial,
     is_finite,
 )
+from tensorproof.conformance.verification.verify.kernel import Kernel
 from tensorproof.conformance.verification.verify.layouts import arrangement_of, same_bits
 from tensorproof.conformance.verification.verify.options import Options
+from tensorproof.conformance.verification.verify.reference import Reference
 from tensorproof.conformance.verification.verify.sizes import named_axes
 
 

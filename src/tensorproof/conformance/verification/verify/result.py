@@ -102,7 +102,7 @@ def headline(report: Json) -> str:
     if report["verdict"] == "fail":
         return f'{kernel}: FAILED at "{asked}"' + (f'; it meets "{met}"' if met else "")
     passed = sum(case["status"] == "pass" for case in report["cases"])
-    return f'{kernel}: passed {counted(passed, "case")}, and meets "{met}"'
+    return f"{kernel}: passed {counted(passed, 'case')}" + (f', and meets "{met}"' if met else "")
 
 
 def fault_facts(fault: Json) -> Iterator[tuple[str, str]]:

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tensorproof.conformance.verification.bounds.noise import coarsest
 
 
-class Widening(TorchDispatchMode):
+class Widening(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Runs such an op in float32, so that a reference which was written for a GPU still runs."""
 
     def __torch_dispatch__(

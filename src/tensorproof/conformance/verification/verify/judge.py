@@ -1,0 +1,219 @@
+"""What the cases so far have shown: the level that the kernel meets, or how it fails."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tensorproof.conformance.verification.bounds.shadows import NoBound
+from tensorproof.conformance.verification.precision import Precision, tightest_first
+from tensorproof.conformance.verification.verify import behaviour, describe
+from tensorproof.conformance.verification.verify.calls import Outcome
+from tensorproof.conformance.verification.verify.case import Case, dtype_name
+from tensorproof.conformance.verification.verify.comparison import Comparison, worst_ratio
+from tensorproof.conformance.verification.verify.examiner import (
+    Fault,
+    ReferenceInexact,
+    SetAside,
+    Trial,
+    value_fault,
+)
+from tensorproof.conformance.verification.verify.pairing import Pairing
+from tensorproof.conformance.verification.verify.result import blank_report
+
+# At another size these say that the kernel does not take it. Any other error is an accident.
+_REFUSALS = (AssertionError, ValueError, NotImplementedError)
+
+
+@dataclass
+class Failure:
+    trial: Trial
+    fault: Fault
+
+
+class Stop(Exception):
+    """The kernel meets no level, so no further case can change the verdict."""
+
+
+def name_of(function: object) -> str:
+    owner = getattr(function, "__self__", None)
+    name = getattr(function, "__name__", None) or type(function).__name__
+    return f"{owner.__name__}.{name}" if isinstance(owner, type) else str(name)
+
+
+class Judge:
+    def __init__(self, pairing: Pairing, on_report: Callable[[dict[str, Any]], None]) -> None:
+        self._pairing, self._examiner, self._options = pairing, pairing.examiner, pairing.options
+        self._on_report = on_report
+        names = name_of(self._examiner.kernel.function), name_of(self._examiner.reference.function)
+        self.report = blank_report(*names, self._options.precision)
+        device = (
+            self._examiner.kernel.device or next(iter(pairing.arguments.examples.values())).device
+        )
+        self.report |= {"environment": describe.environment(device), "warnings": pairing.warnings}
+        self.failure: Failure | None = None
+        # Those that no case has refuted, the tightest first.
+        self._levels = list(tightest_first(self._examiner.narrow is not None))
+        self._allowed = self._levels[: self._levels.index(self._options.precision) + 1]
+        self._told_from_zeros: dict[str, bool] = {}
+        self._nearest = -1.0
+        self._has_bounded = False
+
+    def judge(self, trial: Trial) -> Outcome | None:
+        """What the kernel gave, if that was right."""
+        examiner, case = self._examiner, trial.case
+        outcome = examiner.call(trial)
+        if isinstance(outcome, Fault):
+            declines = case.is_kind("size") and isinstance(outcome.raised, _REFUSALS)
+            if outcome.check == "exception" and (declines or case.is_kind("layout")):
+                self.record(case.name, "refused", outcome.reason)
+                return None
+            raise self._fail(trial, outcome)
+        try:
+            if (fault := examiner.stray_write(trial, outcome)) is not None:
+                self._require_reference_takes(case)
+                raise self._fail(trial, fault)
+            found = self._at_tightest_level(trial, outcome)
+        except (SetAside, NoBound) as error:
+            if isinstance(error, ReferenceInexact) and case.is_kind("example"):
+                self._pass_as_plain_pytorch(trial, outcome, str(error))
+                return outcome
+            self.record(case.name, "set-aside", str(error))
+            return None
+        self._note_pass(trial, outcome, found)
+        return outcome
+
+    def repeat(self, trial: Trial) -> None:
+        fault = behaviour.repeat(self._examiner, trial)
+        if fault is not None and (self._options.deterministic or fault.check != "repeat"):
+            fault.reason += "; if it may, pass deterministic=False" * (fault.check == "repeat")
+            raise self._fail(trial, fault)
+        if fault is not None:
+            self.warn(fault.reason)
+        self.record("repeat", "pass")
+
+    def refill(self, trial: Trial) -> None:
+        example = self._pairing.example
+        try:
+            fault = behaviour.refill(self._examiner, example, trial, self.loosest())
+        except (SetAside, NoBound) as error:
+            self.record("refill", "set-aside", str(error))
+            return
+        if fault is not None:
+            raise self._fail(trial, fault)
+        self.record("refill", "pass")
+
+    def loosest(self) -> Precision:
+        return tightest_first(self._examiner.narrow is not None)[-1]
+
+    def record(
+        self, name: str, status: str, note: str | None = None, error_ratio: float | None = None
+    ) -> None:
+        ratio = None if error_ratio is None else describe.ratio(error_ratio)
+        self.report["cases"].append(
+            {"name": name, "status": status, "error_ratio": ratio, "note": note}
+        )
+        self.note_interpreter()
+        self._on_report(self.report)
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.report["warnings"]:
+            self.report["warnings"].append(warning)
+
+    def note_interpreter(self) -> None:
+        record = self._examiner.kernel.interpreter
+        if record.version is not None:
+            self.report["environment"]["triton"] = f"{record.version}, interpreted"
+        for warning in record.warnings:
+            self.warn(warning)
+
+    def conclude(self) -> None:
+        report = self.report
+        if self.failure is not None:
+            report["precision"] = self._levels[0] if self._levels else None
+            return
+        passed = [case["name"] for case in report["cases"] if case["status"] == "pass"]
+        judged = [case for case in report["cases"] if case["name"] not in ("repeat", "refill")]
+        if not passed or (judged and not self._has_bounded):
+            notes = [case["note"] for case in report["cases"] if case["note"]]
+            report["reason"] = "no case could be judged" + (f": {notes[0]}" if notes else "")
+            return
+        report["verdict"], report["precision"] = "pass", self._levels[0] if judged else None
+        for name, is_told in self._told_from_zeros.items():
+            if not is_told and judged[1:]:
+                self.warn(f"on no input can {name} be told from zeros")
+
+    def _pass_as_plain_pytorch(self, trial: Trial, outcome: Outcome, note: str) -> None:
+        """Some of PyTorch's own ops accumulate in 16 bits. "eager" allows what those do."""
+        self.warn(f"{note} on the example, and the kernel is only shown to be no worse")
+        del self._levels[: self._levels.index("eager")]
+        if "eager" in self._allowed:
+            self._has_bounded = True
+            self.record(trial.case.name, "pass", note)
+        else:
+            asked = self._examiner.allowance(self._options.precision)
+            fault = value_fault(self._examiner.compared(trial, outcome, asked))
+            self.failure = Failure(trial, fault)
+            self._record_failure(self.failure)
+
+    def _require_reference_takes(self, case: Case) -> None:
+        if case.is_kind("layout"):
+            self._examiner.trial(case)
+
+    def _at_tightest_level(self, trial: Trial, outcome: Outcome) -> list[Comparison]:
+        """Gives up each level that this case refutes. A case that is set aside refutes none."""
+        examiner = self._examiner
+
+        def at(level: Precision) -> list[Comparison]:
+            return examiner.compared(trial, outcome, examiner.allowance(level))
+
+        if worst_ratio(found := at(self._levels[0])) <= 1:
+            return found
+        self._require_reference_takes(trial.case)
+        examiner.require_sound(trial, outcome)
+        while self._levels and worst_ratio(found := at(self._levels[0])) > 1:
+            del self._levels[0]
+        if not self._levels:
+            asked = at(self._options.precision)
+            raise self._fail(trial, value_fault(asked if worst_ratio(asked) > 1 else found))
+        if self._levels[0] not in self._allowed and self.failure is None:
+            self.failure = Failure(trial, value_fault(at(self._options.precision)))
+        return found
+
+    def _note_pass(self, trial: Trial, outcome: Outcome, found: list[Comparison]) -> None:
+        case, worst = trial.case, worst_ratio(found)
+        if self.failure is not None and self.failure.trial is trial:
+            self._record_failure(self.failure)
+            return
+        for comparison in found:
+            name, is_blind = comparison.name, comparison.passes_zeros
+            self._told_from_zeros[name] = self._told_from_zeros.get(name, False) or not is_blind
+            self._has_bounded |= bool(comparison.bound.isfinite().any())
+            if case.name == "example":
+                if is_blind:
+                    self.warn(f"on the example inputs, {name} cannot be told from zeros")
+                got, wanted = outcome.results[name].dtype, trial.plain.results[name].dtype
+                if got != wanted:
+                    self.warn(
+                        f"{name} is {dtype_name(got)}, and the reference's {dtype_name(wanted)}"
+                    )
+        if missing := [name for name in trial.plain.results if name not in outcome.results]:
+            self.warn(f"the kernel gives no {', no '.join(missing)}, which is not judged")
+        if found and worst > self._nearest:
+            self._nearest = worst
+            self.report["picture"] = describe.picture(case, max(found, key=lambda c: c.worst))
+        self.record(case.name, "pass", error_ratio=worst)
+
+    def _fail(self, trial: Trial, fault: Fault) -> Stop:
+        """This replaces a failure that a looser level excused, as the better lead to the cause."""
+        self.failure, self._levels = Failure(trial, fault), []
+        self._record_failure(self.failure)
+        return Stop()
+
+    def _record_failure(self, failure: Failure) -> None:
+        case, fault = failure.trial.case, failure.fault
+        unknown = dict.fromkeys(("cause", "explanation", "small", "script"))
+        self.report["verdict"] = "fail"
+        self.report["failure"] = describe.fault_json(case, fault) | unknown
+        self.record(
+            case.name, "fail", fault.reason, fault.comparison.worst if fault.comparison else None
+        )
