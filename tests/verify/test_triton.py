@@ -96,6 +96,15 @@ def test_what_only_a_gpu_would_show_is_warned_of():
     assert "adds floats atomically" in layer_norm(torch.float32, cases="example").warnings[0]
 
 
+def test_a_large_example_is_warned_of():
+    def warnings(rows):
+        (x,) = randn((rows, 4))
+        return verify(kernels.softmax, kernels.softmax_reference, x, cases="example").warnings
+
+    assert not warnings(64)
+    assert "large for Triton's interpreter" in warnings(512)[0]
+
+
 def test_a_script_reproduces_the_failure(tmp_path):
     """It sets TRITON_INTERPRET, so this also covers kernels that were defined under that."""
     script = tmp_path / "failure.py"

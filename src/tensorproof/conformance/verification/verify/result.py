@@ -138,7 +138,7 @@ def _lines(report: Json) -> Iterator[str]:
     if report["batch_invariant"] is not None:
         verb = "do not depend" if report["batch_invariant"] else "depend"
         yield f"a row's bits {verb} on its batch"
-    if "triton" in report["environment"]:
+    if "triton" in report["environment"] and report["verdict"] != "none":
         yield "Triton's interpreter ran the kernel, which was not compiled or run on a GPU"
     yield from _left_out(report["cases"])
     yield from (f"warning: {warning}" for warning in report["warnings"])

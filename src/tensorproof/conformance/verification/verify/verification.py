@@ -140,8 +140,12 @@ class Verification:
         return None
 
     def _layouts(self, trial: Trial) -> None:
+        # Rows that share their memory cannot be overwritten. A gradient may come so all the same.
+        shared = {
+            f"layout/broadcast/{n}" for n in self._examiner.scratch if n in trial.case.tensors
+        }
         for case, has_same_values in schedule.other_layouts(trial.case):
-            if not self._wants(case.name):
+            if case.name in shared or not self._wants(case.name):
                 continue
             if has_same_values:
                 self._judge.judge(replace(trial, case=case))

@@ -64,9 +64,8 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         if isinstance(scalar, tl.pointer_type):
             return DTYPES["uint64"]
         if (found := self._dtypes.get(scalar.name)) is None:
-            name = DTYPES.get(scalar.name, scalar.name)
             raise CannotRun(
-                f"the interpreter of Triton {triton.__version__} gets {name} wrong: "
+                f"the interpreter of Triton {triton.__version__} gets {scalar.name} wrong: "
                 "use a GPU, or another dtype"
             )
         return found
@@ -74,6 +73,10 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
     def tensor(self, values: Array, dtype: Any, shape: tuple[int, ...] = ()) -> Any:
         handle = TensorHandle(values.reshape(shape or (1,)), dtype)
         return tl.tensor(handle, tl.block_type(dtype, list(shape)) if shape else dtype)
+
+    def get_bf16(self, value: float) -> Any:
+        """Triton 3.6 lacks it."""
+        return self.cast_impl(self.get_fp32(value), tl.bfloat16)
 
     def cast_impl(self, source: Any, dtype: Any) -> Any:
         values, wanted = source.data, self.numpy_dtype(dtype)

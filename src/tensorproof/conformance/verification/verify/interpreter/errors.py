@@ -38,7 +38,8 @@ def is_kernels_fault(error: BaseException) -> bool:
     if folder == ("triton", "runtime"):
         return last.name in _REQUIREMENTS
     if folder == ("triton", "language") or PurePath(last.filename).match("triton/_utils.py"):
-        return not isinstance(error, AttributeError | TypeError | NotImplementedError)
+        is_of_python = isinstance(error, AttributeError | TypeError | NotImplementedError)
+        return not is_of_python and "_semantic" not in str(error)
     return isinstance(error, AssertionError)
 
 

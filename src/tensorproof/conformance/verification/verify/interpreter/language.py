@@ -76,9 +76,17 @@ def callee(function: Any) -> Any:
     if (own := _OWN.get((module, name))) is not None:
         return own
     if module == "triton.language.extra.libdevice":  # It holds only the names.
-        function = getattr(libdevice, name)
+        return partial(_from_libdevice, name)
     is_triton = isinstance(function, FunctionType | MethodType) and is_builtin(function)
     return partial(function, _semantic=_SEMANTIC) if is_triton else function
+
+
+def _from_libdevice(name: str, *operands: Any) -> Any:
+    try:
+        return getattr(libdevice, name)(*operands, _semantic=_SEMANTIC)
+    except KeyError:
+        dtypes = ", ".join(str(_SEMANTIC.to_tensor(operand).dtype) for operand in operands)
+        raise Rejected(f"libdevice has no {name} of {dtypes}") from None
 
 
 def plain(value: Any) -> Any:

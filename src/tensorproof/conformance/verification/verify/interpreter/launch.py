@@ -17,6 +17,7 @@ from tensorproof.conformance.verification.verify.interpreter import language
 from tensorproof.conformance.verification.verify.interpreter.builder import Builder
 from tensorproof.conformance.verification.verify.interpreter.errors import (
     CannotRun,
+    Rejected,
     is_kernels_fault,
     summary,
 )
@@ -53,7 +54,8 @@ class Launch:
             raise
         except Exception as error:
             if is_kernels_fault(error):
-                raise InterpreterError(summary(error)) from error
+                reason = error if isinstance(error, Rejected) else summary(error)
+                raise InterpreterError(f"{reason}, in {self._place(error)}") from error
             raise CannotRun(
                 f"Triton's interpreter cannot run {self._place(error)}: {summary(error)}"
             ) from error
@@ -92,5 +94,5 @@ class Launch:
     def _place(self, error: BaseException) -> str:
         file = self._kernel.fn.__code__.co_filename
         frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == file]
-        return f"line {lines[-1]} of {self._name}" if lines else self._name
+        own = [frame for frame in frames if frame.filename == file and frame.name != "<lambda>"]
+        return f"{own[-1].name}, line {own[-1].lineno}" if own else self._name

@@ -17,6 +17,7 @@ class Memory:
         # A kernel that makes pointers from integers may reach tensors that it was not given.
         self.is_known = True
         self.overrun: str | None = None
+        self.accesses = 0
 
     def add(self, tensor: torch.Tensor) -> int:
         """The address of its first element, on the host."""
@@ -35,6 +36,7 @@ class Memory:
 
     def strays(self, addresses: Addresses, mask: Mask, size: int) -> Mask | None:
         """The accesses of `size` bytes that lie in no argument, if there are any."""
+        self.accesses += 1
         if not self.is_known:
             return None
         low, high = int(addresses.min()), int(addresses.max()) + size

@@ -37,7 +37,7 @@ def routed(session: "Session") -> Iterator[None]:
         except CannotRun as error:
             session.obstacle = error
             raise
-        session.overrun = session.overrun or launch.memory.overrun
+        session.note_launch(launch.memory.accesses, launch.memory.overrun)
         return None
 
     def run_first_config(tuner: Any, *args: Any, **kwargs: Any) -> Any:

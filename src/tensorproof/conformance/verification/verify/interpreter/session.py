@@ -12,6 +12,8 @@ from tensorproof.conformance.verification.verify.interpreter.errors import Canno
 
 # Triton's classes belong to the whole process.
 _PATCHING = threading.RLock()
+# A call with this many loads and stores takes about half a second, and there are dozens of calls.
+_MANY_ACCESSES = 1000
 
 
 def is_asked_for() -> bool:
@@ -25,6 +27,7 @@ class Record:
     # Triton's, once a launch has been interpreted.
     version: str | None = None
     warnings: list[str] = field(default_factory=list)
+    calls: int = 0
 
     def warn(self, warning: str) -> None:
         if warning not in self.warnings:
@@ -42,6 +45,18 @@ class Session:
     overrun: str | None = None
     # Kept, since a kernel may catch it and fall back on other code.
     obstacle: CannotRun | None = None
+    accesses: int = 0
+
+    def __post_init__(self) -> None:
+        self.record.calls += 1
+
+    def note_launch(self, accesses: int, overrun: str | None) -> None:
+        self.accesses, self.overrun = self.accesses + accesses, self.overrun or overrun
+        if self.record.calls == 1 and self.accesses > _MANY_ACCESSES:
+            self.record.warn(
+                "the example is large for Triton's interpreter: fewer rows or tiles are quicker, "
+                "and axes still tries other sizes"
+            )
 
     @contextmanager
     def active(self) -> Iterator[None]:
