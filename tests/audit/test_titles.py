@@ -94,6 +94,14 @@ def test_one_mix_of_dtypes_is_one_finding_whatever_its_symptoms():
     assert found == ["attention is inaccurate with a float32 mask on float64 operands"]
 
 
+def test_a_mix_is_not_blamed_for_a_value_that_only_the_wider_dtype_holds():
+    cell = "attention/bfloat16/with-float32/overflow/masked-scores-overflow-1"
+
+    [title] = titles(LibrarySubject("torch"), cell)
+
+    assert "float32" not in title
+
+
 def test_a_fault_that_any_values_show_shrinks_to_constants():
     subject = planted("x.shape[-1] > 64", ExplainingSubject)
 

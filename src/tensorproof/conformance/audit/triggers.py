@@ -83,7 +83,9 @@ def _mix(cell: Cell, arguments: Arguments, names: Sequence[str], cures: Cures) -
     odd = {n: x for n, x in operands if name_of(x.values) == cell.with_dtype}
     with np.errstate(all="ignore"):
         alike = {n: holding(x, convert(x.values, cell.dtype)) for n, x in odd.items()}
-    if not (odd and cures(arguments.substitute(Operand, alike))):
+        # A value that the narrower dtype cannot hold would make it another case altogether.
+        fits = all((np.isinf(alike[n].values) == np.isinf(x.values)).all() for n, x in odd.items())
+    if not (odd and fits and cures(arguments.substitute(Operand, alike))):
         return None
     name = names[min(odd)]
     return f"a {cell.with_dtype} {name if len(name) > 2 else 'operand'} on {cell.dtype} operands"
