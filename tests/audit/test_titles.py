@@ -46,6 +46,7 @@ def titles(subject, *cells):
         ),
         ("tanh/float32/contiguity", "not x.flags.c_contiguous", " for strided inputs"),
         ("sum/float32/values/rows-127", "x.shape[-1] > 64", " on a long axis"),
+        ("sum/float32/values/rows-1", "x.shape[-1] == 1", " with a last axis of length 1"),
         (
             "add/float32/values",
             "'b' not in dir() or 'a' not in dir()",

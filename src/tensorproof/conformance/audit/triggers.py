@@ -104,9 +104,9 @@ def _options(cell: Cell, arguments: Arguments) -> Iterator[tuple[str, Arguments]
         if axis % max(values.ndim, 1) < values.ndim - 1:
             last = arguments.substitute(Operand, {0: dense(np.moveaxis(values, axis, -1))})
             yield OUTER_AXIS, replace(last, kwargs={**last.kwargs, "axis": -1})
-    if len(operands) == 1 and operands[0].values.ndim and operands[0].values.size == 1:
+    if len(operands) == 1 and operands[0].values.shape[-1:] == (1,):
         longer = dense(operands[0].values.repeat(_SHORT, -1))
-        yield "a single element", arguments.substitute(Operand, {0: longer})
+        yield "a last axis of length 1", arguments.substitute(Operand, {0: longer})
     if CONTRACTS[cell.op].pointwise and any(map(_is_number, arguments.args)):
         with np.errstate(all="ignore"):
             args = [
