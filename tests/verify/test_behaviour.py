@@ -389,3 +389,138 @@ def test_a_costly_example_has_its_values_varied_on_fewer_rows_if_the_kernel_take
     assert failure(result)["inputs"][0].startswith(
         f"arg0: float32[{32 if takes_fewer else 256}, 64]"
     )
+
+
+def test_a_write_through_data_counts():
+    def step(weights, gradient):
+        weights.data.add_(gradient, alpha=-0.1)
+        return gradient.norm()
+
+    assert verify(step, step, *torch.randn(2, 8)).ok
+    assert not verify(lambda weights, gradient: gradient.norm(), step, *torch.randn(2, 8)).ok
+
+
+def test_running_means_count_if_the_kernel_keeps_them():
+    x = torch.randn(8, 4)
+    wrong = verify(nn.BatchNorm1d(4, momentum=0.9), nn.BatchNorm1d(4), x)
+    assert "running_mean after the call" in failure(wrong)["reason"]
+    without = verify(nn.BatchNorm1d(4, track_running_stats=False), nn.BatchNorm1d(4), x)
+    assert without.ok
+    assert "running_mean after the call" in without.warnings[0]
+
+
+def test_a_buffer_that_is_rebound_is_set_back():
+    class Centered(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(4))
+
+        def forward(self, x):
+            self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
+            return x - self.mean
+
+    kernel, reference = Centered(), Centered()
+    assert verify(kernel, reference, torch.randn(8, 4)).ok
+    assert not kernel.mean.any()
+    assert not reference.mean.any()
+
+
+def test_a_kernel_keeps_nothing_of_the_parameters_that_it_was_lent():
+    class Packing(nn.Linear):
+        packed = None
+
+        def forward(self, x):
+            self.packed = self.packed or [self.weight.detach().T.contiguous()]
+            return x @ self.packed[0] + self.bias
+
+    kernel, x = Packing(8, 8), torch.randn(4, 8)
+    pending = F.linear(x.clone().requires_grad_(), kernel.weight).sum()
+    assert verify(kernel, nn.Linear(8, 8), x).ok
+    assert kernel.packed is None
+    pending.backward()
+
+
+def test_parameters_vary_under_the_callers_autocast():
+    class Uncached(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.weight * 1, self.bias * 1)
+
+    with torch.autocast("cpu", torch.bfloat16):
+        assert verify(Uncached(8, 8), nn.Linear(8, 8), torch.randn(8, 8)).ok
+
+
+def test_a_second_call_may_not_overwrite_what_the_first_returned_or_saved():
+    kept = {}
+
+    def reusing(x):
+        return kept.setdefault(x.shape, torch.zeros(x.shape)).copy_(x * 2)
+
+    def saving(x):
+        kept["x"] = x.detach()
+        return squared_with(lambda gradient, _: 2 * gradient * kept["x"])(x)
+
+    x = torch.randn(8, 8)
+    assert verify(reusing, doubled, x).cause == "shared buffer"
+    assert verify(reusing, doubled, x, skip="interleave").ok
+    assert verify(saving, torch.square, x, gradients=True).cause == "shared buffer"
+
+
+def test_a_wrong_row_in_a_batch_of_one_is_a_warning():
+    result = verify(lambda x: x * 2 * (len(x) > 1), doubled, torch.randn(8, 8))
+    assert (result.batch_invariant, result.warnings[0][:15]) == (None, "on a batch of 1")
+
+
+def test_an_example_may_overlap_itself():
+    assert verify(doubled, doubled, torch.randn(32).unfold(0, 8, 4)).ok
+
+
+def test_a_permutation_stays_one_at_other_sizes():
+    def reference(x, order):
+        return torch.zeros_like(x).index_put((order,), x)
+
+    result = verify(
+        lambda x, order: x[order.argsort()],
+        reference,
+        torch.randn(32),
+        torch.randperm(32),
+        axes="n, n",
+    )
+    assert set(statuses(result).values()) == {"pass"}
+
+
+def test_a_mask_does_not_come_to_hide_a_whole_row():
+    def kernel(x, keep):
+        return x.masked_fill(~keep, -torch.inf).softmax(-1)
+
+    keep = torch.ones(4, 32, dtype=torch.bool).index_fill(1, torch.arange(8), False)
+    result = verify(
+        kernel, lambda *a: kernel(*a).nan_to_num(), torch.randn(4, 32), keep, axes="_ n, _ n"
+    )
+    assert (result.ok, statuses(result)["size/n=3"]) == (True, "set-aside")
+
+
+def test_a_buffer_may_be_resized():
+    assert verify(
+        lambda x: torch.mul(x, 2, out=torch.empty(1).resize_(x.shape)), doubled, torch.randn(8, 8)
+    ).ok
+
+
+@pytest.mark.parametrize("error", [NameError("strides"), torch.AcceleratorError("illegal access")])
+def test_an_accident_on_a_layout_is_no_refusal(error):
+    def kernel(x):
+        if not x.is_contiguous():
+            raise error
+        return x * 2
+
+    assert failure(verify(kernel, doubled, torch.randn(8, 8)))["case"] == "layout/transposed/x"
+
+
+def test_a_parameter_among_the_inputs_leaves_the_others_their_gradients():
+    inputs = torch.randn(4, 8), nn.Parameter(torch.randn(8))
+    assert not verify(lambda x, w: x.detach() * w, torch.mul, *inputs, gradients=True).ok
+
+
+def test_a_sparse_gradient_is_compared():
+    assert verify(
+        nn.Embedding(8, 4, sparse=True), nn.Embedding(8, 4), torch.arange(8), gradients=True
+    ).ok

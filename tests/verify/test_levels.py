@@ -194,3 +194,84 @@ def test_a_kernel_that_is_no_worse_than_an_inexact_op_of_pytorchs_is_eager_with_
     assert not verify(lambda x, index: reference(x[1:], index[1:]), reference, x, index).ok
     wide = verify(lambda x, i: reference(x.float(), i).bfloat16(), reference, x, index)
     assert (wide.precision, wide.warnings) == ("strict", [])
+
+
+def test_master_weights_may_not_pass_through_16_bits():
+    def step(weights, gradient):
+        return weights - 1e-3 * gradient.float()
+
+    inputs = torch.randn(64), randn(64, dtype=torch.bfloat16)
+    assert verify(lambda w, g: w - (1e-3 * g).float(), step, *inputs).ok
+    assert not verify(lambda w, g: step(w, g).bfloat16().float(), step, *inputs).ok
+
+
+def test_two_errors_of_one_size_do_not_cancel_in_the_samples():
+    def rotated(a, b, cos, sin):
+        return a * cos - b * sin
+
+    inputs = torch.randn(4, 150_000)
+    for seed in range(4):
+        result = verify(
+            rotated,
+            lambda *t: rotated(*(x.double() for x in t)).float(),
+            *inputs,
+            cases="example",
+            seed=seed,
+        )
+        assert (result.precision, result.warnings) == ("strict", [])
+
+
+def test_a_kernel_may_cross_a_kink_that_no_sample_has_crossed():
+    def reference(x, y):
+        return (x.float() * 1.1 - y.float() * 1.1 - 0.02).relu().bfloat16()
+
+    def kernel(x, y):
+        return (x * 1.1 - y * 1.1 - 0.02).relu()
+
+    x = (torch.rand(20_000) * 2 + 2).bfloat16()
+    y = x - 2**-6
+    assert ((kernel(x, y) > 0) & (reference(x, y) == 0)).any()
+    assert verify(kernel, reference, x, y, cases="example").ok
+
+
+def flash_with_backward(dot):
+    class Flash(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, q, k, v):
+            scores = dot(q, k.mT) / 4
+            total = scores.logsumexp(-1, keepdim=True)
+            output = dot((scores - total).exp(), v)
+            ctx.save_for_backward(q, k, v, output, total)
+            return output
+
+        @staticmethod
+        def backward(ctx, gradient):
+            q, k, v, output, total = ctx.saved_tensors
+            again = torch.exp2(dot(q, k.mT).mul(0.36067376) - total * 1.44269504)
+            scores = again * (dot(gradient, v.mT) - (gradient * output).sum(-1, keepdim=True))
+            return dot(scores, k) / 4, dot(scores.mT, q) / 4, dot(again.mT, gradient)
+
+    return Flash.apply
+
+
+@pytest.mark.parametrize(
+    ("dot", "level"),
+    [(torch.matmul, "strict"), (lambda a, b: tf32(a, False) @ tf32(b, False), "tensor-core")],
+)
+def test_a_backward_pass_may_compute_the_scores_again(dot, level):
+    inputs = torch.randn(3, 1, 4, 32, 16)
+    result = verify(
+        flash_with_backward(dot), attention, *inputs, gradients=True, precision=level, skip="layout"
+    )
+    assert (result.ok, result.precision) == (True, level)
+
+
+def test_a_reference_that_is_inexact_in_one_output_does_not_lower_the_level_of_another():
+    def reference(x, w, terms):
+        return x.tanh() @ w, x.new_zeros(1).index_put((torch.zeros(600).long(),), terms, True)
+
+    def kernel(x, w, terms):
+        return x.tanh() @ w, terms.float().sum(0, keepdim=True).bfloat16()
+
+    inputs = [t.bfloat16() for t in (torch.randn(8, 16), torch.randn(16, 8), torch.rand(600))]
+    assert verify(kernel, reference, *inputs, cases="example").precision == "tensor-core"

@@ -33,6 +33,12 @@ def written_in_slices(x):
     return out
 
 
+def truncated_in_place(x):
+    y = x.detach().clone()
+    y.view(torch.int32).bitwise_and_(-65536)
+    return x * y
+
+
 def scattered(x):
     index = (torch.arange(x.numel()) * 7 % 3).view(x.shape)
     return x.new_zeros(2, 4, 8, 3).scatter_add(3, index, x)
@@ -52,6 +58,9 @@ OPS = {
     "in_place": written_in_slices,
     "item": lambda x: x / x.square().sum().sqrt().item(),
     "selection": lambda x: x[x > 0.5].sin(),
+    "bit_view": truncated_in_place,
+    "foreach": lambda x: torch.stack(torch._foreach_norm(torch._foreach_mul(list(x), 0.3))),
+    "remainder": lambda x: x.fmod(torch.inf) + x % 0.7,
     "einsum": lambda x: torch.einsum("abij,abkj->aik", x, x.tanh()),
 }
 
@@ -166,6 +175,7 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
     [
         (lambda x: F.dropout(x), "random numbers"),
         (lambda x: torch.from_numpy(x.exp().numpy() * 2), "numpy()"),
+        (lambda x: torch.tensor([x.sum(), x.max()]), "use torch.stack"),
         (opaque, "custom op verify_tests.opaque"),
         (lambda x: torch.histogram(x).hist, "aten.histogram"),
         (lambda x: x.exp().view(torch.int32), "bits"),
@@ -206,3 +216,74 @@ def test_infinities_and_nans_of_the_example_must_match():
     x[0], x[1, 0] = -torch.inf, -torch.inf
     assert verify(lambda x: x.log_softmax(-1).exp(), lambda x: x.softmax(-1), x).ok
     assert not verify(lambda x: x.softmax(-1).nan_to_num(), lambda x: x.softmax(-1), x).ok
+
+
+def test_numpy_in_a_backward_pass_is_seen():
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return torch.from_numpy(gradient.numpy() * ctx.saved_tensors[0].detach().cos().numpy())
+
+    assert verify(torch.sin, Sine.apply, torch.randn(8), gradients=True).verdict == "none"
+
+
+def test_no_verdict_where_the_reference_is_unsound_on_the_example():
+    def reference(x):
+        return x / x.square().sum().sqrt()
+
+    assert verify(reference, reference, torch.full((8,), 300.0).half()).verdict == "none"
+
+
+@pytest.mark.parametrize("view", [torch.float8_e4m3fn, torch.uint8], ids=str)
+def test_quantization_may_multiply_by_a_reciprocal(view):
+    def quantized(x, divide):
+        scale = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-8) / 448
+        return divide(x.float(), scale).clamp(-448, 448).to(torch.float8_e4m3fn).view(view)
+
+    x = randn(64, 128, dtype=torch.bfloat16)
+    kernel, reference = (
+        lambda x, d=d: quantized(x, d) for d in (lambda a, b: a * (1 / b), torch.div)
+    )
+    assert (kernel(x).view(torch.uint8) != reference(x).view(torch.uint8)).any()
+    assert verify(kernel, reference, x, **QUICK).ok
+
+
+def test_float8_inputs_are_read():
+    x = torch.randn(8, 16).to(torch.float8_e4m3fn)
+    assert verify(lambda x: x.float() + x.float(), lambda x: x.float() * 2, x).ok
+
+
+def test_an_integer_that_a_tie_moves_is_still_bounded():
+    def codes(x):
+        return (x * 40).round().clamp(-127, 127).to(torch.int8)
+
+    x = randn(16, 64, dtype=torch.bfloat16)
+    assert not verify(lambda x: codes(torch.where(x > 1.2, -x, x)), codes, x, **QUICK).ok
+
+
+def test_an_index_must_be_one_of_those_that_tie():
+    x = torch.zeros(4, 8).index_fill(1, torch.tensor([1, 5]), 2)
+    assert not verify(lambda x: x.argmax(1) + 2, lambda x: x.argmax(1), x, cases="example").ok
+
+
+def test_a_shape_that_a_threshold_decides_neither_blames_nor_excuses():
+    def reference(x):
+        scaled = x.float() * 1.3
+        return scaled[scaled > 0.65].bfloat16()
+
+    def kernel(x):
+        return (x * 1.3)[x * 1.3 > 0.65]
+
+    x = torch.linspace(0.49, 0.51, 64).bfloat16() + 2**-8
+    x[0] = 0.5
+    assert verify(lambda x: 2 * reference(x), reference, x).verdict != "pass"
+    assert verify(kernel, reference, x).verdict != "fail"
+
+
+def test_nan_to_num_gives_the_largest_value_of_its_own_dtype():
+    assert verify(torch.nan_to_num, torch.nan_to_num, torch.tensor([1, torch.inf, 2])).ok

@@ -155,3 +155,17 @@ def test_importing_it_does_not_import_torch():
         "import sys; from tensorproof.conformance import verify; sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reference"),
+    [
+        (lambda x: x * 2 if torch.is_grad_enabled() else x, lambda x: x * 2),
+        (lambda x: x.mul_(x.detach().clone()), lambda x: x.square_()),
+    ],
+    ids=["without gradients", "in place"],
+)
+def test_a_script_takes_the_path_that_failed(kernel, reference, tmp_path):
+    result = verify(kernel, reference, torch.randn(4, 4), gradients=True)
+    with pytest.raises(AssertionError, match="is wrong in"):
+        run_script(result, tmp_path)

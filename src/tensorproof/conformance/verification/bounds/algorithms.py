@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tensorproof.conformance.verification.bounds.decompositions import reduced_axes
 from tensorproof.conformance.verification.bounds.lanes import Call, Lanes
-from tensorproof.conformance.verification.bounds.noise import significant_bits
+from tensorproof.conformance.verification.bounds.noise import TF32_BITS, significant_bits
 
 aten = torch.ops.aten
 
@@ -17,8 +17,8 @@ aten = torch.ops.aten
 def _widen(lanes: Lanes, result: Tensor, deviation: Tensor, pattern: Tensor | None = None) -> None:
     """By one draw for each element of `deviation`, which a whole row may share, times `pattern`."""
 
-    def error() -> Tensor:
-        drawn = deviation * lanes.noise.signs(deviation.shape, deviation.device)
+    def error(lane: int) -> Tensor:
+        drawn = deviation * lanes.noise.normal(deviation.shape, deviation.device)
         return drawn if pattern is None else drawn * pattern
 
     lanes.widen(result, error)
@@ -37,7 +37,24 @@ def _softmax(lanes: Lanes, call: Call, result: Tensor) -> None:
     deviation = (largest.abs() + math.log(result.numel() // largest.numel())) * lanes.unit(
         result.dtype
     )
-    _widen(lanes, result, deviation, None if call.name == "_log_softmax" else lanes.exact(result))
+    if call.name == "_log_softmax":
+        _widen(lanes, result, deviation)
+        return
+    exact, scores = lanes.exact(result), call.args[0]
+    _widen(lanes, result, deviation, exact)
+    if scores.requires_grad and not (lanes.allowance.results and lanes.shadow(scores).narrow):
+        # A backward pass that computes the scores again has other errors than its logsumexp had.
+        def error(lane: int) -> Tensor:
+            rows = (_moved(lanes, scores, lane).nan_to_num_(0, 0, 0) * exact).sum(
+                call.args[1], True
+            )
+            return exact * (rows * lanes.noise.normal(rows.shape, rows.device))
+
+        lanes.widen(result, error)
+
+
+def _moved(lanes: Lanes, tensor: Tensor, lane: int) -> Tensor:
+    return lanes.shadow(tensor).view(tensor, lane) - lanes.exact(tensor)
 
 
 def _softmax_backward(lanes: Lanes, call: Call, result: Tensor) -> None:
@@ -46,6 +63,8 @@ def _softmax_backward(lanes: Lanes, call: Call, result: Tensor) -> None:
     terms = gradient if is_log else gradient * output
     narrow = lanes.shadow(result).narrow if lanes.allowance.operands else None
     narrow_unit = 0.0 if narrow is None else 2.0 ** -significant_bits(narrow)
+    if narrow is None and lanes.allowance.tf32 and lanes.seen.wide_products:
+        narrow_unit = 2.0 ** (1 - TF32_BITS)  # cut short, and not rounded
     # Differentiating through a maximum sends it the sum of the row, which is zero but for errors.
     # An online softmax has several: any element that is the largest so far.
     so_far = output.cummax(dim).values
@@ -61,6 +80,12 @@ def _softmax_backward(lanes: Lanes, call: Call, result: Tensor) -> None:
         usual = sums.square().mean((-2, -1) if sums.dim() > 1 else None, keepdim=True)
         usual = usual + gradient.square().mean(dim, True) * output.square().sum(dim, True)
         _widen(lanes, result, usual.sqrt() * (narrow_unit / 2 + lanes.unit(result.dtype)), output)
+
+        def error(lane: int) -> Tensor:  # That output came from other probabilities than these.
+            rows = (_moved(lanes, call.args[1], lane) * gradient).sum(dim, keepdim=True)
+            return output * (rows * lanes.noise.normal(rows.shape, rows.device))
+
+        lanes.widen(result, error)
 
 
 ALGORITHMS: dict[object, Callable[[Lanes, Call, Any], None]] = {

@@ -1,7 +1,7 @@
 """Fused ATen ops in terms of simpler ones, where PyTorch has no such form or ours suits better."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -125,14 +125,18 @@ def _floor_divide(a: Tensor, b: Tensor | float) -> Tensor:
     return (a / b).floor()
 
 
+def _left_over(a: Tensor, b: Tensor | float, quotient: Tensor) -> Tensor:
+    return torch.where(quotient == 0, a, a - quotient * b)  # `b` may be infinite.
+
+
 @_decomposes("remainder")
 def _remainder(a: Tensor, b: Tensor | float) -> Tensor:
-    return a - (a / b).floor() * b
+    return _left_over(a, b, (a / b).floor())
 
 
 @_decomposes("fmod")
 def _fmod(a: Tensor, b: Tensor | float) -> Tensor:
-    return a - (a / b).trunc() * b
+    return _left_over(a, b, (a / b).trunc())
 
 
 @_decomposes("round")
@@ -173,6 +177,47 @@ def _rrelu(
     x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False
 ) -> Any:
     return NotImplemented if training else torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
+
+
+@_decomposes("nan_to_num")
+def _nan_to_num(
+    x: Tensor, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
+) -> Any:
+    """By default an infinity becomes the largest value of its own dtype, and not of float64."""
+    if posinf is not None and neginf is not None:
+        return NotImplemented
+    info = torch.finfo(x.dtype)
+    return x.nan_to_num(
+        nan, info.max if posinf is None else posinf, info.min if neginf is None else neginf
+    )
+
+
+@_decomposes("fake_quantize_per_tensor_affine_cachemask")
+def _fake_quantize(
+    x: Tensor, scale: Tensor | float, zero: Tensor | int, lowest: int, highest: int
+) -> tuple[Tensor, Tensor]:
+    codes = (_widened(x) / scale).round() + zero
+    kept = codes.clamp(lowest, highest)
+    return ((kept - zero) * scale).to(x.dtype), kept == codes
+
+
+@_decomposes("fake_quantize_per_channel_affine_cachemask")
+def _fake_quantize_channels(
+    x: Tensor, scale: Tensor, zero: Tensor, axis: int, lowest: int, highest: int
+) -> tuple[Tensor, Tensor]:
+    shape = [-1] + [1] * (x.dim() - 1 - axis % x.dim())
+    values, is_kept = _fake_quantize(x, scale.view(shape), zero.view(shape), lowest, highest)
+    return values, is_kept
+
+
+def for_each(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """A `_foreach_` op, as optimizers use them."""
+    count = next(len(arg) for arg in args if isinstance(arg, list))
+    op = getattr(aten, "linalg_vector_norm" if name == "norm" else name)
+    calls = ([arg[i] if isinstance(arg, list) else arg for arg in args] for i in range(count))
+    if name in ("addcmul", "addcdiv"):  # Their factor is a keyword in the plain op.
+        return [op(*call[:3], value=call[3] if call[3:] else 1) for call in calls]
+    return [op(*call, **kwargs) for call in calls]
 
 
 @_decomposes("fill")

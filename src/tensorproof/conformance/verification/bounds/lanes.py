@@ -1,7 +1,7 @@
 """One ATen op on every lane of its operands, with the rounding errors that a kernel may make."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from tensorproof.conformance.verification.bounds.noise import (
     significant_bits,
 )
 from tensorproof.conformance.verification.bounds.shadows import (
+    NoBound,
     Shadow,
     Shadows,
     flattened,
@@ -72,10 +73,19 @@ class Seen:
     """What a reference was seen to do, which says what can matter to its bounds."""
 
     narrow_values: bool = False
-    narrow_products: bool = False
     wide_products: bool = False
     decisions: bool = False
+    ranks: bool = False
     longest_sum: int = 0
+
+
+@dataclass
+class Inputs:
+    """What the rules need to know of a reference's inputs."""
+
+    are_float64: bool
+    # The shapes of its float32 results. A float32 input of such a shape is state that it updates.
+    wide_shapes: Collection[torch.Size] = ()
 
 
 class Lanes:
@@ -87,9 +97,9 @@ class Lanes:
     """
 
     def __init__(
-        self, allowance: Allowance, noise: Noise, samples: int | None, is_float64: bool
+        self, allowance: Allowance, noise: Noise, samples: int | None, inputs: Inputs
     ) -> None:
-        self.allowance, self.noise, self._is_float64 = allowance, noise, is_float64
+        self.allowance, self.noise, self._inputs = allowance, noise, inputs
         self.samples_ties = samples is None
         self.count = 2 if samples is None else 1 + samples
         self._lost_bits = _TIE_BITS if self.samples_ties else 0
@@ -98,6 +108,7 @@ class Lanes:
     def shadow(self, tensor: Tensor) -> Shadow:
         if (shadow := self.shadows.find(tensor)) is None:
             shadow = self.shadows.of(tensor)
+            shadow.is_wide = shadow.narrow is None and tensor.shape in self._inputs.wide_shapes
             if self.samples_ties and tensor.requires_grad:
                 # Where equal inputs tie, any share of the gradient between them is right.
                 shadow.lanes.append(self.noise.jittered(shadow.lanes[0], zeros_too=False))
@@ -113,6 +124,7 @@ class Lanes:
     def decide(self, call: Call, results: Results) -> Results:
         """`results`, with each integer and truth value as the deciding lane has it."""
         self.seen.decisions |= call.name not in kinds.CLASSIFIERS
+        self.seen.ranks |= call.name in kinds.ORDERS
         breaks_ties = call.name in kinds.ORDERS and not call.by_name().get("stable")
         rounds_numbers = self.samples_ties and self.noise.random.random() < 0.5
 
@@ -139,6 +151,16 @@ class Lanes:
         result = values.to(call.operands[0].dtype)
         self._store(call, result, [values])
         return result, *counts
+
+    def expose_bits(self, tensor: Tensor) -> None:
+        """Make the real storage hold the values that count, before it is read as another dtype."""
+        if (shadow := self.shadows.stored_under(tensor)) is None:
+            return
+        if not shadow.is_exact:
+            raise NoBound("the reference uses the bits of floats that it has rounded")
+        real = torch.empty(0, dtype=shadow.dtype, device=tensor.device)
+        real.set_(tensor.untyped_storage()).copy_(shadow.lanes[0])
+        self.shadows.forget(tensor)
 
     def leave_open(self, result: Tensor) -> Tensor:
         """New memory has no bound until an op writes it, as when code outside torch fills it."""
@@ -200,7 +222,6 @@ class Lanes:
 
         narrow = coarsest([self.shadow(operand).narrow for operand in call.operands])
         if rule.is_product:
-            self.seen.narrow_products |= narrow is not None
             self.seen.wide_products |= narrow is None
         lanes = self._products(call, narrow) if rule.is_product else self._each_lane(call)
         magnitudes, terms = listed(call.run(magnitude)), rule.terms(call.args, results)
@@ -277,15 +298,16 @@ class Lanes:
             return [flattened(lane.to(target.device), target) for lane in values]
 
         shadow = Shadow(target.dtype.to_real(), flat(lanes), narrow, is_shared=True)
+        shadow.is_wide = origin is not None and origin.is_wide and narrow is None
         shadow.uncast = None if uncast is lanes else flat(uncast)
         self.shadows.put(target, shadow)
 
-    def widen(self, result: Tensor, error: Callable[[], Tensor]) -> None:
-        """Add a new draw of `error` to each sample of a result."""
+    def widen(self, result: Tensor, error: Callable[[int], Tensor]) -> None:
+        """Add to each sample of a result the `error` for that lane."""
         shadow = self.shadow(result)
         shadow.make_writable(self.count)
         for lane in range(1, self.count):
-            shadow.view(result, lane).add_(error().nan_to_num_(0, 0, 0))
+            shadow.view(result, lane).add_(error(lane).nan_to_num_(0, 0, 0))
 
     def _cast_rounds(
         self, target: Tensor, source: Tensor, origin: Shadow | None, exact: Tensor
@@ -293,14 +315,19 @@ class Lanes:
         if target.is_complex() or source.is_complex():
             return False
         if origin is not None:
-            if torch.promote_types(source.dtype, target.dtype) == target.dtype:
+            if (
+                source.dtype.itemsize == 1
+                or torch.promote_types(source.dtype, target.dtype) == target.dtype
+            ):
                 return False
             if not origin.is_exact:
                 return not (self.allowance.results and origin.narrow == target.dtype)
         return not torch.equal(exact.to(target.dtype).double(), exact)
 
     def _working_bits(self, dtype: torch.dtype) -> int:
-        return _FLOAT64_BITS if self._is_float64 and dtype.to_real() == torch.float64 else 24
+        return (
+            _FLOAT64_BITS if self._inputs.are_float64 and dtype.to_real() == torch.float64 else 24
+        )
 
     def _lanes_of(self, call: Call) -> int:
         return max((len(self.shadow(operand).lanes) for operand in call.operands), default=1)
@@ -352,7 +379,7 @@ class Lanes:
 
         def evaluate(lane: int) -> Results:
             # Tensor cores cut TF32 operands short, so all terms err to one side.
-            bias = 1 + self.noise.random.choice((-0.4, 0.4)) * 2.0**-bits
+            bias = 1 + self.noise.random.gauss(0, 0.4) * 2.0**-bits
 
             def operand(value: Any) -> Any:
                 values = self._in_lane(value, lane)
@@ -387,9 +414,16 @@ class Lanes:
         # The special functions are long polynomials.
         return size if call.name in kinds.FUNCTIONS else size.mul_(4)
 
+    def _read(self, call: Call) -> list[Shadow]:
+        return [] if call.name in kinds.FACTORIES else [self.shadow(x) for x in call.operands]
+
+    def _is_wide(self, call: Call, result: Tensor) -> bool:
+        return result.dtype not in SIXTEEN_BIT and any(s.is_wide for s in self._read(call))
+
     def _narrow(self, call: Call, result: Tensor) -> torch.dtype | None:
-        operands = () if call.name in kinds.FACTORIES else call.operands
-        return coarsest([result.dtype, *(self.shadow(operand).narrow for operand in operands)])
+        if self._is_wide(call, result):
+            return None
+        return coarsest([result.dtype, *(shadow.narrow for shadow in self._read(call))])
 
     def _rounds_to(self, call: Call, result: Tensor) -> torch.dtype | None:
         is_rounded = self.allowance.results and not result.is_complex()
@@ -402,12 +436,18 @@ class Lanes:
         lanes = computed if scale is None else self._perturbed(computed, scale, is_spare)
         if (narrow := self._rounds_to(call, result)) is not None:
             lanes = self._rounded(lanes, narrow, is_spare)
-        if self.samples_ties and not result.is_complex():
+        if self.samples_ties and not result.is_complex() and not self._may_use_reciprocal(call):
             # Arithmetic on whole numbers and the like is exact, and leads to no tie.
             exact = lanes[0]
             is_exact = (computed[-1] == exact) & (exact.to(narrow or result.dtype) == exact)
             lanes = [exact, torch.where(is_exact, exact, lanes[1])]
         self._store(call, result, lanes)
+
+    def _may_use_reciprocal(self, call: Call) -> bool:
+        """A product with it may miss an exact quotient. Indices are not computed that way."""
+        if call.name != "div" or not is_real_valued(call.args[0]) or call.args[0].is_complex():
+            return False
+        return bool(self.exact(call.args[0]).frac().any())
 
     def _samples(self, lanes: list[Tensor]) -> list[Tensor]:
         return lanes[1:] or [lanes[0]] * (self.count - 1)
@@ -430,4 +470,7 @@ class Lanes:
         narrow = self._narrow(call, result)
         self.seen.narrow_values |= narrow is not None
         flat = [flattened(lane, result) for lane in lanes]
-        self.shadows.put(result, Shadow(result.dtype.to_real(), flat, narrow))
+        self.shadows.put(
+            result,
+            Shadow(result.dtype.to_real(), flat, narrow, is_wide=self._is_wide(call, result)),
+        )

@@ -14,17 +14,19 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tensorproof.conformance.verification.bounds import kinds, sums
 from tensorproof.conformance.verification.bounds.algorithms import ALGORITHMS
-from tensorproof.conformance.verification.bounds.decompositions import DECOMPOSITIONS
+from tensorproof.conformance.verification.bounds.decompositions import DECOMPOSITIONS, for_each
 from tensorproof.conformance.verification.bounds.lanes import Call, Lanes, listed
 from tensorproof.conformance.verification.bounds.shadows import NoBound, is_real_valued
 
 aten = torch.ops.aten
 _WAYS_OUT = ("numpy", "tolist", "data_ptr", "__array__", "__dlpack__")
+_FROM_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
@@ -50,9 +52,9 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(
         self,
         func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         name = getattr(func, "__name__", "")
         if name in _WAYS_OUT and is_real_valued(args[0]):
@@ -60,6 +62,14 @@ class _Functions(TorchFunctionMode):
                 f"the reference takes floats out of torch by {name}(), where its arithmetic cannot "
                 "be followed; write that part in torch's ops"
             )
+        if name in _FROM_LISTS and any(map(is_real_valued, _nested(args[name == "new_tensor" :]))):
+            raise NoBound(
+                f"the reference makes a tensor from a list of tensors by {name}(), which reads "
+                "them out of torch; use torch.stack"
+            )
+        if func is torch.autograd.grad:  # A backward pass in Python has to be seen too.
+            with self:
+                return redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         with ExitStack() as stack:
             if name == "scaled_dot_product_attention":
                 stack.enter_context(self._ops.inside(func))
@@ -68,6 +78,10 @@ class _Functions(TorchFunctionMode):
                 stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
                 torch._C._set_mkldnn_enabled(False)
             return func(*args, **kwargs or {})
+
+
+def _nested(args: Sequence[Any]) -> list[Any]:
+    return pytree.tree_leaves([arg for arg in args if isinstance(arg, list | tuple)])
 
 
 class _Ops(TorchDispatchMode):
@@ -108,10 +122,15 @@ class _Ops(TorchDispatchMode):
                 return func.decompose(*args, **call.kwargs)
         if func is aten._efficientzerotensor.default:  # It has no storage to shadow.
             return aten.zeros.default(*args, **call.kwargs)
+        for tensor in self._read_as_other_dtype(call):
+            self._lanes.expose_bits(tensor)
         if self._is_alias(call):
             return call.run()
         if call.name in ("copy_", "_to_copy"):
             return self._copy(call)
+        if call.name.startswith("_foreach_") and not func._schema.is_mutable:
+            with self:
+                return for_each(call.name.removeprefix("_foreach_"), args, call.kwargs)
         is_plain = func.namespace == "aten" and not any(a.is_out for a in func._schema.arguments)
         if call.operands and is_plain and call.name in DECOMPOSITIONS:
             result = self._in_steps(call, DECOMPOSITIONS[call.name])
@@ -126,12 +145,21 @@ class _Ops(TorchDispatchMode):
             return self._in_place(call)
         return self._by_rule(call)
 
+    def _read_as_other_dtype(self, call: Call) -> list[Tensor]:
+        """Tensors on a storage that has a shadow of another dtype, as after `view(torch.int32)`."""
+        if call.func.is_view:
+            is_recast = (
+                call.func is aten.view.dtype
+                and call.args[1].to_real() != call.args[0].dtype.to_real()
+            )
+            return call.operands if is_recast else []
+        tensors = (value for value in call.values if isinstance(value, Tensor))
+        found = (
+            (t, self._lanes.shadows.stored_under(t)) for t in tensors if t.layout == torch.strided
+        )
+        return [t for t, shadow in found if shadow and shadow.dtype != t.dtype.to_real()]
+
     def _is_alias(self, call: Call) -> bool:
-        if call.func is aten.view.dtype and call.operands and call.args[1] != call.args[0].dtype:
-            held = call.args[0]
-            is_reinterpreted = call.args[1].to_real() != held.dtype.to_real()
-            if is_reinterpreted and not self._lanes.shadow(held).is_exact:
-                raise NoBound("the reference reads the bits of floats that it has rounded")
         return (
             call.func.is_view
             or torch.Tag.inplace_view in call.func.tags

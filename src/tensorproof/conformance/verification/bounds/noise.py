@@ -33,7 +33,7 @@ class Allowance:
     operands: bool = False
     results: bool = False
     tf32: bool = False
-    # No level allows these. They explain a failure.
+    # No level allows this. It explains a failure.
     narrow_accumulators: bool = False
 
     @staticmethod
@@ -53,20 +53,25 @@ class Noise:
         self._generator = torch.Generator().manual_seed(seed)
         self._tables: dict[torch.device, Tensor] = {}
 
-    def signs(self, shape: Sequence[int], device: torch.device) -> Tensor:
-        """Random signs. They are a window on one table, as drawing costs more than most ops."""
+    def normal(self, shape: Sequence[int], device: torch.device) -> Tensor:
+        """A window on one table, since drawing costs more than most ops.
+
+        Random signs would do for one error, but two of one size would cancel in half the samples.
+        """
         count, table = math.prod(shape), self._tables.get(device)
         if table is None or len(table) < count + _OFFSETS:
-            bits = torch.randint(2, (count + _OFFSETS,), generator=self._generator, device="cpu")
-            table = self._tables[device] = bits.to(device, torch.float64).mul_(2).sub_(1)
+            drawn = torch.randn(
+                count + _OFFSETS, generator=self._generator, dtype=torch.float32, device="cpu"
+            )
+            table = self._tables[device] = drawn.to(device, torch.float64)
         start = self.random.randrange(_OFFSETS)
         return table[start : start + count].view(tuple(shape))
 
     def perturbed(self, values: Tensor, deviation: Tensor, in_place: bool = False) -> Tensor:
-        signs = self.signs(values.shape, values.device)
+        draw = self.normal(values.shape, values.device)
         if values.is_complex():
-            return values + deviation * torch.complex(signs, self.signs(signs.shape, signs.device))
-        return torch.addcmul(values, deviation, signs, out=values if in_place else None)
+            return values + deviation * torch.complex(draw, self.normal(draw.shape, draw.device))
+        return torch.addcmul(values, deviation, draw, out=values if in_place else None)
 
     def rounded(
         self, values: Tensor, bits: int, has_subnormals: bool, in_place: bool = False

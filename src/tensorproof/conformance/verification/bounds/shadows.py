@@ -36,6 +36,8 @@ class Shadow:
     # The lanes before a cast. A cast that ends the reference is the result's one rounding.
     uncast: list[Tensor] | None = None
     is_shared: bool = False
+    # It comes from float32 state, such as master weights, which no level rounds to 16 bits.
+    is_wide: bool = False
 
     @property
     def is_exact(self) -> bool:
@@ -57,7 +59,7 @@ def laid_out(flat: Tensor, tensor: Tensor) -> Tensor:
     view = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     if tensor.is_conj():
         view = view.conj()
-    return -view if tensor.is_neg() else view
+    return torch._neg_view(view) if tensor.is_neg() else view
 
 
 def stored_count(tensor: Tensor) -> int:
@@ -119,6 +121,14 @@ class Shadows:
         self.total += count
         self.peak = max(self.peak, self._live)
         return shadow
+
+    def stored_under(self, tensor: Tensor) -> Shadow | None:
+        """That of its storage, whichever dtype it reads that as."""
+        entry = self._shadows.get(id(tensor.untyped_storage()))
+        return entry[1] if entry else None
+
+    def forget(self, tensor: Tensor) -> None:
+        self._forget(id(tensor.untyped_storage()))
 
     def clear(self) -> None:
         self._shadows.clear()

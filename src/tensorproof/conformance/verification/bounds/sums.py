@@ -109,7 +109,7 @@ SUMS: Mapping[str, Sum] = {
     **_each(
         """
         index_add scatter_add scatter_reduce index_reduce scatter index_put _index_put_impl
-        _unsafe_index_put put embedding_dense_backward
+        _unsafe_index_put put embedding_dense_backward bincount
         """,
         Sum(_scattered),
     ),

@@ -66,7 +66,7 @@ def check(
     jobs = _jobs(op, dtypes, checks, cases, dtypes is None if mixed is None else mixed)
     binding, library = Binding(op, fn), arrays_of(arrays, device)
     if not library.has_gradients and any(job.cell.check == GRADIENT for job in jobs):
-        raise ValueError(f'check: {library.name} has no gradients; pass arrays="torch" or "mlx"')
+        raise ValueError(f'check: {library.name} has no gradients; use "torch", "mlx" or "jax"')
     findings = Findings(op, as_precision(precision), held_to=binding.not_taken)
     judge = Judge(findings, ADAPTERS[arrays].conventions if conventions else ())
     started = time.perf_counter()

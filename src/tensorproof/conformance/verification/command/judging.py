@@ -1,6 +1,5 @@
 """The worker's job: load the two files, verify, and say at each moment whose code is running."""
 
-import linecache
 import re
 import sys
 import traceback
@@ -22,6 +21,7 @@ from tensorproof.conformance.verification.verify.interpreter.errors import Canno
 from tensorproof.conformance.verification.verify.interpreter.session import Record, Session
 from tensorproof.conformance.verification.verify.kernel import KernelRaised
 from tensorproof.conformance.verification.verify.pairing import Pairing
+from tensorproof.conformance.verification.verify.refusals import raising_statement, refuses_size
 from tensorproof.conformance.verification.verify.sources import Source
 from tensorproof.conformance.verification.verify.verification import Verification
 
@@ -30,7 +30,6 @@ _ASKS_FOR_GPU = re.compile(
     re.IGNORECASE,
 )
 _LACKS_A_TOOL = re.compile(r"Ninja is required|CUDA_HOME|No working C\+\+ compiler")
-_REFUSALS = (AssertionError, ValueError, NotImplementedError)
 _MISSPELT = (NameError, SyntaxError)
 
 
@@ -91,7 +90,7 @@ class Judge:
         try:
             pairing = Pairing(kernel, reference, args, kwargs, options)
         except (ValueError, TypeError) as error:
-            if error.__cause__ is not None:
+            if error.__cause__ is not None and _place(error.__cause__):
                 raise error.__cause__ from None
             raise BadRequest(reports.in_flags(str(error))) from None
         verification = Verification(pairing, self._publish, self._sources(loader))
@@ -143,30 +142,24 @@ class Judge:
         loader, text = self._loader, str(KernelRaised(error))
         if loader is None or isinstance(error, _MISSPELT):
             return None
-        line = _statement(error) if isinstance(error, AssertionError) else ""
+        line = raising_statement(error) if isinstance(error, AssertionError) else ""
         said = f"{text} at `{line}`" if line and not str(error) else text
         has_launched = "triton" in self._report["environment"]
         if (
             loader.device.type == "cpu"
             and not has_launched
+            and not isinstance(error, TypeError)
             and _ASKS_FOR_GPU.search(f"{text} {line}")
         ):
             where = "--device is cpu" if torch.cuda.is_available() else "torch finds none here"
             return f"it needs a GPU, and {where} ({said})"
         if isinstance(error, ModuleNotFoundError) or _LACKS_A_TOOL.search(text):
             return f"it needs something that is not installed ({said})"
-        if loader.reduction.sizes and isinstance(error, _REFUSALS) and self._stage.case != "import":
+        if loader.reduction.sizes and refuses_size(error) and self._stage.case != "import":
             return (
                 f"it refuses the reduced sizes ({said}); choose others with --set or --keep-sizes"
             )
         return None
-
-
-def _statement(error: BaseException) -> str:
-    """The one that raised it, on one line."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    lines = linecache.getlines(frame.filename)[(frame.lineno or 1) - 1 : frame.end_lineno]
-    return " ".join(line.strip() for line in lines)
 
 
 def _place(error: BaseException) -> str:

@@ -19,6 +19,7 @@ _FLAGS = {
     "name that in mutates": "name that with --mutates",
     "pass None for it in grad_outputs": "pass --grad-output None for it",
     r"call eval\(\) on a module": "pass --eval for a module",
+    "name that axis in axes": "name that axis with --axes",
     "grad_outputs": "--grad-output",
     "^cases names": "--case names",
     "^gradients names": "--gradient names",

@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tensorproof.conformance.verification.bounds.kinds import UNINITIALIZED
+from tensorproof.conformance.verification.verify.layouts import Layout, extent
 
 _ZEROED = ("zeros", "zeros_like", "new_zeros")
 # Not the inputs' margin, which a kernel that reads too far would copy here unnoticed.
@@ -40,6 +41,20 @@ class Allocations(TorchDispatchMode):
         written = (shape for margin, shape in self._margins if (margin != _MARGIN_BYTE).any())
         return next(written, None)
 
+    def _release(self, resized: object) -> None:
+        """A buffer that has grown into its margin has none."""
+        if isinstance(resized, Tensor) and resized.layout == torch.strided:
+            layout = Layout(resized.stride(), int(resized.storage_offset()))
+            end, storage = (
+                extent(resized.shape, layout) * resized.element_size(),
+                resized.untyped_storage(),
+            )
+            self._margins = [
+                (margin, shape)
+                for margin, shape in self._margins
+                if margin.untyped_storage() is not storage or end <= margin.storage_offset()
+            ]
+
     def __torch_dispatch__(
         self,
         func: OpOverload,
@@ -54,6 +69,8 @@ class Allocations(TorchDispatchMode):
             with self:  # The body of a custom op allocates too.
                 return func.redispatch(keys, *args, **kwargs)
         result, name = func(*args, **kwargs), func.overloadpacket.__name__
+        if func._schema.is_mutable and (name.startswith("resize") or "out" in kwargs):
+            self._release(result)
         is_new = (name in UNINITIALIZED or name in _ZEROED) and not func._schema.is_mutable
         if not is_new or type(result) is not Tensor or result.layout != torch.strided:
             return result

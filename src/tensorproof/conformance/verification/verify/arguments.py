@@ -13,7 +13,7 @@ from tensorproof.conformance.verification.verify.case import Case
 from tensorproof.conformance.verification.verify.layouts import arrangement_of
 
 # An additive mask holds 0, and a number at least this negative.
-_MASKED = -1e4
+MASKED = -1e4
 
 
 class Arguments:
@@ -62,6 +62,18 @@ class Arguments:
         """The float inputs that only say yes or no, and so must not be varied."""
         return {name for name in self.floats if _is_mask(name, self.examples[name].detach())}
 
+    def hiding_tensors(self) -> list[str]:
+        """The arguments that are objects of other kinds, and hold tensors."""
+        others = {name: leaf for name, leaf in self._leaves.items() if name not in self.examples}
+        return [
+            name
+            for name, leaf in others.items()
+            if any(
+                isinstance(item, Tensor)
+                for item in pytree.tree_leaves(dict(getattr(leaf, "__dict__", {})))
+            )
+        ]
+
     def _require_torch_tensors(self) -> None:
         for name, leaf in self._leaves.items():
             if isinstance(leaf, Tensor):
@@ -104,5 +116,5 @@ def _is_mask(name: str, values: Tensor) -> bool:
     if not others.numel():
         return False
     return bool(
-        (others <= _MASKED).all() or (others.numel() < values.numel() and (others == 1).all())
+        (others <= MASKED).all() or (others.numel() < values.numel() and (others == 1).all())
     )

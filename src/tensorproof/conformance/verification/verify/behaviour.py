@@ -1,12 +1,16 @@
 """What a kernel does over several calls."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from tensorproof.conformance.verification.bounds.shadows import NoBound
 from tensorproof.conformance.verification.precision import Precision
 from tensorproof.conformance.verification.verify.calls import Malformed, Outcome
+from tensorproof.conformance.verification.verify.case import SetAside
 from tensorproof.conformance.verification.verify.comparison import compare, worst_ratio
-from tensorproof.conformance.verification.verify.examiner import Examiner, Fault, SetAside, Trial
+from tensorproof.conformance.verification.verify.examiner import Examiner, Fault, Trial
 from tensorproof.conformance.verification.verify.kernel import KernelRaised
 from tensorproof.conformance.verification.verify.layouts import same_bits
 from tensorproof.conformance.verification.verify.sizes import (
@@ -16,6 +20,7 @@ from tensorproof.conformance.verification.verify.sizes import (
     sharing_axis,
 )
 
+OVER_CALLS = ("repeat", "refill", "interleave")
 _REPEATS = 4
 
 
@@ -40,45 +45,62 @@ def refill(examiner: Examiner, first: Trial, second: Trial, level: Precision) ->
     """New values in the very same tensors, which a cache by address or identity takes for old."""
     kernel = examiner.kernel
     placed = kernel.place(first.case, kernel.margin(first.case))
-    try:
+
+    def run() -> Outcome:
         kernel.run(replace(first.case, name=second.case.name), first.plain, placed=placed)
         for name, item in placed.items():
             item.write(second.case.tensors[name])
-        outcome = kernel.run(second.case, second.plain, placed=placed)
+        return kernel.run(second.case, second.plain, placed=placed)
+
+    return _fault(examiner, second, run, level, "once its inputs are given new values in place")
+
+
+def interleave(examiner: Examiner, other: Trial, trial: Trial, level: Precision) -> Fault | None:
+    """Two layers call one kernel, so the second call must leave the first one's buffers alone."""
+    run = partial(examiner.kernel.run, trial.case, trial.plain, meanwhile=other.case)
+    return _fault(examiner, trial, run, level, "once the kernel has been called on other inputs")
+
+
+def _fault(
+    examiner: Examiner, trial: Trial, run: Callable[[], Outcome], level: Precision, when: str
+) -> Fault | None:
+    try:
+        outcome = run()
     except KernelRaised as error:
         return Fault("exception", f"it raises {error}", raised=error.__cause__)
     except Malformed as error:
         return Fault("form", str(error))
-    found = examiner.compared(second, outcome, examiner.allowance(level))
+    found = examiner.compared(trial, outcome, examiner.allowance(level))
     if worst_ratio(found) <= 1:
         return None
-    examiner.require_sound(second, outcome)
+    examiner.require_sound(trial, outcome)
     wrong = next(comparison for comparison in found if comparison.worst > 1)
-    return Fault(
-        "refill", f"{wrong.name} is wrong once its inputs are given new values in place", wrong
-    )
+    return Fault(trial.case.name, f"{wrong.name} is wrong {when}", wrong)
 
 
-def is_batch_invariant(examiner: Examiner, trial: Trial, named: list[Axis]) -> bool | None:
-    """Whether rows keep their bits in smaller batches. None if there is no batch to tell by."""
+def in_smaller_batches(
+    examiner: Examiner, trial: Trial, named: list[Axis], level: Precision
+) -> tuple[bool | None, str | None]:
+    """Whether rows keep their bits, or None with no batch to tell by, and what else is amiss."""
     whole = examiner.call(trial)
     if isinstance(whole, Fault):
-        return None
+        return None, None
     for axis in _batch_axes(trial, named):
-        answers = []
-        half = axis.length // 2
+        answers, half = [], axis.length // 2
         for start, length in {(0, 1), (half, 1), (axis.length - 1, 1), (half, axis.length - half)}:
             part = _part_of_batch(examiner, trial, axis, start, length)
             outcome = part and examiner.call(part)
-            if part is None or not isinstance(outcome, Outcome) or outcome.overrun:
+            if part is None or not isinstance(outcome, Outcome):
                 continue
-            rows = {
-                name: whole.results[name].narrow(0, start, length) for name in _by_row(trial, axis)
-            }
+            rows = {n: whole.results[n].narrow(0, start, length) for n in _by_row(trial, axis)}
             answers.append(all(same_bits(t, outcome.results[name]) for name, t in rows.items()))
+            if outcome.overrun or not answers[-1]:
+                with suppress(SetAside, NoBound):
+                    if (fault := examiner.fault(part, level)) is not None:
+                        return None, f"on a batch of {length}, {fault.reason}"
         if answers:
-            return all(answers)
-    return None
+            return all(answers), None
+    return None, None
 
 
 def _by_row(trial: Trial, axis: Axis) -> list[str]:

@@ -25,12 +25,17 @@ class Malformed(Exception):
     """What came back cannot be compared with the reference's results."""
 
 
+class OtherShape(Malformed):
+    """Which may be no fault, where a threshold decides the shape."""
+
+
 @dataclass
 class Outcome:
     # The outputs, the inputs that are meant to change, and the gradients.
     results: dict[str, Tensor]
     outputs: list[str]
     cotangents: Mapping[str, Tensor]
+    # The inputs and parameters that it has changed. For a reference, the buffers too.
     changed: list[str] = field(default_factory=list)
     overrun: str | None = None
 
@@ -106,7 +111,7 @@ def gradients_of(
         allow_unused=True,
     )
     return {
-        gradient_name(name): torch.zeros_like(handle) if gradient is None else gradient
+        gradient_name(name): torch.zeros_like(handle) if gradient is None else gradient.to_dense()
         for (name, handle), gradient in zip(handles.items(), found, strict=True)
         if gradient is not None or name not in optional
     }

@@ -2,12 +2,21 @@
 
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from tensorproof.conformance.verification.verify.layouts import Arrangement, Layout, contiguous
+from tensorproof.conformance.verification.verify.layouts import (
+    Arrangement,
+    Layout,
+    contiguous,
+    place,
+)
+
+
+class SetAside(Exception):
+    """The reference is not sound on this case, or the case is not valid: it says nothing."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,14 @@ class Case:
 
     def layout(self, name: str, values: Tensor) -> Layout:
         return self.arrangements.get(name, contiguous)(values.shape)
+
+    def as_stored(self) -> "Case":
+        """With the values that its layouts can hold, where elements share a place."""
+        tensors = dict(self.tensors)
+        for name, values in self.tensors.items():
+            if (layout := self.layout(name, values)) != contiguous(values.shape):
+                tensors[name] = place(values, layout, values.device, 0, 0).tensor.contiguous()
+        return replace(self, tensors=tensors)
 
 
 def cotangent_name(output: str) -> str:

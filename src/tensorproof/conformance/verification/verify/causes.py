@@ -1,7 +1,7 @@
 """The likely cause of a wrong result, found by asking the kernel further questions."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,12 +10,18 @@ from torch import Tensor
 
 from tensorproof.conformance.verification.bounds.shadows import NoBound, is_real_valued
 from tensorproof.conformance.verification.precision import Precision
-from tensorproof.conformance.verification.verify.calls import Malformed, Outcome
-from tensorproof.conformance.verification.verify.case import Case, dtype_name
+from tensorproof.conformance.verification.verify.calls import Malformed, Outcome, gradient_name
+from tensorproof.conformance.verification.verify.case import (
+    Case,
+    SetAside,
+    cotangent_name,
+    dtype_name,
+)
 from tensorproof.conformance.verification.verify.comparison import Comparison, compare
-from tensorproof.conformance.verification.verify.examiner import Examiner, Fault, SetAside, Trial
+from tensorproof.conformance.verification.verify.examiner import Examiner, Fault, Trial
 from tensorproof.conformance.verification.verify.kernel import Fills, KernelRaised
 from tensorproof.conformance.verification.verify.layouts import contiguous, same_bits
+from tensorproof.conformance.verification.verify.pairing import Pairing
 from tensorproof.conformance.verification.verify.sizes import Axis, likely_axes, resized
 
 _TILES = (256, 128, 64, 32, 16, 8, 4)
@@ -38,6 +44,9 @@ _BY_CHECK = {
     "mutation": Cause("mutation", "it uses an input as its output, or as scratch space"),
     "overrun": Cause("last tile", "a store is not masked"),
     "repeat": Cause("nondeterminism", "atomic adds, a race, or a buffer kept between calls"),
+    "interleave": Cause(
+        "shared buffer", "a later call overwrites what an earlier one returned or saved"
+    ),
     "refill": Cause("stale result", "it keeps an earlier answer"),
 }
 _BY_LEVEL = {
@@ -54,22 +63,25 @@ def looser_level(met: Precision, has_16_bit_inputs: bool) -> Cause:
 
 
 def likely_cause(
-    examiner: Examiner,
-    trial: Trial,
-    fault: Fault,
-    level: Precision,
-    axes: Sequence[Axis],
-    earlier: Outcome | None,
+    pairing: Pairing, trial: Trial, fault: Fault, earlier: Outcome | None
 ) -> Cause | None:
     """`earlier` is what the kernel gave for the example, if that is another case and passed."""
     if fault.check != "values" or fault.comparison is None:
-        is_ragged = fault.check in ("exception", "form") and trial.case.is_kind("size")
+        is_ragged = fault.check in ("exception", "shape") and trial.case.is_kind("size")
         return (
             Cause("last tile", "it takes only some sizes")
             if is_ragged
             else _BY_CHECK.get(fault.check)
         )
-    inquiry = _Inquiry(examiner, trial, fault.comparison, level, axes, earlier)
+    inquiry = _Inquiry(
+        pairing.examiner,
+        trial,
+        fault.comparison,
+        pairing.options.precision,
+        pairing.axes,
+        pairing.fixed,
+        earlier,
+    )
     return next(filter(None, (question() for question in inquiry.questions())), None)
 
 
@@ -80,6 +92,7 @@ class _Inquiry:
     wrong: Comparison
     level: Precision
     axes: Sequence[Axis]
+    fixed: Collection[str]
     earlier: Outcome | None
 
     def questions(self) -> Iterator[Callable[[], Cause | None]]:
@@ -113,7 +126,10 @@ class _Inquiry:
 
     def _stride(self) -> Cause | None:
         case = self._case
-        tensors = {**case.tensors, **{f"grad_{n}": t for n, t in (case.cotangents or {}).items()}}
+        tensors = {
+            **case.tensors,
+            **{cotangent_name(n): t for n, t in (case.cotangents or {}).items()},
+        }
         odd = [name for name, t in tensors.items() if case.layout(name, t) != contiguous(t.shape)]
         if odd and (case.is_kind("layout") or self._passes(replace(case, arrangements={}))):
             if case.is_kind("layout"):
@@ -153,7 +169,7 @@ class _Inquiry:
         if self._case.is_kind(*_SMALL):
             return Cause("epsilon", "it divides by zero, or by a value that has underflowed")
         if self._case.is_kind("values/offset") and not wrong.got.isinf().any():
-            return Cause("overflow", "a value overflows, or a variance cancels to below zero")
+            return Cause("cancellation", "a variance, or the like, cancels to below zero")
         is_extreme = self._case.is_kind(*EXTREME, "values/positive") or wrong.got.isinf().any()
         if is_extreme or self._passes(self._scaled(1 / 64)):
             return Cause(
@@ -164,7 +180,9 @@ class _Inquiry:
 
     def _ignored_tail(self) -> Cause | None:
         """Whether the last slice of an input moves the reference, and not the kernel."""
-        for name in self._floats():
+        # A result that has overflowed does not move for another reason.
+        is_telling = self._case.is_kind("values/edge") or not self._case.is_kind(*EXTREME)
+        for name in self._floats() if is_telling else ():
             values = self._case.tensors[name]
             for axis in (axis for axis, length in enumerate(values.shape) if length > 4):
                 first, last = (self._with_slice_changed(name, axis, at) for at in (0, -1))
@@ -235,7 +253,10 @@ class _Inquiry:
             or not self._got.is_floating_point()
         ):
             return None
-        for dtype in (torch.bfloat16, torch.float16):
+        if self._relative_error() > 0.05:
+            return None
+        narrower = (torch.bfloat16, torch.float16, torch.float32)
+        for dtype in (dtype for dtype in narrower if dtype.itemsize < self._got.element_size()):
             tensors = {**self._case.tensors}
             tensors |= {n: tensors[n].to(dtype).to(tensors[n].dtype) for n in self._floats()}
             is_narrow = self._got.count_nonzero() > 8 and torch.equal(
@@ -245,7 +266,7 @@ class _Inquiry:
                 not same_bits(t, self._case.tensors[n]) for n, t in tensors.items()
             )
             if is_narrow or (is_changed and self._is_unmoved(replace(self._case, tensors=tensors))):
-                return Cause("precision", f"it passes float32 values through {dtype_name(dtype)}")
+                return Cause("precision", f"it passes its values through {dtype_name(dtype)}")
         return None
 
     def _accumulator(self) -> Cause | None:
@@ -276,7 +297,9 @@ class _Inquiry:
         tensors |= {
             name: tensors[name].double().abs().to(tensors[name].dtype) for name in self._floats()
         }
-        if self._relative_error() > 0.05 and self._passes(replace(self._case, tensors=tensors)):
+        if (self._relative_error() > 0.05 or self.wrong.worst > 1000) and self._passes(
+            replace(self._case, tensors=tensors)
+        ):
             return Cause("sign", "it is right once the inputs are made positive")
         return None
 
@@ -305,7 +328,7 @@ class _Inquiry:
             return Cause(
                 "overflow", "it is wrong on large values: something overflows, or is clamped"
             )
-        if self.wrong.name.startswith("gradient"):
+        if self.wrong.name.startswith(gradient_name("")):
             return Cause("backward pass", "its outputs are right, and a gradient is not")
         return None
 
@@ -318,7 +341,7 @@ class _Inquiry:
 
     def _floats(self) -> list[str]:
         arguments = self.examiner.reference.arguments
-        return [name for name in arguments.floats if name not in arguments.masks()]
+        return [name for name in arguments.floats if name not in self.fixed]
 
     def _scaled(self, factor: float) -> Case:
         tensors = {**self._case.tensors}

@@ -27,6 +27,11 @@ class Comparison:
         return self.ratios > 1
 
     @property
+    def wrong_share(self) -> float:
+        """Beyond the first wrong element, which in a small result may be chance."""
+        return (int(self.wrong.sum()) - 1) / self.ratios.numel()
+
+    @property
     def worst_index(self) -> tuple[int, ...]:
         position = torch.unravel_index(self.ratios.argmax(), self.ratios.shape)
         return tuple(int(index) for index in position)
@@ -59,7 +64,11 @@ def compare(name: str, got: Tensor, bounds: Bounds) -> Comparison:
             is_right |= may_overflow & (got == wanted * math.inf)
             ratios = ratios.nan_to_num_(math.inf, math.inf).masked_fill_(is_right, 0)
     else:
-        ratios = torch.zeros_like(bound).masked_fill_((got != wanted) & (bound == 0), math.inf)
+        # Equality counts apart, since float64 cannot tell all integers from their neighbours.
+        error = (got.double() - wanted.double()).abs().clamp_(min=1)
+        ratios = (error / bound).masked_fill_(got == wanted, 0)
+        if (is_other := bounds.is_no_candidate(name, got)) is not None:
+            ratios.masked_fill_(is_other, math.inf)
     return Comparison(name, got, wanted, bound, ratios, float(ratios.max()) if got.numel() else 0)
 
 
@@ -70,7 +79,7 @@ def settled(results: Mapping[str, Tensor], bounds: Bounds) -> list[Comparison]:
         failed = [comparison for comparison in found if comparison.worst > 1]
         if not failed:
             return found
-        share = max(float(comparison.wrong.double().mean()) for comparison in failed)
+        share = max(comparison.wrong_share for comparison in failed)
         if not bounds.refine(worst_ratio(failed), share):
             return found
 

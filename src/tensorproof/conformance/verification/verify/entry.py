@@ -46,6 +46,10 @@ def verify(
     for role, function in (("kernel", candidate), ("reference", reference)):
         if not callable(function):
             raise TypeError(f"the {role} must be callable, and a {type(function).__name__} is not")
+    if type(seed) is not int:
+        raise TypeError(f"seed is an integer, not {seed!r:.60}")
+    if not isinstance(kwargs or {}, Mapping):
+        raise TypeError(f"kwargs is a dict, and a {type(kwargs).__name__} is not")
     if importlib.util.find_spec("torch") is None:
         raise ImportError(f"verify needs torch: {install_hint('verify')}")
     from tensorproof.conformance.verification.verify.pairing import Pairing

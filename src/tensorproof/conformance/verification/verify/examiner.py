@@ -11,8 +11,19 @@ from tensorproof.conformance.verification.bounds.estimate import Bounds, Sampler
 from tensorproof.conformance.verification.bounds.noise import Allowance
 from tensorproof.conformance.verification.bounds.shadows import NoBound, is_real_valued
 from tensorproof.conformance.verification.precision import Precision
-from tensorproof.conformance.verification.verify.calls import Malformed, Outcome, after_name
-from tensorproof.conformance.verification.verify.case import Case, dtype_name, generator, normal
+from tensorproof.conformance.verification.verify.calls import (
+    Malformed,
+    OtherShape,
+    Outcome,
+    after_name,
+)
+from tensorproof.conformance.verification.verify.case import (
+    Case,
+    SetAside,
+    dtype_name,
+    generator,
+    normal,
+)
 from tensorproof.conformance.verification.verify.comparison import Comparison, settled, worst_ratio
 from tensorproof.conformance.verification.verify.kernel import Kernel, KernelRaised
 from tensorproof.conformance.verification.verify.reference import Reference
@@ -22,17 +33,13 @@ from tensorproof.conformance.verification.verify.values import cancelling
 _WORSE_THAN_REFERENCE = 4
 
 
-class SetAside(Exception):
-    """The reference is not sound on this case, so it says nothing of the kernel."""
-
-
 class ReferenceInexact(SetAside):
     """It misses the bounds as the kernel does, though by too little to be an overflow."""
 
 
 @dataclass
 class Fault:
-    # One of "values", "exception", "form", "mutation", "overrun", "repeat" and "refill".
+    # One of "values", "exception", "shape", "form", "mutation", "overrun", or a case over calls.
     check: str
     reason: str
     comparison: Comparison | None = None
@@ -63,6 +70,7 @@ class Examiner:
     expects_finite: bool = False
 
     def trial(self, case: Case) -> Trial:
+        case = case.as_stored()
         try:
             plain = self.reference.run_plainly(case, partial(self.cotangents, case))
         except Exception as error:
@@ -114,8 +122,10 @@ class Examiner:
             outcome = self.kernel.run(case or trial.case, trial.plain)
         except KernelRaised as error:
             return Fault("exception", f"it raises {error}", raised=error.__cause__)
+        except torch.AcceleratorError as error:  # After a fault on a GPU, all its work raises.
+            return Fault("exception", f"it raises {KernelRaised(error)}", raised=error)
         except Malformed as error:
-            return Fault("form", str(error))
+            return Fault("shape" if isinstance(error, OtherShape) else "form", str(error))
         for name, got in outcome.results.items():
             if not self._may_be(got.dtype, wanted := trial.plain.results[name].dtype):
                 dtypes = f"{dtype_name(got.dtype)}, and the reference's {dtype_name(wanted)}"
@@ -140,17 +150,23 @@ class Examiner:
         """Set a case aside if the kernel fails only where and as the reference itself does."""
         eager = self.allowance("eager")
         own = {c.name: c for c in self.compared(trial, trial.plain, eager) if c.worst > 1}
-        if not own:
+        found = self.compared(trial, outcome, eager) if own else []
+        if worst_ratio(found) <= 1:
             return
         slack = {name: _WORSE_THAN_REFERENCE * c.largest_error for name, c in own.items()}
-        found = self.compared(trial, outcome, eager)
         if all(c.worst <= 1 or c.largest_error <= slack.get(c.name, -1) for c in found):
             worst = max(own.values(), key=lambda comparison: comparison.worst)
-            is_slight = all(slack[n] < c.wanted.abs().max() for n, c in own.items())
+            is_slight = worst.worst <= _WORSE_THAN_REFERENCE or self._accumulates_narrowly(trial)
             raise (ReferenceInexact if is_slight else SetAside)(
                 f"in its own dtypes, the reference's {worst.name} is {worst.worst:.3g} times its "
                 "bound off"
             )
+
+    def _accumulates_narrowly(self, trial: Trial) -> bool:
+        """Whether partial sums in 16 bits explain all of the reference's own error."""
+        allowance = replace(self.allowance("eager"), narrow_accumulators=True)
+        seen = self.sampler.seen
+        return seen.narrow_values and worst_ratio(self.compared(trial, trial.plain, allowance)) <= 1
 
     def fault(self, trial: Trial, level: Precision, case: Case | None = None) -> Fault | None:
         outcome = self.call(trial, case)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tensorproof.conformance.verification.verify import causes, describe
+from tensorproof.conformance.verification.verify.behaviour import OVER_CALLS
 from tensorproof.conformance.verification.verify.calls import Outcome
 from tensorproof.conformance.verification.verify.examiner import (
     Trial,
@@ -34,14 +35,13 @@ class Explanation:
         if met is not None and not trial.case.is_kind(*causes.EXTREME):
             cause = causes.looser_level(met, examiner.narrow is not None)
         else:
-            level, axes = self._options.precision, self._pairing.axes
-            cause = causes.likely_cause(examiner, trial, self._fault, level, axes, self._earlier)
+            cause = causes.likely_cause(self._pairing, trial, self._fault, self._earlier)
         self._entry["cause"], self._entry["explanation"] = cause or (None, None)
 
     def add_small_case(self, values: Values | None, sources: tuple[Source, Source] | None) -> None:
         pairing, entry = self._pairing, self._entry
         check = "refill" if entry["cause"] == "stale result" else self._fault.check
-        trial = pairing.example if check in ("repeat", "refill") else self._shrunk(values)
+        trial = pairing.example if check in OVER_CALLS else self._shrunk(values)
         headline = f"{self._report['kernel']} fails: {(entry['small'] or entry)['reason']}"
         reproduction = self._reproduction(check, sources)
         entry["script"] = reproduction.script(trial.case, trial.plain.outputs, headline)
@@ -70,12 +70,12 @@ class Explanation:
         )
         given: dict[str, object] = {
             "precision": options.precision if options.precision != "eager" else None,
-            "gradients": pairing.differentiated,
-            "fixed": options.fixed if check == "refill" else None,
+            "gradients": self._trial.plain.cotangents and pairing.differentiated,
+            "fixed": options.fixed if check in OVER_CALLS else None,
             "mutates": options.mutates,
             "device": options.device,
             "seed": options.seed,
-            "cases": check if check in ("repeat", "refill") else "example",
+            "cases": check if check in OVER_CALLS else "example",
         }
         chosen = {name: value for name, value in given.items() if value}
         interprets = examiner.kernel.interpreter.version is not None

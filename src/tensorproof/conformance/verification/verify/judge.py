@@ -8,20 +8,20 @@ from tensorproof.conformance.verification.bounds.shadows import NoBound
 from tensorproof.conformance.verification.precision import Precision, tightest_first
 from tensorproof.conformance.verification.verify import behaviour, describe
 from tensorproof.conformance.verification.verify.calls import Outcome
-from tensorproof.conformance.verification.verify.case import Case, dtype_name
+from tensorproof.conformance.verification.verify.case import Case, SetAside, dtype_name
 from tensorproof.conformance.verification.verify.comparison import Comparison, worst_ratio
 from tensorproof.conformance.verification.verify.examiner import (
     Fault,
     ReferenceInexact,
-    SetAside,
     Trial,
     value_fault,
 )
 from tensorproof.conformance.verification.verify.pairing import Pairing
+from tensorproof.conformance.verification.verify.refusals import refuses_layout, refuses_size
 from tensorproof.conformance.verification.verify.result import blank_report
 
-# At another size these say that the kernel does not take it. Any other error is an accident.
-_REFUSALS = (AssertionError, ValueError, NotImplementedError)
+# The share of a result that may go unjudged without a word.
+_UNBOUNDED = 0.1
 
 
 @dataclass
@@ -62,25 +62,38 @@ class Judge:
         """What the kernel gave, if that was right."""
         examiner, case = self._examiner, trial.case
         outcome = examiner.call(trial)
-        if isinstance(outcome, Fault):
-            declines = case.is_kind("size") and isinstance(outcome.raised, _REFUSALS)
-            if outcome.check == "exception" and (declines or case.is_kind("layout")):
-                self.record(case.name, "refused", outcome.reason)
-                return None
-            raise self._fail(trial, outcome)
         try:
+            if isinstance(outcome, Fault):
+                self._without_results(trial, outcome)
+                return None
             if (fault := examiner.stray_write(trial, outcome)) is not None:
                 self._require_reference_takes(case)
                 raise self._fail(trial, fault)
             found = self._at_tightest_level(trial, outcome)
         except (SetAside, NoBound) as error:
             if isinstance(error, ReferenceInexact) and case.is_kind("example"):
+                assert isinstance(outcome, Outcome)
                 self._pass_as_plain_pytorch(trial, outcome, str(error))
                 return outcome
+            if case.is_kind("example"):
+                raise NoBound(f"on the example inputs, {error}") from error
             self.record(case.name, "set-aside", str(error))
             return None
         self._note_pass(trial, outcome, found)
         return outcome
+
+    def _without_results(self, trial: Trial, fault: Fault) -> None:
+        examiner, case = self._examiner, trial.case
+        if fault.check == "shape":
+            if examiner.bounds(trial, examiner.allowance(self.loosest())).has_open_shape():
+                raise SetAside("rounding decides the shape of the reference's results")
+        elif fault.check == "exception" and (
+            (case.is_kind("size") and refuses_size(fault.raised))
+            or (case.is_kind("layout") and refuses_layout(fault.raised))
+        ):
+            self.record(case.name, "refused", fault.reason)
+            return
+        raise self._fail(trial, fault)
 
     def repeat(self, trial: Trial) -> None:
         fault = behaviour.repeat(self._examiner, trial)
@@ -91,16 +104,19 @@ class Judge:
             self.warn(fault.reason)
         self.record("repeat", "pass")
 
-    def refill(self, trial: Trial) -> None:
-        example = self._pairing.example
+    def after_example(self, trial: Trial) -> None:
+        """The case "refill" or "interleave", each of which also calls the kernel on the example."""
+        name = trial.case.name
+        check = behaviour.refill if name == "refill" else behaviour.interleave
         try:
-            fault = behaviour.refill(self._examiner, example, trial, self.loosest())
+            fault = check(self._examiner, self._pairing.example, trial, self.loosest())
         except (SetAside, NoBound) as error:
-            self.record("refill", "set-aside", str(error))
+            self.record(name, "set-aside", str(error))
             return
         if fault is not None:
+            fault.reason += "; if it may be, skip this case" * (fault.check == "interleave")
             raise self._fail(trial, fault)
-        self.record("refill", "pass")
+        self.record(name, "pass")
 
     def loosest(self) -> Precision:
         return tightest_first(self._examiner.narrow is not None)[-1]
@@ -132,7 +148,7 @@ class Judge:
             report["precision"] = self._levels[0] if self._levels else None
             return
         passed = [case["name"] for case in report["cases"] if case["status"] == "pass"]
-        judged = [case for case in report["cases"] if case["name"] not in ("repeat", "refill")]
+        judged = [case for case in report["cases"] if case["name"] not in behaviour.OVER_CALLS]
         if not passed or (judged and not self._has_bounded):
             notes = [case["note"] for case in report["cases"] if case["note"]]
             report["reason"] = "no case could be judged" + (f": {notes[0]}" if notes else "")
@@ -191,13 +207,15 @@ class Judge:
             if case.name == "example":
                 if is_blind:
                     self.warn(f"on the example inputs, {name} cannot be told from zeros")
+                elif (share := float(comparison.bound.isinf().double().mean())) > _UNBOUNDED:
+                    self.warn(f"on the example inputs, {share:.0%} of {name} has no bound")
                 got, wanted = outcome.results[name].dtype, trial.plain.results[name].dtype
                 if got != wanted:
                     self.warn(
                         f"{name} is {dtype_name(got)}, and the reference's {dtype_name(wanted)}"
                     )
         if missing := [name for name in trial.plain.results if name not in outcome.results]:
-            self.warn(f"the kernel gives no {', no '.join(missing)}, which is not judged")
+            self.warn(f"the kernel leaves out what the reference gives: {', '.join(missing)}")
         if found and worst > self._nearest:
             self._nearest = worst
             self.report["picture"] = describe.picture(case, max(found, key=lambda c: c.worst))

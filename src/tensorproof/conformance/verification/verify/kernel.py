@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from tensorproof.conformance.verification.bounds.shadows import NoBound
 from tensorproof.conformance.verification.verify.allocations import Allocations
 from tensorproof.conformance.verification.verify.calls import (
     Function,
     Malformed,
+    OtherShape,
     Outcome,
     after_name,
     gradients_of,
@@ -21,7 +23,7 @@ from tensorproof.conformance.verification.verify.case import Case, cotangent_nam
 from tensorproof.conformance.verification.verify.interpreter.errors import missing_gpu
 from tensorproof.conformance.verification.verify.interpreter.session import Record, Session
 from tensorproof.conformance.verification.verify.layouts import POISON, Placed, same_bits
-from tensorproof.conformance.verification.verify.modules import holding
+from tensorproof.conformance.verification.verify.modules import attributes_kept, holding, state_of
 
 _SMALLEST_MARGIN = 1 << 18
 
@@ -46,7 +48,9 @@ class Fills:
 class Kernel(Function):
     # The reference's values for the parameters in which the two differ.
     own_state: Mapping[str, Tensor] = field(default_factory=dict)
-    # The reference's parameters that have no pair. A function may use those very tensors, or not.
+    # Its own names for the reference's parameters and buffers.
+    pairs: Mapping[str, str] = field(default_factory=dict)
+    # Those that have no pair. A function may use those very tensors, or not.
     borrowed: Collection[str] = ()
     # The shapes of the inputs on which it has kept within its buffers.
     _fitting: set[tuple[torch.Size, ...]] = field(default_factory=set, init=False)
@@ -67,25 +71,36 @@ class Kernel(Function):
         plain: Outcome,
         fills: Fills = Fills(),
         placed: Mapping[str, Placed] | None = None,
+        meanwhile: Case | None = None,
     ) -> Outcome:
-        """Its results, under the names of the reference's in `plain`."""
+        """Its results, under the names of the reference's in `plain`.
+
+        It is called on `meanwhile` too, before its outputs are read and its backward pass is run.
+        """
         margin = self.margin(case)
         placed = dict(placed or self.place(case, margin, fills.margins))
         allocations = Allocations(margin, fills.allocated)
         session = Session(self.interpreter, fills.margins)
         values = {n: v for n, v in {**self.own_state, **case.state}.items() if n in self.state}
-        with torch.set_grad_enabled(self._differentiates(case)), holding(self.state, values):
+        with (
+            torch.set_grad_enabled(self._differentiates(case)),
+            holding(self.state, values) as state,
+            attributes_kept(self.function, only_state=True),
+        ):
             inputs, handles = self._inputs(case, placed)
             before = {name: item.storage.clone() for name, item in placed.items()}
-            parameters = {
-                name: tensor.detach().clone()
-                for name, tensor in self.state.items()
-                if isinstance(tensor, torch.nn.Parameter)
-            }
             with self._calling(case, allocations, session):
                 returned = self._forward(inputs)
             outputs = _like(plain, named_tensors(returned))
-            outputs |= {after_name(name): inputs[name] for name in plain.changed}
+            outputs |= {after_name(name): inputs[name] for name in plain.changed if name in inputs}
+            updated = self._updated(state) if set(plain.changed) - set(inputs) else {}
+            if meanwhile is not None:
+                others, _ = self._inputs(meanwhile, self.place(meanwhile, margin))
+                with self._calling(case, allocations, session):
+                    self._forward(others)
+            outputs |= {
+                after_name(name): updated[name] for name in plain.changed if name in updated
+            }
             results = {name: output.detach().clone() for name, output in outputs.items()}
             _require_comparable(plain, outputs)
             incoming = placed_cotangents(case, plain.cotangents, outputs, margin, fills.margins)
@@ -97,10 +112,9 @@ class Kernel(Function):
                     cotangents = {name: item.tensor for name, item in incoming.items()}
                     found = gradients_of(outputs, handles, cotangents, self.borrowed)
                 results |= {name: gradient.detach().clone() for name, gradient in found.items()}
-            outcome = Outcome(results, plain.outputs, plain.cotangents)
-            outcome.changed = [
-                n for n, old in parameters.items() if not same_bits(self.state[n], old)
-            ]
+            learnt = [n for n in self.state if isinstance(self.state[n], torch.nn.Parameter)]
+            changed = [name for name in learnt if not same_bits(self.state[name], state[name])]
+        outcome = Outcome(results, plain.outputs, plain.cotangents, changed)
         outcome.overrun = session.overrun
         _note_writes(outcome, placed, before)
         if (shape := allocations.overrun()) is not None:
@@ -108,6 +122,21 @@ class Kernel(Function):
         if outcome.overrun is None:
             self._fitting.add(_shapes(case))
         return outcome
+
+    def _updated(self, before: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Its state if it has changed any. One that keeps no running means is not held to them."""
+        own = state_of(self.function)
+        now = {
+            name: own[self.pairs[name]] if name in self.pairs else t
+            for name, t in self.state.items()
+        }
+        if all(same_bits(tensor, before[name]) for name, tensor in now.items()):
+            now = {n: t for n, t in now.items() if isinstance(t, torch.nn.Parameter)}
+        return {
+            name: tensor.detach().clone()
+            for name, tensor in now.items()
+            if name not in self.borrowed or not same_bits(tensor, before[name])
+        }
 
     @contextmanager
     def _calling(self, case: Case, allocations: Allocations, session: Session) -> Iterator[None]:
@@ -119,6 +148,11 @@ class Kernel(Function):
                     if device.type != "cpu":
                         torch.accelerator.synchronize(device)
             except (Exception, SystemExit) as error:
+                if "use_reentrant=True" in str(error) and isinstance(error, RuntimeError):
+                    raise NoBound(
+                        "autograd.grad cannot go through the kernel's reentrant checkpoint; "
+                        "give it use_reentrant=False"
+                    ) from error
                 raise missing_gpu(error) or KernelRaised(error) from error
 
 
@@ -147,6 +181,12 @@ def _like(plain: Outcome, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
     """Paired by name where the names agree, and otherwise in order."""
     if set(outputs) == set(plain.outputs):
         return {name: outputs[name] for name in plain.outputs}
+    if not plain.outputs:  # The reference only fills its arguments.
+        return {}
+    if all(name.startswith("output['") for name in (*outputs, *plain.outputs)) and outputs:
+        raise Malformed(
+            f"it returns {', '.join(outputs)}, and the reference {', '.join(plain.outputs)}"
+        )
     if len(outputs) != len(plain.outputs):
         counts = f"{len(outputs)} tensor{'s' * (len(outputs) != 1)}"
         raise Malformed(f"it returns {counts}, and the reference {len(plain.outputs)}")
@@ -157,7 +197,7 @@ def _require_comparable(plain: Outcome, outputs: Mapping[str, Tensor]) -> None:
     for name, output in outputs.items():
         if output.shape != (wanted := plain.results[name].shape):
             shapes = f"{tuple(output.shape)}, and the reference's {tuple(wanted)}"
-            raise Malformed(f"{name} has the shape {shapes}")
+            raise OtherShape(f"{name} has the shape {shapes}")
         if name in plain.cotangents and not output.requires_grad:
             raise Malformed(
                 f"{name} has no gradient, and the reference's has; if it needs none, pass None "

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from tensorproof.conformance.verification.verify.layouts import same_bits
 
@@ -47,7 +49,7 @@ def has_other_floats(kernel: Callable[..., object], known: Mapping[str, Tensor])
     """Whether it holds floats besides those, which it may have computed from its parameters."""
     if (module := module_of(kernel)) is None:
         return False
-    held = [value for part in module.modules() for value in vars(part).values()]
+    held = pytree.tree_leaves([list(vars(part).values()) for part in module.modules()])
     ids = {id(tensor) for tensor in known.values()}
     return any(
         isinstance(value, Tensor) and value.is_floating_point() and id(value) not in ids
@@ -56,16 +58,45 @@ def has_other_floats(kernel: Callable[..., object], known: Mapping[str, Tensor])
 
 
 @contextmanager
-def holding(state: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> Iterator[None]:
-    """`state` holds `values` meanwhile. Afterwards all of it is as it was, running means too."""
+def holding(
+    state: Mapping[str, Tensor], values: Mapping[str, Tensor]
+) -> Iterator[dict[str, Tensor]]:
+    """`state` holds `values` meanwhile, and then its own again. It gives what a call starts on.
+
+    The writes go through `data`, so that a backward pass which the user has pending still runs.
+    """
     saved = {name: tensor.detach().clone() for name, tensor in state.items()}
     try:
-        with torch.no_grad():
-            for name, value in values.items():
-                state[name].copy_(value)
+        for name, value in values.items():
+            state[name].data.copy_(value)
+        torch.clear_autocast_cache()
+        yield saved | {name: state[name].detach().clone() for name in values}
+    finally:
+        for name, tensor in state.items():
+            if not same_bits(tensor, saved[name]):
+                tensor.data = (
+                    tensor.data.copy_(saved[name])
+                    if tensor.shape == saved[name].shape
+                    else saved[name]
+                )
+        torch.clear_autocast_cache()
+
+
+@contextmanager
+def attributes_kept(function: Callable[..., object], only_state: bool = False) -> Iterator[None]:
+    """Undo a module's assignments to its parameters and buffers, or to any attribute."""
+    module = module_of(function)
+    tables: list[dict[str, Any]] = []
+    for part in module.modules() if module is not None else ():
+        tables += [part._parameters, part._buffers]
+        tables += [] if only_state else [vars(part)]
+    saved = [
+        {k: v for k, v in table.items() if v is not None or not only_state} for table in tables
+    ]
+    try:
         yield
     finally:
-        with torch.no_grad():
-            for name, tensor in state.items():
-                if not same_bits(tensor, saved[name]):
-                    tensor.copy_(saved[name])
+        for table, old in zip(tables, saved, strict=True):
+            for added in () if only_state else set(table) - set(old):
+                del table[added]
+            table.update(old)

@@ -7,16 +7,14 @@ import torch
 from torch import Tensor
 
 from tensorproof.conformance.verification.bounds.estimate import Sampler
+from tensorproof.conformance.verification.bounds.lanes import Inputs
 from tensorproof.conformance.verification.bounds.noise import Noise, coarsest
+from tensorproof.conformance.verification.bounds.shadows import is_real_valued
 from tensorproof.conformance.verification.verify import modules
 from tensorproof.conformance.verification.verify.arguments import Arguments
-from tensorproof.conformance.verification.verify.case import cotangent_name
-from tensorproof.conformance.verification.verify.examiner import (
-    Examiner,
-    SetAside,
-    Trial,
-    is_finite,
-)
+from tensorproof.conformance.verification.verify.calls import after_name
+from tensorproof.conformance.verification.verify.case import SetAside, cotangent_name
+from tensorproof.conformance.verification.verify.examiner import Examiner, Trial, is_finite
 from tensorproof.conformance.verification.verify.kernel import Kernel
 from tensorproof.conformance.verification.verify.layouts import arrangement_of, same_bits
 from tensorproof.conformance.verification.verify.options import Options
@@ -66,35 +64,40 @@ class Pairing:
                 self.differentiated,
                 _device(options),
                 differing,
+                self.pairs,
                 set(borrowed),
             ),
-            Sampler(Noise(options.seed), is_float64=floats == {torch.float64}),
+            Sampler(Noise(options.seed), Inputs(are_float64=floats == {torch.float64})),
             options.seed,
             arguments.narrow or coarsest(dtypes),
             scratch=(),
         )
         self.example = self._example()
+        for name in arguments.hiding_tensors():
+            self.warnings.append(
+                f"the tensors inside `{name}` are not varied or watched; pass them in a tuple"
+            )
+        learnt = [n for n, t in self._state.items() if isinstance(t, torch.nn.Parameter)]
+        self._unpaired = [name for name in learnt if name not in self.pairs]
+        if self._unpaired:
+            self.warnings.append(
+                "the kernel has no parameter with the name or the values of "
+                f"{', '.join(self._unpaired)}, so it is not lent those, and none is varied"
+            )
 
     def variable_state(self) -> dict[str, Tensor]:
         """The parameters that both can be given other values for. Ask after the first call."""
         kernel = self.examiner.kernel
         twins = {name: kernel.state[name] for name in self.pairs}
-        learnt = [n for n, t in self._state.items() if isinstance(t, torch.nn.Parameter)]
-        if unpaired := [name for name in learnt if name not in self.pairs]:
-            self.warnings.append(
-                "the kernel has no parameter with the name or the values of "
-                f"{', '.join(unpaired)}, so no parameter is varied"
-                + ", and those get no gradient"
-                * bool(self.differentiated)
-            )
-        elif learnt and modules.has_other_floats(kernel.function, twins):
+        if self._unpaired or not twins:
+            return {}
+        if modules.has_other_floats(kernel.function, twins):
             self.warnings.append(
                 "the kernel holds floats that it may have computed from its parameters, so no "
                 "parameter is varied"
             )
-        else:
-            return {name: self._state[name] for name in self.pairs if name not in self.fixed}
-        return {}
+            return {}
+        return {name: self._state[name] for name in self.pairs if name not in self.fixed}
 
     def _differentiated(self) -> list[str]:
         arguments, gradients = self.arguments, self.options.gradients
@@ -104,10 +107,16 @@ class Pairing:
                 raise ValueError("grad_outputs needs gradients=True")
             return []
         if gradients is True:
-            marked = [name for name, t in arguments.examples.items() if t.requires_grad]
-            names = (
-                marked or [name for name in arguments.floats if name not in self.fixed]
-            ) + learnt
+            examples = arguments.examples
+            marked = [name for name, t in examples.items() if t.requires_grad]
+            # A parameter requires a gradient whether or not the caller has thought of it.
+            if all(isinstance(examples[name], torch.nn.Parameter) for name in marked):
+                marked = [
+                    n
+                    for n, t in examples.items()
+                    if is_real_valued(t) and t.element_size() > 1 and n not in self.fixed
+                ]
+            names = marked + learnt
         else:
             chosen = arguments.named("gradients", gradients, learnt)
             names = [name for name in (*arguments.examples, *learnt) if name in chosen]
@@ -131,7 +140,19 @@ class Pairing:
         if self.differentiated and not trial.plain.cotangents:
             raise ValueError("gradients are asked for, and no output of the reference has one")
         incoming = [cotangent_name(name) for name in trial.plain.cotangents]
-        examiner.scratch = self.arguments.named("mutates", self.options.mutates, incoming)
+        examiner.scratch = self.arguments.named(
+            "mutates", self.options.mutates, [*incoming, *self._state]
+        )
+        given = {
+            t.shape for t in case.tensors.values() if t.dtype == torch.float32 and t.numel() > 1
+        }
+        updated = (*trial.plain.outputs, *map(after_name, trial.plain.changed))
+        kept = {
+            trial.plain.results[n].shape
+            for n in updated
+            if trial.plain.results[n].dtype == torch.float32
+        }
+        examiner.sampler.inputs.wide_shapes = given & kept
         examiner.expects_finite = is_finite(trial.plain)
         return trial
 
@@ -139,7 +160,9 @@ class Pairing:
         given, outputs = list(self.options.grad_outputs or ()), trial.plain.outputs
         if len(given) != len(outputs):
             raise ValueError(f"grad_outputs has {len(given)} entries, for {len(outputs)} outputs")
-        cotangents, arrangements = {}, dict(trial.case.arrangements)
+        # Inputs that are changed in place keep the gradients that were drawn for them.
+        cotangents = {name: t for name, t in trial.plain.cotangents.items() if name not in outputs}
+        arrangements = dict(trial.case.arrangements)
         for name, values in zip(outputs, given, strict=True):
             if values is None:
                 continue
@@ -160,8 +183,11 @@ def _device(options: Options) -> torch.device | None:
     if options.device is None:
         return None
     try:
-        return torch.empty(0, device=options.device).device
+        device = torch.empty(0, device=options.device).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(
             f"torch cannot use the device {options.device!r}: {str(error).splitlines()[0]}"
         ) from None
+    if device.type == "meta":
+        raise ValueError("a kernel on the meta device computes nothing")
+    return device

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,14 +17,17 @@ from tensorproof.conformance.verification.verify.calls import (
     placed_cotangents,
 )
 from tensorproof.conformance.verification.verify.case import Case
-from tensorproof.conformance.verification.verify.layouts import POISON
-from tensorproof.conformance.verification.verify.modules import holding
+from tensorproof.conformance.verification.verify.layouts import POISON, same_bits
+from tensorproof.conformance.verification.verify.modules import attributes_kept, holding, state_of
 from tensorproof.conformance.verification.verify.widening import Widening
 
 DrawCotangents = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 
 
+@dataclass
 class Reference(Function):
+    # What it has changed on any input so far. On this one a write may happen to change no bit.
+    _changes: dict[str, None] = field(default_factory=dict, init=False)
     # Only once it is needed, since a mode slows every op and changes the path of some.
     _widening: Callable[[], AbstractContextManager[object]] = nullcontext
 
@@ -38,35 +42,48 @@ class Reference(Function):
         self._widening = Widening
         return self.run_plainly(case, draw)
 
-    def _run_plainly(self, case: Case, draw: DrawCotangents) -> Outcome:
+    @contextmanager
+    def _prepared(self, case: Case) -> Iterator[dict[str, Tensor]]:
         with (
             torch.set_grad_enabled(self._differentiates(case)),
-            holding(self.state, case.state),
-            _full_float32(),
+            holding(self.state, case.state) as state,
+            attributes_kept(self.function),
         ):
+            yield state
+
+    def _run_plainly(self, case: Case, draw: DrawCotangents) -> Outcome:
+        with self._prepared(case) as state, _full_float32():
             inputs, handles = self._inputs(case, self.place(case))
+            before = state | {name: tensor.detach().clone() for name, tensor in inputs.items()}
             versions = {name: tensor._version for name, tensor in inputs.items()}
             outputs = named_tensors(self._forward(inputs))
-            changed = [name for name, tensor in inputs.items() if tensor._version != versions[name]]
-            results = outputs | {after_name(name): inputs[name] for name in changed}
-            wanting = {name: output for name, output in results.items() if output.requires_grad}
+            now = state_of(self.function) | inputs
+            for name, old in before.items():
+                is_written = name in versions and now[name]._version != versions[name]
+                if is_written or not same_bits(now[name], old):
+                    self._changes[name] = None
+            results = outputs | {after_name(name): now[name] for name in self._changes}
+            wanting = {
+                name: result
+                for name, result in results.items()
+                if result.requires_grad and name not in map(after_name, self.state)
+            }
             cotangents = draw(wanting) if case.cotangents is None else case.cotangents
             placed = placed_cotangents(case, cotangents, results, 0, POISON)
-            results |= gradients_of(
-                results, handles, {n: item.tensor for n, item in placed.items()}
-            )
+            results |= gradients_of(results, handles, {n: p.tensor for n, p in placed.items()})
             copies = {name: result.detach().clone() for name, result in results.items()}
-        return Outcome(copies, list(outputs), cotangents, changed)
+        return Outcome(copies, list(outputs), cotangents, list(self._changes))
 
     def run_within(
         self, case: Case, plain: Outcome, context: AbstractContextManager[None]
     ) -> dict[str, Tensor]:
-        with torch.set_grad_enabled(self._differentiates(case)), holding(self.state, case.state):
+        with self._prepared(case):
             inputs, handles = self._inputs(case, self.place(case))
             placed = placed_cotangents(case, plain.cotangents, plain.results, 0, POISON)
             with self._widening(), context:
                 results = named_tensors(self._forward(inputs))
-                results |= {after_name(name): inputs[name] for name in plain.changed}
+                now = state_of(self.function) | inputs
+                results |= {after_name(name): now[name] for name in plain.changed}
                 results |= gradients_of(results, handles, {n: p.tensor for n, p in placed.items()})
                 # A result may be a view of a parameter, which is about to be set back.
                 stored = {id(tensor.untyped_storage()) for tensor in self.state.values()}

@@ -9,7 +9,12 @@ from torch import Tensor
 
 from tensorproof.conformance.verification.verify import layouts
 from tensorproof.conformance.verification.verify.case import Case, cotangent_name
-from tensorproof.conformance.verification.verify.sizes import Axis, resized, sharing_axis
+from tensorproof.conformance.verification.verify.sizes import (
+    Axis,
+    require_valid,
+    resized,
+    sharing_axis,
+)
 from tensorproof.conformance.verification.verify.values import Planned, Values
 
 # These run with other parameters. The rest keep the module's own, which its author chose.
@@ -32,21 +37,18 @@ def other_layouts(case: Case) -> Iterator[tuple[Case, bool]]:
         return replace(case, name=f"layout/{kind}/{label}", arrangements=arrangements)
 
     for name, values in tensors.items():
-        own = case.layout(name, values)
-        tried, is_expanded = {_essence(values, own)}, 0 in _essence(values, own).strides
+        tried = {_essence(values, case.layout(name, values))}
         for kind, arrangement in layouts.ARRANGEMENTS.items():
             layout = _essence(values, arrangement(values.shape))
             if layout not in tried:
                 tried.add(layout)
-                yield arranged(kind, name, {name: arrangement}), not is_expanded
+                yield arranged(kind, name, {name: arrangement}), True
         if name in incoming:
             yield arranged("broadcast", name, {name: layouts.constant}), False
-        elif (
-            values.is_floating_point() and values.dim() > 1 and len(values) > 1 and not is_expanded
-        ):
+        elif values.is_floating_point() and values.dim() > 1 and len(values) > 1:
             yield arranged("broadcast", name, {name: layouts.broadcast}), False
     matrices = [name for name, values in tensors.items() if values.dim() > 1]
-    if len(matrices) > 1 and not any(0 in case.layout(n, tensors[n]).strides for n in matrices):
+    if len(matrices) > 1:
         changes = dict.fromkeys(matrices, layouts.ARRANGEMENTS["transposed"])
         yield arranged("transposed", "all", changes), True
 
@@ -87,7 +89,7 @@ def at_rest(example: Case, axes: list[Axis]) -> Case:
     case = example
     for axis in axes:
         case = resized(case, axis, axis.at_rest)
-    return replace(case, name="size/" + ",".join(f"{axis.name}={axis.at_rest}" for axis in axes))
+    return replace(case, name="size/" + "+".join(f"{axis.name}={axis.at_rest}" for axis in axes))
 
 
 class SizeSweep:
@@ -96,6 +98,7 @@ class SizeSweep:
     def __init__(
         self, example: Case, axis: Axis, resting: list[Axis], values: Values, budget: int
     ) -> None:
+        self._example = example
         self._start = at_rest(example, [other for other in resting if other is not axis])
         self._axis, self._values, self._budget = axis, values, max(budget, _CHEAP)
         self._costs: list[tuple[int, int]] = []
@@ -121,4 +124,6 @@ class SizeSweep:
         return float(work * (length / max(last, 1)) ** max(power, 1))
 
     def _case(self, name: str, length: int, is_negative: bool) -> Case:
-        return self._values.at_size(name, resized(self._start, self._axis, length), is_negative)
+        case = resized(self._start, self._axis, length)
+        require_valid(self._example, case)
+        return self._values.at_size(name, case, is_negative)

@@ -100,7 +100,7 @@ class Reproduction:
         args, kwargs = self.arguments.with_tensors(variables)
         call = ["kernel", "reference", *map(_argument, args)]
         call += [f"kwargs={_argument(kwargs)}"] * bool(kwargs)
-        if case.cotangents:
+        if set(case.cotangents or ()) & set(outputs) and case.cotangents:
             incoming = [
                 _placed(given, case.layout(cotangent_name(name), given), torch.device("cpu"))
                 if (given := case.cotangents.get(name)) is not None

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tensorproof.conformance.verification.bounds.shadows import NoBound
 from tensorproof.conformance.verification.precision import Precision
-from tensorproof.conformance.verification.verify.case import Case
-from tensorproof.conformance.verification.verify.examiner import Examiner, Fault, SetAside, Trial
+from tensorproof.conformance.verification.verify.case import Case, SetAside
+from tensorproof.conformance.verification.verify.examiner import Examiner, Fault, Trial
 from tensorproof.conformance.verification.verify.sizes import Axis, likely_axes, resized
 
 _MOST_ATTEMPTS = 64

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tensorproof.conformance.verification.verify.arguments import Arguments
-from tensorproof.conformance.verification.verify.case import Case
+from tensorproof.conformance.verification.verify.arguments import MASKED, Arguments
+from tensorproof.conformance.verification.verify.case import Case, SetAside
 
 # Either side of the edges of the usual tiles, and sizes below any.
 _TILE_EDGES = (1, 3, 17, 33, 63, 65, 129, 257, 1025, 4097)
 # While one axis varies, the others are at most this long: cheap, and a multiple of most tiles.
 _AT_REST = 64
+_INDICES = (torch.int64, torch.int32)
 LARGEST_SIZE = 1 << 24
 
 
@@ -85,25 +86,70 @@ def resized(
 ) -> Case:
     """Cut to `length` from `start`, or grown by repeating the last slice, so masks stay valid.
 
-    Integers that could index the axis are brought into its new range.
+    Integers that could index the axis are brought into its new range, and distinct ones stay so.
     """
     tensors = dict(case.tensors)
     for name, position in axis.places:
         last = tensors[name].shape[position] - 1
         index = torch.arange(start, start + length, device="cpu").clamp_(max=last)
         tensors[name] = tensors[name].index_select(position, index)
-    if 0 < length < axis.length and not keep_indices:
-        for name, tensor in tensors.items():
-            if _could_index(tensor, case.tensors[name], axis.length):
-                tensors[name] = torch.where(
-                    tensor >= length, (tensor.long() % length).to(tensor.dtype), tensor
-                )
+    for name, whole in case.tensors.items():
+        if length and not keep_indices and whole.dtype in _INDICES and tensors[name].numel():
+            tensors[name] = _valid_indices(tensors[name], whole, axis.length, length)
     return replace(case, tensors=tensors, cotangents=None)
 
 
-def _could_index(tensor: Tensor, whole: Tensor, length: int) -> bool:
-    is_index = tensor.dtype in (torch.int64, torch.int32)
-    return is_index and bool(tensor.numel()) and 1 < int(whole.max()) <= length
+def _valid_indices(indices: Tensor, whole: Tensor, old: int, new: int) -> Tensor:
+    """`indices` is `whole` cut or extended, and an axis has gone from `old` to `new`."""
+    largest, flat = int(whole.max()), whole.flatten()
+    could_index = 1 < largest <= old
+    if could_index and new < old:
+        if (flat[1:] >= flat[:-1]).all() and not _are_distinct(whole):  # lengths or offsets
+            return indices.clamp(max=new - (largest < old))
+        indices = torch.where(indices >= new, indices % new, indices)
+    if not _are_distinct(whole):
+        return indices
+    values = indices.flatten().tolist()
+    unused = iter(
+        sorted(set(range(min(new if could_index else largest + 1, 2 * len(values)))) - set(values))
+    )
+    seen: set[int] = set()
+    for position, value in enumerate(values):
+        values[position] = next(unused, value) if value in seen else value
+        seen.add(value)
+    return torch.tensor(values, dtype=indices.dtype, device="cpu").view(indices.shape)
+
+
+def _are_distinct(indices: Tensor) -> bool:
+    """More so than chance would make them, as in a permutation or the slots of a cache."""
+    count = indices.numel()
+    is_dense = count > 3 and indices.min() >= 0 and count * count > 4 * int(indices.max())
+    return bool(is_dense) and len(torch.unique(indices)) == count
+
+
+def require_valid(example: Case, case: Case) -> None:
+    """What a kernel may assume of the example's indices and masks still holds at these sizes."""
+    for name, whole in example.tensors.items():
+        now = case.tensors[name]
+        if (
+            whole.dtype in _INDICES
+            and _are_distinct(whole)
+            and len(torch.unique(now)) < now.numel()
+        ):
+            raise SetAside(f"the indices in `{name}` cannot all differ at this size")
+        if _has_empty_row(now) and not _has_empty_row(whole):
+            raise SetAside(f"at this size, the mask `{name}` hides a whole row")
+
+
+def _has_empty_row(mask: Tensor) -> bool:
+    if (
+        mask.dim() < 2
+        or not mask.numel()
+        or not (mask.dtype == torch.bool or mask.is_floating_point())
+    ):
+        return False
+    is_kept = mask if mask.dtype == torch.bool else mask.double() > MASKED
+    return not is_kept.any(-1).all()
 
 
 def _patterns(arguments: Arguments, axes: str | Mapping[str, str]) -> Mapping[str, str]:

@@ -10,14 +10,12 @@ import torch
 
 from tensorproof.conformance.verification.bounds.shadows import NoBound
 from tensorproof.conformance.verification.verify import behaviour, schedule
-from tensorproof.conformance.verification.verify.calls import Outcome
-from tensorproof.conformance.verification.verify.case import Case
-from tensorproof.conformance.verification.verify.examiner import (
-    SetAside,
-    Trial,
-)
+from tensorproof.conformance.verification.verify.calls import Outcome, gradient_name
+from tensorproof.conformance.verification.verify.case import Case, SetAside
+from tensorproof.conformance.verification.verify.examiner import Trial
 from tensorproof.conformance.verification.verify.explanation import Explanation
 from tensorproof.conformance.verification.verify.judge import Judge, Stop
+from tensorproof.conformance.verification.verify.modules import attributes_kept
 from tensorproof.conformance.verification.verify.options import is_under
 from tensorproof.conformance.verification.verify.pairing import Pairing
 from tensorproof.conformance.verification.verify.result import VerifyResult
@@ -46,6 +44,11 @@ class Verification:
 
     @torch.inference_mode(False)
     def run(self) -> VerifyResult:
+        # What it caches meanwhile may come from parameters that it was only lent.
+        with attributes_kept(self._examiner.kernel.function):
+            return self._run()
+
+    def _run(self) -> VerifyResult:
         started, report, judge = time.perf_counter(), self.report, self._judge
         try:
             with suppress(Stop):
@@ -59,9 +62,11 @@ class Verification:
             explanation = Explanation(self._pairing, judge.failure, report, self._passed_example)
             self.is_diagnosing = True
             self._on_report(report)
-            explanation.add_cause()
-            self._on_report(report)
-            explanation.add_small_case(self._values, self._sources)
+            # After a fault on a GPU, nothing more can be asked of it.
+            if not isinstance(judge.failure.fault.raised, torch.AcceleratorError):
+                explanation.add_cause()
+                self._on_report(report)
+                explanation.add_small_case(self._values, self._sources)
         judge.note_interpreter()
         report["seconds"] = round(time.perf_counter() - started, 3)
         return VerifyResult(report, judge.failure.fault.raised if judge.failure else None)
@@ -80,8 +85,9 @@ class Verification:
             self._judge.warn("no input can be varied, so only the example's values are judged")
         signs = schedule.with_state(values.signs(), state)
         ordinary = self._judge_plan(signs) if self._wants(signs.name) else self._first_sound(signs)
-        if ordinary and values.can_change and self._wants("refill"):
-            self._judge.refill(replace(ordinary, case=replace(ordinary.case, name="refill")))
+        for name in ("refill", "interleave"):
+            if ordinary and values.can_change and self._wants(name):
+                self._judge.after_example(replace(ordinary, case=replace(ordinary.case, name=name)))
         if pairing.differentiated and self._wants("no-grad"):
             self._without_gradients(ordinary or example)
         smaller = self._smaller(start, values, work) if ordinary else None
@@ -92,8 +98,11 @@ class Verification:
         self._layouts(smaller or ordinary or example)
         self._sizes(start, values, work)
         if self._wants("batch"):
-            invariant = behaviour.is_batch_invariant(examiner, ordinary or example, pairing.axes)
-            self.report["batch_invariant"] = invariant
+            self.report["batch_invariant"], amiss = behaviour.in_smaller_batches(
+                examiner, ordinary or example, pairing.axes, self._judge.loosest()
+            )
+            if amiss:
+                self._judge.warn(f"{amiss}; if it is to take other batches, name that axis in axes")
 
     def _wants(self, name: str) -> bool:
         self._offered.append(name)
@@ -175,6 +184,6 @@ class Verification:
     def _without_gradients(self, trial: Trial) -> None:
         """A kernel often has another path for when nothing requires a gradient."""
         plain = trial.plain
-        results = {n: t for n, t in plain.results.items() if not n.startswith("gradient of ")}
+        results = {n: t for n, t in plain.results.items() if not n.startswith(gradient_name(""))}
         case = replace(trial.case, name="no-grad", cotangents={})
         self._judge.judge(Trial(case, replace(plain, results=results, cotangents={})))
