@@ -25,7 +25,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tensorproof.conformance import verify
-from tensorproof.conformance.verification.verify.interpreter.session import Record, Session
+from tensorproof.conformance.verification.verify.interpreter.record import Record
+from tensorproof.conformance.verification.verify.interpreter.session import Session
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
 ROWS, WIDTH, EPS = 6, 100, 1e-6

@@ -524,3 +524,29 @@ def test_a_sparse_gradient_is_compared():
     assert verify(
         nn.Embedding(8, 4, sparse=True), nn.Embedding(8, 4), torch.arange(8), gradients=True
     ).ok
+
+
+def test_reshaping_an_input_in_place_fails():
+    result = verify(lambda x: (x * 2, x.t_())[0], doubled, torch.randn(4, 8))
+    assert "the strides of `x`" in failure(result)["reason"]
+
+
+def test_offsets_follow_the_axis_that_they_cut_up():
+    def reference(x, starts):
+        return torch.stack([x[a:b].sum(0) for a, b in itertools.pairwise(starts.tolist())])
+
+    def kernel(x, starts):
+        return x.new_zeros(3, 8).index_add(0, torch.repeat_interleave(starts.diff()), x)
+
+    result = verify(kernel, reference, torch.randn(20, 8), torch.tensor([0, 3, 11, 20]), axes="t _")
+    assert (result.ok, statuses(result)["size/t=65"]) == (True, "pass")
+
+
+def test_a_compiled_kernel_stays_compiled_past_the_limit_of_recompilations():
+    def backend(graph, inputs):
+        return lambda *args: [result + (result.shape[-1] == 65) for result in graph(*args)]
+
+    kernel = torch.compile(lambda x: x * 2, backend=backend, dynamic=False)
+    result = verify(kernel, doubled, torch.randn(8, 32), axes="m n")
+    assert failure(result)["case"] == "size/n=65"
+    assert kernel(torch.zeros(5, 65)).all()

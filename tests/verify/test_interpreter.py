@@ -19,7 +19,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tensorproof.conformance import verify
 from tensorproof.conformance.verification.verify.interpreter import builder, routing
-from tensorproof.conformance.verification.verify.interpreter.session import Record, Session
+from tensorproof.conformance.verification.verify.interpreter.record import Record
+from tensorproof.conformance.verification.verify.interpreter.session import Session
 
 TWO = tl.constexpr(2.0)
 X = torch.randn(16, 16, generator=torch.Generator().manual_seed(0))

@@ -275,3 +275,35 @@ def test_a_reference_that_is_inexact_in_one_output_does_not_lower_the_level_of_a
 
     inputs = [t.bfloat16() for t in (torch.randn(8, 16), torch.randn(16, 8), torch.rand(600))]
     assert verify(kernel, reference, *inputs, cases="example").precision == "tensor-core"
+
+
+def sum_by_lanes(x):
+    """As a loop over tiles does, with `acc = tl.zeros([BLOCK], dtype=x.dtype)`."""
+    lanes = x.new_zeros(len(x), 32)
+    for tile in x.split(32, 1):
+        lanes += tile
+    return lanes.float().sum(1, keepdim=True)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_a_16_bit_accumulator_of_positive_terms_is_caught(dtype):
+    def softmax(x):
+        terms = (x.float() - x.amax(1, keepdim=True)).exp()
+        return (terms / sum_by_lanes(terms.to(dtype))).to(dtype)
+
+    def rms_norm(x):
+        squares = sum_by_lanes((x.float() / 64).square().to(dtype))
+        return (x * torch.rsqrt(squares + 1e-3)).to(dtype)
+
+    x, cases = randn(8, 4096, dtype=dtype), ["example", "values/absorbed"]
+    assert verify(softmax, lambda x: x.softmax(1), x, cases=cases).cause == "16-bit accumulator"
+    reference = lambda x: F.rms_norm(x, (4096,), eps=1e-3)  # noqa: E731
+    assert verify(rms_norm, reference, x, cases=cases).cause == "16-bit accumulator"
+
+
+def test_a_cast_inside_torchs_own_norm_is_not_the_authors():
+    def normed_product(x, w):
+        return F.rms_norm(x, (64,)) @ w
+
+    inputs = randn(2, 64, 64, dtype=torch.bfloat16)
+    assert verify(normed_product, normed_product, *inputs).precision == "tensor-core"

@@ -287,3 +287,17 @@ def test_a_shape_that_a_threshold_decides_neither_blames_nor_excuses():
 
 def test_nan_to_num_gives_the_largest_value_of_its_own_dtype():
     assert verify(torch.nan_to_num, torch.nan_to_num, torch.tensor([1, torch.inf, 2])).ok
+
+
+@pytest.mark.parametrize("flips", [False, True])
+def test_among_many_ties_a_kernel_may_take_the_first_or_the_last(flips):
+    def kernel(x):
+        ordered = (x.flip(1) if flips else x).sort(descending=True, stable=True).values
+        return ordered[:, :4].softmax(-1)
+
+    x = torch.randn(8, 256).clamp(max=0.5)
+    assert verify(kernel, lambda x: x.topk(4).values.softmax(-1), x, gradients=True).ok
+
+
+def test_any_subgradient_at_a_kink_is_right():
+    assert verify(lambda x: x.maximum(x * 0), torch.relu, torch.randn(8, 64), gradients=True).ok

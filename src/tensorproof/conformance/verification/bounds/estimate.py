@@ -22,7 +22,7 @@ _ROOM = {2: math.inf, 4: 64.0, 8: 8.0, 16: 3.0, 32: 1.5, 64: 1.0}
 _MOST_LANES = 8
 _FEW_CANDIDATES = 4
 _TIE_ROUND, _TIE_SAMPLES = 8, 48
-# Without a decision, only a kink or a steep function hides an error from the samples, and seldom.
+# Without a decision, only a steep function hides an error from the samples, and seldom.
 _RARE = 0.01
 # The lanes of one run hold at most about this many float64 values, 2 GiB.
 _MOST_VALUES = 1 << 28
@@ -122,7 +122,7 @@ class Bounds:
     def _run(self, samples: int | None) -> dict[str, list[Tensor]]:
         sampler = self._sampler
         lanes = Lanes(self._allowance, sampler.noise, samples, sampler.inputs)
-        lanes.seen = sampler.seen
+        lanes.seen, lanes.slope = sampler.seen, {1: 1, 2: -1}.get(self._tie_samples, 0)
         try:
             results = self._program(following(lanes))
             values = {name: _lanes_of(result, lanes) for name, result in results.items()}

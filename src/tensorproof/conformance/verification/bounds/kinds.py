@@ -21,6 +21,9 @@ SELECTIONS = _names(
     """
 )
 
+# Selections that are flat on one side, where a small error can vanish and a larger one not.
+KINKS = _names("clamp clamp_max clamp_min fmax fmin hardtanh maximum minimum relu")
+
 # Selections by rank. Among equal elements, a kernel may give the index of any.
 ORDERS = _names(
     """

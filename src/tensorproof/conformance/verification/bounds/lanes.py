@@ -103,6 +103,8 @@ class Lanes:
         self.samples_ties = samples is None
         self.count = 2 if samples is None else 1 + samples
         self._lost_bits = _TIE_BITS if self.samples_ties else 0
+        # How exact ties are broken: 1 for the last element, -1 for the first, 0 at random.
+        self.slope = 0
         self.shadows, self.seen = Shadows(), Seen()
 
     def shadow(self, tensor: Tensor) -> Shadow:
@@ -111,7 +113,7 @@ class Lanes:
             shadow.is_wide = shadow.narrow is None and tensor.shape in self._inputs.wide_shapes
             if self.samples_ties and tensor.requires_grad:
                 # Where equal inputs tie, any share of the gradient between them is right.
-                shadow.lanes.append(self.noise.jittered(shadow.lanes[0], zeros_too=False))
+                shadow.lanes.append(self.noise.jittered(shadow.lanes[0], self.slope))
         return shadow
 
     def exact(self, tensor: Tensor) -> Tensor:
@@ -133,7 +135,7 @@ class Lanes:
                 return torch.tensor(value, device="cpu").to(call.operands[0].dtype).item()
             lane = self._in_lane(value, int(self.samples_ties))
             is_tied = self.samples_ties and breaks_ties and value is call.operands[0]
-            return self.noise.jittered(lane, zeros_too=True) if is_tied else lane
+            return self.noise.jittered(lane, self.slope) if is_tied else lane
 
         decided = listed(call.run(operand))
         return [
@@ -189,6 +191,7 @@ class Lanes:
     def select(self, call: Call, results: Results) -> None:
         dtype = next(result.dtype for result in results if is_real_valued(result))
         inexact = self._inexact_numbers(call, dtype)
+        self.seen.decisions |= call.name in kinds.KINKS and self._lanes_of(call) > 1
         count = self.count if inexact else self._lanes_of(call)
         lanes = [self._evaluate(call, lane, inexact, dtype) for lane in range(count)]
         for position, result in enumerate(results):

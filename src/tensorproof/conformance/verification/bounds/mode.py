@@ -26,6 +26,8 @@ from tensorproof.conformance.verification.bounds.shadows import NoBound, is_real
 
 aten = torch.ops.aten
 _WAYS_OUT = ("numpy", "tolist", "data_ptr", "__array__", "__dlpack__")
+# torch spells these out before a dispatch mode sees them, with casts that are not the author's.
+_FUSED = ("scaled_dot_product_attention", "rms_norm")
 _FROM_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
@@ -71,7 +73,7 @@ class _Functions(TorchFunctionMode):
             with self:
                 return redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         with ExitStack() as stack:
-            if name == "scaled_dot_product_attention":
+            if name in _FUSED:
                 stack.enter_context(self._ops.inside(func))
             elif name in _RECURRENT:  # Without these libraries, torch spells out each step.
                 stack.enter_context(torch.backends.cudnn.flags(enabled=False))

@@ -88,10 +88,16 @@ class Noise:
         scaled.view(torch.int64).add_(1 << (dropped - 1)).bitwise_and_(-1 << dropped)
         return torch.mul(scaled, 1 / scale, out=scaled)
 
-    def jittered(self, values: Tensor, zeros_too: bool) -> Tensor:
-        """With ties broken at random, by a change too small to do anything else."""
-        draw = torch.rand(
-            values.shape, generator=self._generator, dtype=torch.float64, device="cpu"
-        ).to(values.device)
-        moved = values * (1 + 1e-13 * (draw - 0.5))
-        return moved + 1e-300 * draw if zeros_too else moved
+    def jittered(self, values: Tensor, slope: int = 0) -> Tensor:
+        """With ties broken by a change too small to do anything else.
+
+        That is at random, or with a `slope` in favour of the last element or the first.
+        """
+        shape, device = values.shape, values.device
+        if slope:
+            draw = torch.linspace(
+                -slope, slope, values.numel(), dtype=torch.float64, device=device
+            ).view(shape)
+        else:
+            draw = self.normal(shape, device)
+        return values + (values.abs().nan_to_num(0, 0, 0) * 1e-9 + 1e-290) * draw

@@ -18,7 +18,8 @@ from tensorproof.conformance.verification.command.stage import STARTING, Stage
 from tensorproof.conformance.verification.verify import describe
 from tensorproof.conformance.verification.verify.allocations import Allocations
 from tensorproof.conformance.verification.verify.interpreter.errors import CannotRun
-from tensorproof.conformance.verification.verify.interpreter.session import Record, Session
+from tensorproof.conformance.verification.verify.interpreter.record import Record
+from tensorproof.conformance.verification.verify.interpreter.session import Session
 from tensorproof.conformance.verification.verify.kernel import KernelRaised
 from tensorproof.conformance.verification.verify.pairing import Pairing
 from tensorproof.conformance.verification.verify.refusals import raising_statement, refuses_size

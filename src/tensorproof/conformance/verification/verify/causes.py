@@ -17,7 +17,12 @@ from tensorproof.conformance.verification.verify.case import (
     cotangent_name,
     dtype_name,
 )
-from tensorproof.conformance.verification.verify.comparison import Comparison, compare
+from tensorproof.conformance.verification.verify.comparison import (
+    Comparison,
+    compare,
+    settled,
+    worst_ratio,
+)
 from tensorproof.conformance.verification.verify.examiner import Examiner, Fault, Trial
 from tensorproof.conformance.verification.verify.kernel import Fills, KernelRaised
 from tensorproof.conformance.verification.verify.layouts import contiguous, same_bits
@@ -103,6 +108,8 @@ class _Inquiry:
             self._got is not None and again is not None and same_bits(self._got, again)
         )
         yield from (self._stride, self._stale, self._foreign_memory, self._parameters)
+        if self._case.is_kind("values/cancelling", "values/absorbed"):
+            yield from (self._not_finite, self._accumulator)
         yield from (self._not_finite, self._ignored_tail, self._wrong_tail, self._proportion)
         yield from (self._narrow_operands, self._ragged_size, self._accumulator, self._sign)
         yield self._kind_of_input
@@ -228,7 +235,10 @@ class _Inquiry:
         return None
 
     def _wrong_tail(self) -> Cause | None:
-        if (tail := self._tail()) is None:
+        # A few slight errors may lie at the end by chance.
+        if (tail := self._tail()) is None or (
+            self.wrong.wrong.sum() < 8 and self._relative_error() < 0.05
+        ):
             return None
         return Cause("last tile", f"only axis {tail[0]} from {tail[1]} on is wrong")
 
@@ -274,7 +284,7 @@ class _Inquiry:
         if examiner.narrow is None or examiner.sampler.seen.longest_sum < 8 or self._got is None:
             return None
         cause = Cause("16-bit accumulator", "its error is that of partial sums kept in 16 bits")
-        if self._case.is_kind("values/cancelling"):
+        if self._case.is_kind("values/cancelling", "values/absorbed"):
             return cause
         terms, unit = examiner.sampler.seen.longest_sum, torch.finfo(examiner.narrow).eps / 2
         is_short = (self.wrong.got.abs() <= self.wrong.wanted.abs()).double().mean() > 0.9
@@ -283,9 +293,8 @@ class _Inquiry:
         if self._relative_error() > unit * math.sqrt(terms) and not has_stalled:
             return None
         allowance = replace(examiner.allowance("eager"), narrow_accumulators=True)
-        is_within = (
-            compare(self.wrong.name, self._got, examiner.bounds(self.trial, allowance)).worst <= 1
-        )
+        found = settled({self.wrong.name: self._got}, examiner.bounds(self.trial, allowance))
+        is_within = worst_ratio(found) <= 1
         return cause if is_within else None
 
     def _sign(self) -> Cause | None:

@@ -21,7 +21,8 @@ from tensorproof.conformance.verification.verify.calls import (
 )
 from tensorproof.conformance.verification.verify.case import Case, cotangent_name
 from tensorproof.conformance.verification.verify.interpreter.errors import missing_gpu
-from tensorproof.conformance.verification.verify.interpreter.session import Record, Session
+from tensorproof.conformance.verification.verify.interpreter.record import Record
+from tensorproof.conformance.verification.verify.interpreter.session import Session
 from tensorproof.conformance.verification.verify.layouts import POISON, Placed, same_bits
 from tensorproof.conformance.verification.verify.modules import attributes_kept, holding, state_of
 
@@ -89,8 +90,13 @@ class Kernel(Function):
         ):
             inputs, handles = self._inputs(case, placed)
             before = {name: item.storage.clone() for name, item in placed.items()}
+            forms = {name: _form(tensor) for name, tensor in inputs.items()}
             with self._calling(case, allocations, session):
                 returned = self._forward(inputs)
+            if reshaped := [name for name, form in forms.items() if _form(inputs[name]) != form]:
+                if reshaped[0] not in plain.changed:
+                    raise Malformed(f"it changes the shape or the strides of `{reshaped[0]}`")
+                placed = {name: item for name, item in placed.items() if name not in reshaped}
             outputs = _like(plain, named_tensors(returned))
             outputs |= {after_name(name): inputs[name] for name in plain.changed if name in inputs}
             updated = self._updated(state) if set(plain.changed) - set(inputs) else {}
@@ -154,6 +160,10 @@ class Kernel(Function):
                         "give it use_reentrant=False"
                     ) from error
                 raise missing_gpu(error) or KernelRaised(error) from error
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _shapes(case: Case) -> tuple[torch.Size, ...]:

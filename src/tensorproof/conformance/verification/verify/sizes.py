@@ -102,6 +102,8 @@ def resized(
 def _valid_indices(indices: Tensor, whole: Tensor, old: int, new: int) -> Tensor:
     """`indices` is `whole` cut or extended, and an axis has gone from `old` to `new`."""
     largest, flat = int(whole.max()), whole.flatten()
+    if _are_offsets(whole) and largest == old and indices.shape == whole.shape:
+        return (indices.long() * new // old).to(indices.dtype)
     could_index = 1 < largest <= old
     if could_index and new < old:
         if (flat[1:] >= flat[:-1]).all() and not _are_distinct(whole):  # lengths or offsets
@@ -120,11 +122,20 @@ def _valid_indices(indices: Tensor, whole: Tensor, old: int, new: int) -> Tensor
     return torch.tensor(values, dtype=indices.dtype, device="cpu").view(indices.shape)
 
 
+def _are_offsets(indices: Tensor) -> bool:
+    """Where sequences start in a packed batch, and where the last ends."""
+    return (
+        indices.dim() == 1
+        and len(indices) > 1
+        and bool(indices[0] == 0 and (indices.diff() >= 0).all())
+    )
+
+
 def _are_distinct(indices: Tensor) -> bool:
     """More so than chance would make them, as in a permutation or the slots of a cache."""
     count = indices.numel()
-    is_dense = count > 3 and indices.min() >= 0 and count * count > 4 * int(indices.max())
-    return bool(is_dense) and len(torch.unique(indices)) == count
+    is_dense = count > 3 and indices.min() >= 0 and count * count > int(indices.max())
+    return bool(is_dense or _are_offsets(indices)) and len(torch.unique(indices)) == count
 
 
 def require_valid(example: Case, case: Case) -> None:

@@ -92,6 +92,24 @@ def cancelling(z: Tensor, scale: float, axes: Sequence[int] = (-2, -1)) -> Tenso
     return values
 
 
+def _absorbed(bits: int) -> Recipe:
+    """A large head, and then terms that are too small to change a 16-bit sum which holds it.
+
+    The rows take turns at what suits a sum of squares, of exponentials and of the values.
+    """
+    shifts, heads = (bits / 2 + 0.3, bits + 0.5, bits / 2 - 0.5, bits - 1), (32, 128, 1, 1024)
+
+    def recipe(z: Tensor, scale: float) -> Tensor:
+        rows = z.reshape(-1, z.shape[-1])
+        turn = torch.arange(len(rows), device=z.device)[:, None]
+        head = torch.tensor(heads, device=z.device)[turn // 4 % 4].clamp_(max=z.shape[-1] // 4)
+        tail = 2.0 ** -z.new_tensor(shifts)[turn % 4]
+        is_head = torch.arange(z.shape[-1], device=z.device) < head
+        return (torch.where(is_head, 1, tail) * (1 + rows / 32) * (0.72 * bits)).view(z.shape)
+
+    return recipe
+
+
 class Values:
     """Makes cases from the example. Integers, masks and `fixed` inputs stay as they are."""
 
@@ -135,7 +153,7 @@ class Values:
         return Planned(name, [lambda: self.case(name, {}, like=like)])
 
     def plans(
-        self, like: Case, narrow: torch.dtype | None, has_gradients: bool
+        self, like: Case, narrow: torch.dtype | None, has_gradients: bool, has_ranks: bool
     ) -> Iterator[Planned]:
         """`like` may have fewer rows than the example."""
 
@@ -156,7 +174,8 @@ class Values:
                 yield plan(f"edge/{axis}", *(({first[0]: _edge(axis, f)}, _signs) for f in factors))
         yield plan("small", ({}, _of_size(1e-3)), (dict.fromkeys(first, _of_size(1e-2)), _signs))
         yield plan("rows", (dict.fromkeys(first, _row_scales), _signs))
-        yield plan("zeros", ({}, _zero_rows))
+        if not has_ranks:  # So many would tie that no samples could cover the choices.
+            yield plan("zeros", ({}, _zero_rows))
         for group in groups:
             # exp overflows float32 at 89, and a square overflows float16 at 256.
             sizes = (128, 32, 8)
@@ -173,6 +192,8 @@ class Values:
         if narrow is not None:
             for group in groups:
                 yield plan(f"cancelling/{group[0]}", (dict.fromkeys(group, cancelling), _slight))
+            if like.tensors[first[0]].shape[-1] >= _LONG:
+                yield plan("absorbed", ({first[0]: _absorbed(significant_bits(narrow))}, _slight))
             if has_gradients:
                 name = "values/cancelling/grad_output"  # A parameter's gradient sums all the rows.
                 yield Planned(name, [lambda: self.case(name, {}, _positive)])

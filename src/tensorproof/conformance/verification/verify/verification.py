@@ -12,6 +12,7 @@ from tensorproof.conformance.verification.bounds.shadows import NoBound
 from tensorproof.conformance.verification.verify import behaviour, schedule
 from tensorproof.conformance.verification.verify.calls import Outcome, gradient_name
 from tensorproof.conformance.verification.verify.case import Case, SetAside
+from tensorproof.conformance.verification.verify.compiled import always_compiled
 from tensorproof.conformance.verification.verify.examiner import Trial
 from tensorproof.conformance.verification.verify.explanation import Explanation
 from tensorproof.conformance.verification.verify.judge import Judge, Stop
@@ -45,7 +46,7 @@ class Verification:
     @torch.inference_mode(False)
     def run(self) -> VerifyResult:
         # What it caches meanwhile may come from parameters that it was only lent.
-        with attributes_kept(self._examiner.kernel.function):
+        with attributes_kept(self._examiner.kernel.function), always_compiled():
             return self._run()
 
     def _run(self) -> VerifyResult:
@@ -92,7 +93,8 @@ class Verification:
             self._without_gradients(ordinary or example)
         smaller = self._smaller(start, values, work) if ordinary else None
         like = replace(smaller.case, cotangents=None) if smaller else start
-        for plan in values.plans(like, examiner.narrow, bool(pairing.differentiated)):
+        has_ranks = examiner.sampler.seen.ranks
+        for plan in values.plans(like, examiner.narrow, bool(pairing.differentiated), has_ranks):
             if self._wants(plan.name):
                 self._judge_plan(schedule.with_state(plan, state))
         self._layouts(smaller or ordinary or example)
@@ -150,9 +152,10 @@ class Verification:
 
     def _layouts(self, trial: Trial) -> None:
         # Rows that share their memory cannot be overwritten. A gradient may come so all the same.
-        shared = {
-            f"layout/broadcast/{n}" for n in self._examiner.scratch if n in trial.case.tensors
-        }
+        written = [
+            n for n in (*trial.plain.changed, *self._examiner.scratch) if n in trial.case.tensors
+        ]
+        shared = {f"layout/broadcast/{name}" for name in written}
         for case, has_same_values in schedule.other_layouts(trial.case):
             if case.name in shared or not self._wants(case.name):
                 continue

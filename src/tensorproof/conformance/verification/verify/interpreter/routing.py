@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import triton
@@ -13,13 +13,11 @@ from triton.runtime.jit import JITFunction
 
 from tensorproof.conformance.verification.verify.interpreter.errors import CannotRun, summary
 from tensorproof.conformance.verification.verify.interpreter.patches import patch
-
-if TYPE_CHECKING:
-    from tensorproof.conformance.verification.verify.interpreter.session import Session
+from tensorproof.conformance.verification.verify.interpreter.record import Call
 
 
 @contextmanager
-def routed(session: "Session") -> Iterator[None]:
+def routed(session: Call) -> Iterator[None]:
     compiled_run, tuned_run = JITFunction.run, Autotuner.run
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
