@@ -16,11 +16,6 @@ FLAWED = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", KINDS)
 def test_a_sound_kernel_passes_forward_and_backward(name, dtype):

@@ -10,11 +10,6 @@ from tensorproof.conformance import verify
 HALVES = [torch.bfloat16, torch.float16]
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def tf32(x, rounds):
     return ((x.contiguous().view(torch.int32) + 0x1000 * rounds) & -0x2000).view(torch.float32)
 

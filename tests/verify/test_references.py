@@ -13,11 +13,6 @@ from tensorproof.conformance import verify
 QUICK = {"cases": ["example", "values/signs", "values/outliers"]}
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def rotate_as_complex(x):
     turns = torch.polar(torch.ones(8, 8), torch.arange(64.0).view(8, 8) / 7)
     return torch.view_as_real(

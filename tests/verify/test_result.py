@@ -14,11 +14,6 @@ from verify import fused
 from tensorproof.conformance import verify
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def run_script(result, tmp_path, name="__main__"):
     (tmp_path / "failure.py").write_text(result.script)
     return runpy.run_path(str(tmp_path / "failure.py"), run_name=name)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorproof.conformance.verification.bounds.call import Call
 from tensorproof.conformance.verification.bounds.decompositions import reduced_axes
-from tensorproof.conformance.verification.bounds.lanes import Call, Lanes
+from tensorproof.conformance.verification.bounds.lanes import Lanes
 from tensorproof.conformance.verification.bounds.noise import TF32_BITS, significant_bits
 
 aten = torch.ops.aten

@@ -20,8 +20,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tensorproof.conformance.verification.bounds import kinds, sums
 from tensorproof.conformance.verification.bounds.algorithms import ALGORITHMS
+from tensorproof.conformance.verification.bounds.call import Call, listed
 from tensorproof.conformance.verification.bounds.decompositions import DECOMPOSITIONS, for_each
-from tensorproof.conformance.verification.bounds.lanes import Call, Lanes, listed
+from tensorproof.conformance.verification.bounds.lanes import Lanes
 from tensorproof.conformance.verification.bounds.shadows import NoBound, is_real_valued
 
 aten = torch.ops.aten
