@@ -12,7 +12,7 @@ import torch
 
 from tensorproof.conformance import verify
 
-SHAPES = {
+SHAPES: dict[str, list[tuple[int, ...]]] = {
     "add_rms_norm": [(256, 4096), (256, 4096), (4096,)],
     "swiglu": [(256, 4096), (256, 4096)],
     "linear_cross_entropy": [(256, 256), (4096, 256)],
