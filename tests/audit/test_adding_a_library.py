@@ -25,6 +25,12 @@ ADAPTER = replace(
     calls={**numpy.ADAPTER.calls, "abs": lambda x: f"np.maximum({x}, {x} / 2)"},
 )
 """
+# An editable install finds the checkout before anything on the path.
+WITHOUT_EDITABLE = """
+import sys
+
+sys.meta_path[:] = [f for f in sys.meta_path if "editable" not in type(f).__module__]
+"""
 PAGE = Path(__file__).parents[2] / "checks/audit_page.py"
 
 
@@ -32,6 +38,7 @@ def test_a_library_is_one_file(tmp_path):
     package = tmp_path / "tensorproof"
     shutil.copytree(Path(tensorproof.__file__).parent, package)
     (package / "conformance/audit/libraries/abacus.py").write_text(LIBRARY)
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT_EDITABLE)
     env, report = {"PYTHONPATH": str(tmp_path), "COLUMNS": "200"}, tmp_path / "report.json"
 
     printed = output_of(

@@ -314,6 +314,7 @@ def small_trials(op, checks):
             yield from (Trial(cell, c) for c in CONTRACTS[op].cases(cell) if elements(c) < 3000)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The cases include NaN and empty axes.
 @pytest.mark.parametrize("op", WITH_FORMULAS)
 def test_each_formula_computes_its_op(op):
     contract, compared = CONTRACTS[op], 0

@@ -141,6 +141,7 @@ def test_a_hang_that_holds_the_interpreters_lock_fails_and_leaves_no_process(pip
     assert pipe.read() == "started\n"
 
 
+@pytest.mark.slow
 def test_leaving_the_process_with_status_0_while_it_is_imported_is_no_pass():
     Path("kernel.py").write_text("import os\nos._exit(0)")
 
@@ -150,6 +151,7 @@ def test_leaving_the_process_with_status_0_while_it_is_imported_is_no_pass():
     assert "while importing kernel.py, it ends the process with status 0" in finished.stdout
 
 
+@pytest.mark.slow
 def test_a_crash_in_the_reference_is_no_verdict():
     aborting = "return __import__('os').abort() if x.is_cpu else x"
     Path("reference.py").write_text(REFERENCE.replace("return x * self.weight", aborting))
@@ -196,6 +198,7 @@ def test_a_terminal_shows_progress_and_ctrl_c_leaves_no_process(pipe):
     ("number", "status"),
     [(signal.SIGTERM, 143), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_a_signal_leaves_no_process(number, status, pipe):
     write_kernel(LINGERING)
     command = [sys.executable, "-m", "tensorproof", "verify", *SMALL]

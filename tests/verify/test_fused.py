@@ -6,12 +6,14 @@ from verify.fused import KINDS
 
 from tensorproof.conformance import verify
 
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+# float16 takes the paths of bfloat16, so CI leaves it to the tests of overflow and underflow.
+MARKS = {torch.float32: (), torch.bfloat16: (), torch.float16: pytest.mark.slow}
+DTYPES = [pytest.param(dtype, marks=marks) for dtype, marks in MARKS.items()]
 FLAWED = [
-    pytest.param(kind, kernel, cause, dtype, id=f"{kernel.__name__}-{dtype}")
+    pytest.param(kind, kernel, cause, dtype, id=f"{kernel.__name__}-{dtype}", marks=marks)
     for kind in KINDS.values()
     for kernel, cause in kind.flawed.items()
-    for dtype in DTYPES
+    for dtype, marks in MARKS.items()
     if cause != "16-bit accumulator" or dtype != torch.float32
 ]
 

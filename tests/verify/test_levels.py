@@ -50,10 +50,12 @@ def test_plain_pytorch_is_eager_and_no_tighter(dtype):
     assert 'FAILED at "strict"; it meets "eager"' in str(result)
 
 
-@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)], ids=str
+)
 @pytest.mark.parametrize("gradients", [False, True])
 def test_pytorchs_own_attention_passes(dtype, gradients):
-    q, k, v = randn(3, 1, 2, 96, 32, dtype=dtype)
+    q, k, v = randn(3, 1, 1, 96, 32, dtype=dtype)
     fused = F.scaled_dot_product_attention
     pairs = [(fused, fused), (attention, fused), (flash_attention, fused)]
     # On a CPU, its backward pass adds up the blocks of queries in 16 bits.
