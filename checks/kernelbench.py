@@ -120,7 +120,7 @@ def main() -> None:
     parser.add_argument("part", choices=["itself", "compiled", "mutants"])
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--elements", type=int, default=1 << 16, help="the size to reduce to")
-    parser.add_argument("--mutants", type=int, default=3, help="for each problem")
+    parser.add_argument("--mutants", type=int, default=6, help="for each problem")
     parser.add_argument("--only", nargs="+", metavar="LEVEL/NUMBER", help="these, in full")
     options = parser.parse_args()
     warnings.simplefilter("ignore")

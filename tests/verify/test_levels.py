@@ -304,3 +304,22 @@ def test_a_cast_inside_torchs_own_norm_is_not_the_authors():
 
     inputs = randn(2, 64, 64, dtype=torch.bfloat16)
     assert verify(normed_product, normed_product, *inputs).precision == "tensor-core"
+
+
+def test_an_overflow_at_an_offset_is_not_taken_for_cancellation():
+    result = verify(
+        lambda x: (x * 32).half().float() * 0,
+        lambda x: x * 0,
+        torch.randn(8, 8),
+        cases="values/offset",
+    )
+    assert result.cause == "overflow"
+
+
+def test_cases_after_a_failure_say_at_which_level_they_passed():
+    report = verify(
+        swiglu, swiglu, *randn(2, 8, 64, dtype=torch.bfloat16), precision="strict"
+    ).to_json()
+    assert {c["note"] for c in report["cases"] if c["name"] == "values/signs"} == {
+        'judged at "eager"'
+    }

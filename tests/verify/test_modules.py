@@ -119,3 +119,10 @@ def test_a_sparse_gradient_is_compared():
     assert verify(
         nn.Embedding(8, 4, sparse=True), nn.Embedding(8, 4), torch.arange(8), gradients=True
     ).ok
+
+
+def test_a_bias_does_not_hide_an_epsilon():
+    def block(eps):
+        return nn.Sequential(nn.Linear(16, 64), nn.LayerNorm(64, eps)).bfloat16()
+
+    assert verify(block(2e-5), block(1e-5), torch.randn(8, 16).bfloat16()).cause == "epsilon"

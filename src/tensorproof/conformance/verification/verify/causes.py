@@ -163,7 +163,11 @@ class _Inquiry:
         return None
 
     def _parameters(self) -> Cause | None:
-        if self._case.state and self._passes(replace(self._case, state={})):
+        if (
+            self._case.state
+            and not self._case.is_kind("values/small")
+            and self._passes(replace(self._case, state={}))
+        ):
             return Cause(
                 "parameters", "it is right only with the parameters as they were initialized"
             )
@@ -175,7 +179,7 @@ class _Inquiry:
             return None
         if self._case.is_kind(*_SMALL):
             return Cause("epsilon", "it divides by zero, or by a value that has underflowed")
-        if self._case.is_kind("values/offset") and not wrong.got.isinf().any():
+        if self._case.is_kind("values/offset") and self._is_finite_without_offset():
             return Cause("cancellation", "a variance, or the like, cancels to below zero")
         is_extreme = self._case.is_kind(*EXTREME, "values/positive") or wrong.got.isinf().any()
         if is_extreme or self._passes(self._scaled(1 / 64)):
@@ -184,6 +188,16 @@ class _Inquiry:
                 "a value on the way leaves its range, as exp does if no maximum is taken off",
             )
         return self._sign()
+
+    def _is_finite_without_offset(self) -> bool:
+        """On values as large, with every other sign changed."""
+        tensors = {**self._case.tensors}
+        for name in self._floats():
+            values = tensors[name].double().flatten()
+            values = torch.where(torch.arange(len(values), device="cpu") % 2 == 0, values, -values)
+            tensors[name] = values.view(tensors[name].shape).to(tensors[name].dtype)
+        result = self._result(replace(self._case, tensors=tensors))
+        return result is not None and bool(result.double().isfinite().all())
 
     def _ignored_tail(self) -> Cause | None:
         """Whether the last slice of an input moves the reference, and not the kernel."""

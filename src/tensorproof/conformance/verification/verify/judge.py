@@ -219,7 +219,8 @@ class Judge:
         if found and worst > self._nearest:
             self._nearest = worst
             self.report["picture"] = describe.picture(case, max(found, key=lambda c: c.worst))
-        self.record(case.name, "pass", error_ratio=worst)
+        looser = None if self.failure is None else f'judged at "{self._levels[0]}"'
+        self.record(case.name, "pass", looser, worst)
 
     def _fail(self, trial: Trial, fault: Fault) -> Stop:
         """This replaces a failure that a looser level excused, as the better lead to the cause."""

@@ -62,7 +62,11 @@ def _essence(values: Tensor, layout: layouts.Layout) -> layouts.Layout:
 
 
 def with_state(plan: Planned, state: Mapping[str, Tensor]) -> Planned:
-    if not state or plan.name not in _WITH_OTHER_STATE:
+    if plan.name == "values/small":  # A bias of its usual size would swamp those inputs.
+        state = {name: values / 1024 for name, values in state.items() if name.endswith("bias")}
+    elif plan.name not in _WITH_OTHER_STATE:
+        return plan
+    if not state:
         return plan
     varied = [lambda attempt=attempt: replace(attempt(), state=state) for attempt in plan.attempts]
     return Planned(plan.name, [*varied, *plan.attempts])
