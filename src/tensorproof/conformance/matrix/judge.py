@@ -361,6 +361,7 @@ def record(result: CellResult, case_id: str, verdict: Verdict) -> None:
     if verdict.failure is None:
         return
     result.failed_cases += 1
+    result.failed_ids.append(case_id)
     graver = GRAVEST_FIRST.index(verdict.status) < GRAVEST_FIRST.index(result.status)
     finding = verdict.finding
     if finding is None:

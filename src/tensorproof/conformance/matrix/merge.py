@@ -25,5 +25,6 @@ def merge(*results: CellResult) -> CellResult:
         cases=sum(result.cases for result in results),
         failed_cases=sum(result.failed_cases for result in results),
         failures=list(failures.values()),
+        failed_ids=[name for result in results for name in result.failed_ids],
         findings=list(findings.values()),
     )

@@ -55,6 +55,8 @@ class CellResult:
     failures: list[Failure] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     """How a worker hands them over. The report lists each once, and not in its cells."""
+    failed_ids: list[str] = field(default_factory=list)
+    """Every case that failed, for waivers. `failures` has only a few."""
 
     def to_json(self) -> dict[str, object]:
         measured = self.status in ("pass", "wrong") and math.isfinite(self.error_ratio)

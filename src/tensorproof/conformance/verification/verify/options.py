@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tensorproof.conformance.matrix.waivers import is_under
 from tensorproof.conformance.verification.precision import Precision
 
 if TYPE_CHECKING:
@@ -34,11 +35,6 @@ class Options:
 
     def may_run(self, case: str) -> bool:
         return not any(is_under(case, name) for name in self.skip)
-
-
-def is_under(case: str, name: str) -> bool:
-    """ "layout" means every layout, and "size/n" every size of `n`."""
-    return case == name or case.startswith((f"{name}/", f"{name}="))
 
 
 def as_names(option: str, names: Names | None) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tensorproof.conformance.matrix.waivers import is_under
 from tensorproof.conformance.verification.bounds.shadows import NoBound
 from tensorproof.conformance.verification.verify import behaviour, schedule
 from tensorproof.conformance.verification.verify.calls import Outcome, gradient_name
@@ -17,7 +18,6 @@ from tensorproof.conformance.verification.verify.examiner import Trial
 from tensorproof.conformance.verification.verify.explanation import Explanation
 from tensorproof.conformance.verification.verify.judge import Judge, Stop
 from tensorproof.conformance.verification.verify.modules import attributes_kept
-from tensorproof.conformance.verification.verify.options import is_under
 from tensorproof.conformance.verification.verify.pairing import Pairing
 from tensorproof.conformance.verification.verify.result import VerifyResult
 from tensorproof.conformance.verification.verify.sources import Source

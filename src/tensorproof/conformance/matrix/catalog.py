@@ -1,0 +1,61 @@
+"""The ids of the whole matrix, against which a waiver is checked whatever a run's filters."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+
+from tensorproof.conformance.contracts.common.cases import CHECKS, Cell
+from tensorproof.conformance.matrix import exhaustive, fuzzing, huge
+from tensorproof.conformance.matrix.results import CellResult
+from tensorproof.conformance.matrix.selection import Job, cases_of, select
+from tensorproof.conformance.matrix.waivers import Outcome, Review, Waiver, apply_waivers
+
+
+@cache
+def _cells() -> dict[str, Cell]:
+    jobs = select(checks=CHECKS, deep=(fuzzing.CHECK, exhaustive.CHECK, *huge.CHECKS))
+    return {job.cell.id: job.cell for job in jobs}
+
+
+@cache
+def _case_ids(cell: Cell) -> tuple[str, ...]:
+    return tuple(case.id(cell) for case in cases_of(Job(cell)))
+
+
+class MatrixCatalog:
+    def reach(self, waiver: Waiver) -> Iterator[tuple[str, bool]]:
+        for name, cell in _cells().items():
+            if reaches(waiver, name, cell):
+                yield name, cell.check in CHECKS
+
+
+def reaches(waiver: Waiver, name: str, cell: Cell) -> bool:
+    """Whether the waiver covers the cell of this name, or one of its cases."""
+    if not waiver.may_cover_cases_of(name):
+        return waiver.covers(name)
+    if waiver.covers(name):
+        return True
+    if cell.check == fuzzing.CHECK:  # Its cases have no end, so any name may be one.
+        head = waiver.pattern.rpartition("/")[0]
+        return head.endswith(f"/{fuzzing.CHECK}") and Waiver(head).covers(name)
+    return any(map(waiver.covers, _case_ids(cell)))
+
+
+def outcome_of(result: CellResult, job: Job | None = None) -> Outcome:
+    """`job` is what the cell was asked to run, if that may be only some of its cases."""
+    cell = result.cell
+    is_whole = not (job and job.only) or (
+        cell.check != fuzzing.CHECK and result.cases >= len(_case_ids(cell))
+    )
+    failed = [*dict.fromkeys([*result.failed_ids, *(failure.case for failure in result.failures)])]
+    # A case that is not known by name cannot be waived by name.
+    is_known = len(failed) >= result.failed_cases
+    return Outcome(cell.id, result.status, failed if is_known else (), is_whole)
+
+
+def review_results(
+    waivers: Sequence[Waiver], results: Iterable[CellResult], jobs: Iterable[Job]
+) -> Review:
+    """`apply_waivers` for the results of these jobs."""
+    asked = {job.cell: job for job in jobs} if waivers else {}
+    outcomes = (outcome_of(result, asked.get(result.cell)) for result in results if waivers)
+    return apply_waivers(waivers, outcomes, MatrixCatalog())
