@@ -21,7 +21,10 @@ class Failure:
     wanted: str | None = None
     bound: str | None = None
     cause: str | None = None
-    """In an audit, the title of the finding that it belongs to."""
+    """The title of the finding that it belongs to."""
+    traceback: str | None = None
+    output: str | None = None
+    """What the case printed."""
 
     def to_json(self) -> dict[str, object]:
         return asdict(self) | {"inputs": [*self.inputs]}
@@ -29,7 +32,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Finding:
-    """One cause of failure in an audited library."""
+    """One cause of failure in a back end or an audited library."""
 
     status: Status
     cause: str
@@ -38,9 +41,12 @@ class Finding:
     script: str | None = None
     """Shows `example` in the library's own API. None if the library has no such call."""
     cells: tuple[str, ...] = ()
+    through: tuple[str, ...] = ()
+    """Those of `cells` that belong to other ops, and fail by this cause alone."""
 
     def to_json(self) -> dict[str, object]:
-        return asdict(self) | {"example": self.example.to_json(), "cells": [*self.cells]}
+        lists = {"cells": [*self.cells], "through": [*self.through]}
+        return asdict(self) | {"example": self.example.to_json()} | lists
 
 
 @dataclass
@@ -57,6 +63,10 @@ class CellResult:
     """How a worker hands them over. The report lists each once, and not in its cells."""
     failed_ids: list[str] = field(default_factory=list)
     """Every case that failed, for waivers. `failures` has only a few."""
+    output: str | None = None
+    """What its cases printed, whether they passed or not."""
+    waived: str | None = None
+    """The reason or the pattern of the waiver that matches it."""
 
     def to_json(self) -> dict[str, object]:
         measured = self.status in ("pass", "wrong") and math.isfinite(self.error_ratio)
@@ -70,4 +80,6 @@ class CellResult:
             "cases": self.cases,
             "failed_cases": self.failed_cases,
             "failures": [failure.to_json() for failure in self.failures],
+            "output": self.output,
+            "waived": self.waived,
         }
