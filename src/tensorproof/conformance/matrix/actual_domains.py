@@ -1,0 +1,104 @@
+"""Where a contract stops: the inputs for which docs/ops/contract.md promises less, or nothing.
+
+The matrix's cases are built to stay inside, or say that they do not. A program's values come with
+no such label, so it is worked out from them. Each test here errs towards excusing the op.
+"""
+
+from collections.abc import Callable
+from math import inf, prod
+
+import numpy as np
+
+from tensorproof.conformance.contracts.common.dtypes import FORMATS, Array, is_float, wide
+from tensorproof.conformance.matrix.actual_references import Named
+from tensorproof.kernels.dispatch import Call
+
+
+def _along_axis(named: Named) -> int:
+    return int(named["x"].size if named["axis"] is None else named["x"].shape[named["axis"]])
+
+
+def _positions(named: Named) -> int:
+    return _along_axis(named) - int(named["values"].shape[named["axis"]]) + 1
+
+
+INDEX_LIMITS: dict[str, Callable[[Named], int]] = {
+    **dict.fromkeys(("index_select", "take", "take_along_axis", "index_add"), _along_axis),
+    **dict.fromkeys(("write", "slice_update"), _positions),
+    **dict.fromkeys(("cross_entropy", "cross_entropy_backward"), lambda n: n["logits"].shape[-1]),
+    **dict.fromkeys(("attention", "attention_backward"), lambda n: n["k"].shape[2] + 1),
+    "index_select_backward": lambda named: named["length"],
+    "one_hot": lambda named: named["num_classes"],
+    "quantized_select": lambda named: len(named["codes"]),
+}
+"""For each op that takes indices, the first that is too large."""
+
+_DEGREES = {
+    **dict.fromkeys(("sum", "cumsum", "mean", "index_add", "index_select_backward"), 1),
+    **dict.fromkeys(("cross_entropy", "rope", "matmul", "quantized_matmul", "attention"), 1),
+    **dict.fromkeys(("cross_entropy_backward", "silu_backward", "gelu_backward"), 1),
+    **dict.fromkeys(("var", "std", "rms_norm", "layer_norm", "adamw", "attention_backward"), 2),
+    **dict.fromkeys(("rms_norm_backward", "layer_norm_backward"), 2),
+}
+"""The ops that may overflow on the way, and the highest power of an operand in their terms."""
+_LARGEST_CODE = 255
+
+
+def stray_index(call: Call, named: Named) -> str | None:
+    """What the op must refuse with an IndexError, if anything."""
+    if call.index_parameter is None or (indices := named[call.index_parameter]) is None:
+        return None
+    limit = INDEX_LIMITS[call.op](named)
+    strays = indices[(indices < 0) | (indices >= limit)].tolist()
+    value = next((value for value in strays if value != named.get("ignore_index")), None)
+    return None if value is None else f"{value} in `{call.index_parameter}` is outside [0, {limit})"
+
+
+def _floats(named: Named) -> dict[str, Array]:
+    return {name: x for name, x in named.items() if isinstance(x, np.ndarray) and is_float(x)}
+
+
+def _peak(x: Array) -> float:
+    sizes = np.abs(wide(x))
+    return float(sizes.max(initial=0, where=np.isfinite(sizes)))
+
+
+def _accumulator(call: Call) -> str:
+    """The narrowest that the op may use."""
+    return "float64" if call.dtype.name == "float64" else "float32"
+
+
+def may_overflow(call: Call, named: Named) -> bool:
+    """Whether a value on the way can leave the accumulator, so that NaN or inf is an answer."""
+    if call.op not in _DEGREES:
+        return False
+    form, floats = FORMATS[_accumulator(call)], _floats(named)
+    if "norm" in call.op and named["eps"] < form.smallest_normal:
+        return True
+    added = _peak(floats.pop("mask")) if "mask" in floats else 0.0
+    factors = [max(_peak(x), 1.0) for x in floats.values()] * _DEGREES[call.op]
+    factors.append(max(abs(named.get("scale") or 1), 1))
+    factors.append(_LARGEST_CODE if "codes" in named else 1)
+    terms = max(spec.size for spec in call.operands)
+    return 4.0 * terms * prod(factors) + added >= form.largest
+
+
+def why_undefined(call: Call, named: Named) -> str | None:
+    """Why the contract has no one answer for these inputs. None if it has."""
+    floats = _floats(named)
+    if call.op.startswith("attention"):
+        lengths = inf if named["key_length"] is None else named["key_length"].reshape(-1, 1, 1, 1)
+        is_live = np.arange(named["k"].shape[2])[:, None] < lengths
+        floats |= {name: np.where(is_live, wide(floats[name]), 0.0) for name in "kv"}
+        if not all(np.isfinite(floats[name]).all() for name in "qkv"):
+            return "a query, or a live key or value, is not finite"
+    if call.op.endswith("_backward") or call.op == "adamw":
+        for name, x in floats.items():
+            if name != "mask" and not np.isfinite(x).all():
+                return f"`{name}` is not finite"
+    if call.op in _DEGREES and call.op != "matmul":
+        form = FORMATS[_accumulator(call)]
+        for name, x in floats.items():
+            if _peak(x) > form.largest:
+                return f"`{name}` does not fit the accumulator"
+    return None
