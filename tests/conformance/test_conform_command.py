@@ -77,7 +77,7 @@ def test_a_failure_shows_its_facts_and_a_command_that_repeats_it(flawed_device):
         ["log", "ok"],
     ]
     facts = dict(line.split(maxsplit=1) for line in done.stdout.splitlines() if line[:2] == "  ")
-    assert facts["input"].startswith("float32[1], there ")
+    assert facts["input"].startswith("float32[2049], there ")
     assert float(facts["got"]) / float(facts["wanted"]) == pytest.approx(1.001)
     assert "exceeded" in facts["bound"]
 

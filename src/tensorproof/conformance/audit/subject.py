@@ -326,8 +326,8 @@ def _restated(
     cause, evidence, measure = diagnosis
     if evidence is not None and measure is not None and evidence.has_shape:
         failure = trial.worst_element(evidence.number, evidence.output, measure)
-    failure = replace(failure, cause=cause.title)
-    # Only a wrong number has an error to measure, and no other cause may hide the cell's worst.
-    ratio = diagnosis.miss if cause.status == "wrong" else 0.0
+    # A refusal has no error to measure, and nor has a NaN that a convention accounts for.
+    ratio = diagnosis.miss if cause.status == "wrong" or diagnosis.miss < inf else 0.0
+    failure = replace(failure, cause=cause.title, status=cause.status, error_ratio=ratio)
     sighting = Sighting(*cause, failure, trigger=trigger or Trigger())
     return Verdict(cause.status, ratio, failure, finding=sighting)

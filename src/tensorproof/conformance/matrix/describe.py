@@ -3,7 +3,7 @@
 import numpy as np
 
 from tensorproof.conformance.contracts.common.cases import Arguments
-from tensorproof.conformance.contracts.common.dtypes import Array, Shape, is_float, name_of
+from tensorproof.conformance.contracts.common.dtypes import Array, Shape, bits_of, is_float, name_of
 from tensorproof.conformance.contracts.common.layouts import Operand
 
 _SHOWN = 6
@@ -19,6 +19,16 @@ def element(array: Array, position: Shape) -> str:
     if not is_float(array):
         return str(value.item())
     return repr(float(value)) if array.itemsize == 8 else f"{float(value):.9g}"
+
+
+def mismatch(got: Array, wanted: Array, position: Shape) -> tuple[str, str]:
+    """Both values at `position`. Two NaNs read alike, so they come with their bits."""
+
+    def with_bits(array: Array) -> str:
+        return f"nan (bits 0x{int(bits_of(array)[position]):0{2 * array.itemsize}x})"
+
+    texts = element(got, position), element(wanted, position)
+    return (with_bits(got), with_bits(wanted)) if texts == ("nan", "nan") else texts
 
 
 def inputs(

@@ -132,7 +132,8 @@ def bytes_needed(cell: Cell, small: Case) -> int:
 
 
 def not_run(cell: Cell, small: Case, reason: str) -> CellResult:
-    return CellResult(cell, "not-run", failures=[Failure(small.id(cell), f"not run: {reason}")])
+    failure = Failure(small.id(cell), f"not run: {reason}", status="not-run")
+    return CellResult(cell, "not-run", failures=[failure])
 
 
 def judge(

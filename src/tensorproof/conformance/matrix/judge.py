@@ -278,12 +278,13 @@ class Trial:
             excess = f", exceeded {ratio[position]:.3g} times" * bool(np.isfinite(ratio[position]))
             limit = f"{np.broadcast_to(bound, ratio.shape)[position]:.3g}{excess}"
         there = position if self._contract.pointwise and self._is_elementwise(n) else None
+        got, wanted = describe.mismatch(output, self.expected[n].value, position)
         return Failure(
             self.id,
             f"{count}; the worst is at {list(position)}",
             describe.inputs(self.arguments, output.shape, there),
-            describe.element(output, position),
-            describe.element(self.expected[n].value, position),
+            got,
+            wanted,
             limit,
         )
 
@@ -346,7 +347,7 @@ def judge_cases(
             verdict = trial.judge(subject)
             # The kernel that a cell names is that of its worst case, or else of its largest.
             is_largest = n not in telling or trial.size > telling[n].size
-            if verdict.error_ratio > result.error_ratio or (is_largest and not result.error_ratio):
+            if severity(verdict) > severity(result) or (is_largest and not result.error_ratio):
                 telling[n] = trial
             record(result, trial.id, verdict)
     for n, trial in telling.items():
@@ -356,22 +357,36 @@ def judge_cases(
 
 def record(result: CellResult, case_id: str, verdict: Verdict) -> None:
     result.cases += 1
-    if verdict.error_ratio > result.error_ratio:
+    if severity(verdict) > severity(result):
         result.error_ratio, result.worst_case = verdict.error_ratio, case_id
     if verdict.failure is None:
         return
     result.failed_cases += 1
     result.failed_ids.append(case_id)
-    graver = GRAVEST_FIRST.index(verdict.status) < GRAVEST_FIRST.index(result.status)
-    finding = verdict.finding
-    if finding is None:
-        keep = graver or len(result.failures) < _FAILURES_KEPT
-    else:
-        # An audited cell keeps one failure for each cause, however many causes there are.
-        keep = all(failure.cause != finding.cause for failure in result.failures)
-        if keep:
-            result.findings.append(finding)
-    if keep:
-        result.failures.insert(0 if graver else len(result.failures), verdict.failure)
-    if graver:
-        result.status = verdict.status
+    result.status = min(result.status, verdict.status, key=GRAVEST_FIRST.index)
+    failure = replace(verdict.failure, status=verdict.status, error_ratio=verdict.error_ratio)
+    failures = worst_first([*result.failures, failure])
+    if (finding := verdict.finding) is None:
+        result.failures = failures[:_FAILURES_KEPT]
+        return
+    # An audited cell keeps one failure for each cause, however many causes there are.
+    if all(known.cause != finding.cause for known in result.failures):
+        result.findings.append(finding)
+    result.failures = one_of_each_cause(failures)
+
+
+def severity(outcome: Verdict | CellResult) -> tuple[bool, float]:
+    """Picks a cell's worst case. A refusal or a convention never hides a wrong number."""
+    return outcome.status in ("crash", "wrong"), outcome.error_ratio
+
+
+def worst_first(failures: Iterable[Failure]) -> list[Failure]:
+    """By status and then by error. Among equals the earlier case, usually the smaller, leads."""
+    return sorted(failures, key=lambda f: (GRAVEST_FIRST.index(f.status), -f.error_ratio))
+
+
+def one_of_each_cause(failures: Iterable[Failure]) -> list[Failure]:
+    first: dict[str | None, Failure] = {}
+    for failure in failures:
+        first.setdefault(failure.cause, failure)
+    return [*first.values()]

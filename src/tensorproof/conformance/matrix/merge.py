@@ -2,29 +2,37 @@
 
 from dataclasses import replace
 
-from tensorproof.conformance.matrix.judge import GRAVEST_FIRST
-from tensorproof.conformance.matrix.results import CellResult, Failure, Finding
+from tensorproof.conformance.matrix.judge import (
+    GRAVEST_FIRST,
+    one_of_each_cause,
+    severity,
+    worst_first,
+)
+from tensorproof.conformance.matrix.results import CellResult, Finding
 
 
-def merge(*results: CellResult) -> CellResult:
-    """The gravest speaks for the cell. Among equals that is the earliest, or the least accurate."""
+def merge(*results: CellResult, keep_first: bool = False) -> CellResult:
+    """The gravest status and the worst case speak for the cell.
 
-    def rank(result: CellResult) -> tuple[int, float]:
-        return GRAVEST_FIRST.index(result.status), 0 if result.failures else -result.error_ratio
-
-    ranked = sorted(results, key=rank)
-    failures: dict[str | None, Failure] = {}
+    With `keep_first` the first result's case does so, even if a later one has a larger error.
+    """
+    ranked = sorted(results, key=lambda result: GRAVEST_FIRST.index(result.status))
+    failures = [failure for result in ranked for failure in result.failures]
+    worst = ranked[0]
+    if not keep_first:
+        failures = worst_first(failures)
+        if worst.status != "crash":
+            worst = max(ranked, key=severity)
     findings: dict[str, Finding] = {}
     for result in ranked:
-        for failure in result.failures:
-            failures.setdefault(failure.cause, failure)
         for finding in result.findings:
             findings.setdefault(finding.cause, finding)
     return replace(
-        ranked[0],
+        worst,
+        status=ranked[0].status,
         cases=sum(result.cases for result in results),
         failed_cases=sum(result.failed_cases for result in results),
-        failures=list(failures.values()),
+        failures=one_of_each_cause(failures),
         failed_ids=[name for result in results for name in result.failed_ids],
         findings=list(findings.values()),
     )

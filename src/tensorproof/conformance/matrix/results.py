@@ -25,9 +25,12 @@ class Failure:
     traceback: str | None = None
     output: str | None = None
     """What the case printed."""
+    status: Status = "wrong"
+    error_ratio: float = 0.0
 
     def to_json(self) -> dict[str, object]:
-        return asdict(self) | {"inputs": [*self.inputs]}
+        ratio = self.error_ratio if 0 < self.error_ratio < math.inf else None
+        return asdict(self) | {"inputs": [*self.inputs], "error_ratio": ratio}
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class CellResult:
     """The reason or the pattern of the waiver that matches it."""
 
     def to_json(self) -> dict[str, object]:
-        measured = self.status in ("pass", "wrong") and math.isfinite(self.error_ratio)
+        measured = self.status not in ("crash", "not-run") and math.isfinite(self.error_ratio)
         return {
             "id": self.cell.id,
             **self.cell._asdict(),

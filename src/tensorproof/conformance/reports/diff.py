@@ -1,6 +1,7 @@
 """What changed between two reports, cell by cell."""
 
 from collections.abc import Iterator
+from math import inf
 from typing import Any
 
 from rich.text import Text
@@ -96,10 +97,15 @@ def _change_of_result(old: Json | None, new: Json | None) -> str | None:
         return "broke"
     if new["cases"] == old["cases"] and new["failed_cases"] < old["failed_cases"]:
         return "improved"
-    if None in (old["error_ratio"], new["error_ratio"]):
+    if old["error_ratio"] is None or (new["error_ratio"] is None and new["status"] != "wrong"):
         return None
     limit = max(_ACCURACY_FACTOR * old["error_ratio"], old["error_ratio"] + _ACCURACY_STEP)
-    return "lost-accuracy" if new["error_ratio"] >= limit else None
+    return "lost-accuracy" if _error(new) >= limit else None
+
+
+def _error(cell: Json) -> float:
+    """A wrong cell with no figure, as for a misplaced NaN, is worse than any with one."""
+    return inf if cell["error_ratio"] is None else float(cell["error_ratio"])
 
 
 def _transition(change: Json) -> str:
@@ -107,7 +113,7 @@ def _transition(change: Json) -> str:
     if old is None or new is None:
         return f"{old['status'] if old else 'absent'} -> {new['status'] if new else 'absent'}"
     if change["change"] == "lost-accuracy":
-        return f"error over bound {old['error_ratio']:.3g} -> {new['error_ratio']:.3g}"
+        return f"error over bound {old['error_ratio']:.3g} -> {_error(new):.3g}"
     cases = counted(new["cases"], "case")
     if change["change"] == "lost-cases":
         return f"{old['status']} in {old['cases']} -> {new['status']} in {cases}"
@@ -123,7 +129,7 @@ def render(diff: Json, *, show_all: bool = False) -> Iterator[Text]:
     for kind, (heading, style) in _KINDS.items():
         changes = [change for change in diff["changes"] if change["change"] == kind]
         if kind == "lost-accuracy":
-            changes.sort(key=lambda change: -change["new"]["error_ratio"])
+            changes.sort(key=lambda change: -_error(change["new"]))
         if changes:
             yield Text(f"\n{heading} ({len(changes):,})", style)
         for change in changes if show_all else changes[:_SHOWN_OF_EACH]:

@@ -1,5 +1,7 @@
 """What every form of a report says alike. All of them read its JSON."""
 
+import math
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -26,6 +28,33 @@ def short_dtype(dtype: str) -> str:
         return dtype
     letters = dtype.rstrip("0123456789")
     return ("bf" if letters == "bfloat" else letters[0]) + dtype[len(letters) :]
+
+
+def error_of_case(failure: Json) -> float:
+    """Its error over bound, or 0. Older reports give that only in the text of the bound."""
+    if "error_ratio" in failure:
+        return float(failure["error_ratio"] or 0)
+    stated = re.search(r"exceeded ([\d.]+(?:e\+\d+)?) times$", failure["bound"] or "")
+    return float(stated[1]) if stated else 0.0
+
+
+def error_of_cell(cell: Json) -> float:
+    """The largest error over bound that it shows. It is inf if it is wrong beyond any number."""
+    if cell["status"] == "wrong" and cell["error_ratio"] is None:
+        return math.inf
+    own = float(cell["error_ratio"] or 0)
+    # The text of an older report is rounded, so the cell's own figure stands for its worst case.
+    others = (f for f in cell["failures"] if not own or f["case"] != cell["worst_case"])
+    return max(own, *map(error_of_case, others), 0.0)
+
+
+def ratio_text(ratio: float) -> str:
+    """At most six characters. An error past its bound never reads as 1.00."""
+    if ratio < 100:
+        return f"{max(ratio, 1.01) if ratio > 1 else ratio:.2f}"
+    if ratio < 99_999 or ratio == math.inf:
+        return f"{ratio:.0f}"
+    return re.sub(r"\+0?", "", f"{ratio:.{int(ratio < 9e99)}e}")
 
 
 def subject_of(report: Json) -> str:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from math import inf
 
 from rich.text import Text
 
@@ -46,7 +47,7 @@ def grid(report: Json) -> Iterator[Text]:
     worst: dict[str, float] = defaultdict(float)
     for cell in report["cells"]:
         statuses[cell["op"]][cell["dtype"]].add(cell["status"])
-        worst[cell["op"]] = max(worst[cell["op"]], cell["error_ratio"] or 0)
+        worst[cell["op"]] = max(worst[cell["op"]], display.error_of_cell(cell))
     dtypes = [dtype for dtype in ALL if any(dtype in row for row in statuses.values())]
     heads = "".join(short_dtype(dtype).rjust(_width(dtype)) for dtype in dtypes)
     op_width = max(map(len, ["op", *statuses]))
@@ -57,18 +58,15 @@ def grid(report: Json) -> Iterator[Text]:
             found = ((MARKS[s], STYLES[s]) for s in MARKS if s in row.get(dtype, ()))
             mark, style = next(found, (_UNDEFINED, "dim"))
             line.append(mark.rjust(_width(dtype)), style)
-        yield line.append(_ratio(worst[op]).rjust(6) if worst[op] else "")
+        yield line.append(f" {display.ratio_text(worst[op]):>5}" if worst[op] else "")
     legend = ", ".join(f"{MARKS[s]} {s}" for s in reversed(MARKS) if report["summary"][s])
     yield Text(f"\n{legend}, {_UNDEFINED} no such cell", "dim")
-    yield Text("error: the op's worst error over its bound, which must not pass 1", "dim")
-
-
-def _ratio(ratio: float) -> str:
-    return f"{ratio:.2f}" if ratio < 100 else f"{ratio:.0e}"
+    unmeasured = "; inf if no number says it" * (inf in worst.values())
+    yield Text(f"error: the worst error over bound, which must not pass 1{unmeasured}", "dim")
 
 
 def failures(report: Json) -> Iterator[Text]:
-    """The first failed case of each failed cell. With many, each op gets its turn first."""
+    """The worst case of each failed cell. With many, each op gets its turn first."""
     by_op: dict[str, list[Json]] = defaultdict(list)
     for cell in display.by_gravity(report["cells"]):
         # The list of lacking kernels says in a few lines what these cells would say in many.

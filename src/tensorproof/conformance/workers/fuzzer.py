@@ -89,4 +89,5 @@ def _shrunk(pool: Pool, found: CellResult, deadline: float) -> CellResult:
         return smallest is result
 
     shrink(cell, name, fails)
-    return replace(merge(smallest, found), cases=found.cases, failed_cases=found.failed_cases)
+    merged = merge(smallest, found, keep_first=True)
+    return replace(merged, cases=found.cases, failed_cases=found.failed_cases)

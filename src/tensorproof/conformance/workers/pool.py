@@ -186,10 +186,11 @@ def _bury(worker: _Worker, waiting: deque[_Numbered]) -> tuple[int, Answer] | No
         return None
     number, job = worker.jobs.popleft()
     _take_back(worker, waiting)
-    failure = Failure(job.cell.id, cause)
+    failure = Failure(job.cell.id, cause, status="crash")
     for case in cases_of(job):
         if case.id(job.cell) == case_id:
             with np.errstate(all="ignore"):
-                failure = Failure(case_id, cause, describe.inputs(case.draw(job.cell)))
+                inputs = describe.inputs(case.draw(job.cell))
+            failure = Failure(case_id, cause, inputs, status="crash")
     crash = CellResult(job.cell, "crash", 1, 1, worst_case=failure.case, failures=[failure])
     return number, Answer(crash, is_last=True)

@@ -114,7 +114,10 @@ def _lost(result: CellResult, case_id: str) -> CellResult:
     reason = "it left the device unusable"
     seen = next((failure for failure in result.failures if failure.case == case_id), None)
     fatal = replace(seen, reason=f"{reason}: {seen.reason}") if seen else Failure(case_id, reason)
-    failures = [fatal, *(failure for failure in result.failures if failure is not seen)]
+    failures = [
+        replace(fatal, status="crash"),
+        *(failure for failure in result.failures if failure is not seen),
+    ]
     count = max(result.failed_cases, len(failures))
     return replace(
         result, status="crash", failed_cases=count, worst_case=case_id, failures=failures

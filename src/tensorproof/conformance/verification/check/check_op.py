@@ -162,6 +162,7 @@ def _unexercised(jobs: Sequence[Job], results: Sequence[CellResult]) -> list[Cel
     for cell, _ in jobs:
         if (cell.dtype, cell.check) not in reached:
             reached.add((cell.dtype, cell.check))
-            failure = Failure(cell.id, "no case with elements ran; narrow `dtypes` or `checks`")
+            reason = "no case with elements ran; narrow `dtypes` or `checks`"
+            failure = Failure(cell.id, reason, status="missing")
             missing.append(CellResult(cell, "missing", failures=[failure]))
     return missing

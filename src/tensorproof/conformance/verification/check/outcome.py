@@ -108,7 +108,7 @@ def _lines(findings: Findings) -> Iterator[str]:
     elif not (failed or findings.excused or findings.past_the_range):
         yield "every result was exact"
     if failed:
-        yield "the first failure in each cell"
+        yield "the worst failure in each cell"
         for result in failed[:_CELLS_LISTED]:
             failure = result.failures[0]
             yield f"  {failure.case}: {failure.reason.splitlines()[0]}"
