@@ -102,3 +102,10 @@ def test_nothing_past_the_live_keys_matters(queries, width, either):
         return tp.attention(*operands, causal=True, key_length=live).numpy()
 
     np.testing.assert_allclose(attended(either), attended("numpy"), atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("shape", [(1,), (0,), (1, 3), (3, 1), (2, 0)])
+def test_an_array_that_is_reversed_along_a_short_axis_is_uploaded(shape):
+    x = np.flip(np.arange(np.prod(shape)).reshape(shape), int(np.argmin(shape)))
+
+    assert tp.asarray(x, device="mlx-cpu").tolist() == x.tolist()

@@ -25,6 +25,9 @@ LONGEST_AXIS = 2**31 - 1
 
 
 def upload(array: HostArray) -> Array:
+    if min(array.strides, default=0) < 0:
+        # MLX refuses these even on an axis of one entry, where NumPy would see no need to copy.
+        array = array.copy()
     # Left to itself, MLX reads float64 as float32.
     return mx.array(np.asarray(array, order="C"), MLX[dtypes.as_dtype(array.dtype)])
 
