@@ -22,7 +22,7 @@ from unittest import mock
 import numpy as np
 
 from tensorproof import kernels as tp
-from tensorproof.bench.llama_files import write_quantized
+from tensorproof.bench.models.llama_files import write_quantized
 from tensorproof.files import replacing
 from tensorproof.models import Model, load
 from tensorproof.models.formats.source import open_source

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorproof.bench.llama_files import llama_file
+from tensorproof.bench.models.llama_files import llama_file
 from tensorproof.models import load
 from tensorproof.models.generation.perplexity import score
 from tensorproof.models.loading import open_checkpoint

@@ -19,8 +19,8 @@ import numpy as np
 
 from tensorproof import kernels as tp
 from tensorproof.backends import set_threads
-from tensorproof.bench.engines import peak_memory
-from tensorproof.bench.training import SIZES
+from tensorproof.bench.models.engines import peak_memory
+from tensorproof.bench.models.training import SIZES
 from tensorproof.models import Sizes
 from tensorproof.models.families import BUILT_IN
 from tensorproof.models.generation.decoder import Decoder

@@ -14,7 +14,7 @@ from hardware.session import Command, Finished, Outcome, Session, read_report
 from processes import run_python
 
 from tensorproof import kernels as tp
-from tensorproof.bench.summary import cuda_goals
+from tensorproof.bench.ops.summary import cuda_goals
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.kernels.quantized_matrix import dequantized
 from tensorproof.models import Sizes

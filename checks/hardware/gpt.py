@@ -15,8 +15,8 @@ import numpy as np
 
 from tensorproof import kernels as tp
 from tensorproof import nn
-from tensorproof.bench.decoding import mean_kl, time_decoders
-from tensorproof.bench.workloads import Array
+from tensorproof.bench.models.decoding import mean_kl, time_decoders
+from tensorproof.bench.ops.workloads import Array
 from tensorproof.cli.common import write_json
 from tensorproof.kernels.devices import resolve_device, why_unusable
 from tensorproof.kernels.quantized_matrix import Quantized

@@ -25,8 +25,8 @@ from hardware.gpt import (
 )
 from tensorproof import kernels as tp
 from tensorproof import nn
-from tensorproof.bench.decoding import mean_kl
-from tensorproof.bench.workloads import Array
+from tensorproof.bench.models.decoding import mean_kl
+from tensorproof.bench.ops.workloads import Array
 from tensorproof.cli.common import write_json
 from tensorproof.kernels.capturing.recording import Recording, Replay
 from tensorproof.kernels.devices import backend_for, resolve_device

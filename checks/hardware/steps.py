@@ -8,9 +8,9 @@ from hardware.sanitizer import sanitize
 from hardware.session import Outcome, Session, filters, read_report, working_seconds
 from hardware.training import LARGEST_DIFFERENCE
 from tensorproof.backends.cuda.diagnosis import parse_ordinal, require_usable
-from tensorproof.bench.rows import DTYPES, OPS, select_rows
-from tensorproof.bench.summary import Report
-from tensorproof.bench.tables import goal_line
+from tensorproof.bench.ops.rows import DTYPES, OPS, select_rows
+from tensorproof.bench.ops.tables import goal_line
+from tensorproof.bench.report import Report
 from tensorproof.kernels.dtypes import as_dtype
 
 _NAMES_SHOWN = 8

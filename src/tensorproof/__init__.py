@@ -49,6 +49,6 @@ _refuse = _module_hints(
 
 def __getattr__(name: str) -> object:
     """The subpackages load when they are first used."""
-    if name in ("nn", "optim", "models", "conformance"):
+    if name in ("nn", "optim", "models", "conformance", "bench"):
         return _importlib.import_module(f"{__name__}.{name}")
     return _refuse(name)

@@ -8,16 +8,17 @@ from types import SimpleNamespace
 import pytest
 
 from tensorproof import kernels as tp
-from tensorproof.bench import measurement, rows, runner, timing
-from tensorproof.bench import workloads as w
+from tensorproof.bench import timing
 from tensorproof.bench.ceilings import Work, binding_ceiling
-from tensorproof.bench.inputs import Inputs
-from tensorproof.bench.libraries import BareMlx, Ours, Torch
-from tensorproof.bench.measurement import Measurement, measure, side_of, verify
-from tensorproof.bench.rows import GPU, OPS, Row, select_rows
-from tensorproof.bench.runner import row_record, run_ops
-from tensorproof.bench.summary import cuda_goals
-from tensorproof.bench.tables import goal_line, render_ops
+from tensorproof.bench.ops import measurement, rows, runner
+from tensorproof.bench.ops import workloads as w
+from tensorproof.bench.ops.inputs import Inputs
+from tensorproof.bench.ops.libraries import BareMlx, Ours, Torch
+from tensorproof.bench.ops.measurement import Measurement, measure, side_of, verify
+from tensorproof.bench.ops.rows import GPU, OPS, Row, select_rows
+from tensorproof.bench.ops.runner import row_record, run_ops
+from tensorproof.bench.ops.summary import cuda_goals
+from tensorproof.bench.ops.tables import goal_line, render_ops
 from tensorproof.bench.timing import Side, Timing
 from tensorproof.cli.bench import _torch_beside
 from tensorproof.kernels.devices import resolve_device
@@ -38,7 +39,7 @@ each_small_row = pytest.mark.parametrize(
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr("tensorproof.bench.inputs.ROTATION_BYTES", 1000)
+    monkeypatch.setattr("tensorproof.bench.ops.inputs.ROTATION_BYTES", 1000)
     monkeypatch.setattr(timing, "wait_until_idle", lambda: None)
     monkeypatch.setattr(measurement, "GPU_SAMPLE_SECONDS", 1e-4)
     monkeypatch.setattr(measurement, "SAMPLE_SECONDS", 1e-4)

@@ -10,9 +10,10 @@ from models.families import make_family
 from processes import run_here
 
 import tensorproof as tp
-from tensorproof.bench import decoding, timing, training
-from tensorproof.bench.libraries import Ours, Torch
-from tensorproof.bench.processes import EngineError, EngineProcess
+from tensorproof.bench import timing
+from tensorproof.bench.models import decoding, training
+from tensorproof.bench.models.processes import EngineError, EngineProcess
+from tensorproof.bench.ops.libraries import Ours, Torch
 
 # None in sys.modules makes a package look absent.
 WITHOUT_TORCH = (

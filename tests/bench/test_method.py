@@ -7,17 +7,18 @@ import numpy as np
 import pytest
 
 from tensorproof import kernels as tp
-from tensorproof.bench import ceilings, inputs, timing, workloads
+from tensorproof.bench import ceilings, timing
 from tensorproof.bench.ceilings import Work, binding_ceiling, measure_ceilings
-from tensorproof.bench.check import mismatch
-from tensorproof.bench.inputs import Inputs
-from tensorproof.bench.libraries import Ours, Torch
-from tensorproof.bench.measurement import Measurement, measure
-from tensorproof.bench.rows import OVERHEAD, Row
-from tensorproof.bench.runner import row_record
-from tensorproof.bench.summary import summarize
-from tensorproof.bench.tables import duration, render_ops
-from tensorproof.bench.timing import Side, Timing, time_sides, wait_until_idle
+from tensorproof.bench.ops import inputs, workloads
+from tensorproof.bench.ops.check import mismatch
+from tensorproof.bench.ops.inputs import Inputs
+from tensorproof.bench.ops.libraries import Ours, Torch
+from tensorproof.bench.ops.measurement import Measurement, measure
+from tensorproof.bench.ops.rows import OVERHEAD, Row
+from tensorproof.bench.ops.runner import row_record
+from tensorproof.bench.ops.summary import summarize
+from tensorproof.bench.ops.tables import render_ops
+from tensorproof.bench.timing import Side, Timing, duration, time_sides, wait_until_idle
 
 CEILINGS = {"float32_flops": 100.0, "read_bytes": 10.0, "cache_read_bytes": 40.0}
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tensorproof.bench.inputs import Inputs
-from tensorproof.bench.libraries import Ours, Torch
-from tensorproof.bench.measurement import side_of, verify
-from tensorproof.bench.rows import OPS, select_rows
+from tensorproof.bench.ops.inputs import Inputs
+from tensorproof.bench.ops.libraries import Ours, Torch
+from tensorproof.bench.ops.measurement import side_of, verify
+from tensorproof.bench.ops.rows import OPS, select_rows
 from tensorproof.bench.timing import wait_until_idle
 from tensorproof.kernels.devices import resolve_device
 

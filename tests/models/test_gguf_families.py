@@ -6,7 +6,7 @@ from models.checkpoints import make_checkpoint, reference_logits, reference_mode
 from models.families import make_family
 from models.gguf_files import tiny_llama, write
 
-from tensorproof.bench.llama_files import write_floats
+from tensorproof.bench.models.llama_files import write_floats
 from tensorproof.models import load
 from tensorproof.models.loading import open_checkpoint
 from tensorproof.models.quantization.conversion import write_folder

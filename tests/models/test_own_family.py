@@ -15,7 +15,7 @@ from training.tiny_runs import CHATS, contents, log_of
 
 import tensorproof as tp
 from tensorproof import models, nn
-from tensorproof.bench import decoding, processes
+from tensorproof.bench.models import decoding, processes
 from tensorproof.models import families
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "hybrid_family.py"

@@ -11,8 +11,8 @@ from training.tiny_runs import TEXT
 
 import tensorproof as tp
 from tensorproof import models, nn, optim
-from tensorproof.bench import decoding
-from tensorproof.bench.engines import Tensorproof, timed
+from tensorproof.bench.models import decoding
+from tensorproof.bench.models.engines import Tensorproof, timed
 from tensorproof.models import families
 
 CHARACTERS, WIDTH = sorted(set(TEXT)), 32

@@ -1,1 +1,5 @@
-"""Ops and decoding, timed beside PyTorch and against the ceilings of the device."""
+"""Timing beside a peer, and comparing saved runs."""
+
+from tensorproof.bench.runs.changes import RunDiff, diff
+
+__all__ = ["RunDiff", "diff"]

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from tensorproof.bench.summary import Report
+from tensorproof.bench.report import Report
 from tensorproof.pictures import mark_of
 
 # The shapes tell the dtypes apart without the colours. The last number moves a mark off its line.

@@ -19,6 +19,13 @@ IDLE_POLL_SECONDS = 0.01
 IDLE_POLLS = 50
 
 
+def duration(seconds: float) -> str:
+    for unit, size in (("s", 1.0), ("ms", 1e-3), ("us", 1e-6)):
+        if seconds >= 0.9995 * size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds / 1e-9:.0f} ns"
+
+
 @dataclass(frozen=True)
 class Timing:
     """Seconds a call. `spread` is the interquartile range over the median."""
@@ -34,6 +41,14 @@ class Timing:
             return cls(median, None, len(seconds))
         low, _, high = statistics.quantiles(seconds, method="inclusive")
         return cls(median, (high - low) / median, len(seconds))
+
+    def __str__(self) -> str:
+        return duration(self.median) + ("" if self.spread is None else f" ~{self.spread / 2:.0%}")
+
+    def overlaps(self, other: "Timing") -> bool:
+        """Whether the medians lie within half of the two interquartile ranges of each other."""
+        reach = sum(timing.median * (timing.spread or 0) for timing in (self, other)) / 2
+        return abs(self.median - other.median) <= reach
 
 
 class Side:

@@ -26,11 +26,10 @@ from tensorproof.cli.model_options import ComputeOption, usage_errors
 from tensorproof.extras import install_hint
 
 if TYPE_CHECKING:
-    from tensorproof.bench.libraries import Ours, Torch
-    from tensorproof.bench.summary import Report
+    from tensorproof.bench.ops.libraries import Ours, Torch
+    from tensorproof.bench.report import Report
     from tensorproof.kernels.dtypes import DType
 
-_NOTICEABLE_CORES = 0.2
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -43,7 +42,7 @@ class Shapes(StrEnum):
 
 def _ours(device: str, threads: int | None) -> "Ours":
     from tensorproof.backends import set_threads
-    from tensorproof.bench.libraries import Ours
+    from tensorproof.bench.ops.libraries import Ours
 
     ours = Ours(choose_device(device))
     if threads is not None:
@@ -52,7 +51,7 @@ def _ours(device: str, threads: int | None) -> "Ours":
 
 
 def _torch_beside(ours: "Ours", threads: int | None, *modules: str) -> "Torch | None":
-    from tensorproof.bench.libraries import Torch, is_installed
+    from tensorproof.bench.ops.libraries import Torch, is_installed
 
     if not is_installed(*modules):
         remedy = f"For the comparison: pip install {' '.join(modules)}"
@@ -74,9 +73,9 @@ def _bench_ops(
 ) -> "Report":
     from rich.progress import track
 
-    from tensorproof.bench.libraries import BareMlx
-    from tensorproof.bench.rows import select_rows
-    from tensorproof.bench.runner import run_ops
+    from tensorproof.bench.ops.libraries import BareMlx
+    from tensorproof.bench.ops.rows import select_rows
+    from tensorproof.bench.ops.runner import run_ops
     from tensorproof.kernels.dtypes import as_dtype
 
     ours = _ours(device, threads)
@@ -94,7 +93,7 @@ def _bench_ops(
 
 
 def _draw(report: "Report", path: Path) -> None:
-    from tensorproof.bench.libraries import is_installed
+    from tensorproof.bench.ops.libraries import is_installed
 
     if not is_installed("matplotlib"):
         err.print(f"Drew no plot. For one, {install_hint('plot')}", soft_wrap=True)
@@ -128,7 +127,7 @@ def _bench_model(
     compiled: bool,
     plugins: tuple[str, ...],
 ) -> "Report":
-    from tensorproof.bench.decoding import LONG_CONTEXT, ModelJob, run_decoding
+    from tensorproof.bench.models.decoding import LONG_CONTEXT, ModelJob, run_decoding
     from tensorproof.models.loading import compute_dtype
 
     dtype = _one_dtype(dtypes, "--model")
@@ -147,7 +146,7 @@ def _bench_model(
 def _bench_training(
     device: str, threads: int | None, dtypes: list[str], shapes: Shapes | None, compiled: bool
 ) -> "Report":
-    from tensorproof.bench.training import run_training
+    from tensorproof.bench.models.training import run_training
     from tensorproof.kernels.dtypes import float32, float64
 
     compute = _one_dtype(dtypes, "--train") or float32
@@ -207,8 +206,9 @@ def bench(
     ] = None,
 ) -> None:
     """Time the ops or a training step beside PyTorch, or a model beside its peers."""
-    from tensorproof.bench.model_tables import render_decoding, render_training
-    from tensorproof.bench.tables import render_ops
+    from tensorproof.bench.models.tables import render_decoding, render_training
+    from tensorproof.bench.ops.tables import render_ops
+    from tensorproof.bench.report import NOTICEABLE_CORES
 
     if plot is not None and plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise UsageError(f"--plot: the name {plot} must end in one of {', '.join(_PLOT_SUFFIXES)}")
@@ -241,7 +241,7 @@ def bench(
         out.print(part)
     busy_cores = (host.others_busy_seconds() - others_before) / (time.perf_counter() - started)
     report["other_busy_cores"] = max(0.0, round(busy_cores, 2))
-    if busy_cores > _NOTICEABLE_CORES:
+    if busy_cores > NOTICEABLE_CORES:
         err.print(
             f"Other processes kept {busy_cores:.1f} cores busy. That can slow one side far more "
             "than the other, so these ratios may mislead: run again on an idle machine."

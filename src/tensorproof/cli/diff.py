@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from tensorproof.cli.bench_diff import ThresholdOption, are_runs, diff_runs
 from tensorproof.cli.common import JsonOption, JunitOption, UsageError, as_json, out, write_files
 
 
@@ -18,17 +19,21 @@ def diff(
         bool,
         typer.Option("--allow-lost-coverage", help="Let the new report lack cells or cases."),
     ] = False,
+    threshold: ThresholdOption = None,
     show_all: Annotated[bool, typer.Option("--all", help="List every change.")] = False,
     json: JsonOption = None,
     junit: JunitOption = None,
 ) -> None:
     """Show what broke, what was mended and what lost coverage or accuracy between two reports.
 
+    Given two runs of `bench`, show what became slower.
     The exit status is 1 on a regression, and 2 if the reports cannot be compared.
     """
     from tensorproof.conformance.reports.diff import compare, diff_as_junit, render
     from tensorproof.conformance.reports.saved import read_report
 
+    if are_runs(old, new, threshold):
+        return diff_runs(old, new, threshold, allow_lost_coverage, show_all, json, junit)
     try:
         before, after = read_report(old), read_report(new)
         changes = compare(before, after, strict=strict, allow_lost_coverage=allow_lost_coverage)

@@ -6,9 +6,9 @@ The tolerance is a coarse one. The conformance matrix holds the ops to their der
 import ml_dtypes
 import numpy as np
 
-from tensorproof.bench.inputs import Inputs
-from tensorproof.bench.libraries import Library
-from tensorproof.bench.workloads import Array, Workload
+from tensorproof.bench.ops.inputs import Inputs
+from tensorproof.bench.ops.libraries import Library
+from tensorproof.bench.ops.workloads import Array, Workload
 
 # Allows for float32 accumulation over the longest sums of the benchmark.
 ACCUMULATION_ERROR = 2.0**-14

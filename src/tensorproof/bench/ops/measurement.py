@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tensorproof.bench import check
 from tensorproof.bench.ceilings import Work
-from tensorproof.bench.inputs import Inputs
-from tensorproof.bench.libraries import Library, Ours
-from tensorproof.bench.rows import Row
+from tensorproof.bench.ops import check
+from tensorproof.bench.ops.inputs import Inputs
+from tensorproof.bench.ops.libraries import Library, Ours
+from tensorproof.bench.ops.rows import Row
+from tensorproof.bench.ops.workloads import Array
 from tensorproof.bench.timing import GPU_SAMPLE_SECONDS, SAMPLE_SECONDS, Side, Timing, time_sides
-from tensorproof.bench.workloads import Array
 
 # What a lazy library's pending calls may read and write between them.
 HELD_BYTES = 2**31

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorproof.bench import engines
-from tensorproof.bench.workloads import Array
+from tensorproof.bench.models import engines
+from tensorproof.bench.ops.workloads import Array
 
 # An idle thread pool spins for up to this long, on the cores that the next side needs.
 _SETTLING_SECONDS = 0.2

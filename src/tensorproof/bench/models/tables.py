@@ -7,7 +7,8 @@ from rich.table import Table
 from rich.text import Text
 
 from tensorproof.bench import tables
-from tensorproof.bench.summary import Report
+from tensorproof.bench.report import Report
+from tensorproof.bench.timing import duration
 
 
 def _rows_table(title: str, report: Report, figure: Callable[[Report], str]) -> Table:
@@ -39,7 +40,7 @@ def render_decoding(report: Report) -> Iterator[RenderableType]:
     for side in report["sides"]:
         table.add_row(
             side["name"],
-            tables.duration(side["first_token"]),
+            duration(side["first_token"]),
             f"{side['peak_memory'] / 1e6:,.0f} MB",
             "reference" if side["kl"] is None else f"{side['kl']:.1e}",
         )

@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from tensorproof.bench import workloads as w
-from tensorproof.bench.workloads import Lanes, Workload
+from tensorproof.bench.ops import workloads as w
+from tensorproof.bench.ops.workloads import Lanes, Workload
 
 STANDARD = (
     w.linear(1024, 1024, 1024),

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorproof import kernels as tp
 from tensorproof.backends.host import usable_cores
-from tensorproof.bench.workloads import Array, Workload
+from tensorproof.bench.ops.workloads import Array, Workload
 from tensorproof.kernels.devices import backend_for
 
 

@@ -2,9 +2,8 @@
 
 import statistics
 from collections.abc import Sequence
-from typing import Any
 
-Report = dict[str, Any]
+from tensorproof.bench.report import Report
 
 
 def summarize(records: Sequence[Report], ratio: str = "ratio") -> list[Report]:

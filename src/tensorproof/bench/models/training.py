@@ -8,11 +8,11 @@ import numpy as np
 
 from tensorproof import kernels as tp
 from tensorproof.bench.ceilings import Work, binding_ceiling
-from tensorproof.bench.libraries import Ours, Torch
-from tensorproof.bench.runner import FORMAT, first_ceilings, last_ceilings
-from tensorproof.bench.summary import Report
+from tensorproof.bench.models.torch_training import torch_step
+from tensorproof.bench.ops.libraries import Ours, Torch
+from tensorproof.bench.ops.runner import first_ceilings, last_ceilings
+from tensorproof.bench.report import FORMAT, Report
 from tensorproof.bench.timing import Side, time_sides
-from tensorproof.bench.torch_training import torch_step
 from tensorproof.models.families import BUILT_IN
 from tensorproof.models.families.family import Sizes
 from tensorproof.models.training.data import Batch

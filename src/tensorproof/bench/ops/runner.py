@@ -6,12 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 
 from tensorproof.bench.ceilings import Work, binding_ceiling, measure_ceilings
-from tensorproof.bench.libraries import Library, Ours
-from tensorproof.bench.measurement import Measurement, measure
-from tensorproof.bench.rows import GPU_CEILINGS, Row
-from tensorproof.bench.summary import Report, cuda_goals, summarize
-
-FORMAT = 1
+from tensorproof.bench.ops.libraries import Library, Ours
+from tensorproof.bench.ops.measurement import Measurement, measure
+from tensorproof.bench.ops.rows import GPU_CEILINGS, Row
+from tensorproof.bench.ops.summary import cuda_goals, summarize
+from tensorproof.bench.report import FORMAT, Report
 
 
 def row_record(measurement: Measurement, ceilings: Mapping[str, float]) -> Report:

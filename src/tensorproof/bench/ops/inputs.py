@@ -7,9 +7,9 @@ from functools import lru_cache, partial
 import numpy as np
 
 from tensorproof.bench.ceilings import Work
-from tensorproof.bench.libraries import Library
-from tensorproof.bench.rows import Row
-from tensorproof.bench.workloads import Array, Operand, Shape
+from tensorproof.bench.ops.libraries import Library
+from tensorproof.bench.ops.rows import Row
+from tensorproof.bench.ops.workloads import Array, Operand, Shape
 from tensorproof.kernels.dtypes import as_dtype
 
 # More than the last-level cache that a process can expect, and twice the largest GPU's.

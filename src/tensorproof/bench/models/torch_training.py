@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensorproof.bench.libraries import Torch
-from tensorproof.bench.workloads import Array
+from tensorproof.bench.ops.libraries import Torch
+from tensorproof.bench.ops.workloads import Array
 from tensorproof.models.families.family import Sizes
 from tensorproof.models.training.data import Batch
 from tensorproof.models.training.hyperparameters import Hyperparameters

@@ -12,13 +12,13 @@ import numpy as np
 
 from tensorproof import kernels as tp
 from tensorproof import nn
-from tensorproof.bench.engines import Decoder, timed
-from tensorproof.bench.libraries import Ours, is_installed
-from tensorproof.bench.processes import EngineError, EngineProcess
-from tensorproof.bench.runner import FORMAT, first_ceilings, last_ceilings
-from tensorproof.bench.summary import Report
+from tensorproof.bench.models.engines import Decoder, timed
+from tensorproof.bench.models.processes import EngineError, EngineProcess
+from tensorproof.bench.ops.libraries import Ours, is_installed
+from tensorproof.bench.ops.runner import first_ceilings, last_ceilings
+from tensorproof.bench.ops.workloads import Array, log_softmax
+from tensorproof.bench.report import FORMAT, Report
 from tensorproof.bench.timing import ROUNDS, Timing
-from tensorproof.bench.workloads import Array, log_softmax
 from tensorproof.kernels.quantized_matrix import Quantized, bytes_of
 from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.folder import FolderCheckpoint
@@ -137,7 +137,7 @@ def _peers(
     if not is_installed("llama_cpp"):
         notes.append("Timed without llama.cpp. For the comparison: pip install llama-cpp-python")
         return
-    from tensorproof.bench.llama_files import llama_file
+    from tensorproof.bench.models.llama_files import llama_file
 
     context = min(source.context, job.context)
     llama = partial(EngineProcess, kind="llama.cpp", threads=job.threads, context=context)

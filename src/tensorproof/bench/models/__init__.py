@@ -1,0 +1,1 @@
+"""A model's decoding and a training step, timed beside their peers."""

@@ -1,0 +1,1 @@
+"""Ops, timed beside PyTorch and against the ceilings of the device."""

@@ -1,0 +1,1 @@
+"""Saved runs of the benchmark, and what changed between two."""
