@@ -26,7 +26,7 @@ ULPS = {
     "atanh": 2.5,
     "cosh": 3.5,
     "sinh": 3.5,
-    "log10": 4.5,
+    "log10": 3,
     "tan": 3.5,
 }
 ULPS_IN_16_BITS = 0.501
@@ -129,6 +129,18 @@ def test_errors_and_special_cases(name, host):
         assert got.dtype == dtype.numpy
         bound = ULPS_IN_16_BITS if dtype.itemsize == 2 else ULPS[name]
         assert worst_ulps(got, expected, rest) <= bound, dtype
+
+
+@pytest.mark.parametrize("name", ULPS)
+def test_errors_under_the_rules_of_metal_which_flushes_subnormals(name):
+    pytest.importorskip("mlx.core")
+    from mlx_backend.guard import guarded_metal
+
+    operands, expected, _ = case(name, tp.float32)
+    is_kept = ~np.any([(x != 0) & (np.abs(x) < 2.0**-126) for x in (expected, *operands)], axis=0)
+    with guarded_metal():
+        got = run(name, [x[is_kept] for x in operands], "metal")
+    assert worst_ulps(got, expected[is_kept]) <= ULPS[name]
 
 
 @pytest.mark.slow

@@ -51,4 +51,5 @@ def log10(x: Tensor, /) -> Tensor:
     last = last_exponent(x.dtype)
     exponent = tp.clip(tp.round(tp.log(x) * math.log2(math.e)), -last, last)
     near_one = x / power_of_two(tp.cast(exponent, tp.int32), x.dtype)
-    return exponent * _LOG10_2_HIGH + (exponent * _LOG10_2_LOW + tp.log(near_one) * _LOG10_E)
+    # The difference is exact, and NumPy's `log1p` is closer here than its `log`.
+    return exponent * _LOG10_2_HIGH + (exponent * _LOG10_2_LOW + tp.log1p(near_one - 1) * _LOG10_E)
