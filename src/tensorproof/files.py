@@ -16,6 +16,13 @@ from pathlib import Path
 
 _PREFIX = ".tensorproof-draft-"
 _LOCK, _CONTENTS, _JOURNAL = "lock", "contents", "journal.json"
+CACHE_VARIABLE = "TENSORPROOF_CACHE_DIR"
+
+
+def cache_root() -> Path:
+    """The user's folder for what can be made again."""
+    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tensorproof")
+    return Path(os.path.expanduser(os.environ.get(CACHE_VARIABLE) or usual)).absolute()
 
 
 @contextmanager

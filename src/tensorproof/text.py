@@ -12,3 +12,11 @@ _UNPRINTABLE = re.compile(
 def printable(text: str) -> str:
     """`text` with each character that a terminal would obey spelled as its escape."""
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def abridged(text: str, longest: int) -> str:
+    """The start and the end of a long text, in whole lines where it has such."""
+    if len(text) <= longest:
+        return text
+    start, end = text[: longest // 2], text[-(longest // 2) :]
+    return "\n".join((start.rpartition("\n")[0] or start, "[...]", end.partition("\n")[2] or end))

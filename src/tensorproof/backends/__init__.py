@@ -17,6 +17,7 @@ __all__ = [
     "KernelTable",
     "OutOfRangeError",
     "get_threads",
+    "register_device",
     "set_threads",
 ]
 

@@ -75,6 +75,10 @@ class Matrix:
         float | None, time_option("Stop after this long, and report the rest as not run.")
     ] = None
 
+    @property
+    def filters(self) -> list[list[str]]:
+        return [split_names(names) for names in (self.op, self.dtype, self.check, self.case)]
+
     @cached_property
     def jobs(self) -> "list[Job]":
         from tensorproof.conformance.matrix import exhaustive, fuzzing, huge
@@ -86,7 +90,7 @@ class Matrix:
         deep = [
             check for check, on in (asked | dict.fromkeys(huge.CHECKS, self.huge)).items() if on
         ]
-        ops, dtypes, checks, ids = map(split_names, (self.op, self.dtype, self.check, self.case))
+        ops, dtypes, checks, ids = self.filters
         try:
             jobs = select(ops, dtypes, checks, ids, deep)
         except ValueError as error:
@@ -112,14 +116,15 @@ class Matrix:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
     @contextmanager
-    def progress(self, name: str) -> Iterator["OnResult"]:
+    def progress(self, name: str, is_hidden: bool = False) -> Iterator["OnResult"]:
         """A bar on a terminal, and the function that moves it."""
         from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
         text, bar, *_ = Progress.get_default_columns()
         columns = (text, bar, MofNCompleteColumn(), TimeElapsedColumn())
         listed = sum(not job.is_open_ended for job in self.jobs)
-        with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as shown:
+        is_hidden = is_hidden or not err.is_terminal
+        with Progress(*columns, console=err, transient=True, disable=is_hidden) as shown:
             cells = shown.add_task(f"Checking {name}", total=listed, visible=listed > 0)
             cases = shown.add_task(f"Fuzzing {name}", total=None, visible=bool(self.fuzz))
 
@@ -158,8 +163,8 @@ class Matrix:
         if self._interrupted.is_set():
             raise typer.Exit(128 + signal.SIGINT)
         # A huge cell that did not fit is no fault of the subject, but something must have run.
-        statuses = {cell["status"] for cell in data["cells"] if not lacked_memory(cell)}
-        if not statuses or statuses - {"pass", "differs"}:
+        cells = [cell for cell in data["cells"] if not lacked_memory(cell)]
+        if not cells or not all(c["status"] in ("pass", "differs") or c["waived"] for c in cells):
             raise typer.Exit(1)
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import warnings
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from tensorproof.kernels.backend import Backend
 from tensorproof.kernels.dispatch import KernelTable
-from tensorproof.kernels.errors import DeviceError
+from tensorproof.kernels.errors import BrokenBackendError, DeviceError
 from tensorproof.kernels.scopes import Scope
 
 if TYPE_CHECKING:
@@ -21,8 +22,8 @@ ENTRY_POINT_GROUP = "tensorproof.backends"
 
 @dataclass(frozen=True)
 class _Family:
-    loader: str
-    """`module:function`. The function takes the text after the name's colon, or None."""
+    loader: str | Callable[[str | None], Backend]
+    """A function, or `module:function`. It takes the text after the name's colon, or None."""
     automatic: bool
 
 
@@ -30,9 +31,15 @@ _built_in: dict[str, _Family] = {}
 chosen_device: ContextVar[str | None] = ContextVar("default_device", default=None)
 
 
-def register_device(name: str, loader: str, *, automatic: bool = True) -> None:
-    """Declare a device without importing its back end. `auto` prefers those declared first."""
-    _built_in[name] = _Family(loader, automatic)
+def register_device(
+    name: str, loader: str | Callable[[str | None], Backend], *, automatic: bool = True
+) -> None:
+    """Declare a device for this process, without loading it. `auto` prefers the earliest."""
+    if name != name.lower() or ":" in name or name in ("", "auto"):
+        raise ValueError(f"a device's name is in lower case, without a colon, and {name!r} is not")
+    # The back end and its plans are cached, so another under the same name would never run.
+    if _built_in.setdefault(name, _Family(loader, automatic)).loader != loader:
+        raise ValueError(f"the device {name!r} is registered already; choose another name")
 
 
 @cache
@@ -64,7 +71,9 @@ def _load(device: str) -> Backend:
     name, colon, rest = device.partition(":")
     variant = rest if colon else None
     if name in _built_in:
-        module, _, function = _built_in[name].loader.partition(":")
+        if callable(loader := _built_in[name].loader):
+            return _checked(loader(variant), name, getattr(loader, "__name__", name))
+        module, _, function = loader.partition(":")
         backend: Backend = getattr(import_module(module), function)(variant)
         return backend
     if name in _installed():
@@ -88,14 +97,18 @@ def _load_installed(name: str, variant: str | None) -> Backend:
         ):
             raise
         cause = f"{type(error).__name__}: {error}"
-        raise DeviceError(f"the back end {point.value} failed to load: {cause}") from error
+        raise BrokenBackendError(f"the back end {point.value} failed to load: {cause}") from error
+    return _checked(backend, name, point.value)
+
+
+def _checked(backend: object, name: str, source: str) -> Backend:
     if not isinstance(backend, Backend):
-        raise DeviceError(f"{point.value} must return a Backend, and returned {backend!r}")
+        raise DeviceError(f"{source} must return a Backend, and returned {backend!r}")
     if not isinstance(getattr(backend, "table", None), KernelTable):
-        raise DeviceError(f"the back end {point.value} lacks `table`, its KernelTable")
+        raise DeviceError(f"the back end {source} lacks `table`, its KernelTable")
     device = getattr(backend, "device", None)
     if not isinstance(device, str) or device.partition(":")[0] != name:
-        raise DeviceError(f"the back end {point.value} must set `device` to {name!r}")
+        raise DeviceError(f"the back end {source} must set `device` to {name!r}")
     return backend
 
 

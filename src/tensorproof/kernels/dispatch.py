@@ -96,6 +96,11 @@ class KernelTable:
             answer = builder(call)
             if isinstance(answer, Kernel):
                 return answer, tuple(reasons)
+            if not isinstance(answer, Decline):
+                name = getattr(builder, "__qualname__", builder)
+                raise TypeError(
+                    f"the builder {name} must return a Kernel or a Decline, not {answer!r:.60}"
+                )
             reasons.append(answer.reason)
         return None, tuple(reasons)
 

@@ -10,6 +10,10 @@ class DeviceError(RuntimeError):
     """A known device cannot be used here. The message gives the cause and the remedy."""
 
 
+class BrokenBackendError(DeviceError):
+    """Another package's back end raised while it started. The cause is what it raised."""
+
+
 class MissingKernelError(NotImplementedError):
     """A back end has no kernel for a primitive in this dtype."""
 

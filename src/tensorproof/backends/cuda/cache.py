@@ -7,15 +7,13 @@ last, so a reader needs no lock, and anything cut short or damaged reads as abse
 import fcntl
 import hashlib
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypedDict
 
-from tensorproof.files import replacing
+from tensorproof.files import CACHE_VARIABLE, cache_root, replacing
 from tensorproof.kernels.errors import DeviceError
 
-FOLDER_VARIABLE = "TENSORPROOF_CACHE_DIR"
 _FORMAT = 1
 
 
@@ -28,11 +26,7 @@ class Notes(TypedDict):
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get(FOLDER_VARIABLE):
-        root = chosen
-    else:
-        root = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tensorproof")
-    return Path(os.path.expanduser(root), "cuda").absolute()
+    return cache_root() / "cuda"
 
 
 def cached(label: str, key: object, build: Callable[[], tuple[bytes, Notes]]) -> tuple[Path, Notes]:
@@ -54,7 +48,7 @@ def cached(label: str, key: object, build: Callable[[], tuple[bytes, Notes]]) ->
     except OSError as error:
         raise DeviceError(
             f"cannot write the kernel cache {path.parent} ({error.strerror}); "
-            f"set {FOLDER_VARIABLE} to a folder that you can write"
+            f"set {CACHE_VARIABLE} to a folder that you can write"
         ) from None
     return path, notes
 

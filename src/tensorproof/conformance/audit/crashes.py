@@ -1,7 +1,5 @@
 """Causes and scripts for cases that end the process, which cannot speak for themselves."""
 
-import re
-import signal
 import subprocess
 import sys
 import time
@@ -17,10 +15,10 @@ from tensorproof.conformance.audit.titles import ONLY_COMPILED, title
 from tensorproof.conformance.audit.triggers import trigger_of
 from tensorproof.conformance.contracts.common.cases import Arguments, Case, Cell
 from tensorproof.conformance.matrix import describe
+from tensorproof.conformance.matrix.findings import ending, signal_in
 from tensorproof.conformance.matrix.judge import Trial
 from tensorproof.conformance.matrix.results import Failure, Finding
 
-_SIGNAL = re.compile(r"died of signal (\d+)")
 _SCRIPT_SECONDS = 60.0
 _SECONDS_TO_SHRINK = 3.0
 # A crash is the point here, and a core file for each attempt would fill the disk.
@@ -33,12 +31,7 @@ exec(sys.stdin.read(), {"__name__": "__main__"})
 
 def crash_finding(cell: Cell, case: Case | None, failure: Failure) -> Finding:
     """Crashes share a cause if they end the same way in one op, on the same kind of input."""
-    if number := _signal_in(failure):
-        # Which of the two a stray address raises depends on the address alone.
-        stray = number in (signal.SIGSEGV, signal.SIGBUS)
-        end = f"ends the process with {'a memory fault' if stray else signal.Signals(number).name}"
-    else:
-        end = next((words for part, words in _ENDS.items() if part in failure.reason), "exits")
+    end = ending(failure)
     refusal = case.refusal if case else None
     if refusal and refusal.error is IndexError and "unusable" not in failure.reason:
         # A stray write may end in a fault, an abort or a deadlock, as the heap happens to lie.
@@ -51,7 +44,6 @@ def crash_finding(cell: Cell, case: Case | None, failure: Failure) -> Finding:
     return Finding("crash", title, reason, replace(failure, cause=title))
 
 
-_ENDS = {"it hung": "hangs", "unusable": "leaves the device unusable"}
 _OCCASIONS: dict[type[Exception], str] = {
     IndexError: " on an index out of range",
     ValueError: " on a bad shape or axis",
@@ -63,7 +55,7 @@ def with_script(
     finding: Finding, cells: Sequence[Cell], trial: Trial, adapter: Adapter, device: str
 ) -> Finding:
     """Other scripts are run for a while, to find what the crash needs and a smaller one."""
-    number, deadline = _signal_in(finding.example), time.monotonic() + _SECONDS_TO_SHRINK
+    number, deadline = signal_in(finding.example), time.monotonic() + _SECONDS_TO_SHRINK
 
     def source(arguments: Arguments, spelling: Adapter = adapter) -> str | None:
         other = Trial(trial.cell, trial.case, arguments)
@@ -105,8 +97,3 @@ def _exit_status(source: str | None) -> int | None:
         ).returncode
     except subprocess.TimeoutExpired:
         return None
-
-
-def _signal_in(failure: Failure) -> int | None:
-    match = _SIGNAL.search(failure.reason)
-    return int(match[1]) if match else None

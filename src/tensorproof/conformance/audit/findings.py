@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorproof.conformance.audit.crashes import crash_finding
@@ -10,11 +10,9 @@ from tensorproof.conformance.audit.symptoms import coarse_total, stall
 from tensorproof.conformance.audit.titles import ONLY_COMPILED, title
 from tensorproof.conformance.audit.triggers import Trigger
 from tensorproof.conformance.contracts.common.cases import Cell
+from tensorproof.conformance.matrix.findings import oddness, rename_causes, retitled
 from tensorproof.conformance.matrix.results import CellResult, Finding
 from tensorproof.conformance.matrix.selection import find_case
-
-# An example reads best in the dtypes that everyone uses.
-_EVERYDAY = (None, "float32", "int32", "int64")
 
 
 @dataclass(frozen=True)
@@ -58,16 +56,7 @@ def name_causes(results: Sequence[CellResult], groups: Sequence[Group]) -> None:
     titles: dict[tuple[Cell, str | None], str] = {
         member: group.finding.cause for group in groups for member in group.members
     }
-    for result in results:
-        result.failures = [
-            replace(failure, cause=titles.get((result.cell, failure.cause), failure.cause))
-            for failure in result.failures
-        ]
-
-
-def retitled(finding: Finding, cause: str, cells: Sequence[str]) -> Finding:
-    example = replace(finding.example, cause=cause)
-    return Finding(finding.status, cause, finding.reason, example, finding.script, tuple(cells))
+    rename_causes(results, titles)
 
 
 def _key(cell: Cell, finding: Finding, symptoms: Collection[str]) -> _Key:
@@ -84,7 +73,7 @@ def _key(cell: Cell, finding: Finding, symptoms: Collection[str]) -> _Key:
 
 def _group(key: _Key, found: Sequence[tuple[Cell, Finding]]) -> Group:
     telling = [pair for pair in found if key.mix or pair[1].cause == key.symptom]
-    example = min(telling, key=lambda pair: _oddness(pair[0]))[1]
+    example = min(telling, key=lambda pair: oddness(pair[0]))[1]
     cause, cells = example.cause, [*dict.fromkeys(cell for cell, _ in found)]
     if example.status == "wrong":
         symptom = cause.removesuffix(ONLY_COMPILED)
@@ -104,10 +93,3 @@ def _name_crash(result: CellResult) -> None:
     finding = crash_finding(result.cell, case, failure)
     result.failures[0] = finding.example
     result.findings.insert(0, finding)
-
-
-def _oddness(cell: Cell) -> tuple[bool, int]:
-    dtypes = (cell.dtype, cell.index_dtype, cell.with_dtype, cell.to_dtype)
-    return cell.check not in ("values", "overflow", "special"), sum(
-        d not in _EVERYDAY for d in dtypes
-    )

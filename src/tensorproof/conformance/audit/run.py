@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from tensorproof.conformance.audit.crashes import with_script
-from tensorproof.conformance.audit.findings import Group, group, name_causes, retitled
+from tensorproof.conformance.audit.findings import Group, group, name_causes
 from tensorproof.conformance.audit.libraries import ADAPTERS, adapter_of
 from tensorproof.conformance.audit.script import with_heading
 from tensorproof.conformance.audit.subject import ExplainingSubject, LibrarySubject, in_a_worker
@@ -14,6 +14,7 @@ from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.common.cases import GRADIENT
 from tensorproof.conformance.matrix import huge
 from tensorproof.conformance.matrix.arrays import Arrays
+from tensorproof.conformance.matrix.findings import retitled
 from tensorproof.conformance.matrix.judge import Trial
 from tensorproof.conformance.matrix.results import CellResult, Finding
 from tensorproof.conformance.matrix.selection import Job, find_case

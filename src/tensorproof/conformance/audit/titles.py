@@ -7,6 +7,7 @@ from tensorproof.conformance.audit.triggers import EXTREME, LARGE, OUTER_AXIS, T
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.common.cases import Cell
 from tensorproof.conformance.contracts.common.dtypes import ALL, FLOATS, INTEGERS, SIGNED, UNSIGNED
+from tensorproof.conformance.matrix.findings import listed
 
 ONLY_COMPILED = ", only when compiled"
 """Ends the title of a finding whose cases do not fail in that way in eager mode."""
@@ -38,7 +39,7 @@ def _conditions(cells: Sequence[Cell], triggers: Sequence[Trigger]) -> str:
     axis = f"{'a long' if is_long else 'an'} axis{' other than the last' * is_outer}"
     options = [*_indices(cells, triggers), *(words for words in options if words != OUTER_AXIS)]
     clauses = {
-        "with": _listed(options, "and"),
+        "with": listed(options, "and"),
         "for": _inputs(triggers, is_long),
         "on": axis * (is_long or is_outer),
     }
@@ -53,7 +54,7 @@ def _inputs(triggers: Sequence[Trigger], are_all_long: bool) -> str:
     kinds = dict.fromkeys(words for need in needs for words in need)
     if LARGE in kinds:
         kinds.pop(EXTREME, None)
-    return _listed([*kinds], "or") if all(needs) and len(kinds) <= _MOST_NAMED else ""
+    return listed([*kinds], "or") if all(needs) and len(kinds) <= _MOST_NAMED else ""
 
 
 def _dtypes(symptom: str, cells: Sequence[Cell]) -> str:
@@ -61,15 +62,11 @@ def _dtypes(symptom: str, cells: Sequence[Cell]) -> str:
     if failing >= {*taken} or failing >= {*FLOATS} or failing == {symptom.split()[-1]}:
         return ""
     if len(failing) <= _MOST_NAMED:
-        return _listed([dtype for dtype in ALL if dtype in failing], "and")
+        return listed([dtype for dtype in ALL if dtype in failing], "and")
     return next((name for name, dtypes in _FAMILIES.items() if failing == {*dtypes}), "")
 
 
 def _indices(cells: Sequence[Cell], triggers: Sequence[Trigger]) -> list[str]:
     failing = [dtype for dtype in INTEGERS if any(cell.index_dtype == dtype for cell in cells)]
     is_needed = all(trigger.by_index_dtype for trigger in triggers)
-    return [f"{_listed(failing, 'or')} indices"] * is_needed
-
-
-def _listed(names: Sequence[str], conjunction: str) -> str:
-    return f" {conjunction} ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+    return [f"{listed(failing, 'or')} indices"] * is_needed

@@ -31,6 +31,24 @@ def mismatch(got: Array, wanted: Array, position: Shape) -> tuple[str, str]:
     return (with_bits(got), with_bits(wanted)) if texts == ("nan", "nan") else texts
 
 
+def operand(
+    array: Array, shape: Shape = (), position: Shape | None = None, layout: str = "dense"
+) -> str:
+    head = signature(array) + ("" if layout == "dense" else f" {layout}")
+    if position is not None:
+        return f"{head}, there {element(np.broadcast_to(array, shape), position)}"
+    first = np.asarray(array.flat[:_SHOWN])
+    shown = [element(first, (n,)) for n in range(first.size)]
+    return f"{head}: {', '.join(shown)}{', ...' * (array.size > _SHOWN)}".removesuffix(": ")
+
+
+def bound(limit: float | None, ratio: float) -> str:
+    """None is the bound of a result that must be exact."""
+    if limit is None:
+        return "exact"
+    return f"{limit:.3g}" + f", exceeded {ratio:.3g} times" * bool(np.isfinite(ratio))
+
+
 def inputs(
     arguments: Arguments, shape: Shape = (), position: Shape | None = None
 ) -> tuple[str, ...]:
@@ -41,13 +59,7 @@ def inputs(
             return f"[{'; '.join(map(text, value))}]"
         if not isinstance(value, Operand):
             return repr(value)
-        array = value.values
-        head = signature(array) + ("" if value.layout == "dense" else f" {value.layout}")
-        if position is not None:
-            return f"{head}, there {element(np.broadcast_to(array, shape), position)}"
-        first = np.asarray(array.flat[:_SHOWN])
-        shown = [element(first, (n,)) for n in range(first.size)]
-        return f"{head}: {', '.join(shown)}{', ...' * (array.size > _SHOWN)}".removesuffix(": ")
+        return operand(value.values, shape, position, value.layout)
 
     keywords = (f"{name}={text(value)}" for name, value in arguments.kwargs.items())
     return (*map(text, arguments.args), *keywords)

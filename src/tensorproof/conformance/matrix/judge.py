@@ -37,7 +37,7 @@ UNREPEATABLE = "a second run gave other bits"
 
 
 class Verdict(NamedTuple):
-    """`outputs` or `error` is what the call gave. Only an audit makes a `finding` of them."""
+    """`outputs` or `error` is what the call gave. Only an Interpreter makes findings of them."""
 
     status: Status
     error_ratio: float
@@ -45,6 +45,7 @@ class Verdict(NamedTuple):
     outputs: Sequence[Array] = ()
     error: Exception | None = None
     finding: Finding | None = None
+    more_findings: Sequence[Finding] = ()
 
 
 @dataclass
@@ -272,11 +273,7 @@ class Trial:
         if self.varied and n:
             part = f" of the gradient for input number {self.varied[n - 1]}"
         count = f"{np.count_nonzero(~(ratio <= 1)):,} of {ratio.size:,} elements{part} are wrong"
-        if bound is None:
-            limit = "exact"
-        else:
-            excess = f", exceeded {ratio[position]:.3g} times" * bool(np.isfinite(ratio[position]))
-            limit = f"{np.broadcast_to(bound, ratio.shape)[position]:.3g}{excess}"
+        limit = None if bound is None else np.broadcast_to(bound, ratio.shape)[position]
         there = position if self._contract.pointwise and self._is_elementwise(n) else None
         got, wanted = describe.mismatch(output, self.expected[n].value, position)
         return Failure(
@@ -285,7 +282,7 @@ class Trial:
             describe.inputs(self.arguments, output.shape, there),
             got,
             wanted,
-            limit,
+            describe.bound(limit, ratio[position]),
         )
 
     def _is_elementwise(self, n: int) -> bool:
@@ -369,9 +366,12 @@ def record(result: CellResult, case_id: str, verdict: Verdict) -> None:
     if (finding := verdict.finding) is None:
         result.failures = failures[:_FAILURES_KEPT]
         return
-    # An audited cell keeps one failure for each cause, however many causes there are.
-    if all(known.cause != finding.cause for known in result.failures):
-        result.findings.append(finding)
+    # The cell keeps one failure for each cause, however many causes there are.
+    known = {seen.cause: seen for seen in result.findings}
+    for new in (finding, *verdict.more_findings):
+        if new.outranks(known.setdefault(new.cause, new)):
+            known[new.cause] = new
+    result.findings = [*known.values()]
     result.failures = one_of_each_cause(failures)
 
 

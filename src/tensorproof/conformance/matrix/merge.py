@@ -33,6 +33,7 @@ def merge(*results: CellResult, keep_first: bool = False) -> CellResult:
         cases=sum(result.cases for result in results),
         failed_cases=sum(result.failed_cases for result in results),
         failures=one_of_each_cause(failures),
+        output=next(filter(None, (result.output for result in ranked)), None),
         failed_ids=[name for result in results for name in result.failed_ids],
         findings=list(findings.values()),
     )

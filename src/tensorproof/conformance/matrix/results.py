@@ -46,9 +46,15 @@ class Finding:
     cells: tuple[str, ...] = ()
     through: tuple[str, ...] = ()
     """Those of `cells` that belong to other ops, and fail by this cause alone."""
+    partly_through: tuple[str, ...] = ()
+    """Those that belong to other ops, and have further causes."""
+
+    def outranks(self, earlier: "Finding") -> bool:
+        """Whether it stands for its cause in a cell, in place of one seen there before."""
+        return False
 
     def to_json(self) -> dict[str, object]:
-        lists = {"cells": [*self.cells], "through": [*self.through]}
+        lists = {name: [*getattr(self, name)] for name in ("cells", "through", "partly_through")}
         return asdict(self) | {"example": self.example.to_json()} | lists
 
 

@@ -65,6 +65,8 @@ def subject_of(report: Json) -> str:
 def verdict(report: Json) -> str:
     summary = report["summary"]
     others = "".join(f", {summary[s]:,} {s}" for s in STATUSES if summary[s] and s != "pass")
+    if waived := summary.get("waived"):
+        others += f"; {waived:,} waived"
     return f"{subject_of(report)}: {summary['pass']:,} of {summary['cells']:,} cells pass{others}"
 
 
@@ -82,6 +84,11 @@ def failure_facts(report: Json, failure: Json, kernel: str | None = None) -> lis
         ("rerun", rerun_command(report, failure["case"])),
     ]
     return [(name, value) for name, value in facts if value]
+
+
+def failure_texts(failure: Json) -> list[tuple[str, str]]:
+    """The blocks of several lines that follow its facts."""
+    return [(name, failure[name]) for name in ("traceback", "output") if failure.get(name)]
 
 
 def lacking_groups(report: Json) -> list[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """Reports and their differences as JUnit XML, with a test for each cell."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
@@ -28,19 +29,29 @@ class Entry(NamedTuple):
     kind: str = ""
     message: str = ""
     details: str = ""
+    output: str | None = None
 
 
 def report_as_junit(report: Json) -> str:
     entries = (_entry(report, cell) for cell in report["cells"])
     seconds = report["summary"]["seconds"]
-    return as_junit(display.subject_of(report), entries, report["environment"], seconds)
+    review = report.get("waivers", {})
+    outdated = {f"{kind} waivers": " ".join(found) for kind, found in review.items() if found}
+    return as_junit(display.subject_of(report), entries, report["environment"] | outdated, seconds)
 
 
 def _entry(report: Json, cell: Json) -> Entry:
-    status, failures = cell["status"], cell["failures"]
-    reason = failures[0]["reason"] if failures else report["environment"].get("unavailable")
-    details = "\n".join(_details(report, cell))
-    return Entry(cell["id"], _OUTCOMES[status], status, reason or status, details)
+    status, failures, environment = cell["status"], cell["failures"], report["environment"]
+    outcome, details = _OUTCOMES[status], "\n".join(_details(report, cell))
+    if failures:
+        reason = failures[0]["reason"]
+    elif "stopped" in environment:
+        reason = f"the run stopped, since {environment['stopped']}"
+    else:
+        reason, details = environment.get("unavailable", status), environment.get("traceback", "")
+    if cell.get("waived"):
+        outcome, reason = "skipped", f"waived: {cell['waived']}"
+    return Entry(cell["id"], outcome, status, reason, details, cell.get("output"))
 
 
 def _details(report: Json, cell: Json) -> Iterator[str]:
@@ -50,6 +61,8 @@ def _details(report: Json, cell: Json) -> Iterator[str]:
             yield f"  cause  {failure['cause']}"
         for name, value in display.failure_facts(report, failure, cell["kernel"]):
             yield f"  {name:<7}{value}"
+        for name, text in display.failure_texts(failure):
+            yield f"  {name}\n{textwrap.indent(text, ' ' * 4)}"
 
 
 def as_junit(name: str, entries: Iterable[Entry], properties: Json, seconds: float = 0) -> str:
@@ -67,6 +80,8 @@ def as_junit(name: str, entries: Iterable[Entry], properties: Json, seconds: flo
             kind = {} if entry.outcome == "skipped" else {"type": entry.kind}
             outcome = _add(test, entry.outcome, message=entry.message, **kind)
             outcome.text = printable(entry.details)
+        if entry.output:
+            SubElement(test, "system-out").text = printable(entry.output)
     totals = {"tests": counts.total(), "failures": counts["failure"], "errors": counts["error"]}
     for element in (root, suite):
         element.attrib |= {key: str(value) for key, value in (totals | {"time": seconds}).items()}

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorproof.conformance.matrix.results import STATUSES, CellResult, Finding
+from tensorproof.conformance.matrix.waivers import Review
+from tensorproof.conformance.reports import terminal
 from tensorproof.conformance.reports.display import by_gravity, verdict
 
 FORMAT = 1
@@ -23,19 +25,30 @@ class Report:
         library: str | None = None,
         findings: Sequence[Finding] = (),
         lacks: Mapping[str, Sequence[str]] | None = None,
+        review: Review | None = None,
     ) -> None:
         self._device = _device
-        self._environment = _environment
+        self.environment = _environment
         self._results = _results
         self._seconds = _seconds
         self._library = library
         self._findings = findings
         self._lacks = lacks or {}
+        self._review = review or Review({})
+        for result in _results:
+            if waiver := self._review.waived.get(result.cell.id):
+                result.waived = str(waiver)
 
     @property
     def ok(self) -> bool:
-        """Whether every cell ran and passed, or in an audit only `differs`."""
-        return all(result.status in ("pass", "differs") for result in self._results)
+        """Whether every cell ran and passed, is waived, or in an audit only `differs`."""
+        return all(r.status in ("pass", "differs") or r.waived for r in self._results)
+
+    def raise_if_failed(self) -> None:
+        """Unless `ok`, raise an AssertionError with each cause as the terminal shows it."""
+        if not self.ok:
+            lines = (line.plain for line in terminal.details(self.to_json()))
+            raise AssertionError("\n".join((repr(self), *lines)))
 
     def to_json(self) -> dict[str, Any]:
         """The report in the documented format, as plain values that `json.dump` takes."""
@@ -43,10 +56,11 @@ class Report:
             "format": FORMAT,
             "library": self._library,
             "device": self._device,
-            "environment": dict(self._environment),
+            "environment": dict(self.environment),
             "summary": self._summary(),
             "lacks": {op: [*dtypes] for op, dtypes in self._lacks.items()},
             "findings": by_gravity(finding.to_json() for finding in self._findings),
+            "waivers": self._review.to_json(),
             "cells": [result.to_json() for result in self._results],
         }
 
@@ -55,6 +69,7 @@ class Report:
         return {
             "cells": len(self._results),
             **{status: counts[status] for status in STATUSES},
+            "waived": sum(bool(result.waived) for result in self._results),
             "cases": sum(result.cases for result in self._results),
             "seconds": round(self._seconds, 2),
         }

@@ -32,7 +32,7 @@ def command(module: str, *arguments: object) -> list[str]:
     return [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(order)]
 
 
-def main(control_fd: int, marker_fd: int, preload: list[str], forks: bool) -> None:
+def main(control_fd: int, notes: list[int], preload: list[str], forks: bool) -> None:
     """For each channel that the parent sends, run a worker on it and answer with its status."""
     for module in preload if forks else ():
         # The worker meets the same error, and has a channel on which to report it.
@@ -45,17 +45,17 @@ def main(control_fd: int, marker_fd: int, preload: list[str], forks: bool) -> No
             child = os.fork()
             if child == 0:
                 control.close()
-                _become_worker(channels[0], marker_fd, forks)
+                _become_worker(channels[0], notes, forks)
             os.close(channels[0])
             control.sendall(b"%d" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 
-def _become_worker(channel_fd: int, marker_fd: int, forks: bool) -> NoReturn:
+def _become_worker(channel_fd: int, notes: list[int], forks: bool) -> NoReturn:
     try:
         if not forks:
             os.set_inheritable(channel_fd, True)
-            os.execv(sys.executable, command(worker.__name__, channel_fd, marker_fd))
-        worker.main(channel_fd, marker_fd)
+            os.execv(sys.executable, command(worker.__name__, channel_fd, notes))
+        worker.main(channel_fd, notes)
     except SystemExit as ending:
         os._exit(ending.code if isinstance(ending.code, int) else 1)
     except BaseException:

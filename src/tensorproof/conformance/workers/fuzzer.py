@@ -15,6 +15,7 @@ from tensorproof.conformance.matrix.merge import merge
 from tensorproof.conformance.matrix.results import CellResult
 from tensorproof.conformance.matrix.selection import Job
 from tensorproof.conformance.matrix.shrink import shrink
+from tensorproof.conformance.workers.in_process import InProcess
 from tensorproof.conformance.workers.pool import OnResult, Pool
 
 _CASES_IN_A_JOB = 4
@@ -26,7 +27,7 @@ _WORTH_SHRINKING = ("wrong", "crash")
 
 
 def fuzz(
-    pool: Pool,
+    pool: Pool | InProcess,
     cells: Sequence[Cell],
     seed: int,
     seconds: float,
@@ -74,7 +75,7 @@ def _turns(cells: Sequence[Cell], rng: Random) -> Iterator[Job]:
         yield Job(cell, tuple(fuzzing.random_name(cell, rng) for _ in range(_CASES_IN_A_JOB)))
 
 
-def _shrunk(pool: Pool, found: CellResult, deadline: float) -> CellResult:
+def _shrunk(pool: Pool | InProcess, found: CellResult, deadline: float) -> CellResult:
     """`found`, with the smallest case that ends the same way as its first failure."""
     cell, smallest = found.cell, found
     head, _, name = found.failures[0].case.rpartition("/")

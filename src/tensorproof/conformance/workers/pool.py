@@ -5,11 +5,11 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from math import inf
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
@@ -17,12 +17,15 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from tensorproof.conformance.matrix import describe
+from tensorproof.conformance.matrix import describe, tracebacks
+from tensorproof.conformance.matrix.findings import Sighting, as_crash
+from tensorproof.conformance.matrix.jobs import Answer
 from tensorproof.conformance.matrix.merge import merge
 from tensorproof.conformance.matrix.results import CellResult, Failure
 from tensorproof.conformance.matrix.selection import Job, cases_of
 from tensorproof.conformance.workers import forkserver
-from tensorproof.conformance.workers.worker import MARKER_BYTES, Answer, Setup
+from tensorproof.conformance.workers.notes import Notes
+from tensorproof.conformance.workers.worker import Setup
 
 CASE_SECONDS = 120.0
 _LARGEST_BATCH = 20
@@ -30,6 +33,9 @@ _LARGEST_BATCH = 20
 _FORKS = sys.platform == "linux"
 # The workers already fill the cores, so the references' BLAS gets no pool of its own.
 _ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1", "VECLIB_MAXIMUM_THREADS": "1"}
+# Python turns off C's buffers too, so what either prints just before a crash is not lost.
+_UNBUFFERED = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 OnResult: TypeAlias = Callable[[CellResult], None] | None
 _Numbered: TypeAlias = tuple[int, Job]
@@ -40,18 +46,19 @@ class _Worker:
 
     def __init__(self, setup: Setup, preload: Sequence[str]) -> None:
         self.jobs: deque[_Numbered] = deque()
-        self._setup = setup
-        # The worker writes each case's id here, where it can be read after a crash.
-        self._marker = tempfile.TemporaryFile()  # noqa: SIM115
+        self.setup = setup
+        self.notes_ops = False
+        self.notes = Notes.open()
         self._control, theirs = socket.socketpair()
         with theirs:
-            descriptors = (theirs.fileno(), self._marker.fileno())
+            arguments = (theirs.fileno(), self.notes, list(preload), _FORKS)
             self._server = subprocess.Popen(
-                forkserver.command(forkserver.__name__, *descriptors, list(preload), _FORKS),
+                forkserver.command(forkserver.__name__, *arguments),
                 stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                pass_fds=descriptors,
-                env=os.environ | _ONE_BLAS_THREAD,
+                stdout=self.notes.output if setup.is_back_end else subprocess.DEVNULL,
+                stderr=self.notes.output if setup.is_back_end else None,
+                pass_fds=(theirs.fileno(), *self.notes),
+                env=os.environ | _ONE_BLAS_THREAD | (_UNBUFFERED if setup.is_back_end else {}),
                 # Ctrl-C then reaches only the parent, which ends its workers itself.
                 start_new_session=True,
             )
@@ -62,7 +69,7 @@ class _Worker:
         ours, theirs = Pipe()
         # If the fork server is gone, the next read finds the channel closed.
         with theirs, suppress(ConnectionError):
-            ours.send(self._setup)
+            ours.send(self.setup)
             socket.send_fds(self._control, [b"!"], [theirs.fileno()])
         return ours
 
@@ -80,14 +87,12 @@ class _Worker:
             return f"the process died of signal {-status} ({signal.strsignal(-status)})"
         return f"the process exited with status {status}"
 
-    def last_case(self) -> str:
-        return os.pread(self._marker.fileno(), MARKER_BYTES, 0).decode().strip()
-
     def close(self) -> None:
         # macOS refuses to signal a group whose members have all ended.
         gone = suppress(ProcessLookupError, PermissionError)
-        with self._server, self._marker, self._control, self.channel, gone:
+        with self._server, self._control, self.channel, gone:
             os.killpg(self._server.pid, signal.SIGKILL)
+        self.notes.close()
 
 
 class Pool:
@@ -100,6 +105,8 @@ class Pool:
     def __init__(self, setup: Setup, size: int, preload: Sequence[str] = ()) -> None:
         self._setup, self._size, self._preload = setup, size, preload
         self._workers: list[_Worker] = []
+        # Noting each op takes calls off their usual path, so it waits for the first crash.
+        self._notes_ops = False
 
     def __enter__(self) -> Self:
         return self
@@ -112,25 +119,36 @@ class Pool:
             self._workers.pop().close()
 
     def judge(
-        self, jobs: Sequence[Job], on_result: OnResult = None, deadline: float = inf
+        self,
+        jobs: Sequence[Job],
+        on_result: OnResult = None,
+        deadline: float = inf,
+        has_had_enough: Callable[[], bool] = bool,
     ) -> list[CellResult]:
-        """A result for each job, in their order. What is unfinished at `deadline` is `not-run`."""
+        """A result for each job, in their order.
+
+        What is unfinished at `deadline`, or once `has_had_enough`, is `not-run`.
+        """
         waiting = deque(enumerate(jobs))
         results: dict[int, CellResult] = {}
         begun: dict[int, list[CellResult]] = defaultdict(list)
+        unexplained: list[int] = []
         while len(results) < len(jobs):
-            if (left := deadline - time.monotonic()) <= 0:
+            if (left := deadline - time.monotonic()) <= 0 or has_had_enough():
                 if any(worker.jobs for worker in self._workers):
                     self.close()
                 break
             while len(self._workers) < min(self._size, len(jobs)):
                 self._workers.append(_Worker(self._setup, self._preload))
             for worker in self._workers:
+                worker.notes.stem_a_flood()
                 if worker.ready and waiting and not worker.jobs:
+                    worker.notes_ops = self._notes_ops
                     _assign(worker, waiting, self._size)
-            answering = wait([worker.channel for worker in self._workers], min(left, 3600))
+            channels = [worker.channel for worker in self._workers]
+            answering = wait(channels, min(left, _SECONDS_BETWEEN_LOOKS))
             for worker in [worker for worker in self._workers if worker.channel in answering]:
-                if not (received := _receive(worker, waiting)):
+                if has_had_enough() or not (received := _receive(worker, waiting)):
                     continue
                 number, (result, _, rest) = received
                 if rest:
@@ -138,9 +156,25 @@ class Pool:
                     waiting.appendleft((number, Job(result.cell, rest)))
                     continue
                 results[number] = merge(*begun.pop(number), result) if number in begun else result
+                if result.status == "crash" and self._setup.is_back_end and not worker.notes_ops:
+                    self._notes_ops = True
+                    unexplained.append(number)
                 if on_result is not None:
                     on_result(results[number])
+        for number in unexplained:
+            results[number] = self._explained(results[number], deadline)
         return [results.get(n) or CellResult(job.cell, "not-run") for n, job in enumerate(jobs)]
+
+    def _explained(self, crash: CellResult, deadline: float) -> CellResult:
+        """The fatal case runs again, to show which op's kernel was running."""
+        head, _, name = crash.failures[0].case.rpartition("/")
+        if head != crash.cell.id:  # the process died before its first case
+            return crash
+        (again,) = self.judge([Job(crash.cell, (name,))], deadline=deadline)
+        sighting = again.findings[0] if again.status == "crash" else None
+        if isinstance(sighting, Sighting) and sighting.cause == f"{sighting.op} {sighting.symptom}":
+            return as_crash(crash, sighting.op)
+        return crash
 
 
 def _assign(worker: _Worker, waiting: deque[_Numbered], workers: int) -> None:
@@ -148,7 +182,7 @@ def _assign(worker: _Worker, waiting: deque[_Numbered], workers: int) -> None:
     size = min(_LARGEST_BATCH, max(1, len(waiting) // (4 * workers)))
     worker.jobs.extend(waiting.popleft() for _ in range(size))
     try:
-        worker.channel.send([job for _, job in worker.jobs])
+        worker.channel.send(([job for _, job in worker.jobs], worker.notes_ops))
     except ConnectionError:
         # It died while idle, through no fault of these cells. The next read finds it gone.
         _take_back(worker, waiting)
@@ -178,10 +212,14 @@ def _receive(worker: _Worker, waiting: deque[_Numbered]) -> tuple[int, Answer] |
 
 def _bury(worker: _Worker, waiting: deque[_Numbered]) -> tuple[int, Answer] | None:
     """Replace a dead worker. Its cell, if it had one, is a crash."""
-    had_started, case_id = worker.ready, worker.last_case()
+    had_started, notes = worker.ready, worker.notes
+    # These are read first, since the next worker writes to the same files.
+    case_id, op, output = notes.last_case(), notes.last_op(), notes.take_output()
+    traceback = tracebacks.of_dump(notes.take_stack())
     cause = worker.replace()
     if not had_started:
-        raise ChildProcessError(f"a worker could not start: {cause}") from None
+        details = "\n".join(filter(None, (cause, traceback, output)))
+        raise ChildProcessError(f"a worker could not start: {details}") from None
     if not worker.jobs:
         return None
     number, job = worker.jobs.popleft()
@@ -192,5 +230,6 @@ def _bury(worker: _Worker, waiting: deque[_Numbered]) -> tuple[int, Answer] | No
             with np.errstate(all="ignore"):
                 inputs = describe.inputs(case.draw(job.cell))
             failure = Failure(case_id, cause, inputs, status="crash")
+    failure = replace(failure, traceback=traceback, output=output)
     crash = CellResult(job.cell, "crash", 1, 1, worst_case=failure.case, failures=[failure])
-    return number, Answer(crash, is_last=True)
+    return number, Answer(as_crash(crash, op) if worker.setup.is_back_end else crash, is_last=True)

@@ -1,24 +1,27 @@
 """The process that judges cells, so that a crash costs one cell and not the run."""
 
+import bdb
 import os
 import resource
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn
 
-from tensorproof.conformance.contracts.common.cases import Case
-from tensorproof.conformance.matrix import huge
-from tensorproof.conformance.matrix.judge import judge_cases
+from tensorproof.conformance.matrix import tracebacks
+from tensorproof.conformance.matrix.jobs import judge_job
 from tensorproof.conformance.matrix.results import CellResult, Failure
-from tensorproof.conformance.matrix.selection import Job, cases_of
 from tensorproof.conformance.matrix.subject import Subject
+from tensorproof.conformance.workers.notes import LONGEST_OUTPUT, Notes
+from tensorproof.kernels.plan import intercept
+from tensorproof.text import abridged
 
-MARKER_BYTES = 2048
+_NO_DEBUGGER = "a debugger needs --in-process, or in_process=True"
 
 
 class Setup(NamedTuple):
@@ -28,24 +31,22 @@ class Setup(NamedTuple):
     case_seconds: float
     memory: int | None = None
     """Past this many bytes an allocation fails, where the system would kill some process."""
+    is_back_end: bool = False
+    """Then what it prints is kept, and a crash gets its traceback and its cause."""
 
 
-class Answer(NamedTuple):
-    result: CellResult
-    is_last: bool
-    """The device is lost or the process is tainted, so the worker ends."""
-    rest: tuple[str, ...] = ()
-    """The cell's cases that are left for the next worker."""
-
-
-def main(channel_fd: int, marker_fd: int) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+def main(channel_fd: int, notes: list[int]) -> None:
+    # Whatever waits for input must meet its end at once, since nobody can type here.
+    lifeline = os.dup(0)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    threading.Thread(target=_exit_with_parent, args=(lifeline,), daemon=True).start()
     # A crash is a finding here, and a core file for each would fill the disk.
     _limit(resource.RLIMIT_CORE, 0)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGALRM})
     try:
-        _serve(Connection(channel_fd), marker_fd)
+        _serve(Connection(channel_fd), Notes(*notes))
     except (EOFError, ConnectionError):
         return
 
@@ -57,68 +58,69 @@ def _limit(kind: int, amount: int) -> None:
     )
 
 
-def _exit_with_parent() -> NoReturn:
-    """Only the parent holds our standard input, so that ends when it does, however it dies."""
-    os.read(sys.stdin.fileno(), 1)
+def _exit_with_parent(lifeline: int) -> NoReturn:
+    """Only the parent holds the other end, so that closes when it ends, however it dies."""
+    os.read(lifeline, 1)
     os._exit(1)
 
 
-def _serve(channel: Connection, marker_fd: int) -> None:
+def _refuse_to_debug(*arguments: object, **options: object) -> NoReturn:
+    raise RuntimeError(_NO_DEBUGGER)
+
+
+def _refuse_debuggers() -> None:
+    if os.environ.get("PYTHONBREAKPOINT") != "0":
+        sys.breakpointhook = _refuse_to_debug
+    bdb.Bdb.set_trace = _refuse_to_debug  # type: ignore[method-assign]
+
+
+def _serve(channel: Connection, notes: Notes) -> None:
     try:
         setup: Setup = channel.recv()
+        if setup.is_back_end:
+            notes.note_fatal_signals()
+            _refuse_debuggers()
         subject = setup.make_subject()
         if setup.memory is not None:
             _limit(resource.RLIMIT_DATA, setup.memory)
     except Exception as error:
-        channel.send("".join(traceback.format_exception_only(error)).strip())
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        channel.send("\n".join(filter(None, (summary, tracebacks.of_loading(error)))))
         return
+    notes.take_output()  # The parent has loaded the same back end, and shown what that prints.
     channel.send(None)
+    printed: dict[str, str] = {}
+
+    def keep_output() -> None:
+        if text := notes.take_output():
+            printed[notes.last_case()] = text
 
     def announce(case_id: str) -> None:
-        os.pwrite(marker_fd, case_id.encode().ljust(MARKER_BYTES), 0)
+        keep_output()
+        notes.note_case(case_id)
         # The signal's default action ends the process even if a kernel holds the interpreter lock.
         signal.setitimer(signal.ITIMER_REAL, min(setup.case_seconds, subject.most_seconds(case_id)))
 
     while True:
-        for job in channel.recv():
-            answer = _judge(job, subject, announce)
+        jobs, notes_ops = channel.recv()
+        for job in jobs:
+            with intercept(notes.note_op) if notes_ops else nullcontext():
+                answer = judge_job(job, subject, announce)
+            keep_output()
+            if printed:
+                _attach(answer.result, printed)
+                printed.clear()
             channel.send(answer)
             if answer.is_last:
                 return
             signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def _judge(job: Job, subject: Subject, announce: Callable[[str], None]) -> Answer:
-    fatal: list[str] = []
-    cases = iter(cases_of(job))
+def _attach(result: CellResult, printed: Mapping[str, str]) -> None:
+    def with_output(failure: Failure) -> Failure:
+        return replace(failure, output=printed.get(failure.case))
 
-    def while_the_process_is_sound() -> Iterator[Case]:
-        for case in cases:
-            yield case
-            if subject.is_lost():
-                fatal.append(case.id(job.cell))
-            if fatal or subject.is_tainted():
-                return
-
-    if job.cell.check in huge.CHECKS:
-        result = huge.judge(job.cell, while_the_process_is_sound(), subject, announce)
-    else:
-        (result,) = judge_cases(job.cell, while_the_process_is_sound(), [subject], announce)
-    if fatal:
-        return Answer(_lost(result, fatal[0]), is_last=True)
-    return Answer(result, subject.is_tainted(), tuple(case.name for case in cases))
-
-
-def _lost(result: CellResult, case_id: str) -> CellResult:
-    """The cell as a crash, with the failure that cost the device first."""
-    reason = "it left the device unusable"
-    seen = next((failure for failure in result.failures if failure.case == case_id), None)
-    fatal = replace(seen, reason=f"{reason}: {seen.reason}") if seen else Failure(case_id, reason)
-    failures = [
-        replace(fatal, status="crash"),
-        *(failure for failure in result.failures if failure is not seen),
-    ]
-    count = max(result.failed_cases, len(failures))
-    return replace(
-        result, status="crash", failed_cases=count, worst_case=case_id, failures=failures
-    )
+    result.failures = [*map(with_output, result.failures)]
+    result.findings = [replace(f, example=with_output(f.example)) for f in result.findings]
+    # Thousands of cells may print, so each keeps less than a failure does.
+    result.output = abridged("\n".join(printed.values()), LONGEST_OUTPUT // 4)

@@ -1,0 +1,219 @@
+"""Find the kernels through which a case fails, by running it again with their results corrected.
+
+A kernel is blamed if it raises or breaks its own bound on the inputs that it really got. If the
+case still fails once those results are replaced by the reference's, it has a further fault.
+"""
+
+import traceback
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorproof.conformance.contracts import CONTRACTS
+from tensorproof.conformance.contracts.common.bounds import Exact
+from tensorproof.conformance.contracts.common.dtypes import NUMPY, Array, convert, name_of
+from tensorproof.conformance.contracts.common.layouts import Operand
+from tensorproof.conformance.matrix import describe
+from tensorproof.conformance.matrix.actual import ActualCall, Ruling, read
+from tensorproof.conformance.matrix.actual_references import contract_name, reference
+from tensorproof.conformance.matrix.judge import UNREPEATABLE, Trial, Verdict
+from tensorproof.conformance.matrix.results import Failure, Status
+from tensorproof.conformance.matrix.subject import Subject
+from tensorproof.kernels.devices import backend_for
+from tensorproof.kernels.dispatch import Call
+from tensorproof.kernels.op import OPS, Op
+from tensorproof.kernels.plan import Outputs, Plan, intercept
+from tensorproof.kernels.spec import dense
+from tensorproof.kernels.tensor import Tensor
+
+_TRANSFERS = ("from_numpy", "to_numpy")
+ROUND_TRIP = "an array comes back changed"
+
+
+class Blame(NamedTuple):
+    """One fault behind a failed case."""
+
+    op: str
+    """Or the method of the back end that moves arrays."""
+    status: Status
+    failure: Failure
+    """What that op did, which inside a composite is not what the case shows."""
+    error: Exception | None = None
+    replay: Callable[[], object] | None = None
+    """Runs the kernel again on the same arrays."""
+
+
+def blame(trial: Trial, subject: Subject, verdict: Verdict) -> list[Blame]:
+    """The causes of a failed verdict, of which there is at least one."""
+    assert verdict.failure is not None
+    if verdict.status == "missing" and verdict.error and (op := _being_planned(verdict.error)):
+        return [Blame(op, verdict.status, verdict.failure, verdict.error)]
+    if broken := _broken_transfer(trial, subject):
+        return [broken]
+    repeats = verdict.failure.reason == UNREPEATABLE
+
+    def rerun(spared: Collection[str] = (), forced: str | None = None) -> _Rerun:
+        return _Rerun(trial, repeats, spared, forced).on(subject)
+
+    first = rerun()
+    faults = first.faults
+    if trial.case.refusal:  # No result can take the place of the error that is due.
+        return [*faults.values()][:1] or [first.remainder(verdict)]
+    if first.verdict.failure is None:
+        # An op may miss its bound by too little to fail this case.
+        harmful = [op for op in faults if len(faults) > 1 and rerun({op}).verdict.failure]
+        return [faults[op] for op in harmful or faults] or [first.remainder(verdict)]
+    if first.verdict.error is None and (inner := first.inexact.keys() - {trial.cell.op}):
+        # A call's own bound must hold for any data. A case knows its data, and so can ask for more:
+        # a sum of 70,000 ones that loses the last is within the one, and not the other.
+        cures = {op: rerun(forced=op).verdict for op in first.inexact if op in inner}
+        best = min(cures, key=lambda op: cures[op].error_ratio)
+        if cures[best].failure is None:
+            reason = f"{verdict.failure.reason}; it passes once {best} is correctly rounded"
+            found = Blame(best, "wrong", replace(verdict.failure, reason=reason))
+            return [*({best: found._replace(replay=first.inexact[best])} | faults).values()]
+    return [*faults.values(), first.remainder(first.verdict if faults else verdict)]
+
+
+@dataclass
+class _Rerun:
+    """An interceptor that corrects each faulty kernel's result, and the verdict with it."""
+
+    trial: Trial
+    repeats: bool
+    """Whether to run each kernel twice."""
+    spared: Collection[str]
+    """Ops whose faults are left in."""
+    forced: str | None
+    """An op that is corrected even within its bound."""
+
+    def on(self, subject: Subject) -> "_Rerun":
+        self.faults: dict[str, Blame] = {}
+        self.inexact: dict[str, Callable[[], object]] = {}
+        self._raisers: dict[Exception, str] = {}
+        self._own_kernel: Callable[[], object] | None = None
+        with intercept(self):
+            self.verdict = self.trial.observe(subject)
+        return self
+
+    def remainder(self, verdict: Verdict) -> Blame:
+        """For a failure that no correction ends: the op that raised, or else the case's own."""
+        assert verdict.failure is not None
+        op, error = None, self.verdict.error
+        if verdict.error is not None and error is not None:
+            op = _being_planned(error) or self._raisers.get(error)
+        own = self.trial.cell.op
+        if self.trial.varied and verdict.error is None and "gradient" in verdict.failure.reason:
+            own = f"the gradient of {own}"
+        return Blame(op or own, verdict.status, verdict.failure, verdict.error, self._own_kernel)
+
+    def __call__(
+        self, plan: Plan, arguments: Sequence[object], proceed: Callable[[], Outputs]
+    ) -> Outputs:
+        op = _name(plan.call)
+        if plan.kernel is None or plan.kernel.name == "unchanged" or op in self.spared:
+            return proceed()
+        if op == self.trial.cell.op:
+            self._own_kernel = proceed
+        actual, error = ActualCall(plan, arguments), None
+        try:
+            result = proceed()
+            # A device that works ahead would raise at some later op.
+            backend_for(plan.output.device).synchronize()
+        except Exception as raised:
+            self._raisers.setdefault(raised, op)
+            ruling, error = actual.judge_error(raised), raised
+            if not ruling.is_fault or _being_planned(raised):
+                raise
+        else:
+            ruling = actual.judge(result)
+            if self.repeats and not ruling.is_fault and _bytes(result) != _bytes(proceed()):
+                ruling = Ruling("wrong", inf, UNREPEATABLE)
+            if not ruling.is_fault and op != self.forced:
+                if ruling.error_ratio:
+                    self.inexact.setdefault(op, proceed)
+                return result
+        if ruling.is_fault and op not in self.faults:
+            status: Status = "missing" if ruling.status == "missing" else "wrong"
+            failure = _failure(self.trial.id, actual, ruling)
+            self.faults[op] = Blame(op, status, failure, error, proceed)
+        try:
+            return _correct_result(actual)
+        except Exception:  # The contract has no answer for these operands.
+            if error is not None:
+                raise error from error.__cause__
+            return result
+
+
+def _name(call: Call) -> str:
+    """A primitive as a back end registers it, and any other op as the matrix names it."""
+    return contract_name(call.op) if OPS[call.op].body else call.op
+
+
+def _being_planned(error: Exception) -> str | None:
+    """The op whose builder raised or is missing, which leaves no plan to intercept."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    calls = [frame.f_locals["call"] for frame in frames if frame.f_code is Op._choose.__code__]
+    return _name(calls[-1]) if calls else None
+
+
+def _bytes(result: Outputs) -> list[bytes]:
+    return [read(x).tobytes() for x in (result if isinstance(result, tuple) else (result,))]
+
+
+def _correct_result(actual: ActualCall) -> Outputs:
+    tensors = []
+    with np.errstate(all="ignore"):
+        for spec, wanted in zip(
+            actual.call.outputs, reference(actual.call, actual.named), strict=True
+        ):
+            is_exact = isinstance(wanted, Exact)
+            values = np.asarray(wanted.value if is_exact else convert(wanted.value, wanted.dtype))
+            array = backend_for(spec.device).from_numpy(values)
+            tensors.append(Tensor(dense(spec.shape, spec.dtype, spec.device), array))
+    return tuple(tensors) if len(tensors) > 1 else tensors[0]
+
+
+def _failure(case_id: str, actual: ActualCall, ruling: Ruling) -> Failure:
+    call, worst = actual.call, ruling.worst
+    is_pointwise = worst is not None and CONTRACTS[contract_name(call.op)].pointwise
+    there = worst.position if worst and is_pointwise else None
+    inputs = (
+        *(describe.operand(array, call.output.shape, there) for array in actual.operands),
+        *(f"{name}={value!r}" for name, value in call.attributes.items()),
+    )
+    if worst is None:
+        return Failure(case_id, ruling.reason, inputs)
+    return Failure(
+        case_id,
+        f"{ruling.reason}; the worst is at {list(worst.position)}",
+        inputs,
+        describe.element(np.asarray(worst.got, call.outputs[worst.result].dtype.numpy), ()),
+        str(worst.wanted),
+        describe.bound(worst.bound, ruling.error_ratio),
+        error_ratio=ruling.error_ratio,
+    )
+
+
+def _broken_transfer(trial: Trial, subject: Subject) -> Blame | None:
+    """Every case depends on the way to the device and back, so that is tried first."""
+    arrays: list[Array] = [operand.base for operand in trial.arguments.find(Operand)]
+    if not trial.case.refusal:
+        arrays += (np.ones(wanted.value.shape, NUMPY[wanted.dtype]) for wanted in trial.expected)
+    for array in arrays:
+        inputs, method = (describe.operand(array),), _TRANSFERS[0]
+        try:
+            tensor, method = subject.load(array), _TRANSFERS[1]
+            back = subject.read(tensor)
+            is_same = (name_of(back), back.shape) == (name_of(array), array.shape)
+        except Exception as error:
+            status: Status = "missing" if isinstance(error, NotImplementedError) else "wrong"
+            reason = f"it raised {type(error).__name__}: {error}"
+            return Blame(method, status, Failure(trial.id, reason, inputs), error)
+        if not is_same or back.tobytes() != array.tobytes():
+            failure = Failure(trial.id, ROUND_TRIP, inputs, describe.operand(back), inputs[0])
+            return Blame(" or ".join(_TRANSFERS), "wrong", failure)
+    return None
