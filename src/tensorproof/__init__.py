@@ -16,9 +16,11 @@ if _is_command and _signal.getsignal(_signal.SIGINT) is _signal.default_int_hand
 import importlib as _importlib  # noqa: E402
 
 from tensorproof import backends as backends  # noqa: E402
+from tensorproof import einops_backend as _einops_backend  # noqa: E402
 from tensorproof import kernels as _kernels  # noqa: E402
 from tensorproof.kernels import *  # noqa: E402, F403
 from tensorproof.kernels.hints import module_hints as _module_hints  # noqa: E402
+from tensorproof.lazy import after_import as _after_import  # noqa: E402
 from tensorproof.serialization.trees import load, save  # noqa: E402
 
 __version__ = "0.1.0"
@@ -27,6 +29,8 @@ __all__ += _kernels.__all__
 
 _sys.modules[f"{__name__}.random"] = _kernels.random
 _sys.modules[f"{__name__}.tree"] = _kernels.tree
+
+_after_import("einops._backends", _einops_backend.register)
 
 _refuse = _module_hints(
     __name__,
@@ -49,6 +53,6 @@ _refuse = _module_hints(
 
 def __getattr__(name: str) -> object:
     """The subpackages load when they are first used."""
-    if name in ("nn", "optim", "models", "conformance", "bench"):
+    if name in ("nn", "optim", "models", "conformance", "bench", "array_api"):
         return _importlib.import_module(f"{__name__}.{name}")
     return _refuse(name)

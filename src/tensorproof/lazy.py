@@ -1,8 +1,11 @@
 """Attributes and imports that wait for their first use, and do not hang a forked child."""
 
 import os
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 _Value = TypeVar("_Value")
@@ -34,3 +37,42 @@ class cached_property(Generic[_Value]):
             return self  # type: ignore[return-value]
         value: _Value = vars(instance).setdefault(self._name, self._compute(instance))
         return value
+
+
+class _ImportListener:
+    """A finder that leaves the finding to the others, and hears when the module has run."""
+
+    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+        self._name, self._callback = name, callback
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
+        spec = next(filter(None, specs), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _ReportingLoader(spec.loader, self._callback)  # type: ignore[assignment]
+        return spec
+
+
+class _ReportingLoader:
+    def __init__(self, loader: Any, callback: Callable[[ModuleType], None]) -> None:
+        self._loader, self._callback = loader, callback
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        self._callback(module)
+
+
+def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """Call `callback` with a module once someone else has imported it, which may be now."""
+    if (module := sys.modules.get(name)) is not None:
+        callback(module)
+    else:
+        sys.meta_path.insert(0, _ImportListener(name, callback))

@@ -207,18 +207,18 @@ def to_numpy(x: Tensor, user: str) -> HostArray:
     return _dense_copy(host_view(x, user), user)
 
 
-def to_text(x: Tensor) -> str:
+def to_text(x: Tensor, name: str = "Tensor") -> str:
     if x._lease is not None and x._lease.expired:
-        return f"Tensor(<{x._spec}, read before its Variable was written>)"
+        return f"{name}(<{x._spec}, read before its Variable was written>)"
     host = host_view(x, "repr")
     if x.dtype is dtypes.bfloat16:
         host = _widened_for_printing(host)
     is_cut = x.size > np.get_printoptions()["threshold"]
     values = np.array2string(
-        host, separator=", ", prefix="Tensor(", threshold=0 if is_cut else None
+        host, separator=", ", prefix=f"{name}(", threshold=0 if is_cut else None
     )
     shape = f"shape={x.shape}, " if is_cut or x.size == 0 else ""
-    return f"Tensor({values}, {shape}dtype={x.dtype}, device={x.device!r})"
+    return f"{name}({values}, {shape}dtype={x.dtype}, device={x.device!r})"
 
 
 def _widened_for_printing(array: HostArray) -> HostArray:
@@ -248,10 +248,12 @@ def export_dlpack(
     max_version: tuple[int, int] | None,
     dl_device: tuple[int, int] | None,
     copy: bool | None,
+    needs_flag: bool = True,
 ) -> object:
     with rules.errors_of("dlpack"):
         copy = None if copy is None else rules.as_flag(copy, "copy")
         major = 0 if max_version is None else rules.as_integers(max_version, "max_version")[0]
+    lacks_flag = needs_flag and major < 1
     backend = backend_for(x.device)
     target = backend.dlpack_device if dl_device is None else tuple(dl_device)
     if target == dlpack.HOST_DEVICE:
@@ -259,12 +261,14 @@ def export_dlpack(
             raise ValueError(f"dlpack: host memory has no streams, and `stream` is {stream!r}")
         array = host_view(x, "dlpack")
         is_moved = target != backend.dlpack_device
-        reason = "the way to the host" if is_moved else _why_copied(x, array.strides, major, copy)
+        reason = (
+            "the way to the host" if is_moved else _why_copied(x, array.strides, lacks_flag, copy)
+        )
         is_copy = _decide_copy(reason, copy)
         capsule = dlpack.to_capsule(_dense_copy(array, "dlpack") if is_copy else array, max_version)
     elif target == backend.dlpack_device:
         require_readable(x, "dlpack")
-        is_copy = _decide_copy(_why_copied(x, x._spec.strides, major, copy), copy)
+        is_copy = _decide_copy(_why_copied(x, x._spec.strides, lacks_flag, copy), copy)
         producer = backend.to_producer((layout.copy(x) if is_copy else x)._array)
         capsule = producer.__dlpack__(stream=stream, max_version=max_version)
     else:
@@ -272,11 +276,11 @@ def export_dlpack(
     return dlpack.flagged(capsule, is_copy)
 
 
-def _why_copied(x: Tensor, strides: Shape, major: int, copy: bool | None) -> str | None:
+def _why_copied(x: Tensor, strides: Shape, lacks_flag: bool, copy: bool | None) -> str | None:
     """What keeps the memory of `x` from being shared."""
     if x._lease is not None and x._lease is not BORROWED:
         return "a Variable's value, which will change,"
-    if major < 1:
+    if lacks_flag:
         return "a capsule without a version, which cannot be marked read-only,"
     # PyTorch ends the process on a negative stride.
     if any(step < 0 for step in strides):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib import import_module
 from types import EllipsisType, ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
@@ -12,6 +14,7 @@ from tensorproof.kernels.convert import HostArray, Scalar, TensorLike
 from tensorproof.kernels.dtypes import DType, DTypeLike
 from tensorproof.kernels.hints import add_hints
 from tensorproof.kernels.spec import MAX_RANK, Shape, Spec
+from tensorproof.lazy import importing
 
 if TYPE_CHECKING:
     from tensorproof.kernels.tensor import Operand, Tensor
@@ -22,8 +25,8 @@ _LAST_TWO_SWAPPED = [(*range(rank - 2), -1, -2) for rank in range(MAX_RANK + 1)]
 
 _Axes: TypeAlias = int | Sequence[int] | None
 Index: TypeAlias = slice | EllipsisType | TensorLike | None
-# NumPy's other names for its functions that call a method.
-_METHODS = {"amax": "max", "amin": "min", "around": "round"}
+_READ_NO_VALUES = {"shape", "ndim", "size", "result_type", "can_cast", "iscomplexobj", "isrealobj"}
+_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
 class _Ops:
@@ -199,6 +202,12 @@ class Operators:
         """This tensor on `device`: itself if it is there already."""
         return ops.to_device(self._read(), device)
 
+    def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
+        """`to`, under the array API standard's name."""
+        if stream is not None:
+            raise ValueError(f"to_device: takes no stream, got {stream!r}")
+        return self.to(device)
+
     def numpy(self) -> HostArray:
         """A dense NumPy copy."""
         return ops.to_numpy(self._read(), "x.numpy()")
@@ -230,11 +239,22 @@ class Operators:
         args: tuple[object, ...],
         kwargs: dict[str, object],
     ) -> object:
-        """NumPy's functions work on a copy. Some would call our method, with keywords of theirs."""
-        name = function.__name__
-        if args and args[0] is self and callable(getattr(Operators, _METHODS.get(name, name), 0)):
-            args = (np.asarray(self), *args[1:])
-        return getattr(function, "__wrapped__", function)(*args, **kwargs)
+        """NumPy's functions work on copies. They are locked meanwhile, or a write would be lost."""
+        plain = getattr(function, "__wrapped__", function)
+        if function.__name__ in _READ_NO_VALUES:
+            return plain(*args, **kwargs)
+        keywords = {name: _nested(_locked_copy, value) for name, value in kwargs.items()}
+        return _nested(_unlocked, plain(*_nested(_locked_copy, args), **keywords))
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        """`tensorproof.array_api`, which is written on the ops and so loads on its first use."""
+        with importing:
+            namespace = import_module("tensorproof.array_api")
+        if api_version is not None and api_version not in _API_VERSIONS:
+            raise ValueError(
+                f"`api_version` is one of {', '.join(_API_VERSIONS)}; got {api_version!r}"
+            )
+        return namespace
 
     def __dlpack__(
         self,
@@ -284,6 +304,10 @@ class Operators:
 
     def __float__(self) -> float:
         return float(self._number("float"))
+
+    def __complex__(self) -> complex:
+        value = float(self._number("complex"))
+        return complex(value, value if math.isnan(value) else 0)
 
     def __add__(self, other: Operand) -> Tensor:
         return ops.add(self, other)
@@ -366,10 +390,10 @@ class Operators:
         return ops.bitwise_right_shift(other, self)
 
     def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
-        return ops.equal(self, other) if _is_array_like(other) else NotImplemented
+        return ops.equal(self, other) if is_array_like(other) else NotImplemented
 
     def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
-        return ops.not_equal(self, other) if _is_array_like(other) else NotImplemented
+        return ops.not_equal(self, other) if is_array_like(other) else NotImplemented
 
     def __lt__(self, other: Operand) -> Tensor:
         return ops.less(self, other)
@@ -412,7 +436,25 @@ add_hints(
 )
 
 
-def _is_array_like(value: object) -> bool:
+def is_array_like(value: object) -> bool:
     """Whether `==` compares by element. With a foreign array it fails, and is not just False."""
     is_array = hasattr(value, "shape") and hasattr(value, "dtype")
     return is_array or isinstance(value, int | float | list | tuple)
+
+
+def _nested(change: Callable[[Any], object], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_nested(change, part) for part in value)
+    return change(value)
+
+
+def _locked_copy(value: object) -> object:
+    if not isinstance(value, Operators):
+        return value
+    array = np.asarray(value)
+    array.flags.writeable = False
+    return array
+
+
+def _unlocked(value: object) -> object:
+    return value.copy() if isinstance(value, np.ndarray) and not value.flags.writeable else value

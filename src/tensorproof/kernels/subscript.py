@@ -15,7 +15,7 @@ def subscript(x: Tensor, key: object) -> Tensor:
     """NumPy's basic indexing, as a view, or a selection by one array of indices."""
     key = tuple(map(as_tensor, key)) if isinstance(key, tuple) else (as_tensor(key),)
     _refuse_advanced_combinations(key)
-    entries = _spelled_out(x, key)
+    entries = spelled_out(x, key)
     view = x
     shape: list[int] = []
     axis = 0
@@ -28,7 +28,7 @@ def subscript(x: Tensor, key: object) -> Tensor:
                 view = layout.slice(view, entry.start, entry.stop, entry.step, axis)
             shape.append(view.shape[axis])
         elif _is_array(entry):
-            index = _index_tensor(entry, x.device)
+            index = index_tensor(entry, x.device)
             view = indexing.index_select(view, index, axis)
             shape.extend(index.shape)
             axis += index.ndim - 1
@@ -54,7 +54,7 @@ def _is_array(entry: object) -> TypeGuard[TensorLike]:
     return isinstance(entry, Tensor | list | np.ndarray)
 
 
-def _index_tensor(entry: TensorLike, device: str) -> Tensor:
+def index_tensor(entry: TensorLike, device: str) -> Tensor:
     if isinstance(entry, Tensor):
         return entry
     with rules.errors_of("indexing"):
@@ -70,7 +70,7 @@ def _position(entry: object, length: int) -> int:
     return position % length
 
 
-def _spelled_out(x: Tensor, key: tuple[object, ...]) -> list[object]:
+def spelled_out(x: Tensor, key: tuple[object, ...]) -> list[object]:
     """The key with a full slice for each axis that it leaves to `...`, or leaves out."""
     gaps = [place for place, entry in enumerate(key) if entry is Ellipsis]
     named = sum(entry is not None and entry is not Ellipsis for entry in key)

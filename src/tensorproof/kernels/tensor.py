@@ -1,6 +1,7 @@
 """The tensor: an immutable value on a device."""
 
-from typing import Any, TypeAlias, TypeVar
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from tensorproof.kernels.convert import Scalar
 from tensorproof.kernels.operators import Operators, ops
@@ -49,9 +50,39 @@ class Tensor(Operators):
         return ops.to_text(self)
 
 
+class Box(Tensor):
+    """A tensor with other operators around a plain one, which is all that ops and tapes see.
+
+    It can be given another to hold, so whatever keeps a box for later must look inside.
+    """
+
+    __slots__ = ("_held",)
+
+    def __init__(self, x: Tensor) -> None:
+        if not isinstance(x, Operators):
+            raise TypeError(f"{type(self).__name__}: cannot hold a {type(x).__name__}; use asarray")
+        self._held = x._read()
+
+    def _read(self) -> Tensor:
+        return self._held
+
+    if not TYPE_CHECKING:
+        _spec = property(attrgetter("_held._spec"))
+        _array = property(attrgetter("_held._array"))
+        _lease = property(attrgetter("_held._lease"))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._held,)
+
+
 Operand: TypeAlias = Tensor | Scalar
 
 
 def as_tensor(x: T) -> T:
-    """A variable's present value, and anything else as it is."""
+    """The plain tensor that a variable or a box holds now, and anything else as it is."""
     return x._read() if isinstance(x, Operators) else x  # type: ignore[return-value]
+
+
+def boxed_like(model: object, x: Tensor) -> Tensor:
+    """`x`, with the operators that `model` has."""
+    return type(model)(x) if isinstance(model, Box) else x

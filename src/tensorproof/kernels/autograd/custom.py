@@ -14,7 +14,7 @@ from tensorproof.kernels.autograd.transforms import (
     tensors_in,
 )
 from tensorproof.kernels.ops.layout import zeros_view
-from tensorproof.kernels.tensor import Tensor, as_tensor
+from tensorproof.kernels.tensor import Tensor, as_tensor, boxed_like
 from tensorproof.kernels.watching import announce_use
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -50,9 +50,9 @@ def custom_gradient(backward: Callable[..., object]) -> Callable[[F], F]:
             for keyword, value in kwargs.items():
                 if _follows(tapes, tree.map(as_tensor, value)):
                     raise no_gradient(name, f"`{keyword}` unless it is passed by position")
-            args = tree.map(as_tensor, args)
+            passed, args = args, tree.map(as_tensor, args)
             held = tree.map(lambda leaf: stop_gradient(leaf) if _is_float(leaf) else leaf, args)
-            plain = fn(*held, **kwargs)
+            plain = fn(*tree.map(boxed_like, passed, held), **kwargs)
             inner = [y for y in tensors_in(plain, name) if _is_float(y)]
             # The gradient of what it closes over is computed from `held`, which no tape follows.
             for place in range(1, len(tapes)):
@@ -72,13 +72,14 @@ def custom_gradient(backward: Callable[..., object]) -> Callable[[F], F]:
                         return known.get(id(y))
                     return zeros_view(y._spec, y.shape)
 
-                given = backward(tree.map(cotangent_of, output), output, *args, **kwargs)
+                boxed = tree.map(boxed_like, passed, args)
+                given = backward(tree.map(cotangent_of, output), output, *boxed, **kwargs)
                 given = _for_each(name, args, given)
                 return [*matching_cotangents(name, "gradient", args, given), *shares]
 
             for tape in tapes:
                 tape.follow(name, [*tree.leaves(args), *inner], floats, pullback)
-            return output
+            return tree.map(boxed_like, plain, output)
 
         return cast(F, with_gradient)
 

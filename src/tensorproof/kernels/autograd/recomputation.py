@@ -17,7 +17,7 @@ from tensorproof.kernels.plan import Outputs, Plan
 from tensorproof.kernels.scopes import run_with
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.state import Stateful
-from tensorproof.kernels.tensor import Lease, Tensor, as_tensor
+from tensorproof.kernels.tensor import Lease, Tensor, as_tensor, boxed_like
 from tensorproof.kernels.variable import Variable
 from tensorproof.kernels.watching import Watcher
 
@@ -134,7 +134,7 @@ def checkpoint(fn: F) -> F:
             inputs, deferral.inputs = list(deferral.inputs.values()), {}
             pullback = partial(_pull_back, first, enclosed, work, inputs, specs)
             tape.follow("checkpoint", inputs, floats, pullback)
-        return output
+        return tree.map(boxed_like, returned, output)
 
     return cast(F, checkpointed)
 

@@ -13,7 +13,7 @@ from tensorproof.kernels.ops.casting import cast
 from tensorproof.kernels.ops.layout import contiguous, zeros_view
 from tensorproof.kernels.scopes import Arguments, run_with
 from tensorproof.kernels.spec import Spec
-from tensorproof.kernels.tensor import Tensor, as_tensor
+from tensorproof.kernels.tensor import Tensor, as_tensor, boxed_like
 from tensorproof.kernels.variable import Variable
 
 R = TypeVar("R")
@@ -81,7 +81,7 @@ def _traced(
             if isinstance(leaf, Variable):  # which is followed wherever `fn` reads it
                 leaf._make_writable()
             else:  # It gets an identity of its own, since `fn` may reach it in other ways too.
-                leaf = alias(leaf)
+                leaf = boxed_like(leaf, alias(leaf))
         sources.append(as_tensor(leaf))
         return leaf
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import is_dataclass
 from enum import Enum
 from types import FunctionType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from tensorproof.kernels.capturing.surroundings import (
     is_library_code,
 )
 from tensorproof.kernels.state import Stateful
-from tensorproof.kernels.tensor import Tensor
+from tensorproof.kernels.tensor import Box, Tensor
 from tensorproof.kernels.tree import MAX_DEPTH, require_depth
 from tensorproof.kernels.variable import Variable
 
@@ -49,6 +49,8 @@ def parts_of(value: Any) -> Parts | None:
         return (), tuple(value)
     if kind in _DICTS:
         return tuple(value), tuple(value.values())
+    if issubclass(kind, Box):
+        return (), (value._held,)
     if issubclass(kind, tuple) and hasattr(kind, "_fields") and not _attributes(value):
         return (), value
     # One that compares by identity cannot be stood in for by a copy.
@@ -64,6 +66,8 @@ def refill(container: Any, keys: Sequence[Any], values: Sequence[object]) -> Non
     elif type(container) in _DICTS:
         container.clear()
         container.update(zip(keys, values, strict=True))
+    elif isinstance(container, Box):
+        (container._held,) = cast(Sequence[Tensor], values)
     else:
         for name in _attributes(container).keys() - set(keys):
             object.__delattr__(container, name)
@@ -74,7 +78,8 @@ def refill(container: Any, keys: Sequence[Any], values: Sequence[object]) -> Non
 def rebuilt(container: object, keys: Sequence[object], values: Sequence[object]) -> object:
     if isinstance(container, tuple):
         return tuple.__new__(type(container), values)
-    made = object.__new__(type(container)) if is_dataclass(container) else copy.copy(container)
+    is_built_bare = is_dataclass(container) or isinstance(container, Box)
+    made = object.__new__(type(container)) if is_built_bare else copy.copy(container)
     refill(made, keys, values)
     return made
 
@@ -146,7 +151,7 @@ class Form:
             self.held.append(value)
             # What a module holds is among the function's surroundings, and compared there.
             is_whole = issubclass(kind, Tensor | Variable | Stateful | type | ModuleType | Enum)
-            state = () if is_whole else _state_of(value)
+            state = () if is_whole and not issubclass(kind, Box) else _state_of(value)
             if len(state) > _MOST_VALUES:
                 raise UnknownStateError
             key += kind, id(value) if is_whole or kind.__eq__ is object.__eq__ else 0, len(state)
@@ -160,6 +165,8 @@ def _state_of(value: Any) -> Sequence[object]:
         return tuple(value)
     if kind is dict:
         return (*value, *value.values())
+    if issubclass(kind, Box):
+        return (value._held,)
     if kind is FunctionType:
         if is_library_code(value):
             return (getattr(value, "__wrapped__", None),)

@@ -34,7 +34,7 @@ import numpy as np
 
 from tensorproof.kernels.capturing.mentions import names_in
 from tensorproof.kernels.state import Stateful, latest_change
-from tensorproof.kernels.tensor import Tensor
+from tensorproof.kernels.tensor import Box, Tensor
 from tensorproof.kernels.tree import MAX_DEPTH
 from tensorproof.kernels.variable import Variable
 
@@ -213,6 +213,8 @@ class Surroundings:
             self.variables.add(value)
             if isinstance(value, Stateful):
                 self._states.append((value, value._state()))
+        elif issubclass(kind, Box):
+            self._bind(value._read)
         elif issubclass(kind, Stateful):
             return self._stateful(value)
         elif read := _state_reader(value):
