@@ -51,6 +51,7 @@ def device(**options):
         return devices.resolve_device(_name_of(variant))
     finally:
         del devices._built_in[_NAME]
+        devices._loaded.pop(_name_of(variant), None)
 
 
 def load(variant):

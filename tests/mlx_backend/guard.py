@@ -141,6 +141,7 @@ def _forget_metal():
     caches = [loaders.load_metal, devices._load, devices._fastest_device, constants._constant]
     for cached in caches + [c for op in OPS.values() for c in (op.plan_for, op.plan_as_called)]:
         cached.cache_clear()
+    devices._loaded.pop("metal", None)
     Reversed.views.clear()
 
 

@@ -1,5 +1,6 @@
-"""Timing beside a peer, and comparing saved runs."""
+"""Timing two functions side by side, and comparing two saved runs of the benchmark."""
 
+from tensorproof.bench.functions.comparison import Comparison, DisagreementError, compare
 from tensorproof.bench.runs.changes import RunDiff, diff
 
-__all__ = ["RunDiff", "diff"]
+__all__ = ["Comparison", "DisagreementError", "RunDiff", "compare", "diff"]

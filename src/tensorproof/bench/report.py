@@ -7,3 +7,12 @@ FORMAT = 1
 NOTICEABLE_CORES = 0.2
 
 Report = dict[str, Any]
+
+
+def busy_warning(cores: float) -> str | None:
+    if cores <= NOTICEABLE_CORES:
+        return None
+    return (
+        f"Other processes kept {cores:.1f} cores busy. That can slow one side far more than the "
+        "other, so a ratio may mislead: run again on an idle machine."
+    )

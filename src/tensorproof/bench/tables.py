@@ -32,7 +32,9 @@ def timing_text(timing: Report | None) -> str:
 def ratio_text(ratio: float | None) -> Text:
     if ratio is None:
         return Text()
-    return Text(f"{ratio:.2f}x", style="green" if ratio >= 1 else "bold red")
+    return Text(
+        f"{ratio:.{2 if ratio >= 0.01 else 4}f}x", style="green" if ratio >= 1 else "bold red"
+    )
 
 
 def new_table(title: str, left: Sequence[str], right: Sequence[str]) -> Table:

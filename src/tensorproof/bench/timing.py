@@ -15,6 +15,8 @@ SAMPLE_SECONDS = 0.002
 GPU_SAMPLE_SECONDS = 0.01
 # A side leaves the remaining rounds once its samples have taken this long.
 SIDE_SECONDS = 1.5
+# What a lazy library's pending calls may read and write between them.
+HELD_BYTES = 2**31
 IDLE_POLL_SECONDS = 0.01
 IDLE_POLLS = 50
 
@@ -44,11 +46,6 @@ class Timing:
 
     def __str__(self) -> str:
         return duration(self.median) + ("" if self.spread is None else f" ~{self.spread / 2:.0%}")
-
-    def overlaps(self, other: "Timing") -> bool:
-        """Whether the medians lie within half of the two interquartile ranges of each other."""
-        reach = sum(timing.median * (timing.spread or 0) for timing in (self, other)) / 2
-        return abs(self.median - other.median) <= reach
 
 
 class Side:
@@ -107,18 +104,18 @@ def _warm(side: Side) -> float:
     return latest
 
 
-def time_sides(
+def sample_sides(
     sides: Sequence[Side],
-    sample_seconds: float = SAMPLE_SECONDS,
-    round_seconds: float | None = None,
-) -> list[Timing]:
-    """Time each side over several rounds, alternating so that drift touches all alike."""
-    round_seconds = round_seconds or ROUND_SECONDS
+    sample_seconds: float,
+    round_seconds: float,
+    side_seconds: float,
+) -> list[list[float]]:
+    """Each side's seconds a call, in alternating rounds so that drift touches all alike."""
     samples: list[list[float]] = [[] for _ in sides]
     spent = [0.0] * len(sides)
     for _ in range(ROUNDS):
         for index, side in enumerate(sides):
-            if spent[index] > SIDE_SECONDS:
+            if spent[index] > side_seconds:
                 continue
             wait_until_idle()
             # Waking threads is no measurable part of a call that outlasts a whole round.
@@ -129,4 +126,13 @@ def time_sides(
                 seconds = side.run(count)
                 samples[index].append(seconds / count)
                 spent[index] += seconds
-    return [Timing.of(seconds) for seconds in samples]
+    return samples
+
+
+def time_sides(
+    sides: Sequence[Side],
+    sample_seconds: float = SAMPLE_SECONDS,
+    round_seconds: float | None = None,
+) -> list[Timing]:
+    samples = sample_sides(sides, sample_seconds, round_seconds or ROUND_SECONDS, SIDE_SECONDS)
+    return list(map(Timing.of, samples))

@@ -1,6 +1,7 @@
 """`tensorproof bench`: time the ops, a model or a training step beside their peers."""
 
 import math
+import os
 import time
 from enum import StrEnum
 from pathlib import Path
@@ -27,6 +28,7 @@ from tensorproof.extras import install_hint
 
 if TYPE_CHECKING:
     from tensorproof.bench.ops.libraries import Ours, Torch
+    from tensorproof.bench.ops.shapes import Asked
     from tensorproof.bench.report import Report
     from tensorproof.kernels.dtypes import DType
 
@@ -63,26 +65,70 @@ def _torch_beside(ours: "Ours", threads: int | None, *modules: str) -> "Torch | 
     return None
 
 
+def _shape_set(text: str) -> Shapes:
+    if text not in tuple(Shapes):
+        raise typer.BadParameter(
+            f"{text!r} is not one of {', '.join(Shapes)}. "
+            "For shapes of your own, use --shape or --shape-file."
+        )
+    return Shapes(text)
+
+
+def _asked(texts: list[str], file: Path | None) -> "list[Asked]":
+    from tensorproof.bench.ops.shape_file import read_shapes
+    from tensorproof.bench.ops.shapes import parse
+
+    asked = []
+    for text in texts:
+        try:
+            asked += parse(text)
+        except ValueError as error:
+            hint = "; for a file, use --shape-file" if os.path.isfile(text) else ""
+            raise UsageError(f"{error}{hint}") from None
+    try:
+        return asked + (read_shapes(file) if file else [])
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def _list_ops(ops: list[str]) -> None:
+    from tensorproof.bench.ops.catalog import CATALOG, NO_COUNTERPART, entry_of
+    from tensorproof.bench.ops.tables import listing
+
+    is_whole = not ops or "all" in ops
+    try:
+        lines = list(listing([entry_of(op) for op in (CATALOG if is_whole else ops)]))
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if is_whole:
+        lines += (f"{op}\n  has no counterpart: {why}" for op, why in NO_COUNTERPART.items())
+    out.print("\n".join(lines), soft_wrap=True)
+
+
 def _bench_ops(
     device: str,
     threads: int | None,
     shapes: Shapes | None,
     ops: list[str],
     dtypes: list[str],
+    asked: "list[Asked]",
+    axes: list[str],
     deadline: float,
 ) -> "Report":
     from rich.progress import track
 
     from tensorproof.bench.ops.libraries import BareMlx
-    from tensorproof.bench.ops.rows import select_rows
     from tensorproof.bench.ops.runner import run_ops
-    from tensorproof.kernels.dtypes import as_dtype
+    from tensorproof.bench.ops.selection import select
 
     ours = _ours(device, threads)
     try:
-        rows = select_rows(shapes, ops, [as_dtype(d).name for d in dtypes], on_gpu=ours.is_gpu)
-    except (TypeError, ValueError) as error:
+        selection = select(ops, dtypes, asked, axes, shapes, on_gpu=ours.is_gpu)
+    except ValueError as error:
         raise UsageError(str(error)) from error
+    for problem in selection.left_out:
+        err.print(f"Left out: {problem}", soft_wrap=True)
+    rows = selection.rows
     peer = _torch_beside(ours, threads, "torch")
     bare = BareMlx(on_gpu=ours.is_gpu) if ours.is_lazy else None
     # No refresh thread: it would take the interpreter's lock from the calls being timed.
@@ -162,14 +208,38 @@ def bench(
     call: typer.Context,
     device: DeviceOption = "auto",
     op: Annotated[
-        list[str] | None, typer.Option(help="Only these ops. Repeat it, or use commas.")
+        list[str] | None,
+        typer.Option(help="These ops, or all. Repeat it, or use commas. --list shows them."),
     ] = None,
     dtype: Annotated[
-        list[str] | None, typer.Option(help="Only these of float32, float16 and bfloat16.")
+        list[str] | None,
+        typer.Option(help="These dtypes.", show_default="float32, float16 and bfloat16"),
     ] = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MxKxN", help="Time --op at this shape. May be repeated."),
+    ] = None,
+    shape_file: Annotated[
+        Path | None,
+        typer.Option(
+            "--shape-file",
+            "--shapes-file",
+            metavar="FILE",
+            help="Time the shapes in this text, CSV or JSON file, which may name their ops.",
+        ),
+    ] = None,
+    axis: Annotated[
+        list[str] | None,
+        typer.Option(metavar="N", help="The axis of --op, or as in 0,2 its axes. May be repeated."),
+    ] = None,
+    list_ops: Annotated[
+        bool, typer.Option("--list", help="Show what each op's shape means, and time nothing.")
+    ] = False,
     shapes: Annotated[
         Shapes | None,
         typer.Option(
+            metavar="|".join(Shapes),
+            parser=_shape_set,
             help="The standard rows; odd, small, skinny and large ones; or rows that fill a GPU.",
             show_default="gpu on a GPU, or else standard",
         ),
@@ -208,8 +278,16 @@ def bench(
     """Time the ops or a training step beside PyTorch, or a model beside its peers."""
     from tensorproof.bench.models.tables import render_decoding, render_training
     from tensorproof.bench.ops.tables import render_ops
-    from tensorproof.bench.report import NOTICEABLE_CORES
+    from tensorproof.bench.report import busy_warning
 
+    if list_ops:
+        if json or plot:
+            raise UsageError("--list times nothing, so it has no --json or --plot to write")
+        return _list_ops(split_names(op))
+    if (shape or shape_file or axis) and (train or model is not None):
+        raise UsageError("--shape, --shape-file and --axis do not go with --model or --train")
+    if (shape or shape_file) and shapes:
+        raise UsageError("--shapes names a set of ours, so it does not go with shapes of your own")
     if plot is not None and plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise UsageError(f"--plot: the name {plot} must end in one of {', '.join(_PLOT_SUFFIXES)}")
     started, others_before = time.perf_counter(), host.others_busy_seconds()
@@ -224,7 +302,8 @@ def bench(
         if compiled:
             raise UsageError("--compile goes with --model or --train")
         deadline = started + (max_seconds or math.inf)
-        report = _bench_ops(device, threads, shapes, split_names(op), split_names(dtype), deadline)
+        ops, dtypes, asked = split_names(op), split_names(dtype), _asked(shape or [], shape_file)
+        report = _bench_ops(device, threads, shapes, ops, dtypes, asked, axis or [], deadline)
         parts = render_ops(report)
     elif op or max_seconds or shapes not in (None, Shapes.STANDARD):
         raise UsageError(
@@ -241,11 +320,8 @@ def bench(
         out.print(part)
     busy_cores = (host.others_busy_seconds() - others_before) / (time.perf_counter() - started)
     report["other_busy_cores"] = max(0.0, round(busy_cores, 2))
-    if busy_cores > NOTICEABLE_CORES:
-        err.print(
-            f"Other processes kept {busy_cores:.1f} cores busy. That can slow one side far more "
-            "than the other, so these ratios may mislead: run again on an idle machine."
-        )
+    if warning := busy_warning(busy_cores):
+        err.print(warning)
     try:
         if json is not None:
             write_json(json, report)

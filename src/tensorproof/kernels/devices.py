@@ -28,6 +28,7 @@ class _Family:
 
 
 _built_in: dict[str, _Family] = {}
+_loaded: dict[str, Backend] = {}
 chosen_device: ContextVar[str | None] = ContextVar("default_device", default=None)
 
 
@@ -66,8 +67,19 @@ def backend_for(device: str) -> Backend:
     return _load(device.lower())
 
 
+def loaded_backends() -> list[Backend]:
+    """Those that may have work under way."""
+    return list(_loaded.values())
+
+
 @cache
 def _load(device: str) -> Backend:
+    backend = _find(device)
+    _loaded[backend.device] = backend
+    return backend
+
+
+def _find(device: str) -> Backend:
     name, colon, rest = device.partition(":")
     variant = rest if colon else None
     if name in _built_in:

@@ -3,11 +3,14 @@
 The tolerance is a coarse one. The conformance matrix holds the ops to their derived bounds.
 """
 
+import math
+from collections.abc import Sequence
+
 import ml_dtypes
 import numpy as np
 
 from tensorproof.bench.ops.inputs import Inputs
-from tensorproof.bench.ops.libraries import Library
+from tensorproof.bench.ops.libraries import Library, Ours
 from tensorproof.bench.ops.workloads import Array, Workload
 
 # Allows for float32 accumulation over the longest sums of the benchmark.
@@ -15,6 +18,8 @@ ACCUMULATION_ERROR = 2.0**-14
 # A peer rounds some 16-bit intermediates. It need only be computing the same thing.
 PEER_SLACK = 16
 CHECKED_LANES = 64
+# The chance that right draws are taken for wrong ones.
+FALSE_ALARM = 1e-9
 
 
 def _sample(array: Array, axis: int | None) -> Array:
@@ -26,21 +31,27 @@ def _sample(array: Array, axis: int | None) -> Array:
     return array.take(np.linspace(0, length - 1, count, dtype=int), axis)
 
 
+def _is_float(array: Array) -> bool:
+    return array.dtype.kind not in "iub"
+
+
 def reference(inputs: Inputs) -> tuple[Array, ...]:
     workload = inputs.row.workload
-    # Selecting and moving values is exact in any dtype, and a table is large in float64.
-    wide = np.float32 if workload.exact else np.float64
     arrays = inputs.arrays
     if lanes := workload.checked_along:
         arrays = [_sample(*pair) for pair in zip(arrays, lanes.operands, strict=True)]
-    result = workload.reference(
-        *(a if a.dtype.kind == "i" else a.astype(wide, copy=False) for a in arrays)
-    )
+    if workload.reference or not workload.exact:
+        # Selecting and moving values is exact in any dtype, and a table is large in float64.
+        wide = np.float32 if workload.exact else np.float64
+        arrays = [a.astype(wide, copy=False) if _is_float(a) else a for a in arrays]
+    if workload.reference is None:
+        return tuple(results(workload, arrays, Ours("numpy")))
+    result = workload.reference(*arrays)
     return result if isinstance(result, tuple) else (np.asarray(result),)
 
 
-def results(inputs: Inputs, library: Library) -> list[Array]:
-    result = library.function(inputs.row.workload)(*map(library.tensor, inputs.arrays))
+def results(workload: Workload, arrays: Sequence[Array], library: Library) -> list[Array]:
+    result = library.function(workload)(*map(library.tensor, arrays))
     return [library.array(part) for part in (result if isinstance(result, tuple) else (result,))]
 
 
@@ -53,9 +64,10 @@ def mismatch(got: Array, want: Array, *, exact: bool, slack: float = 1) -> str |
     """How `got` differs from `want`, or None if it is close enough."""
     if got.shape != want.shape:
         return f"shape {got.shape}, expected {want.shape}"
-    if exact:
+    if exact or not _is_float(want) or not _is_float(got):
         close = got.astype(want.dtype) == want
     else:
+        want = want.astype(np.float64, copy=False)
         info = ml_dtypes.finfo(got.dtype)  # type: ignore[no-untyped-call]
         scale = np.abs(want) + np.sqrt(np.mean(want * want))
         relative = slack * max(float(info.eps), ACCUMULATION_ERROR)
@@ -65,3 +77,17 @@ def mismatch(got: Array, want: Array, *, exact: bool, slack: float = 1) -> str |
         return None
     where = tuple(int(i) for i in np.unravel_index(np.argmin(close), close.shape))
     return f"{float(got[where]):.7g} at {list(where)}, expected {float(want[where]):.7g}"
+
+
+def misdrawn(quantiles: Array) -> str | None:
+    """How draws stray from their distribution, by the Dvoretzky-Kiefer-Wolfowitz inequality."""
+    if not ((quantiles >= 0) & (quantiles <= 1)).all():
+        return "a draw lies outside its distribution's range"
+    levels = np.arange(1, 16) / 16
+    shares = np.array([np.mean(quantiles < level) for level in levels])
+    # The last term allows for draws that are rounded to bfloat16.
+    bound = math.sqrt(math.log(2 / FALSE_ALARM) / (2 * quantiles.size)) + 2.0**-7
+    worst = np.argmax(abs(shares - levels))
+    if abs(shares[worst] - levels[worst]) <= bound:
+        return None
+    return f"{shares[worst]:.1%} of the draws lie where {levels[worst]:.1%} were expected"

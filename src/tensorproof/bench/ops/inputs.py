@@ -29,10 +29,19 @@ def _rounded(shape: Shape, seed: int, dtype: str) -> Array:
 
 def _draw(operand: Operand, row_dtype: str, seed: int) -> Array:
     dtype = operand.dtype or row_dtype
-    if operand.below is None:
+    target = as_dtype(dtype)
+    if operand.below is not None:
+        rng = np.random.default_rng(seed)
+        return rng.choice(operand.below, operand.shape, replace=not operand.distinct).astype(dtype)
+    if target.is_float and operand.values is None:
         return _rounded(operand.shape, seed, dtype)
-    rng = np.random.default_rng(seed)
-    return rng.choice(operand.below, operand.shape, replace=not operand.distinct).astype(dtype)
+    values = _normal(operand.shape, seed)
+    if target.is_integer:  # within the range of every integer dtype
+        values = np.rint(values * 20).clip(-120, 120)
+        values = abs(values) if target.numpy.kind == "u" else values
+    if operand.values:
+        values = operand.values(values)
+    return values > 0 if dtype == "bool" else values.astype(target.numpy)
 
 
 class Inputs:
@@ -45,6 +54,8 @@ class Inputs:
         self._cold_bytes = sum(size for size, o in zip(read, operands, strict=True) if o.cold)
 
     def work(self, written_bytes: int) -> Work:
+        if self.row.workload.is_view:
+            return Work(0, 0, 0)
         return Work(self.row.workload.flops, self._read_bytes + written_bytes, self._cold_bytes)
 
     def rotating_calls(self, library: Library) -> list[Callable[[], object]]:

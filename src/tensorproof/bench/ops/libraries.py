@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorproof import kernels as tp
 from tensorproof.backends.host import usable_cores
+from tensorproof.bench.arrays import host_array
 from tensorproof.bench.ops.workloads import Array, Workload
 from tensorproof.kernels.devices import backend_for
 
@@ -79,8 +80,7 @@ class Torch:
         return raw.view(getattr(self.torch, array.dtype.name)).to(self.device, copy=True)
 
     def array(self, tensor: Any) -> Array:
-        raw: Array = tensor.cpu().reshape(-1).view(self.torch.uint8).numpy()
-        return raw.view(str(tensor.dtype).removeprefix("torch.")).reshape(tensor.shape)
+        return host_array(tensor)
 
     def function(self, workload: Workload) -> Callable[..., object]:
         return partial(workload.peer, self.torch)
@@ -120,10 +120,10 @@ class BareMlx:
         return tensor
 
     def array(self, tensor: Any) -> Array:
-        raw: Array = np.array(tensor.reshape(-1).view(self._mx.uint8))
-        return raw.view(str(tensor.dtype).rpartition(".")[2]).reshape(tensor.shape)
+        return host_array(tensor)
 
     def function(self, workload: Workload) -> Callable[..., object]:
+        assert workload.bare
         return partial(workload.bare, self.mlx)
 
     def synchronize(self, *held: object) -> None:

@@ -1,6 +1,6 @@
 """Checks one row on each side, and times the sides that got it right."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tensorproof.bench.ceilings import Work
@@ -9,10 +9,14 @@ from tensorproof.bench.ops.inputs import Inputs
 from tensorproof.bench.ops.libraries import Library, Ours
 from tensorproof.bench.ops.rows import Row
 from tensorproof.bench.ops.workloads import Array
-from tensorproof.bench.timing import GPU_SAMPLE_SECONDS, SAMPLE_SECONDS, Side, Timing, time_sides
-
-# What a lazy library's pending calls may read and write between them.
-HELD_BYTES = 2**31
+from tensorproof.bench.timing import (
+    GPU_SAMPLE_SECONDS,
+    HELD_BYTES,
+    SAMPLE_SECONDS,
+    Side,
+    Timing,
+    time_sides,
+)
 
 
 @dataclass(frozen=True)
@@ -34,20 +38,30 @@ def _raised(error: Exception) -> str:
     return f"it raised {type(error).__name__}: {first_line}"
 
 
+def _errors(
+    inputs: Inputs, got: Sequence[Array], wanted: Sequence[Array], slack: float
+) -> Iterator[str | None]:
+    workload = inputs.row.workload
+    if len(got) < len(wanted):
+        yield f"{len(got)} results, expected {len(wanted)}"
+    for part, want in zip(got, wanted, strict=False):
+        if workload.quantiles and part.shape == want.shape:
+            yield check.misdrawn(workload.quantiles(part.astype(float), *inputs.arrays))
+        else:
+            checked = check.checked_part(part, workload)
+            yield check.mismatch(checked, want, exact=workload.exact, slack=slack)
+
+
 def _judge(
     inputs: Inputs, library: Library, wanted: Sequence[Array], slack: float = 1
 ) -> tuple[str | None, int]:
     """What is wrong with the library's results, as far as `wanted` goes, and their bytes."""
-    workload = inputs.row.workload
     try:
-        got = check.results(inputs, library)
+        got = check.results(inputs.row.workload, inputs.arrays, library)
+        problem = next(filter(None, _errors(inputs, got, wanted, slack)), None)
     except Exception as error:  # one row that a library cannot run must not cost all the others
         return _raised(error), 0
-    errors = (
-        check.mismatch(check.checked_part(got[n], workload), w, exact=workload.exact, slack=slack)
-        for n, w in enumerate(wanted)
-    )
-    return next(filter(None, errors), None), sum(part.nbytes for part in got)
+    return problem, sum(part.nbytes for part in got)
 
 
 def verify(
@@ -56,9 +70,9 @@ def verify(
     """Run the row once on each side and judge the results."""
     wanted = check.reference(inputs)
     error, written_bytes = _judge(inputs, ours, wanted)
-    # The first result only: a peer's topk orders the indices of ties as it likes.
+    of_peers = wanted[:1] if inputs.row.workload.has_ties else wanted
     peer_error, bare_error = (
-        _judge(inputs, library, wanted[:1], check.PEER_SLACK)[0] if library else None
+        _judge(inputs, library, of_peers, check.PEER_SLACK)[0] if library else None
         for library in (peer, bare)
     )
     work = inputs.work(written_bytes)
@@ -66,12 +80,12 @@ def verify(
 
 
 def side_of(inputs: Inputs, library: Library, work: Work) -> Side:
-    most_held = max(1, HELD_BYTES // work.bytes) if library.is_lazy else None
+    most_held = max(1, HELD_BYTES // max(1, work.bytes)) if library.is_lazy else None
     return Side(inputs.rotating_calls(library), library.synchronize, most_held)
 
 
 def measure(row: Row, ours: Ours, peer: Library | None, bare: Library | None = None) -> Measurement:
-    inputs = Inputs(row)
+    inputs, bare = Inputs(row), bare if row.workload.bare else None
     verdict = verify(inputs, ours, peer, bare)
     if verdict.error:
         return verdict

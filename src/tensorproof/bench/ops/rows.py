@@ -138,6 +138,11 @@ GPU_CEILINGS = {
 }
 
 
+def shape_sets(shapes: str | None, on_gpu: bool) -> tuple[str, ...]:
+    own = "gpu" if on_gpu else "standard"
+    return ("standard", "other", own) if shapes == "all" else (shapes or own,)
+
+
 def select_rows(
     shapes: str | None = "all",
     ops: Collection[str] = (),
@@ -149,13 +154,13 @@ def select_rows(
 
     An empty filter keeps every row.
     """
-    own = "gpu" if on_gpu else "standard"
-    sets = ("standard", "other", own) if shapes == "all" else (shapes or own,)
+    sets = shape_sets(shapes, on_gpu)
     for kind, asked, known in (("op", ops, OPS), ("dtype", dtypes, DTYPES)):
         for name in asked:
             if name not in known:
                 raise ValueError(
-                    f"no benchmark for {kind} {name!r}; choose from {', '.join(known)}"
+                    f"no benchmark for {kind} {name!r}; choose from {', '.join(known)}, "
+                    "or name an op with --op"
                 )
     rows = [
         Row(workload, dtype, shape_set)

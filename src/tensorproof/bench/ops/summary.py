@@ -16,7 +16,7 @@ def summarize(records: Sequence[Report], ratio: str = "ratio") -> list[Report]:
     for record in records:
         if record[ratio] is None or record["shapes"] == "overhead":
             continue
-        names = ["float32" if record["dtype"] == "float32" else "16-bit"]
+        names = ["16-bit" if record["dtype"] in ("float16", "bfloat16") else record["dtype"]]
         if names == ["16-bit"] and record["op"] != "matmul":
             names.append("16-bit without matmul")
         for name in names:

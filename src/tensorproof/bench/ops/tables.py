@@ -1,4 +1,4 @@
-"""The report of the ops as terminal tables."""
+"""The report of the ops as terminal tables, and the list of the ops."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,12 +6,18 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from tensorproof.bench.ops.catalog.entry import ALL, FLOATS, INTEGERS, NUMERIC, Entry
+from tensorproof.bench.ops.workloads import label
 from tensorproof.bench.report import Report
 from tensorproof.bench.tables import PEER_NAMES, heading, new_table, ratio_text, timing_text
 
 
 def _name(record: Report) -> str:
     return f"{record['op']} {record['shape']}"
+
+
+def _raised(error: str) -> bool:
+    return error.startswith("it raised")
 
 
 def _rows_table(title: str, records: Sequence[Report], *, with_bare: bool) -> Table:
@@ -23,8 +29,9 @@ def _rows_table(title: str, records: Sequence[Report], *, with_bare: bool) -> Ta
             Text("wrong", style="bold red") if record["error"] else timing_text(record["ours"])
         ]
         for _, key, ratio in peers:
+            error = record[f"{key}_error"]
             cells += (
-                "wrong" if record[f"{key}_error"] else timing_text(record[key]),
+                ("fails" if _raised(error) else "wrong") if error else timing_text(record[key]),
                 ratio_text(record[ratio]),
             )
         share = record["ceiling_share"]
@@ -105,8 +112,42 @@ def render_ops(report: Report) -> Iterator[RenderableType]:
             yield Text(f"Wrong, so not timed: {name}: {record['error']}", style="bold red")
         for key, peer in PEER_NAMES.items():
             if error := record[f"{key}_error"]:
-                yield Text(f"Wrong in {peer}, so not timed there: {name}: {error}")
+                verdict = f"{peer} cannot run it" if _raised(error) else f"Wrong in {peer}"
+                yield Text(f"{verdict}, so not timed there: {name}: {error}")
     if not_reached := report.get("not_reached"):
         yield Text(f"Stopped early: {len(not_reached)} of {len(records)} rows were not reached.")
     for goal in report.get("goals", ()):
         yield Text(goal_line(goal), style="bold red" if goal["met"] is False else "")
+
+
+def _dtypes_text(entry: Entry) -> str:
+    groups = {
+        "any dtype": ALL,
+        "any dtype but bool": NUMERIC,
+        "floats": FLOATS,
+        "integers": INTEGERS,
+    }
+    rest = list(entry.dtypes)
+    words: list[str] = []
+    for name, group in groups.items():
+        if set(group) <= set(rest):
+            rest, words = [dtype for dtype in rest if dtype not in group], [*words, name]
+    return ", ".join([*words, *(dtype.name for dtype in rest)])
+
+
+def listing(entries: Sequence[Entry]) -> Iterator[str]:
+    """What each op's shape means. Ops that take the same are listed together."""
+    groups: dict[tuple[str, ...], list[Entry]] = {}
+    for entry in entries:
+        examples = ", ".join(label(*shape) for shape in entry.dimensions.standard)
+        usual = ", ".join(dtype.name for dtype in entry.usual_dtypes)
+        lines = (
+            f"shape     {entry.dimensions}; by default {examples}",
+            f"dtype     {_dtypes_text(entry)}; by default {usual}",
+            *(f"{name:<9} {meaning}" for name, meaning in entry.settings.items()),
+        )
+        groups.setdefault(lines, []).append(entry)
+    for lines, members in groups.items():
+        yield ", ".join(entry.op for entry in members)
+        yield from (f"  {line}" for line in lines)
+        yield f"  peer      {', '.join(entry.peer for entry in members)}"

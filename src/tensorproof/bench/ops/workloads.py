@@ -22,7 +22,10 @@ FEW_ROWS = 16
 
 @dataclass(frozen=True)
 class Operand:
-    """Standard normal values, or uniform indices if `below` is given."""
+    """Standard normal values, or uniform indices if `below` is given.
+
+    Integers are those values scaled up and rounded, and a bool says whether one is positive.
+    """
 
     shape: Shape
     dtype: str | None = None  # None: the dtype of the row
@@ -30,6 +33,7 @@ class Operand:
     cold: bool = False  # a real workload would not find it in the cache
     share_read: float = 1.0  # how much of it one call reads
     distinct: bool = False  # no index comes twice
+    values: Callable[[Array], Array] | None = None  # moves the draws into the op's domain
 
 
 class Lanes(NamedTuple):
@@ -41,22 +45,30 @@ class Lanes(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
-    """One op at one shape. `peer` takes the torch package first, and `bare` the mlx package."""
+    """One op at one shape. `peer` takes the torch package first, and `bare` the mlx package.
+
+    Without a `reference`, that is `ours` on the `numpy` device, in float64 unless it is `exact`.
+    """
 
     op: str
     shape: str
     operands: tuple[Operand, ...]
     ours: Callable[..., tp.Tensor | tuple[tp.Tensor, ...]]
     peer: Callable[..., object]
-    bare: Callable[..., object]
-    reference: Callable[..., Array | tuple[Array, ...]]
+    bare: Callable[..., object] | None = None
+    reference: Callable[..., Array | tuple[Array, ...]] | None = None
     flops: int = 0
     exact: bool = False
     dtypes: tuple[str, ...] = ("float32", "float16", "bfloat16")
     checked_along: Lanes | None = None  # where the whole reference would take too long
+    size: int | None = None  # the most elements that it makes, where the operands do not tell
+    is_view: bool = False  # it moves no data
+    has_ties: bool = False  # a peer's results after the first may order equal values otherwise
+    # For a random op. Of its result and operands, what is uniform on [0, 1] if the draws are right.
+    quantiles: Callable[..., Array] | None = None
 
 
-def _label(*sizes: int) -> str:
+def label(*sizes: int) -> str:
     return "x".join(map(str, sizes))
 
 
@@ -70,7 +82,7 @@ def linear(m: int, k: int, n: int) -> Workload:
     """A product with weights stored [N, K], as a linear layer stores them."""
     return Workload(
         "matmul",
-        _label(m, k, n),
+        label(m, k, n),
         (Operand((m, k)), Operand((n, k), cold=m <= FEW_ROWS)),
         ours=lambda x, w: tp.matmul(x, w.T),
         peer=lambda torch, x, w: torch.nn.functional.linear(x, w),
@@ -84,7 +96,7 @@ def matmul(m: int, k: int, n: int) -> Workload:
     """A product with weights stored [K, N]."""
     return Workload(
         "matmul",
-        f"{_label(m, k, n)} [K,N]",
+        f"{label(m, k, n)} [K,N]",
         (Operand((m, k)), Operand((k, n), cold=m <= FEW_ROWS)),
         ours=lambda x, w: tp.matmul(x, w),
         peer=lambda torch, x, w: torch.mm(x, w),
@@ -97,7 +109,7 @@ def matmul(m: int, k: int, n: int) -> Workload:
 def batched_matmul(batch: int, m: int, k: int, n: int) -> Workload:
     return Workload(
         "matmul",
-        f"{batch} of {_label(m, k, n)}",
+        f"{batch} of {label(m, k, n)}",
         (Operand((batch, m, k)), Operand((batch, n, k))),
         ours=lambda x, w: tp.matmul(x, w.mT),
         peer=lambda torch, x, w: torch.bmm(x, w.mT),
@@ -110,7 +122,7 @@ def batched_matmul(batch: int, m: int, k: int, n: int) -> Workload:
 def softmax(*shape: int) -> Workload:
     return Workload(
         "softmax",
-        _label(*shape),
+        label(*shape),
         (Operand(shape),),
         ours=lambda x: tp.softmax(x, axis=-1),
         peer=lambda torch, x: torch.softmax(x, -1),
@@ -122,7 +134,7 @@ def softmax(*shape: int) -> Workload:
 def total(*shape: int, axis: int) -> Workload:
     return Workload(
         "sum",
-        f"{_label(*shape)} axis {axis}",
+        f"{label(*shape)} axis {axis}",
         (Operand(shape),),
         ours=lambda x: tp.sum(x, axis=axis),
         peer=lambda torch, x: torch.sum(x, axis),
@@ -134,7 +146,7 @@ def total(*shape: int, axis: int) -> Workload:
 def largest(*shape: int) -> Workload:
     return Workload(
         "max",
-        _label(*shape),
+        label(*shape),
         (Operand(shape),),
         ours=lambda x: tp.max(x, axis=-1),
         # torch.max would also find the indices, which is several times slower.
@@ -148,7 +160,7 @@ def largest(*shape: int) -> Workload:
 def argmax(*shape: int) -> Workload:
     return Workload(
         "argmax",
-        _label(*shape),
+        label(*shape),
         (Operand(shape),),
         ours=lambda x: tp.argmax(x, axis=-1),
         peer=lambda torch, x: torch.argmax(x, -1),
@@ -172,13 +184,14 @@ def topk(*shape: int, k: int) -> Workload:
 
     return Workload(
         "topk",
-        f"{_label(*shape)} k={k}",
+        f"{label(*shape)} k={k}",
         (Operand(shape),),
         ours=lambda x: tp.topk(x, k),
         peer=lambda torch, x: torch.topk(x, k),
         bare=bare,
         reference=reference,
         exact=True,
+        has_ties=True,
     )
 
 
@@ -188,7 +201,7 @@ def casts(*shape: int) -> list[Workload]:
     def cast(source: str, target: str, narrow: str) -> Workload:
         return Workload(
             "cast",
-            f"{_label(*shape)} {'to' if source == narrow else 'from'} float32",
+            f"{label(*shape)} {'to' if source == narrow else 'from'} float32",
             (Operand(shape, source),),
             ours=lambda x: tp.cast(x, target),
             peer=lambda torch, x: x.to(getattr(torch, target)),
@@ -209,7 +222,7 @@ def index_select(
 ) -> Workload:
     return Workload(
         "index_select",
-        f"{count} of {_label(rows, width)} {index_dtype.replace('int', 'i')}",
+        f"{count} of {label(rows, width)} {index_dtype.replace('int', 'i')}",
         (
             Operand((rows, width), cold=True, share_read=count / rows),
             Operand((count,), index_dtype, below=rows, cold=True, distinct=distinct),
@@ -226,7 +239,7 @@ def contiguous(*shape: int, axes: Shape) -> Workload:
     order = "transposed" if axes == (1, 0) else f"axes {''.join(map(str, axes))}"
     return Workload(
         "contiguous",
-        f"{_label(*shape)} {order}",
+        f"{label(*shape)} {order}",
         (Operand(shape),),
         ours=lambda x: tp.contiguous(tp.permute(x, axes)),
         peer=lambda torch, x: x.permute(axes).contiguous(),
@@ -239,7 +252,7 @@ def contiguous(*shape: int, axes: Shape) -> Workload:
 def add(left: Shape, right: Shape) -> Workload:
     return Workload(
         "add",
-        f"{_label(*left)} + {_label(*right)}",
+        f"{label(*left)} + {label(*right)}",
         (Operand(left), Operand(right)),
         ours=lambda a, b: tp.add(a, b),
         peer=lambda torch, a, b: torch.add(a, b),
@@ -252,7 +265,7 @@ def negative(*shape: int) -> Workload:
     """A copy that no lazy library can skip."""
     return Workload(
         "negative",
-        _label(*shape),
+        label(*shape),
         (Operand(shape),),
         ours=lambda x: tp.negative(x),
         peer=lambda torch, x: torch.neg(x),
@@ -271,7 +284,7 @@ def gelu(*shape: int) -> Workload:
 
     return Workload(
         "gelu",
-        _label(*shape),
+        label(*shape),
         (Operand(shape),),
         ours=lambda x: tp.gelu(x),
         peer=lambda torch, x: torch.nn.functional.gelu(x),
@@ -288,7 +301,7 @@ def layer_norm(rows: int, width: int) -> Workload:
 
     return Workload(
         "layer_norm",
-        _label(rows, width),
+        label(rows, width),
         (Operand((rows, width)), Operand((width,)), Operand((width,))),
         ours=lambda x, w, b: tp.layer_norm(x, w, b, eps=EPS),
         peer=lambda torch, x, w, b: torch.nn.functional.layer_norm(x, (width,), w, b, EPS),
@@ -300,7 +313,7 @@ def layer_norm(rows: int, width: int) -> Workload:
 def rms_norm(rows: int, width: int) -> Workload:
     return Workload(
         "rms_norm",
-        _label(rows, width),
+        label(rows, width),
         (Operand((rows, width)), Operand((width,))),
         ours=lambda x, w: tp.rms_norm(x, w, eps=EPS),
         peer=lambda torch, x, w: torch.nn.functional.rms_norm(x, (width,), w, EPS),
@@ -310,24 +323,33 @@ def rms_norm(rows: int, width: int) -> Workload:
 
 
 def attention(
-    queries: int, keys: int, *, heads: int, width: int, kv_heads: int | None = None, batch: int = 1
+    queries: int,
+    keys: int,
+    *,
+    heads: int,
+    width: int,
+    kv_heads: int | None = None,
+    batch: int = 1,
+    causal: bool | None = None,
 ) -> Workload:
-    """Causal self-attention if there are as many queries as keys, or else a decoding step."""
-    causal = queries == keys
+    """By default causal self-attention if there are as many queries as keys, or else decoding."""
+    causal = queries == keys if causal is None else causal
     kv_heads = kv_heads or heads
     group = heads // kv_heads
 
     def reference(q: Array, k: Array, v: Array) -> Array:
-        scores = q @ np.repeat(k, group, axis=1).mT / math.sqrt(width)
-        if causal:
-            scores = np.where(np.tri(keys, dtype=bool), scores, -np.inf)
-        result: Array = np.exp(log_softmax(scores)) @ np.repeat(v, group, axis=1)
+        result = np.empty_like(q)
+        for row, head in np.ndindex(q.shape[:2]):  # All the scores at once may not fit in memory.
+            scores = q[row, head] @ k[row, head // group].T / math.sqrt(width)
+            if causal:
+                scores = np.where(np.tri(keys, dtype=bool), scores, -np.inf)
+            result[row, head] = np.exp(log_softmax(scores)) @ v[row, head // group]
         return result
 
     batch_label = f"{batch} of " if batch > 1 else ""
     heads_label = f"{heads}:{kv_heads}" if group > 1 else heads
     span_label = f"causal {keys}" if causal else f"{queries} over {keys}"
-    cache = Operand((batch, kv_heads, keys, width), cold=not causal)
+    cache = Operand((batch, kv_heads, keys, width), cold=queries != keys)
     pairs = keys * (keys + 1) // 2 if causal else queries * keys
     return Workload(
         "attention",
@@ -348,7 +370,7 @@ def attention(
 def cross_entropy(rows: int, classes: int) -> Workload:
     return Workload(
         "cross_entropy",
-        _label(rows, classes),
+        label(rows, classes),
         (Operand((rows, classes)), Operand((rows,), "int64", below=classes)),
         ours=lambda logits, targets: tp.cross_entropy(logits, targets),
         peer=lambda torch, logits, targets: torch.nn.functional.cross_entropy(logits, targets),

@@ -154,7 +154,8 @@ def _by_time(old: Timing, new: Timing, threshold: float) -> str:
     shorter, longer = sorted((old.median, new.median))
     if longer <= shorter * (1 + threshold):
         return "same"
-    if old.overlaps(new):
+    # A report keeps only the distance between the quartiles, so each side gets half of it.
+    if longer - shorter <= sum(timing.median * (timing.spread or 0) for timing in (old, new)) / 2:
         return "noisy"
     return "slower" if new.median > old.median else "faster"
 
