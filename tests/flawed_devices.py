@@ -34,6 +34,16 @@ def exp(call):
     return _named("short_series", call, lambda x: np.exp(x) * (1 + 1e-4 * np.sin(x.clip(-9, 9))))
 
 
+@flaw("exp")
+def coarse_exp(call):
+    return _named("coarse", call, lambda x: np.exp(x) * (1 + 0.02 * np.sin(7 * x.clip(-9, 9))))
+
+
+@flaw("sum")
+def leaning_sum(call):
+    return _named("leans", call, lambda x: _sound(call)(x) * (1 + 1e-4))
+
+
 @flaw("matmul")
 def matmul(call):
     return _named("half_matmul", call, lambda a, b: _sound(call)(a.astype(np.float16), b))

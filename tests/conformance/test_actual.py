@@ -10,7 +10,7 @@ import pytest
 import tensorproof as tp
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.common.cases import Input
-from tensorproof.conformance.matrix import fuzzing
+from tensorproof.conformance.matrix import actual_pieces, fuzzing
 from tensorproof.conformance.matrix.actual import first_fault, inspect
 from tensorproof.conformance.matrix.actual_domains import INDEX_LIMITS
 from tensorproof.conformance.matrix.actual_references import contract_name
@@ -133,6 +133,10 @@ def hidden_nan(device):
         lambda device: tp.value_and_grad(lambda x: tp.sum(tp.silu(x) * inf))(
             values(device, 3) * inf
         ),
+        lambda device: tp.layer_norm(tp.full((2, 67), 0.1, device=device), eps=0.0),
+        lambda device: tp.value_and_grad(
+            lambda x: tp.sum(tp.rms_norm(x, tp.full(3, 3e38, device=device)) * 4)
+        )(values(device, 3) + 4e4),
         lambda device: values(device, 3) + values(device, 4),
         lambda device: tp.explain(tp.softmax, values(device, 3)),
         lambda device: tp.sum(values(device, 3, 2), axis=[np.int64(0)], keepdims=np.True_),
@@ -142,3 +146,38 @@ def test_what_the_contract_leaves_open_is_not_blamed(work, device):
     found = inspect(lambda: work(device))
     assert found.fault is None
     assert not any("reference" in reason for _, reason in found.not_judged)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x: x @ x.T[:, :3],
+        lambda x: x[0] @ x.T,
+        lambda x: tp.softmax(x, 0) * x[:, :1] + x[0],
+        lambda x: tp.cumsum(x, 1),
+        tp.value_and_grad(lambda x: tp.sum(tp.index_select(x, tp.asarray([1, 1, 0])) ** 2)),
+        tp.value_and_grad(
+            lambda x: tp.sum(
+                tp.attention(
+                    x.reshape((1, 4, 3, 8)),
+                    x[:3].reshape((1, 2, 3, 8)),
+                    x[3:].reshape((1, 2, 3, 8)),
+                    mask=tp.stop_gradient(x[:4, :3, None][None]),
+                )
+            )
+        ),
+    ],
+)
+def test_a_call_is_judged_alike_in_pieces(work, monkeypatch):
+    whole = inspect(lambda: work(values("cpu", 6, 16)))
+    monkeypatch.setattr(actual_pieces, "MOST_ELEMENTS", 20)
+    cut = inspect(lambda: work(values("cpu", 6, 16)))
+    assert (cut.error, cut.fault, cut.not_judged) == (None, None, {})
+    assert cut.error_ratios == pytest.approx(whole.error_ratios, abs=1e-6)
+
+
+def test_the_worst_element_is_found_among_the_pieces(monkeypatch):
+    x = values("flawed:exp", 6, 16)
+    whole = first_fault(lambda: tp.exp(x)).ruling
+    monkeypatch.setattr(actual_pieces, "MOST_ELEMENTS", 6)
+    assert first_fault(lambda: tp.exp(x)).ruling == whole

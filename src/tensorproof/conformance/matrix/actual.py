@@ -6,23 +6,26 @@ the op that made it, and on none that only passed it on.
 
 import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from tensorproof.conformance.contracts.common.bounds import GROWTH, Growth, Measure
+from tensorproof.conformance.contracts import CONTRACTS
+from tensorproof.conformance.contracts.common.bounds import GROWTH, Exact, Expected, Growth, Measure
 from tensorproof.conformance.contracts.common.dtypes import (
     Array,
     Shape,
     bits_of,
     flush_subnormals,
+    is_float,
     name_of,
 )
 from tensorproof.conformance.matrix import describe
 from tensorproof.conformance.matrix.actual_domains import may_overflow, stray_index, why_undefined
+from tensorproof.conformance.matrix.actual_pieces import Piece, pieces
 from tensorproof.conformance.matrix.actual_references import (
     Named,
     by_name,
@@ -59,6 +62,8 @@ class Ruling:
     """The largest error over its bound, and inf for any other fault."""
     reason: str = ""
     worst: Element | None = None
+    random_ratio: float = 0.0
+    """The same over the tighter bound for random data, which need not hold here."""
 
     @property
     def is_fault(self) -> bool:
@@ -94,7 +99,7 @@ class ActualCall:
         if got != (wanted := ", ".join(map(str, call.outputs))):
             return Ruling("wrong", inf, f"it gave {got} in place of {wanted}")
         for n in self._kept:
-            if not np.array_equal(bits_of(read(self._tensors[n])), bits_of(self.operands[n])):
+            if not same_bits(read(self._tensors[n]), self.operands[n]):
                 return Ruling("wrong", inf, f"it changed its operand `{call.names[n]}`")
         try:
             with np.errstate(all="ignore"):
@@ -136,33 +141,55 @@ def _judge_values(call: Call, named: Named, outputs: Sequence[Array]) -> Ruling:
 
 def _measure(call: Call, named: Named, outputs: Sequence[Array], growth: Growth) -> Ruling:
     flushes = backend_for(call.output.device).flushes_subnormals
-    largest = 0.0
-    for n, (got, expected) in enumerate(zip(outputs, reference(call, named), strict=True)):
+    largest, if_random, wrong, worst = 0.0, 0.0, [0] * len(outputs), None
+    for piece in pieces(call, named, outputs):
+        for n, (expected, (ratio, bound)) in enumerate(_measures(call, piece, growth, flushes)):
+            got = piece.outputs[n]
+            wrong[n] += int(np.count_nonzero(ratio > 1))
+            if (most := float(ratio.max(initial=0))) > max(largest, 1):
+                at = tuple(map(int, np.unravel_index(ratio.argmax(), ratio.shape)))
+                limit = None if bound is None else float(np.broadcast_to(bound, ratio.shape)[at])
+                values = got[at].item(), expected.value[at].item()
+                worst = Element(n, piece.in_whole(n, at), *values, limit)
+            elif 0 < most <= 1 and not CONTRACTS[contract_name(call.op)].pointwise:
+                tight = expected.measure(got, GROWTH["random"], flushes).ratio
+                if_random = max(if_random, float(tight.max(initial=0, where=np.isfinite(tight))))
+            largest = max(largest, most)
+    if worst is None:
+        return Ruling("pass", largest, random_ratio=if_random)
+    n = worst.result
+    part = f" of result {n}" * (len(outputs) > 1)
+    reason = f"{wrong[n]:,} of {outputs[n].size:,} elements{part} are wrong"
+    return Ruling("wrong", largest, reason, worst)
+
+
+def _measures(
+    call: Call, piece: Piece, growth: Growth, flushes: bool
+) -> Iterator[tuple[Expected, Measure]]:
+    """For each result, its reference and its error over the bound."""
+    pairs = zip(piece.outputs, reference(call, piece.named), strict=True)
+    for n, (got, expected) in enumerate(pairs):
         if (name_of(got), got.shape) != (expected.dtype, expected.value.shape):
             raise ValueError(f"its result is {expected.dtype}{list(expected.value.shape)}")
+        if isinstance(expected, Exact) and same_bits(got, expected.value):
+            yield expected, Measure(np.zeros(()), None)
+            continue
         ratio, bound = expected.measure(got, growth, flushes)
-        if flushes and not (ratio <= 1).all() and getattr(expected, "match", "") != "bits":
+        moves_bits = isinstance(expected, Exact) and expected.match == "bits"
+        if flushes and not moves_bits and (ratio > 1).any():
             flushed = {
                 name: flush_subnormals(x) if isinstance(x, np.ndarray) else x
-                for name, x in named.items()
+                for name, x in piece.named.items()
             }
             other = reference(call, flushed)[n].measure(got, growth, flushes)
             ratio = np.asarray(np.minimum(ratio, other.ratio))
-        largest = max(largest, float(ratio.max(initial=0)))
-        if largest > 1:
-            part = f" of result {n}" * (len(outputs) > 1)
-            reason = f"{np.count_nonzero(ratio > 1):,} of {ratio.size:,} elements{part} are wrong"
-            return Ruling(
-                "wrong", largest, reason, _worst(n, got, expected.value, Measure(ratio, bound))
-            )
-    return Ruling("pass", largest)
+        if growth.may_overflow and is_float(got):  # The reference's own steps may overflow too.
+            ratio = np.where(np.isfinite(got) & np.isfinite(expected.value), ratio, 0.0)
+        yield expected, Measure(ratio, bound)
 
 
-def _worst(result: int, got: Array, wanted: Array, measure: Measure) -> Element:
-    ratio, bound = measure
-    at = tuple(map(int, np.unravel_index(ratio.argmax(), ratio.shape)))
-    limit = None if bound is None else float(np.broadcast_to(bound, ratio.shape)[at])
-    return Element(result, at, got[at].item(), wanted[at].item(), limit)
+def same_bits(a: Array, b: Array) -> bool:
+    return np.array_equal(bits_of(a), bits_of(b))
 
 
 @dataclass(frozen=True)
@@ -172,7 +199,7 @@ class Fault:
     call: Call
     ruling: Ruling
     kernel: str | None
-    """ "decomposed" for a body whose own ops were all sound, and None if none was found."""
+    """Its name, or "decomposed" for a body whose own ops were all sound. None if there is none."""
     inside: tuple[str, ...]
     """The composites whose bodies it ran in, outermost first."""
     layers: tuple[str, ...]
@@ -198,6 +225,8 @@ class Inspection(Generic[_T]):
     judged: Counter[str] = field(default_factory=Counter)
     error_ratios: dict[str, float] = field(default_factory=dict)
     """For each op, the largest of any call."""
+    suspects: dict[str, float] = field(default_factory=dict)
+    """The ops that met their bounds but not those for random data, with the largest ratio."""
     not_judged: Counter[tuple[str, str]] = field(default_factory=Counter)
     """Calls by op and reason."""
 
@@ -205,8 +234,8 @@ class Inspection(Generic[_T]):
 class _Inspector:
     """An interceptor. It judges until the first fault, and then lets the function finish."""
 
-    def __init__(self, inspection: Inspection[_T]) -> None:
-        self._found = inspection
+    def __init__(self, inspection: Inspection[_T], on_fault: Callable[[], None]) -> None:
+        self._found, self._on_fault = inspection, on_fault
         self._inside: list[str] = []
 
     def __call__(
@@ -250,25 +279,29 @@ class _Inspector:
             return
         found.judged[op] += 1
         found.error_ratios[op] = max(found.error_ratios.get(op, 0.0), ruling.error_ratio)
+        if ruling.random_ratio > max(found.suspects.get(op, 0.0), 1):
+            found.suspects[op] = ruling.random_ratio
         if ruling.is_fault:
             kernel = plan.kernel.name if plan.kernel else "decomposed"
             where = (tuple(self._inside), current_layers(), traceback.extract_stack())
             found.fault = Fault(plan.call, ruling, kernel, *where, actual.named, error)
+            self._on_fault()
 
     def note_planning(self, error: Exception, *inside: str) -> None:
         """A kernel that is missing, or whose builder raises, leaves no plan to intercept."""
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        calls = [f.f_locals["call"] for f in frames if f.f_code is Op._choose.__code__]
-        if calls and self._found.fault is None and (ruling := _ruling_on(error)).is_fault:
-            stack = traceback.extract_stack(frames[-1])
+        choosing = next((f for f in frames if f.f_code is Op._choose.__code__), None)
+        if choosing and self._found.fault is None and (ruling := _ruling_on(error)).is_fault:
+            stack = traceback.extract_stack(choosing)
             where = ((*self._inside, *inside), current_layers(), stack)
-            self._found.fault = Fault(calls[-1], ruling, None, *where, error=error)
+            self._found.fault = Fault(choosing.f_locals["call"], ruling, None, *where, error=error)
+            self._on_fault()
 
 
-def inspect(work: Callable[[], _T]) -> Inspection[_T]:
+def inspect(work: Callable[[], _T], on_fault: Callable[[], None] = lambda: None) -> Inspection[_T]:
     """Run `work`, and judge each of this thread's ops. What it raises is kept, and not raised."""
     found: Inspection[_T] = Inspection()
-    inspector = _Inspector(found)
+    inspector = _Inspector(found, on_fault)
     try:
         with intercept(inspector):
             found.result = work()

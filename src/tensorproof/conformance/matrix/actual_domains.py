@@ -92,10 +92,13 @@ def why_undefined(call: Call, named: Named) -> str | None:
         floats |= {name: np.where(is_live, wide(floats[name]), 0.0) for name in "kv"}
         if not all(np.isfinite(floats[name]).all() for name in "qkv"):
             return "a query, or a live key or value, is not finite"
-    if call.op.endswith("_backward") or call.op == "adamw":
+    if call.op.endswith(("_backward", "_norm", "adamw")):
+        defined = "x" if call.op.endswith("_norm") else "mask"
         for name, x in floats.items():
-            if name != "mask" and not np.isfinite(x).all():
+            if name != defined and not np.isfinite(x).all():
                 return f"`{name}` is not finite"
+    if call.op == "adamw" and named["step"] < 1:
+        return "`step` is below 1"
     if call.op in _DEGREES and call.op != "matmul":
         form = FORMATS[_accumulator(call)]
         for name, x in floats.items():

@@ -41,7 +41,7 @@ def by_name(call: Call, arguments: Sequence[object]) -> Named:
         if position in op.operands or value is None:
             named[name] = value
         else:
-            named[name] = as_dtype(value).name if name.endswith("dtype") else _plain(value)  # type: ignore[arg-type]
+            named[name] = as_dtype(value).name if name.endswith("dtype") else _plain(value)
     return named
 
 
