@@ -1,5 +1,7 @@
 """The conformance matrix: every op, in every dtype, against a reference and a derived bound."""
 
+from tensorproof.conformance.comparison.entry import compare
+from tensorproof.conformance.comparison.result import CompareResult
 from tensorproof.conformance.reports.report import Report
 from tensorproof.conformance.verification.check.check_op import check
 from tensorproof.conformance.verification.check.outcome import CheckResult
@@ -7,4 +9,13 @@ from tensorproof.conformance.verification.verify.entry import verify
 from tensorproof.conformance.verification.verify.result import VerifyResult
 from tensorproof.conformance.workers.runner import run
 
-__all__ = ["CheckResult", "Report", "VerifyResult", "check", "run", "verify"]
+__all__ = [
+    "CheckResult",
+    "CompareResult",
+    "Report",
+    "VerifyResult",
+    "check",
+    "compare",
+    "run",
+    "verify",
+]

@@ -13,7 +13,7 @@ from tensorproof.kernels.spec import Spec, dense
 from tensorproof.kernels.state import Stateful, latest_change
 from tensorproof.kernels.tensor import Lease, Tensor
 from tensorproof.kernels.variable import Variable, initial_value
-from tensorproof.kernels.watching import unwatched, watchers
+from tensorproof.kernels.watching import announce_change, unwatched, watchers
 
 
 class Block(NamedTuple):
@@ -77,6 +77,7 @@ class Parameter(Variable, Stateful):
                 raise TypeError(
                     f"only floats have gradients; give {self._spec} requires_grad=False"
                 )
+        announce_change(self)
         latest_change[0] = object()
         self._requires_grad = flag
         latest_change[0] = object()
@@ -124,7 +125,7 @@ class Parameter(Variable, Stateful):
     def _hold(self, weight: Weight, block: Block | None = None, dtype: DType | None = None) -> None:
         """Take tensors that nothing writes to, of any dtype and device. Codes read as `dtype`."""
         if isinstance(weight, Quantized):
-            self._requires_grad = False
+            self.requires_grad = False
             spec = dense(weight.shape, dtype or dtypes.accumulator(self.dtype), weight.device)
         else:
             spec = weight._spec
@@ -138,6 +139,7 @@ class Parameter(Variable, Stateful):
         self._become(dense(self.shape, dtype, device), _no_weights)
 
     def _become(self, spec: Spec, source: _Source, contents: Tensor | None = None) -> None:
+        announce_change(self)
         latest_change[0] = object()
         if self._source is None and self._value._lease is not None:
             self._value._lease.expired = True

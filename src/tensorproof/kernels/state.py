@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from operator import is_
 from typing import ClassVar
 
-from tensorproof.kernels.watching import announce_use
+from tensorproof.kernels.watching import announce_change, announce_use
 
 latest_change = [object()]
 """Replaced whenever any such object changes. Until then, a replay need compare none of them."""
@@ -44,12 +44,14 @@ class Attributes(Stateful):
             return object.__setattr__(self, name, value)
         if name in vars(self) and _are_alike(vars(self)[name], value):
             return
+        announce_change(self)
         # Before for Ctrl-C, and after for a replay in another thread.
         latest_change[0] = object()
         object.__setattr__(self, name, value)
         latest_change[0] = object()
 
     def __delattr__(self, name: str) -> None:
+        announce_change(self)
         latest_change[0] = object()
         object.__delattr__(self, name)
         latest_change[0] = object()

@@ -61,6 +61,9 @@ class Watcher:
     def on_state_used(self, owner: object) -> None:
         """The function uses a module, a parameter, an optimizer, or a function that we hold."""
 
+    def before_state_changed(self, owner: object) -> None:
+        """The function is about to set an attribute of a module, a parameter or an optimizer."""
+
     def on_variable_written(self, variable: object, result: Tensor) -> None:
         """The op that gave `result` has changed a variable."""
 
@@ -85,6 +88,11 @@ def announce_use(owner: object) -> None:
     """For the ways to an object that no name in the user's code shows."""
     for watcher in watchers_here() if watchers else ():
         watcher.on_state_used(owner)
+
+
+def announce_change(owner: object) -> None:
+    for watcher in watchers_here() if watchers else ():
+        watcher.before_state_changed(owner)
 
 
 def unwatched(work: Callable[[], T]) -> T:

@@ -42,6 +42,17 @@ def seeded(seed: int) -> Scope:
     return Scope(_own, lambda _: _seeds_from(seed))
 
 
+def seed_mark() -> Callable[[], None]:
+    """A function after which the same seeds come again as from now on."""
+    first = next(_shared[0])
+
+    def go_back() -> None:
+        _shared[0] = count(first, _SEED_STEP)
+
+    go_back()
+    return go_back
+
+
 def next_seed() -> int:
     return next(_own.get() or _shared[0]) % 2**64
 
