@@ -2,6 +2,7 @@
 
 import json
 
+import flawed_devices
 import numpy as np
 import pytest
 import torch
@@ -46,6 +47,7 @@ def test_the_magnitudes_are_those_that_transformers_has(tiny, trace, device):
     assert report["head"]["largest"] == pytest.approx(run.logits.abs().max().item(), rel=1e-5)
     assert all(0 < row["error"] < 1e-5 for row in report["places"])
     assert (report["first_overflow"], report["first_divergence"]) == (None, None)
+    assert (report["first_fault"], printed[-3]) == (None, "No op breaks its bound.")
     assert printed[-1].startswith("Nothing overflows or passes")
 
 
@@ -74,6 +76,25 @@ def test_a_damaged_weight_and_a_true_overflow_are_told_apart(folder, trace):
     assert trace(folder)[1][-1].endswith("scores of block 1, where matmul gives NaN or inf.")
     scaled(folder, "h.0.mlp.c_proj.weight", np.nan)
     assert "mlp of block 0, where a weight that enters matmul holds NaN" in trace(folder)[1][-1]
+
+
+def test_a_flawed_kernel_is_named_where_it_first_errs(folder, trace):
+    scaled(folder, "h.1.attn.c_attn", 3)
+    with flawed_devices.registered():
+        plain = trace(folder, "--device", "flawed:coarse_exp", "--no-bounds")[0]
+        assert plain["first_fault"] is None
+        # A tolerance that the flaw's effect passes only in the next block.
+        errors = [row["error"] for row in plain["places"] if row["place"].startswith("block 0")]
+        options = "--tolerance", max(errors) * 1.001
+        report, printed = trace(folder, "--device", "flawed:coarse_exp", *options)
+        as_reference = trace(folder, "--device", "cpu", "--against", "flawed:coarse_exp")[0]
+    assert report["first_divergence"].startswith("block 1")
+    fault = report["first_fault"]
+    assert (fault["op"], fault["place"], fault["kernel"]) == ("exp", "block 0 attention", "coarse")
+    assert as_reference["first_fault"]["device"] == "flawed:coarse_exp"
+    headline = "exp breaks its bound on flawed:coarse_exp, in the attention of block 0."
+    assert f"First fault: {headline}" in printed
+    assert printed[-2].startswith("After that fault, the run diverges")
 
 
 def test_the_reference_has_the_stored_weights_or_else_the_same_settings(tiny, trace):

@@ -1,5 +1,8 @@
 """`tensorproof trace`: find the layer at which a model overflows or goes wrong."""
 
+from collections.abc import Sequence
+from functools import partial
+from math import isfinite
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -26,9 +29,12 @@ from tensorproof.cli.model_options import (
 )
 from tensorproof.kernels.devices import why_unusable
 from tensorproof.kernels.dtypes import DType, as_dtype, largest_finite
+from tensorproof.text import printable
 
 if TYPE_CHECKING:
-    from tensorproof.models.tracing.comparison import Trace, TraceRow
+    from tensorproof.conformance.comparison.faults import OpFault
+    from tensorproof.models.language_model import LanguageModel
+    from tensorproof.models.tracing.comparison import Trace
 
 
 def _number(value: float) -> str:
@@ -50,12 +56,45 @@ def _table(found: "Trace") -> Table:
     return table
 
 
-def _spoken(row: "TraceRow") -> str:
+def _spoken(place: str) -> str:
     """block 5 attention scores is the attention scores of block 5."""
-    if not row.place.startswith("block "):
-        return f"the {row.place}"
-    _, number, part = row.place.split(" ", 2)
+    if not place.startswith("block "):
+        return f"the {place}"
+    _, number, part = place.split(" ", 2)
     return f"the {part} of block {number}"
+
+
+def _first_fault(models: Sequence["LanguageModel"], ids: Sequence[int]) -> "OpFault | None":
+    """The first op to break its own bound, in a plain pass of each model in turn."""
+    from tensorproof.conformance.comparison.faults import OpFault
+    from tensorproof.conformance.matrix.actual import first_fault
+    from tensorproof.models.tracing.watcher import run_once
+
+    faults = (first_fault(partial(run_once, model, ids)) for model in models)
+    return next((OpFault.of(fault) for fault in faults if fault), None)
+
+
+def _place_of(fault: "OpFault") -> str:
+    from tensorproof.models.tracing.comparison import place_name
+
+    return place_name(fault.layers)
+
+
+def _fault_text(fault: "OpFault") -> str:
+    headline = f"First fault: {fault.headline}, in {_spoken(_place_of(fault))}."
+    return printable("\n".join([headline, *fault.details()]))
+
+
+def _fault_figures(fault: "OpFault") -> dict[str, object]:
+    return {
+        "place": _place_of(fault),
+        "device": fault.device,
+        "op": fault.op,
+        "inside": fault.inside,
+        "kernel": fault.kernel,
+        "reason": fault.reason,
+        "error_ratio": fault.error_ratio if isfinite(fault.error_ratio) else None,
+    }
 
 
 def _overflow_line(found: "Trace", imitated: DType | None) -> str:
@@ -65,20 +104,25 @@ def _overflow_line(found: "Trace", imitated: DType | None) -> str:
             cause = f"a weight that enters {row.fault_op} holds NaN or inf"
         elif imitated and row.largest > (limit := largest_finite(imitated)):
             cause = f"{_number(row.largest)} is past {imitated}'s limit of {_number(limit)}"
-        return f"First overflow: {_spoken(row)}, where {cause}."
+        return f"First overflow: {_spoken(row.place)}, where {cause}."
     if row := found.first_past_float16:
-        reached = f"{_spoken(row)}, at {_number(row.largest)}"
+        reached = f"{_spoken(row.place)}, at {_number(row.largest)}"
         return f"Nothing overflows. An all-float16 run would, first in {reached}."
     row = max(found.rows, key=lambda row: row.largest)
-    return f"Nothing overflows or passes float16's limit. Nearest to it: {_spoken(row)}."
+    return f"Nothing overflows or passes float16's limit. Nearest to it: {_spoken(row.place)}."
 
 
-def _divergence_line(found: "Trace", against: str, tolerance: float) -> str:
+def _divergence_line(
+    found: "Trace", against: str, tolerance: float, fault: "OpFault | None"
+) -> str:
     row = found.first_divergence(tolerance)
     if row is None:
         return f"Nothing diverges from {against} by more than {tolerance:g}."
+    # An error may take several blocks to grow past the tolerance, and the last is not to blame.
+    if fault and _place_of(fault) in [r.place for r in found.rows[: found.rows.index(row)]]:
+        return f"After that fault, the run diverges from {against} by more than {tolerance:g}."
     how = "where a run is not finite" if row.error is None else f"by {row.error:.1e}"
-    return f"First divergence from {against}: {_spoken(row)}, {how}."
+    return f"First divergence from {against}: {_spoken(row.place)}, {how}."
 
 
 def _figures(found: "Trace", tolerance: float) -> dict[str, object]:
@@ -122,13 +166,16 @@ def trace(
     tolerance: Annotated[
         float, typer.Option(help="The relative error past which a place has diverged.")
     ] = 0.01,
+    bounds: Annotated[
+        bool, typer.Option(help="Also judge each op by its own bound, to name a flawed kernel.")
+    ] = True,
     dtype: DtypeOption = None,
     compute: ComputeOption = None,
     adapter: AdapterOption = None,
     device: DeviceOption = "auto",
     json: JsonOption = None,
 ) -> None:
-    """Show each layer's largest value and its error, and the first to overflow or diverge."""
+    """Show each layer's largest value and its error, and the first to be wrong or overflow."""
     from tensorproof.models.tracing import comparison
 
     with usage_errors():
@@ -151,6 +198,10 @@ def trace(
         is_same = subject.device == host and not (dtype or imitate)
         plain = subject if is_same else load_model(model, host, None, None, adapter)
         reference = plain._model.in_float64()
+    judged = [subject._model] + [reference] * (against != "float64")
+    fault = _first_fault(judged, ids) if bounds else None
+    if fault and fault.error:
+        out.print(_fault_text(fault), soft_wrap=True)
     found = comparison.trace(subject._model, reference, ids, imitated)
 
     out.print(_table(found))
@@ -161,9 +212,19 @@ def trace(
             f"{found.agreement:.1%} of {len(ids)} positions.",
             soft_wrap=True,
         )
-    out.print(_divergence_line(found, against, tolerance), soft_wrap=True)
+    if fault:
+        out.print(_fault_text(fault), soft_wrap=True)
+    elif bounds:
+        out.print("No op breaks its bound.")
+    out.print(_divergence_line(found, against, tolerance, fault), soft_wrap=True)
     out.print(_overflow_line(found, imitated), soft_wrap=True)
     if json is not None:
-        run = {"model": model, "device": subject.device, "tokens": len(ids), "against": against}
+        run: dict[str, object] = {
+            "model": model,
+            "device": subject.device,
+            "tokens": len(ids),
+            "against": against,
+        }
         run["imitate"] = imitated and imitated.name
+        run["first_fault"] = fault and _fault_figures(fault)
         write_json(json, {"format": 1, **run, **_figures(found, tolerance)})

@@ -83,12 +83,13 @@ def _row(path: tuple[str, ...], place: Place, pair: tuple[tp.Tensor, tp.Tensor] 
         ours, theirs = pair
         size = _norm(theirs) or _norm(ours)
         error = _norm(ours - theirs) / size if size else 0.0
-    name = " ".join(path or ["model"]) + " output" * (
-        len(path) == 1 and path[0].startswith("block ")
-    )
-    return TraceRow(
-        name, place.largest, place.largest_op, error, place.fault_op, place.fault_in_operands
-    )
+    faults = place.fault_op, place.fault_in_operands
+    return TraceRow(place_name(path), place.largest, place.largest_op, error, *faults)
+
+
+def place_name(path: Sequence[str]) -> str:
+    is_residual = len(path) == 1 and path[0].startswith("block ")
+    return " ".join(path or ["model"]) + " output" * is_residual
 
 
 def _norm(x: tp.Tensor) -> float:

@@ -38,10 +38,14 @@ def watch(
 ) -> tuple[dict[tuple[str, ...], Place], tp.Tensor]:
     """The places, in the order in which they finish, and the logits."""
     watcher = _Watcher(imitate)
-    tokens = tp.asarray([list(ids)], tp.int64, model.device)
-    with evaluating(model.module), intercept(watcher):
-        logits = model(tokens)
-    return watcher.places, logits
+    with intercept(watcher):
+        return watcher.places, run_once(model, ids)
+
+
+def run_once(model: LanguageModel, ids: Sequence[int]) -> tp.Tensor:
+    """The logits, with dropout off."""
+    with evaluating(model.module):
+        return model(tp.asarray([list(ids)], tp.int64, model.device))
 
 
 class _Watcher:
