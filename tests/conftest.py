@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from hypothesis import settings
+from reports.browser import browser, show  # noqa: F401
 
 from tensorproof.backends import get_threads, set_threads
 from tensorproof.kernels.devices import working_devices

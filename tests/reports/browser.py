@@ -7,14 +7,37 @@ import select
 import shutil
 import subprocess
 
+import numpy as np
+import pytest
+
 NAMES = ("chromium", "chromium-browser", "google-chrome")
 PROGRAM = next(filter(None, map(shutil.which, NAMES)), None)
 _FLAGS = """
     --headless --remote-debugging-pipe --disable-gpu --disable-dev-shm-usage --disable-quic
-    --disable-sync
+    --disable-sync --disable-back-forward-cache
     --no-first-run --disable-background-networking --disable-component-update --hide-scrollbars
 """
 _PATIENCE_SECONDS = 180
+_ELSEWHERE = "data:text/plain,elsewhere"
+_KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, " ": 32, "PageUp": 33, "PageDown": 34, "End": 35}
+_KEY_CODES |= {"Home": 36, "ArrowLeft": 37, "ArrowUp": 38, "ArrowRight": 39, "ArrowDown": 40}
+_MODIFIERS = {"Ctrl": 2, "Shift": 8}
+_TYPED = {"Enter": "\r", " ": " "}
+
+ROWS = """[...document.querySelectorAll("%s tr")].map(
+    row => [...row.cells].map(cell => cell.innerText.trim()))"""
+# Each visible text's colour beside each colour of the nearest painted thing behind it.
+COLOURS = """[...document.querySelectorAll("body *")]
+    .filter(e => e.checkVisibility() && e.firstChild?.nodeType === Node.TEXT_NODE)
+    .flatMap(element => {
+        let behind = element;
+        while (getComputedStyle(behind).backgroundColor === "rgba(0, 0, 0, 0)")
+            behind = behind.parentElement;
+        const {backgroundColor, backgroundImage} = getComputedStyle(behind);
+        return (backgroundColor + backgroundImage).match(/rgb.*?\\)/g).map(ground =>
+            [getComputedStyle(element).color, ground]
+                .map(colour => colour.match(/\\d+/g).slice(0, 3).map(Number)));
+    })"""
 
 
 class Browser:
@@ -35,6 +58,7 @@ class Browser:
         self._session = self.send("Target.attachToTarget", **tab, flatten=True)
         for domain in ("Page", "Runtime", "Log", "Network"):
             self.send(f"{domain}.enable")
+        self.send("Emulation.setFocusEmulationEnabled", enabled=True)
 
     def close(self):
         with self._process:
@@ -73,13 +97,16 @@ class Browser:
         self.send("Emulation.setEmulatedMedia", features=[preference])
         self.send("Emulation.setScriptExecutionDisabled", value=not scripts)
         self._events.clear()
-        loader = self.send("Page.navigate", url=path.as_uri())["loaderId"]
-        self.send("Page.setLifecycleEventsEnabled", enabled=True)
-        while not any(
-            (event["name"], event["loaderId"]) == ("load", loader)
-            for event in self.events("Page.lifecycleEvent")
-        ):
-            self._receive()
+        self._navigate("Page.navigate", url=path.as_uri())
+
+    def _navigate(self, method, **params):
+        seen = len(self._events)
+        self.send(method, **params)
+        # The load of an earlier page may still be on its way.
+        for awaited in ("Page.frameNavigated", "Page.loadEventFired"):
+            while awaited not in (methods := [event["method"] for event in self._events[seen:]]):
+                self._receive()
+            seen += methods.index(awaited)
 
     def run(self, code):
         answer = self.send(
@@ -104,10 +131,71 @@ class Browser:
             self.send("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=1)
         self.run("new Promise(done => setTimeout(done))")
 
-    def press(self, key, code, text=""):
-        for kind in ("keyDown", "keyUp"):
-            details = {"key": key, "windowsVirtualKeyCode": code, "text": text}
-            self.send("Input.dispatchKeyEvent", type=kind, **details)
+    def press(self, *keys):
+        """Each in turn, as "Enter" or "Shift+Tab", through the browser's own handling of input."""
+        for chord in keys:
+            *held, key = chord.split("+")
+            details = {
+                "key": key,
+                "windowsVirtualKeyCode": _KEY_CODES.get(key) or ord(key.upper()),
+                "modifiers": sum(_MODIFIERS[name] for name in held),
+                "text": _TYPED.get(key, ""),
+            }
+            for kind in ("keyDown", "keyUp"):
+                self.send("Input.dispatchKeyEvent", type=kind, **details)
+        self.run("new Promise(done => setTimeout(done))")
+
+    def focused(self):
+        """The label of what has the focus, or else its text."""
+        return self.run("document.activeElement.ariaLabel ?? document.activeElement.innerText")
+
+    def clipboard(self):
+        """What Ctrl+V pastes into a field."""
+        self.run("""{
+            const field = document.createElement("textarea");
+            (document.querySelector("dialog[open]") ?? document.body).append(field);
+            field.focus();
+        }""")
+        self.press("Ctrl+v")
+        return self.run("document.activeElement.value")
+
+    def back(self):
+        """Visit another page, and press Back."""
+        self._navigate("Page.navigate", url=_ELSEWHERE)
+        history = self.send("Page.getNavigationHistory")
+        entry = history["entries"][history["currentIndex"] - 1]
+        self._navigate("Page.navigateToHistoryEntry", entryId=entry["id"])
 
     def screenshot(self):
         return base64.b64decode(self.send("Page.captureScreenshot")["data"])
+
+
+def luminance(colours):
+    channels = np.divide(colours, 255)
+    linear = np.where(channels <= 0.04045, channels / 12.92, ((channels + 0.055) / 1.055) ** 2.4)
+    return linear @ [0.2126, 0.7152, 0.0722]
+
+
+@pytest.fixture(scope="session")
+def browser(tmp_path_factory):
+    if PROGRAM is None:
+        pytest.skip("needs Chromium or Chrome")
+    browser = Browser(tmp_path_factory.mktemp("profile"))
+    yield browser
+    browser.close()
+
+
+@pytest.fixture
+def show(browser, as_html, tmp_path):
+    """Opens a report as the test's `as_html` writes it. It must fetch nothing and log nothing."""
+    path = tmp_path / "report.html"
+
+    def show(report, **options):
+        path.write_text(as_html(report), "utf-8")
+        browser.open(path, **options)
+        return browser
+
+    yield show
+    fetched = {event["request"]["url"] for event in browser.events("Network.requestWillBeSent")}
+    assert fetched - {_ELSEWHERE} == {path.as_uri()}
+    assert browser.events("Runtime.exceptionThrown", "Log.entryAdded") == []

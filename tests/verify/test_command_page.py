@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import torch
 from matplotlib.image import imread
-from reports.browser import PROGRAM, Browser
+from reports.browser import COLOURS, ROWS, luminance
 from reports.samples import HOSTILE, SHOWN
-from reports.test_page import COLOURS, ROWS, luminance
 
 from tensorproof.conformance import verify
 from tensorproof.conformance.verification.command import reports
@@ -66,29 +65,9 @@ def hostile(report):
     }
 
 
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    if PROGRAM is None:
-        pytest.skip("needs Chromium or Chrome")
-    browser = Browser(tmp_path_factory.mktemp("profile"))
-    yield browser
-    browser.close()
-
-
 @pytest.fixture
-def show(browser, tmp_path):
-    """Opens a report. Afterwards the page must have fetched nothing and logged nothing."""
-    path = tmp_path / "report.html"
-
-    def show(report, **options):
-        path.write_text(verification_as_html(report), "utf-8")
-        browser.open(path, **options)
-        return browser
-
-    yield show
-    requests = browser.events("Network.requestWillBeSent")
-    assert {event["request"]["url"] for event in requests} == {path.as_uri()}
-    assert browser.events("Runtime.exceptionThrown", "Log.entryAdded") == []
+def as_html():
+    return verification_as_html
 
 
 def test_a_failure_shows_its_small_case_its_script_and_its_cases(show, failed):

@@ -7,27 +7,25 @@ import json
 from pathlib import Path
 from string import Template
 
-from tensorproof.conformance.contracts.common.dtypes import ALL
 from tensorproof.conformance.reports import display, terminal
 from tensorproof.conformance.reports.display import Json
+from tensorproof.conformance.reports.page.model import model_of
 from tensorproof.text import printable
 
-_SHOWN_AS_THEY_ARE = ("id", "op", "dtype", "check", "status", "cases", "failed_cases")
-_SHOWN_IF_SET = ("index_dtype", "with_dtype", "to_dtype", "error_ratio", "worst_case", "kernel")
+_STYLES = ("page.css", "matrix.css")
+# They are joined into one script, in which each uses only those before it.
+_SCRIPTS = ("elements.js", "cells.js", "details.js", "grid.js", "filters.js", "page.js")
 
 
 def report_as_html(report: Json) -> str:
-    template, style, script = (
-        Path(__file__).with_name(f"page.{kind}").read_text("utf-8")
-        for kind in ("html", "css", "js")
-    )
-    data = json.dumps(_printable(_model(report)), separators=(",", ":"), allow_nan=False)
+    style, script = _joined(*_STYLES), '"use strict";\n' + _joined(*_SCRIPTS)
+    data = json.dumps(_printable(model_of(report)), separators=(",", ":"), allow_nan=False)
     texts = {
         "subject": display.subject_of(report),
         "verdict": display.verdict(report),
         "plain": "\n".join(line.plain for line in terminal.render(report)),
     }
-    return Template(template).substitute(
+    return Template(_joined("page.html")).substitute(
         {name: html.escape(printable(text)) for name, text in texts.items()},
         style=style,
         script=script,
@@ -42,37 +40,8 @@ def digest(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-def _model(report: Json) -> Json:
-    """What page.js draws."""
-    return {
-        "marks": display.MARKS,
-        "dtypes": {dtype: display.short_dtype(dtype) for dtype in ALL},
-        "summary": report["summary"],
-        "environment": report["environment"],
-        "lacks": display.lacking_groups(report),
-        "findings": [
-            finding | {"example": display.failure_facts(report, finding["example"])}
-            for finding in report["findings"]
-        ],
-        "cells": [_cell(report, cell) for cell in report["cells"]],
-    }
-
-
-def _cell(report: Json, cell: Json) -> Json:
-    failures = [
-        {
-            "case": failure["case"],
-            "reason": failure["reason"],
-            "cause": failure["cause"],
-            "facts": display.failure_facts(report, failure, cell["kernel"]),
-        }
-        for failure in cell["failures"]
-    ]
-    return {
-        **{name: cell[name] for name in _SHOWN_AS_THEY_ARE},
-        **{name: cell[name] for name in _SHOWN_IF_SET if cell[name] is not None},
-        "failures": failures,
-    }
+def _joined(*names: str) -> str:
+    return "\n".join(Path(__file__).with_name(name).read_text("utf-8") for name in names)
 
 
 def _printable(value: object) -> object:
