@@ -99,6 +99,7 @@ def test_where_the_standard_differs_from_numpy(device):
     assert (by_infinity.tolist(), xp.signbit(by_infinity).tolist()) == ([0, 0], [False, True])
     assert xp.argsort(ties, descending=True).tolist() == [0, 2, 1]
     assert xp.clip(odd, max=xp.zeros(1, dtype=xp.float64)).dtype is xp.float32
+    assert xp.clip(xp.asarray([-1, 2**60 + 1]), 0.0, math.inf).tolist() == [0, 2**60 + 1]
     assert {xp.sqrt(ties).dtype, xp.mean(ties).dtype, xp.hypot(ties, 1).dtype} == {xp.float32}
 
 
@@ -151,6 +152,8 @@ def test_inspection(device):
         ("from_dlpack([1])", AttributeError, "list has no `__dlpack__`"),
         ("reshape(x.T, (6,), copy=False)", ValueError, "need a copy"),
         ("expand_dims(x, (0, -4))", IndexError, "an axis is repeated"),
+        ("clip(xp.arange(3), 0.5)", TypeError, "clip: 0.5 does not fit int64"),
+        ("clip(xp.arange(3), max=x)", TypeError, "cannot hold a bound of float32"),
         ("concat([])", ValueError, "concat: needs at least one array"),
         ("stack(x)", TypeError, "stack: needs a list of arrays"),
         ("broadcast_arrays(x, x.T)", ValueError, "shapes do not broadcast"),

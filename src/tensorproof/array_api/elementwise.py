@@ -6,8 +6,10 @@ from typing import TypeVar
 from tensorproof import kernels as tp
 from tensorproof.array_api import arithmetic, elementary
 from tensorproof.array_api.array import Array
-from tensorproof.array_api.promotion import converted, floating, plain, promoted
-from tensorproof.kernels import dtypes
+from tensorproof.array_api.promotion import converted, floating, number_as, plain, promoted
+from tensorproof.kernels import dtypes, rules
+from tensorproof.kernels.constants import as_scalar
+from tensorproof.kernels.operators import Operators
 from tensorproof.kernels.tensor import Operand, Tensor
 
 F = TypeVar("F", bound=Callable[..., Array])
@@ -127,13 +129,26 @@ def imag(x: Tensor, /) -> Array:
     return Array(tp.zeros_like(plain("imag", x)))
 
 
+def _bound(x: Tensor, bound: Operand | None) -> Operand | None:
+    """Integers must not be promoted to floats, which would round those within the bounds."""
+    if not x.dtype.is_integer:
+        return bound
+    if isinstance(bound, Operators) and bound.dtype.is_float:
+        raise TypeError(f"{x._spec} cannot hold a bound of {bound.dtype}; convert one with astype")
+    if (number := as_scalar(bound)) is None:
+        return bound
+    return number_as(number, x.dtype, x.device)
+
+
 def clip(x: Tensor, /, min: Operand | None = None, max: Operand | None = None) -> Array:
     """`x` raised to `min` and then lowered to `max`, in its own dtype. NaN propagates."""
-    tensor = plain("clip", x)
-    if tensor.dtype.is_integer:  # A bound that no element can pass need not fit the dtype.
-        values = dtypes.integer_range(tensor.dtype)
+    x = plain("clip", x)
+    if x.dtype.is_integer:  # A bound that no element can pass need not fit the dtype.
+        values = dtypes.integer_range(x.dtype)
         min = None if isinstance(min, int | float) and min <= values[0] else min
         max = None if isinstance(max, int | float) and max >= values[-1] else max
-    wide, *bounds = promoted("clip", [part for part in (tensor, min, max) if part is not None])
+    with rules.errors_of("clip"):
+        min, max = _bound(x, min), _bound(x, max)
+    wide, *bounds = promoted("clip", [part for part in (x, min, max) if part is not None])
     clipped = tp.clip(wide, None if min is None else bounds[0], None if max is None else bounds[-1])
-    return Array(converted(clipped, tensor.dtype))
+    return Array(converted(clipped, x.dtype))
