@@ -103,6 +103,13 @@ def test_where_the_standard_differs_from_numpy(device):
     assert {xp.sqrt(ties).dtype, xp.mean(ties).dtype, xp.hypot(ties, 1).dtype} == {xp.float32}
 
 
+def test_a_float_that_is_too_large_becomes_infinite():
+    made = [xp.asarray([1e300, 2]), xp.asarray((7e4, 2.0), dtype=xp.float16), xp.full(2, -1e300)]
+
+    assert [x.tolist() for x in made] == [[math.inf, 2], [math.inf, 2], [-math.inf] * 2]
+    assert [x.dtype for x in made] == [xp.float32, xp.float16, xp.float32]
+
+
 def test_copies_and_sharing():
     source = np.arange(3.0)
     shared, copied = xp.from_dlpack(source), xp.from_dlpack(source, copy=True)
@@ -154,6 +161,9 @@ def test_inspection(device):
         ("expand_dims(x, (0, -4))", IndexError, "an axis is repeated"),
         ("clip(xp.arange(3), 0.5)", TypeError, "clip: 0.5 does not fit int64"),
         ("clip(xp.arange(3), max=x)", TypeError, "cannot hold a bound of float32"),
+        ("asarray([1e300], dtype=xp.int8)", TypeError, "does not fit int8"),
+        ("full(2, 300, dtype=xp.int8)", TypeError, "full: 300 does not fit int8"),
+        ("full(2, x)", ValueError, "full: `fill_value` must have the shape"),
         ("concat([])", ValueError, "concat: needs at least one array"),
         ("stack(x)", TypeError, "stack: needs a list of arrays"),
         ("broadcast_arrays(x, x.T)", ValueError, "shapes do not broadcast"),

@@ -9,8 +9,9 @@ import numpy as np
 
 from tensorproof import kernels as tp
 from tensorproof.array_api.array import Array
-from tensorproof.array_api.promotion import plain, promoted
+from tensorproof.array_api.promotion import number_as, plain, promoted
 from tensorproof.kernels import dtypes, rules
+from tensorproof.kernels.constants import default_dtype
 from tensorproof.kernels.convert import SupportsDLPack, TensorLike
 from tensorproof.kernels.devices import resolve_device
 from tensorproof.kernels.dtypes import DTypeLike
@@ -62,7 +63,15 @@ def asarray(
         obj = np.asarray(memoryview(obj))
     elif copy is not False and _holds_tensors(obj):
         return Array(_stacked(obj, dtype, device))
-    return Array(tp.asarray(obj, dtype, device, copy))
+    try:
+        return Array(tp.asarray(obj, dtype, device, copy))
+    except TypeError:
+        # Of what `tp` refuses, a float that is too large becomes inf here, as a result would.
+        if not isinstance(obj, float | list | tuple) or np.asarray(obj).dtype != np.float64:
+            raise
+        if not (dtype is None or dtype in dtypes.FLOATS):
+            raise
+    return Array(tp.asarray(np.asarray(obj), tp.float32 if dtype is None else dtype, device, copy))
 
 
 def from_dlpack(
@@ -122,10 +131,14 @@ def full(
     device: str | None = None,
 ) -> Array:
     """Beyond the standard, and as SciPy needs, `fill_value` may be a 0-d array."""
-    if not isinstance(fill_value, Operators):
-        return Array(tp.full(shape, fill_value, dtype, device))
     with rules.errors_of("full"):
-        rules.require_shape(fill_value._spec, (), "fill_value")
+        shape = rules.as_shape(shape)
+        if isinstance(fill_value, Operators):
+            rules.require_shape(fill_value._spec, (), "fill_value")
+        else:
+            number = rules.as_number(fill_value, "fill_value")
+            chosen = rules.choose_dtype(dtype, default_dtype(number))
+            fill_value = number_as(number, chosen, resolve_device(device))
     value = asarray(fill_value, dtype=dtype, device=device)
     return Array(tp.asarray(tp.broadcast_to(value, shape)))
 

@@ -64,9 +64,7 @@ def number_as(value: Scalar, dtype: DType, device: str) -> Tensor:
         return constant(value, dtype, device)
     except TypeError:
         if not dtype.is_float:
-            raise TypeError(
-                f"{value!r} does not fit {dtype}; convert the array with astype"
-            ) from None
+            raise TypeError(f"{value!r} does not fit {dtype}; choose another dtype") from None
         return constant(math.inf if value > 0 else -math.inf, dtype, device)
 
 

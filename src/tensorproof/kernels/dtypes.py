@@ -26,7 +26,7 @@ class DType:
 
     def __eq__(self, other: object) -> builtins.bool:
         try:
-            return self is as_dtype(other)
+            return isinstance(other, (DType, str, np.dtype, type)) and self is as_dtype(other)
         except TypeError:
             return False
 
