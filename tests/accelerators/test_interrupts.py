@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import tensorproof as tp
+from tensorproof.kernels.detours import detours
 from tensorproof.kernels.watching import watchers
 
 PACKAGE = os.path.dirname(tp.__file__)
@@ -102,6 +103,7 @@ class Steps:
 
     def require(self, *allowed):
         assert not watchers
+        assert not detours
         for place, variable in enumerate(self.variables):
             before, values = self.counts[place], variable.value.tolist()
             assert values in [[before + gain] * 3 for gain in allowed]
@@ -281,7 +283,7 @@ def test_a_long_replay_stops_between_whole_updates(kernel, threads):
                 variable.assign(value)
 
     def from_inside_the_replay(_, frame):
-        if frame.f_code.co_name == "replay":
+        if frame.f_code.co_qualname == "_NativeReplay.__call__":
             raise Interrupt
 
     # Longer and longer, until one is stopped in the middle.

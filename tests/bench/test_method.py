@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tensorproof import kernels as tp
-from tensorproof.bench import ceilings, timing
+from tensorproof.bench import timing
 from tensorproof.bench.ceilings import Work, binding_ceiling, measure_ceilings
 from tensorproof.bench.ops import inputs, workloads
 from tensorproof.bench.ops.check import mismatch
@@ -52,7 +52,7 @@ class Clock:
 def clock(monkeypatch):
     clock = Clock()
     monkeypatch.setattr(timing, "time", clock)
-    monkeypatch.setattr(ceilings, "time", clock)
+    monkeypatch.setattr("tensorproof.kernels.profiling.ceilings.time", clock)
     return clock
 
 

@@ -98,7 +98,7 @@ def test_no_option_replaces_a_users_file(command, option):
 
     line = refusal(f"{command} {COMMANDS[command]} --{option} mine.png")
 
-    assert f"--{option}: mine.png exists, and is no earlier output" in line
+    assert f"--{option.replace('_', '-')}: mine.png exists, and is no earlier output" in line
 
 
 def test_no_file_that_resembles_an_output_passes_for_one():

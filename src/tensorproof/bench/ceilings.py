@@ -1,10 +1,10 @@
 """The device's measured limits, and the least time that they allow a piece of work."""
 
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tensorproof.bench.timing import wait_until_idle
+from tensorproof.kernels.profiling.ceilings import best_rate
 
 PROBE_SECONDS = 0.25
 
@@ -29,11 +29,7 @@ def measure_ceilings(
     rates = dict.fromkeys(probes, 0.0) | dict(at_least or {})
     for name, probe in probes.items():
         wait_until_idle()
-        probe()  # The first call may allocate its buffer.
-        deadline = time.perf_counter() + PROBE_SECONDS
-        while (start := time.perf_counter()) < deadline:
-            amount = probe()
-            rates[name] = max(rates[name], amount / (time.perf_counter() - start))
+        rates[name] = max(rates[name], best_rate(probe, PROBE_SECONDS))
     return rates
 
 

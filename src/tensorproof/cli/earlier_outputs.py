@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 
+from tensorproof.kernels.profiling.profile import is_replaceable
 from tensorproof.pictures import has_mark
 
 LARGEST_BYTES = 256 << 20
@@ -33,7 +34,9 @@ _JUNIT_START = re.compile(rb'<\?xml [^>]*>\s*<testsuites name="tensorproof"')
 
 
 def is_earlier_output(path: Path, command: str, option: str) -> bool:
-    """`option` is json, html, junit, plot or script."""
+    """`option` is json, html, junit, plot, script or profile_trace."""
+    if option == "profile_trace":
+        return is_replaceable(path)
     if path.stat().st_size > LARGEST_BYTES:
         return False
     content = path.read_bytes()

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from tensorproof.cli import profiling
 from tensorproof.cli.common import DeviceOption, JsonOption
 from tensorproof.cli.model_options import ModelArgument
 from tensorproof.cli.training_run import ResumeOption, follow, run_option
@@ -54,6 +55,9 @@ def finetune(
     save_every: Annotated[int | None, run_option("Steps between checkpoints.", 50)] = None,
     device: DeviceOption = "auto",
     json: JsonOption = None,
+    profile: profiling.ProfileOption = False,
+    profile_by: profiling.ProfileByOption = None,
+    profile_trace: profiling.ProfileTraceOption = None,
 ) -> None:
     """Train a LoRA adapter in PEFT's format. In a conversation, it learns the answers alone."""
     from tensorproof import models

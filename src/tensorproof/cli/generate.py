@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorproof.cli import model_options as shared
-from tensorproof.cli import writing
+from tensorproof.cli import profiling, writing
 from tensorproof.cli.common import DeviceOption, JsonOption, UsageError, err, write_json
 
 if TYPE_CHECKING:
@@ -112,9 +112,12 @@ def generate(
     adapter: shared.AdapterOption = None,
     device: DeviceOption = "auto",
     json: JsonOption = None,
+    profile: profiling.ProfileOption = False,
+    profile_by: profiling.ProfileByOption = None,
+    profile_trace: profiling.ProfileTraceOption = None,
 ) -> None:
     """Continue a prompt, and print the new text as it is written."""
-    options = writing.options_in(context)
+    options, profiler = writing.options_in(context), profiling.Profiling(context)
     text = shared.read_prompt(prompt, prompt_file)
     prompts = {}
     if batch is not None:
@@ -131,7 +134,9 @@ def generate(
         if json is not None:
             write_json(json, {"format": 1, "model": model, "device": loaded.device} | results)
 
-    if prompts:
-        _continue_each(loaded, prompts, options, report)
-    else:
-        report(_continue_one(loaded, text, options))
+    with profiler.reported():
+        profiler.start()
+        if prompts:
+            _continue_each(loaded, prompts, options, report)
+        else:
+            report(_continue_one(loaded, text, options))

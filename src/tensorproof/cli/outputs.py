@@ -21,7 +21,7 @@ from tensorproof.cli.streams import was_closed, write_all
 from tensorproof.files import replacing, require_vacant
 
 # The commands' parameters by name. Any other whose value is a Path names an input.
-FILE_OUTPUTS = ("json", "html", "junit", "plot", "script")
+FILE_OUTPUTS = ("json", "html", "junit", "plot", "script", "profile_trace")
 FOLDER_OUTPUTS = ("out", "scripts")
 NAMED_INPUTS = (
     "model",
@@ -49,6 +49,10 @@ class _Output:
     inputs: tuple[Path, ...]
     model_folders: tuple[Path, ...]
 
+    @property
+    def flag(self) -> str:
+        return _flag(self.option)
+
     def objection(self) -> str | None:
         """Why writing it would harm another file."""
         path = self.path
@@ -69,11 +73,11 @@ class _Output:
             not status.st_size or is_earlier_output(path, self.command, self.option)
         ):
             return None
-        return f"{path} exists, and is no earlier output of `{self.command} --{self.option}`"
+        return f"{path} exists, and is no earlier output of `{self.command} {self.flag}`"
 
     def obstacle(self) -> str | None:
         """Why it cannot be written."""
-        path, name = self.path, f"--{self.option}"
+        path, name = self.path, self.flag
         if str(path) == "-":
             return f"{name} needs a file; for standard output use /dev/stdout"
         if path.is_dir():
@@ -96,6 +100,10 @@ class _Output:
 _claimed: dict[Path, _Output] = {}
 
 
+def _flag(parameter: str) -> str:
+    return "--" + parameter.replace("_", "-")
+
+
 def guarded(command: Callable[..., None]) -> Callable[..., None]:
     """Have a command refuse its unsafe outputs before it begins."""
 
@@ -110,7 +118,7 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
             if obstacle := output.obstacle():
                 raise UsageError(obstacle)
             if objection := output.objection():
-                raise UsageError(f"--{output.option}: {objection}; choose another name")
+                raise UsageError(f"{output.flag}: {objection}; choose another name")
         _claimed.update((output.path, output) for output in outputs)
         try:
             command(**options)
@@ -159,7 +167,7 @@ def _refuse_shared_names(given: Mapping[str, Any]) -> None:
     for name in (*FILE_OUTPUTS, *FOLDER_OUTPUTS):
         path = given.get(name)
         if path and not path.is_char_device() and first.setdefault(_real(path), name) != name:
-            raise UsageError(f"--{first[_real(path)]} and --{name} both name {path}")
+            raise UsageError(f"{_flag(first[_real(path)])} and {_flag(name)} both name {path}")
 
 
 def _refuse_file_name(out: Path, resume: bool) -> None:

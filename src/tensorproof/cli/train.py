@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from tensorproof.cli import profiling
 from tensorproof.cli.common import DeviceOption, JsonOption
 from tensorproof.cli.training_run import ResumeOption, follow, run_option
 
@@ -70,6 +71,9 @@ def train(
     save_every: Annotated[int | None, run_option("Steps between checkpoints.", 250)] = None,
     device: DeviceOption = "auto",
     json: JsonOption = None,
+    profile: profiling.ProfileOption = False,
+    profile_by: profiling.ProfileByOption = None,
+    profile_trace: profiling.ProfileTraceOption = None,
 ) -> None:
     """Train a GPT on a file. The defaults are nanoGPT's recipe for a CPU."""
     from tensorproof import models

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tensorproof.cli import profiling
 from tensorproof.cli.common import UsageError, err, out, write_json
 from tensorproof.cli.spellings import errors_in_flags, in_flags
 
@@ -48,6 +49,17 @@ def _progress_bar() -> Iterator[Callable[["TrainingProgress"], None]]:
 
 def follow(run: Callable[..., "TrainingResult"], call: typer.Context, json: Path | None) -> None:
     """Call `run` with the command's parameters, and say what came of it."""
+    profiler = profiling.Profiling(call)
+    with profiler.reported():
+        _follow(run, call, json, profiler)
+
+
+def _follow(
+    run: Callable[..., "TrainingResult"],
+    call: typer.Context,
+    json: Path | None,
+    profiler: profiling.Profiling,
+) -> None:
     from tensorproof.models import TrainingInterrupted
     from tensorproof.models.training.mpi import FailedElsewhereError
     from tensorproof.models.training.options import OptionError
@@ -55,11 +67,19 @@ def follow(run: Callable[..., "TrainingResult"], call: typer.Context, json: Path
     def say(line: str) -> None:
         err.print(in_flags(line, call), soft_wrap=True)
 
-    options = {name: value for name, value in call.params.items() if name != "json"}
+    def note(now: "TrainingProgress") -> None:
+        """Reading the data and drawing the plot would drown a short run's steps."""
+        profiler.start()
+        show(now)
+        if now.step == now.steps:
+            profiler.stop()
+
+    ours = ("json", *profiling.PARAMETERS)
+    options = {name: value for name, value in call.params.items() if name not in ours}
     with errors_in_flags(call):
         try:
             with _progress_bar() as show:
-                result = run(**options, progress=show, report=say)
+                result = run(**options, progress=note, report=say)
         except OptionError as error:
             raise UsageError(in_flags(str(error), call)) from error
         except FailedElsewhereError:  # That rank says why, and its status is the job's.

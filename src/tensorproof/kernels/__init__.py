@@ -151,6 +151,7 @@ from tensorproof.kernels.ops.softmax import (
     log_softmax,
     softmax,
 )
+from tensorproof.kernels.profiling.profile import profile
 from tensorproof.kernels.tensor import Tensor
 from tensorproof.kernels.variable import Variable
 
@@ -257,6 +258,7 @@ __all__ = [
     "permute",
     "pow",
     "prod",
+    "profile",
     "quantized_matmul",
     "quantized_select",
     "random",

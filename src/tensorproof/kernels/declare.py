@@ -4,15 +4,17 @@ Small tensors spend most of their time in Python, so calls of the two commonest 
 arguments to a cached plan without binding them. Anything unusual takes `Op.apply`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from functools import wraps
+from threading import get_ident
+from time import perf_counter_ns
 from typing import Any, TypeVar, cast
 
 from tensorproof.kernels.constants import constant
+from tensorproof.kernels.detours import detours
 from tensorproof.kernels.op import Op, Rule
-from tensorproof.kernels.plan import Outputs, interceptor
+from tensorproof.kernels.plan import Outputs, Plan, interceptor
 from tensorproof.kernels.tensor import Tensor
-from tensorproof.kernels.watching import watchers
 
 F = TypeVar("F", bound=Callable[..., Outputs])
 
@@ -27,25 +29,29 @@ def _are_exact(arguments: Iterable[object]) -> bool:
     return True
 
 
-def _as_function(op: Op, declaration: F) -> F:
-    bind, apply, plan_as_called, current_interceptor = (
-        op.bind,
-        op.apply,
-        op.plan_as_called,
-        interceptor.get,
-    )
+def with_short_cuts(
+    op: Op,
+    plan_as_called: Callable[..., Plan],
+    obstacles: Sized,
+    detour: Callable[[Sequence[object], Mapping[str, object]], Outputs],
+) -> Callable[..., Outputs]:
+    """`op` as a function, whose calls go to `detour` while there are `obstacles`.
 
+    A profile makes a second one over timed plans, so that it times the way that calls really take.
+    """
+    bind, apply, current_interceptor = op.bind, op.apply, interceptor.get
     takes_a_number, takes_no_tuple = 1 in op.take_numbers, not op.take_tuples
 
     def general(*args: object, **kwargs: object) -> Outputs:
-        return apply(bind(args, kwargs))
+        return detour(args, kwargs) if obstacles else apply(bind(args, kwargs))
 
     def of_one_tensor(*args: object, **kwargs: object) -> Outputs:
+        if obstacles:
+            return detour(args, kwargs)
         if (
             args
             and type(x := args[0]) is Tensor
             and x._lease is None is current_interceptor()
-            and not watchers
             and (takes_no_tuple or len(args) == 1 or _are_exact(args))
             and (takes_no_tuple or not kwargs or _are_exact(kwargs.values()))
         ):
@@ -59,6 +65,8 @@ def _as_function(op: Op, declaration: F) -> F:
         return apply(bind(args, kwargs))
 
     def of_two_tensors(*args: Any, **kwargs: object) -> Outputs:
+        if obstacles:
+            return detour(args, kwargs)
         if (
             len(args) > 1
             and type(a := args[0]) is Tensor
@@ -66,7 +74,6 @@ def _as_function(op: Op, declaration: F) -> F:
             and (a._lease is None or not a._lease.expired)
             and (b._lease is None or not b._lease.expired)
             and current_interceptor() is None
-            and not watchers
             and (takes_no_tuple or _are_exact((*args, *kwargs.values())))
         ):
             try:
@@ -95,10 +102,19 @@ def _as_function(op: Op, declaration: F) -> F:
                 return of_two_tensors(a, number, **kwargs)
         return apply(bind(args, kwargs))
 
-    function = general
-    if not op.offsets and not op.is_variadic:
-        function = {(0,): of_one_tensor, (0, 1): of_two_tensors}.get(tuple(op.operands), general)
-    return cast(F, wraps(declaration)(function))
+    if op.offsets or op.is_variadic:
+        return general
+    return {(0,): of_one_tensor, (0, 1): of_two_tensors}.get(tuple(op.operands), general)
+
+
+def _as_function(op: Op, declaration: F) -> F:
+    def detour(args: Sequence[object], kwargs: Mapping[str, object]) -> Outputs:
+        start = perf_counter_ns()  # at once, since a small op takes only a microsecond
+        if timer := detours.get(get_ident()):
+            return timer.call(op.name, args, kwargs, start)
+        return op.apply(op.bind(args, kwargs))
+
+    return cast(F, wraps(declaration)(with_short_cuts(op, op.plan_as_called, detours, detour)))
 
 
 def primitive(

@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorproof.kernels import dlpack, dtypes, rules
 from tensorproof.kernels.convert import HostArray, TensorLike, cast_array, scalar_array
+from tensorproof.kernels.detours import TO_DEVICE, TO_HOST, detours, timed_as
 from tensorproof.kernels.devices import backend_for, resolve_device
 from tensorproof.kernels.dtypes import DType, DTypeLike
 from tensorproof.kernels.op import LARGE_BYTES
@@ -44,7 +45,7 @@ def asarray(
         device = given.device if given is not None and device is None else resolve_device(device)
         if shares:
             return _share(data, wanted, device)
-        tensor = _upload(_host_array(data, wanted), device) if given is None else given
+        tensor = timed_as(TO_DEVICE, _upload, data, wanted, device) if given is None else given
     converted = casting.cast(tensor.to(device), wanted or tensor.dtype)
     is_shared = given is not None and converted._array is given._array
     return layout.copy(converted) if is_shared else converted
@@ -150,7 +151,8 @@ def _all_whole(data: object) -> bool:
     return all(map(_all_whole, data)) if isinstance(data, list | tuple) else isinstance(data, int)
 
 
-def _upload(array: HostArray, device: str) -> Tensor:
+def _upload(data: object, wanted: DType | None, device: str) -> Tensor:
+    array = _host_array(data, wanted)
     spec = dense(array.shape, dtypes.as_dtype(array.dtype), device)
     backend = backend_for(device)
     if spec.nbytes >= LARGE_BYTES:
@@ -196,6 +198,8 @@ def require_readable(x: Tensor, user: str) -> None:
 
 def host_view(x: Tensor, user: str) -> HostArray:
     require_readable(x, user)
+    if detours:
+        return timed_as(TO_HOST, backend_for(x.device).to_numpy, x._array)
     return backend_for(x.device).to_numpy(x._array)
 
 
@@ -204,6 +208,12 @@ def to_device(x: Tensor, device: str) -> Tensor:
 
 
 def to_numpy(x: Tensor, user: str) -> HostArray:
+    return (
+        timed_as(TO_HOST, _host_copy, x, user) if detours else _dense_copy(host_view(x, user), user)
+    )
+
+
+def _host_copy(x: Tensor, user: str) -> HostArray:
     return _dense_copy(host_view(x, user), user)
 
 

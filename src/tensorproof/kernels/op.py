@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache, partial
+from threading import get_ident
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from tensorproof.kernels.backend import Backend
 from tensorproof.kernels.constants import as_scalar, constant
+from tensorproof.kernels.detours import detours, timed_as
 from tensorproof.kernels.devices import backend_for
 from tensorproof.kernels.dispatch import Call, Kernel
 from tensorproof.kernels.dtypes import DType, DTypeLike
@@ -21,7 +23,7 @@ from tensorproof.kernels.plan import Outputs, Plan, interceptor
 from tensorproof.kernels.rules import errors_of, not_a_tensor, require_same_device
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.tensor import Operand, Tensor
-from tensorproof.kernels.watching import announce, watchers
+from tensorproof.kernels.watching import Watcher, announce, watchers
 
 T = TypeVar("T")
 
@@ -187,12 +189,17 @@ class Op:
             plan = None
         if plan is None:  # It is no key, or else the mistake is about to be found again.
             plan = self._make_plan(*key)
-        others = announce(arguments, self.name) if watchers else ()
+        others: Sequence[Watcher] = ()
+        running = plan
+        if detours:
+            others = announce(arguments, self.name) if watchers else ()
+            if timer := detours.get(get_ident()):
+                running = timer.timed(plan)
         handler = interceptor.get()
         if handler is None:
-            made = plan.execute(arguments, arrays, lease)
+            made = running.execute(arguments, arrays, lease)
         else:
-            made = handler(plan, arguments, partial(plan.execute, arguments, arrays, lease))
+            made = handler(plan, arguments, partial(running.execute, arguments, arrays, lease))
         for watcher in others:
             watcher.on_results_elsewhere(made if isinstance(made, tuple) else (made,))
         return made
@@ -244,7 +251,7 @@ class Op:
             index_dtype,
             self.index,
         )
-        return self._choose(call, verdict.way)
+        return timed_as("compiling", self._choose, call, verdict.way)
 
     def _choose(self, call: Call, way: Way) -> Plan:
         backend = backend_for(call.output.device)

@@ -6,6 +6,7 @@ from contextvars import Context, ContextVar
 from threading import get_ident
 from typing import TypeVar
 
+from tensorproof.kernels.detours import detours
 from tensorproof.kernels.plan import Outputs, Plan, intercept
 from tensorproof.kernels.scopes import Scope
 from tensorproof.kernels.tensor import Tensor
@@ -27,12 +28,15 @@ class Watcher:
     def watch(self, work: Callable[[], T]) -> T:
         try:
             self.thread = get_ident()
-            watchers[self] = None
+            watchers[self] = detours[self] = None
             with Scope(_around, lambda outer: (*outer, self)), intercept(self):
                 return work()
         finally:
             self.thread = None
-            watchers.pop(self, None)
+            try:
+                watchers.pop(self, None)
+            finally:
+                detours.pop(self, None)
 
     def __call__(
         self, plan: Plan, arguments: Sequence[object], proceed: Callable[[], Outputs]
@@ -107,6 +111,8 @@ def _forget_other_threads() -> None:
     for watcher in tuple(watchers):
         if watcher.thread != get_ident():
             del watchers[watcher]
+    for key in detours.keys() - {*watchers, get_ident()}:
+        del detours[key]
 
 
 os.register_at_fork(after_in_child=_forget_other_threads)

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Protocol, Self, TypeVar
 
 from tensorproof import kernels as tp
 from tensorproof.kernels import rules
 from tensorproof.kernels.convert import TensorLike
+from tensorproof.kernels.detours import Timer, detours, timer_here
 from tensorproof.kernels.dtypes import DTypeLike
 from tensorproof.kernels.hints import add_hints
 from tensorproof.kernels.layers import has_named_layer, running_module
@@ -34,6 +36,19 @@ class _HasForward(Protocol[P, R_co]):
     def _announce_use(self) -> None: ...
 
     def _as_running(self) -> Scope: ...
+
+
+def _call_named(
+    module: _HasForward[..., R_co],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    timer: Timer | None,
+) -> R_co:
+    module._announce_use()
+    if has_named_layer():
+        return module.forward(*args, **kwargs)
+    with timer.unseen(module._as_running) if timer else module._as_running():
+        return module.forward(*args, **kwargs)
 
 
 class Buffer(Parameter):
@@ -62,13 +77,11 @@ class Module(Node):
         raise NotImplementedError(f"{type(self).__name__} must define forward")
 
     def __call__(self: _HasForward[P, R_co], *args: P.args, **kwargs: P.kwargs) -> R_co:
+        if detours and (timer := timer_here()):
+            return timer.span("modules", partial(_call_named, self, args, kwargs, timer))
         if interceptor.get() is None:
             return self.forward(*args, **kwargs)
-        self._announce_use()
-        if has_named_layer():
-            return self.forward(*args, **kwargs)
-        with self._as_running():
-            return self.forward(*args, **kwargs)
+        return _call_named(self, args, kwargs, None)
 
     if not TYPE_CHECKING:  # to which it would allow any attribute
 
@@ -98,7 +111,7 @@ class Module(Node):
         return super().__getstate__()
 
     def _as_running(self) -> Scope:
-        """Tell `checked` and `trace` its name."""
+        """Tell `checked`, `profile` and `trace` its name."""
         if (name := _names.get().get(id(self))) is None:
             names = {id(module): path for path, module in self.named_modules()}
             return Scope(_names, lambda outer: {**names, **outer})

@@ -10,8 +10,18 @@ import numpy as np
 from tensorproof.backends import placement
 from tensorproof.backends.cpu import _native
 from tensorproof.backends.cpu.program import Assembled, instruction_set_of
-from tensorproof.kernels.capturing.recording import KernelCall, Recording, Replay, step_by_step
-from tensorproof.kernels.errors import OutOfRangeError
+from tensorproof.kernels.capturing.recording import (
+    KernelCall,
+    Recording,
+    Replay,
+    TimeableReplay,
+    TimedRun,
+    key_lengths,
+    step_by_step,
+)
+from tensorproof.kernels.convert import HostArray
+from tensorproof.kernels.errors import IndexUser, OutOfRangeError
+from tensorproof.lazy import cached_property
 
 _CACHE_LINE = 64
 
@@ -72,57 +82,116 @@ def native_replay(recording: Recording, device: str) -> Replay | None:
             working.append((i, step, program))
         elif not step.plan.is_view or step.plan.call.op == "write":
             return None
+    return _NativeReplay(recording, device, working)
 
-    outside = [*recording.inputs, *recording.constants]
-    joined = _native.Program(instruction_set_of(device), len(outside), True)
-    places: dict[int | tuple[int, int], tuple[int, int]] = {
-        value: (slot, 0) for slot, value in enumerate(outside)
-    }
 
-    inside: dict[int | tuple[int, int], placement.LiveRange] = dict(
-        placement.live_ranges(recording).items()
-    )
-    for i, step, program in working:
-        for slot, spec in program.buffers.items():
-            if slot not in program.results:
-                inside[i, slot] = placement.LiveRange(i, i, spec.nbytes)
-        for value, spec in zip(step.results, step.plan.call.outputs, strict=True):
-            if not step.plan.is_view and value not in inside:
-                places[value] = (joined.add_buffer(spec.shape, spec.dtype.numpy), 0)
-    offsets, nbytes = placement.pack(inside.items(), _CACHE_LINE)
-    arena = joined.add_buffer([nbytes], np.dtype(np.uint8))
-    places |= {name: (arena, offset) for name, offset in offsets.items()}
-    needless = set()
-    for write, result, contents in _updates_in_place(recording):
-        needless.add(write)
-        places[result] = places[contents]
+class _NativeReplay(TimeableReplay):
+    def __init__(
+        self,
+        recording: Recording,
+        device: str,
+        working: Sequence[tuple[int, KernelCall, Assembled]],
+    ) -> None:
+        outside = [*recording.inputs, *recording.constants]
+        joined = _native.Program(instruction_set_of(device), len(outside), True)
+        places: dict[int | tuple[int, int], tuple[int, int]] = {
+            value: (slot, 0) for slot, value in enumerate(outside)
+        }
 
-    shifts = placement.byte_offsets(recording)
+        inside: dict[int | tuple[int, int], placement.LiveRange] = dict(
+            placement.live_ranges(recording).items()
+        )
+        # A profile reads these few bytes afterwards, to learn how much of a cache was used.
+        self._lengths = list({*key_lengths(recording).values()})
+        self._length_roots = list(
+            {recording.roots[v] for v in self._lengths} - {*recording.constants}
+        )
+        for root in inside.keys() & self._length_roots:
+            inside[root] = inside[root]._replace(last=len(recording.steps))
+        for i, step, program in working:
+            for slot, spec in program.buffers.items():
+                if slot not in program.results:
+                    inside[i, slot] = placement.LiveRange(i, i, spec.nbytes)
+            for value, spec in zip(step.results, step.plan.call.outputs, strict=True):
+                if not step.plan.is_view and value not in inside:
+                    places[value] = (joined.add_buffer(spec.shape, spec.dtype.numpy), 0)
+        offsets, nbytes = placement.pack(inside.items(), _CACHE_LINE)
+        arena = joined.add_buffer([nbytes], np.dtype(np.uint8))
+        places |= {name: (arena, offset) for name, offset in offsets.items()}
+        needless = set()
+        for write, result, contents in _updates_in_place(recording):
+            needless.add(write)
+            places[result] = places[contents]
 
-    def place_of(value: int) -> tuple[int, int]:
-        slot, offset = places[recording.roots[value]]
-        return slot, offset + shifts[value]
+        shifts = placement.byte_offsets(recording)
 
-    users = []
-    for i, step, program in working:
-        if i in needless:
-            continue
-        results = dict(zip(program.results, step.results, strict=True))
-        slots = [place_of(value) for value in step.operands]
-        slots += [place_of(results[s]) if s in results else places[i, s] for s in program.buffers]
-        users += [step.index_user] * joined.append(program.native, slots)
+        def place_of(value: int) -> tuple[int, int]:
+            slot, offset = places[recording.roots[value]]
+            return slot, offset + shifts[value]
 
-    roots = list({recording.roots[value] for value in recording.outputs} - set(recording.constants))
-    # Twice the arena, so that the result is a tuple however few the outputs are.
-    joined.set_results([*(places[root][0] for root in roots), arena, arena])
-    finish, constants = _views_to_outputs(recording, roots), list(recording.constants.values())
+        self._users: list[IndexUser | None] = []
+        ends = {}
+        for i, step, program in working:
+            if i in needless:
+                continue
+            results = dict(zip(program.results, step.results, strict=True))
+            slots = [place_of(value) for value in step.operands]
+            slots += [
+                place_of(results[s]) if s in results else places[i, s] for s in program.buffers
+            ]
+            self._users += [step.index_user] * joined.append(program.native, slots)
+            ends[i] = len(self._users)
+        self.timed_steps, self._boundaries = list(ends), np.array([0, *ends.values()])
 
-    def replay(inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        roots = list(
+            {recording.roots[value] for value in recording.outputs} - set(recording.constants)
+        )
+        # Twice the arena, so that the result is a tuple however few the outputs are.
+        joined.set_results([*(places[root][0] for root in roots), arena, arena])
+        self._recording, self._roots, self._joined = recording, roots, joined
+        self._finish = _views_to_outputs(recording, roots)
+        self._constants = list(recording.constants.values())
+        self._written = [place for place, _ in recording.written]
+        self._lengths_inside = {
+            value: (spec.shape, spec.dtype.numpy, offsets[value])
+            for _, step, _ in working
+            for value, spec in zip(step.results, step.plan.call.outputs, strict=True)
+            if value in self._length_roots and value in inside
+        }
+
+    def __call__(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         try:
-            arrays = joined.run(*inputs, *constants)
+            arrays = self._joined.run(*inputs, *self._constants)
         except OutOfRangeError as error:
-            error.user = users[error.step]
+            error.user = self._users[error.step]
             raise
-        return finish(arrays[:-2])[0], [inputs[place] for place, _ in recording.written]
+        return self._finish(arrays[:-2])[0], [inputs[place] for place in self._written]
 
-    return replay
+    def run_timed(self, inputs: Sequence[Any]) -> TimedRun:
+        try:
+            (*arrays, _, arena), times = self._joined.run_timed(*inputs, *self._constants)
+        except OutOfRangeError as error:
+            error.user = self._users[error.step]
+            raise
+        return TimedRun(
+            self._finish(arrays)[0],
+            [inputs[place] for place in self._written],
+            np.frombuffer(times, np.int64)[self._boundaries],
+            self._key_lengths(inputs, arrays, arena) if self._lengths else {},
+        )
+
+    def _key_lengths(
+        self, inputs: Sequence[Any], results: Sequence[Any], arena: HostArray
+    ) -> dict[int, Any]:
+        recording = self._recording
+        held = dict(zip((*recording.inputs, *self._roots), (*inputs, *results), strict=True))
+        for root, (shape, dtype, offset) in self._lengths_inside.items():
+            held[root] = np.ndarray(shape, dtype, arena, offset)
+        lengths, _ = self._view_lengths([held[root] for root in self._length_roots])
+        return dict(zip(self._lengths, lengths, strict=True))
+
+    @cached_property
+    def _view_lengths(self) -> Replay:
+        return _views_to_outputs(
+            replace(self._recording, outputs=self._lengths), self._length_roots
+        )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tensorproof.kernels.autograd.cotangent import Cotangent
 from tensorproof.kernels.autograd.rule import RULES, Forward, Pullback, Pullbacks, no_gradient
-from tensorproof.kernels.layers import current_layers, in_layers
+from tensorproof.kernels.layers import GRADIENT_OF, current_layers, in_layers
 from tensorproof.kernels.op import OPS
 from tensorproof.kernels.plan import Outputs, Plan, intercept
 from tensorproof.kernels.tensor import Tensor
@@ -138,7 +138,7 @@ class Tape(Watcher):
         if self._defers(traced):
             return self._mark(outputs)
         edge = _Edge(pullback, True, [self.cotangent_of(x) for x in inputs])
-        layers = (*current_layers(), f"gradient of {name}")
+        layers = (*current_layers(), GRADIENT_OF + name)
         self._nodes.append(_Node([self.trace(y) for y in outputs], layers, [edge]))
 
     def _as_one_node(
@@ -165,7 +165,7 @@ class Tape(Watcher):
         output: Outputs = forward.output
         made = output if isinstance(output, tuple) else (output,)
         floats = [self.trace(y) for y in made if y.dtype.is_float]
-        layers = (*current_layers(), f"gradient of {call.op}")
+        layers = (*current_layers(), GRADIENT_OF + call.op)
         self._nodes.append(_Node(floats if len(floats) > 1 else floats[0], layers, edges))
         return output
 

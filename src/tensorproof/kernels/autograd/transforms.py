@@ -8,6 +8,7 @@ from tensorproof.kernels import dtypes, rules, tree
 from tensorproof.kernels.autograd.cotangent import Cotangent
 from tensorproof.kernels.autograd.tape import Tape, is_stopped
 from tensorproof.kernels.constants import constant
+from tensorproof.kernels.detours import timed_as
 from tensorproof.kernels.operators import Operators
 from tensorproof.kernels.ops.casting import cast
 from tensorproof.kernels.ops.layout import contiguous, zeros_view
@@ -57,7 +58,7 @@ class Traced(Generic[R]):
         for seed, cotangent in seeds:
             if seed is not None and cotangent is not None:
                 seed.add(cotangent)
-        self.tape.run_backward(keep)
+        timed_as("backward pass", self.tape.run_backward, keep)
         totals = {source: source.take() for source in dict.fromkeys(self._sources)}
         return [totals[source] for source in self._sources]
 

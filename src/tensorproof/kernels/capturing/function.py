@@ -8,8 +8,9 @@ from typing import Any, TypeVar, cast
 
 from tensorproof.kernels.capturing.arguments import Form, StandIns, with_leaves
 from tensorproof.kernels.capturing.recorder import Recorder
-from tensorproof.kernels.capturing.recording import Replay, step_by_step
+from tensorproof.kernels.capturing.recording import Recording, Replay, step_by_step
 from tensorproof.kernels.capturing.surroundings import Surroundings, UnknownStateError
+from tensorproof.kernels.detours import Timer, detours, timed_as, timer_here
 from tensorproof.kernels.devices import backend_for, chosen_device
 from tensorproof.kernels.plan import interceptor
 from tensorproof.kernels.tensor import Tensor
@@ -29,6 +30,12 @@ class _Unrecorded(Enum):
 
 class _Output(int):
     """Stands for a tensor in the form of a function's result."""
+
+
+def _replay_of(recording: Recording) -> Replay:
+    devices = {step.plan.output.device for step in recording.steps}
+    own = backend_for(devices.pop()).replayer(recording) if len(devices) == 1 else None
+    return own or step_by_step(recording)
 
 
 class _Captured:
@@ -60,7 +67,7 @@ class _Captured:
 
         self._form = with_leaves(stand_in, returned)
         self.surroundings, self._held = surroundings, held
-        self._recording = recording = recorder.finish(outputs)
+        self.recording = recording = recorder.finish(outputs)
         self._variables = list(recorder.variables)
         self._leases = list(recorder.leases)
         owners = {place: variable for variable, place in recorder.variables.items()}
@@ -75,9 +82,7 @@ class _Captured:
     @cached_property
     def replay(self) -> Replay:
         """Made on the second call, so that a form which comes only once costs little."""
-        devices = {step.plan.output.device for step in self._recording.steps}
-        own = backend_for(devices.pop()).replayer(self._recording) if len(devices) == 1 else None
-        return own or step_by_step(self._recording)
+        return timed_as("compiling", _replay_of, self.recording)
 
     def shares_surroundings(self) -> bool:
         surroundings = self.surroundings
@@ -95,13 +100,13 @@ class _Captured:
                 return False
         return self.surroundings.are_unchanged()
 
-    def __call__(self, arguments: Sequence[Tensor]) -> object:
+    def run(self, arguments: Sequence[Tensor], timer: Timer | None) -> object:
         others = announce([*arguments, *self._variables], "capture") if watchers else ()
         inputs = [tensor._array for tensor in arguments]
         inputs += [variable._value._array for variable in self._variables]
-        contents: Sequence[Any] = [inputs[place] for place, _ in self._recording.written]
+        contents: Sequence[Any] = [inputs[place] for place, _ in self.recording.written]
         try:
-            arrays, contents = self.replay(inputs)
+            arrays, contents = self.replay(inputs) if timer is None else timer.replay(self, inputs)
             if contents:
                 self._renew(contents)
         except BaseException:  # A run that fails or is interrupted may have written some.
@@ -198,10 +203,7 @@ def capture(fn: F) -> F:
         raise TypeError(f"capture: `fn` must be a function, got {type(fn).__name__}")
     recordings: dict[Hashable, _Captured | _Unrecorded] = {}
 
-    @wraps(fn)
-    def captured(*args: Any, **kwargs: object) -> object:
-        if interceptor.get() is not None:
-            return fn(*args, **kwargs)
+    def call(args: tuple[Any, ...], kwargs: Mapping[str, object], timer: Timer | None) -> object:
         key: Hashable = None if kwargs else _specs_of(args)
         tensors: Sequence[Tensor] = args
         if key is None:
@@ -211,22 +213,30 @@ def capture(fn: F) -> F:
             except UnknownStateError:
                 pass
             if key is None:
-                return fn(*args, **kwargs)
+                return timed_as("not replayed", partial(fn, *args, **kwargs))
         if (device := chosen_device.get()) is not None:
             key = (device, key)
         known = recordings.pop(key, None)
         if type(known) is _Captured and known.is_safe(tensors):
             recordings[key] = known  # now the latest
-            return known(tensors)
+            return known.run(tensors, timer)
         if known is _Unrecorded.FOR_GOOD:
             recordings[key] = known
-            return fn(*args, **kwargs)
-        known, returned = _record(fn, args, kwargs, list(recordings.values()))
+            return timed_as("not replayed", partial(fn, *args, **kwargs))
+        known, returned = timed_as("recording", _record, fn, args, kwargs, [*recordings.values()])
         if known is not _Unrecorded.FOR_NOW:
             recordings[key] = known
             for oldest in list(recordings)[:-MOST_RECORDINGS]:
                 recordings.pop(oldest, None)
         return returned
+
+    @wraps(fn)
+    def captured(*args: Any, **kwargs: object) -> object:
+        if interceptor.get() is not None:
+            return fn(*args, **kwargs)
+        if detours and (timer := timer_here()):
+            return timer.span("capture", partial(call, args, kwargs, timer))
+        return call(args, kwargs, None)
 
     return cast(F, captured)
 

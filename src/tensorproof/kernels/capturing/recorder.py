@@ -6,8 +6,9 @@ from threading import get_ident
 from typing import Any
 from weakref import ref
 
-from tensorproof.kernels.capturing.recording import KernelCall, Recording
+from tensorproof.kernels.capturing.recording import KernelCall, Origin, Recording
 from tensorproof.kernels.capturing.surroundings import Surroundings, UnknownStateError
+from tensorproof.kernels.layers import current_layers
 from tensorproof.kernels.op import OPS
 from tensorproof.kernels.plan import Outputs, Plan, index_user
 from tensorproof.kernels.tensor import BORROWED, Lease, Tensor
@@ -36,6 +37,8 @@ class Recorder(Watcher):
         self._values: dict[int, tuple[ref[Tensor], int]] = {}
         self._roots: list[int] = []
         self._steps: list[KernelCall] = []
+        self._origins: list[Origin] = []
+        self._outer_layers = current_layers()
         self._inputs: list[int] = []
         self._constants: dict[int, Any] = {}
         self._written: dict[int, int] = {}
@@ -136,12 +139,14 @@ class Recorder(Watcher):
     ) -> Outputs:
         if self.thread != get_ident():
             return proceed()
+        first = len(self._steps)
         try:
             made = proceed()
         except BaseException:  # The function may catch it, and take another way than next time.
             self.is_faithful = False
             raise
         if plan.kernel is None:
+            self._note_origin(plan, first)
             return made
         call, tensors = plan.call, [a for a in arguments if type(a) is Tensor]
         self._meet(tensors)
@@ -161,7 +166,15 @@ class Recorder(Watcher):
         offsets = tuple(arguments[position] for position in OPS[call.op].offsets)
         user = index_user(call) if call.index_parameter else None
         self._steps.append(KernelCall(plan, operands, offsets, tuple(results), user))
+        self._note_origin(plan, first)
         return made
+
+    def _note_origin(self, plan: Plan, first: int) -> None:
+        """The steps from `first` on belong to this call, unless it is part of another."""
+        layers, outer = current_layers(), self._outer_layers
+        if outer and layers[: len(outer)] == outer:  # A replay may be called from other layers.
+            layers = layers[len(outer) :]
+        self._origins[first:] = [Origin(layers, plan, first)] * (len(self._steps) - first)
 
     def is_computed(self, tensor: Tensor) -> bool:
         """Whether it varies, and is neither an argument nor a Variable's contents."""
@@ -189,6 +202,7 @@ class Recorder(Watcher):
             list(self._written.items()),
             self._roots,
             len(self._inputs) - len(self.variables),
+            self._origins,
         )
 
 

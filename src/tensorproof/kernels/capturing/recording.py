@@ -1,8 +1,12 @@
 """A function's kernels as a flat list, and the plain way to run that list again."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tensorproof.kernels.errors import IndexUser
 from tensorproof.kernels.plan import Plan, run_for
@@ -17,6 +21,17 @@ class KernelCall(NamedTuple):
     results: tuple[int, ...]
     index_user: IndexUser | None
     """Whom a bad index is blamed on, if the kernel takes any."""
+
+
+class Origin(NamedTuple):
+    """Where in the function a step came from."""
+
+    layers: tuple[str, ...]
+    """Those that the function itself had entered."""
+    plan: Plan
+    """Of the op that it called: the step's own, or that of the composite whose body ran it."""
+    first_step: int
+    """Of that call."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +49,43 @@ class Recording:
     roots: Sequence[int]
     """For each value, the one whose memory it shares: itself unless it is a view."""
     argument_count: int
+    origins: Sequence[Origin]
+    """One for each step."""
 
 
 Replay: TypeAlias = Callable[[Sequence[Any]], tuple[Sequence[Any], Sequence[Any]]]
 """From the arrays of a recording's `inputs`, to those of its `outputs` and of its `written`."""
+
+
+class TimedRun(NamedTuple):
+    outputs: Sequence[Any]
+    written: Sequence[Any]
+    times: NDArray[np.int64]
+    """The nanoseconds at which the first of the timed steps began, and at which each one ended."""
+    key_lengths: Mapping[int, Any]
+    """The arrays of the values that `key_lengths` lists."""
+
+
+class TimeableReplay(ABC):
+    """A replay that can time its own steps. A profile runs any other kernel by kernel."""
+
+    timed_steps: Sequence[int]
+    """The numbers of those that take any time."""
+
+    @abstractmethod
+    def __call__(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]: ...
+
+    @abstractmethod
+    def run_timed(self, inputs: Sequence[Any]) -> TimedRun: ...
+
+
+def key_lengths(recording: Recording) -> dict[int, int]:
+    """By step, the value that says how much of a cache its attention reads."""
+    return {
+        number: step.operands[step.plan.call.names.index("key_length")]
+        for number, step in enumerate(recording.steps)
+        if "key_length" in step.plan.call.names
+    }
 
 
 def step_by_step(recording: Recording) -> Replay:

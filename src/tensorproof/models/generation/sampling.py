@@ -101,6 +101,7 @@ class Sampler:
         return ids, tokens
 
 
+@tp.layer("sampling")
 def _choose(
     penalties: tp.Tensor,
     temperature: float,

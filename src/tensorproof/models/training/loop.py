@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensorproof.kernels.detours import timed_as
 from tensorproof.kernels.scopes import Arguments
 from tensorproof.models.training.checkpoint import Saved
 from tensorproof.models.training.data import Batch, Corpus
@@ -135,7 +136,7 @@ class Run:
         scale = trainer.loss_scale if trainer.is_scaled else None
         saved = Saved(trainer.steps_taken, scale, trainer.hyper, self._data, dict(self.settings))
         self._write(trainer.require_finite)
-        self._write(self.store.save, trainer, saved, self.export)
+        timed_as("saving", self._write, self.store.save, trainer, saved, self.export)
         if not trainer.ranks.is_first:
             self.store.saved = saved
 

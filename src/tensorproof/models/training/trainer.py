@@ -168,7 +168,8 @@ class Trainer:
         """The mean loss of all the batches' targets."""
         own = self.ranks.share(batches)
         sums = (float(self._captured_loss(*self._on_device(batch)).item()) for batch in own)
-        total = self.ranks.add_numbers(sum(sums))
+        with tp.layer("evaluation"):
+            total = self.ranks.add_numbers(sum(sums))
         if not math.isfinite(total):
             self._diverged(
                 f"the held-out loss after step {self.steps_taken}",
@@ -235,6 +236,7 @@ class Trainer:
         for batch in batches:
             sums = self._gradient(*batch, weight, sums)
 
+    @tp.layer("optimizer")
     def _update(self, rate: tp.Tensor, scale: tp.Tensor, *gradient: tp.Tensor) -> None:
         self._optimizer.lr = rate
         self._optimizer.update(dict(zip(self._weights, gradient, strict=True)), scale=scale)

@@ -12,6 +12,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <map>
 #include <memory>
 #include <stdexcept>
@@ -165,6 +166,10 @@ class Unlocked {
   PyThreadState* const state_;
 };
 
+std::int64_t nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
 // Kernels in sequence over numbered slots: first the inputs, then each buffer as it was added.
 class Program {
  public:
@@ -219,7 +224,17 @@ class Program {
 
   void set_results(std::vector<std::size_t> slots) { results_ = std::move(slots); }
 
-  nb::object call(const nb::args& inputs) const {
+  nb::object call(const nb::args& inputs) const { return call_with(inputs, nullptr); }
+
+  // The results, and as int64 the nanoseconds at which the first step began and each one ended.
+  nb::tuple call_timed(const nb::args& inputs) const {
+    std::vector<std::int64_t> times(steps_.size() + 1);
+    const nb::object results = call_with(inputs, times.data());
+    return nb::make_tuple(results, nb::bytes(times.data(), times.size() * sizeof(times[0])));
+  }
+
+ private:
+  nb::object call_with(const nb::args& inputs, std::int64_t* times) const {
     if (inputs.size() != inputs_) throw nb::type_error("wrong number of arrays");
     std::vector<Slot> slots;
     slots.reserve(inputs_ + buffers_.size());
@@ -228,7 +243,7 @@ class Program {
     try {
       Unlocked unlocked(releases_lock_);
       InterruptPoller poller(Unlocked::handle_signals, &unlocked, kPollNanoseconds);
-      run(slots, poller);
+      run(slots, poller, times);
     } catch (const Stopped&) {
       throw nb::python_error();
     }
@@ -238,7 +253,6 @@ class Program {
     return nb::tuple(results);
   }
 
- private:
   struct Buffer {
     std::vector<npy_intp> shape;
     nb::object dtype;
@@ -258,8 +272,9 @@ class Program {
     char* data;
   };
 
-  void run(const std::vector<Slot>& slots, InterruptPoller& poller) const {
+  void run(const std::vector<Slot>& slots, InterruptPoller& poller, std::int64_t* times) const {
     const StandardArithmetic arithmetic;
+    if (times != nullptr) *times++ = nanoseconds();
     for (const Step& step : steps_) {
       poller.is_masked = !step.may_stop_before;
       if (&step != steps_.data() && poller.is_interrupted()) throw Stopped{};
@@ -276,6 +291,7 @@ class Program {
       }
       (split_jobs() == before ? step.usage->whole : step.usage->split)
           .fetch_add(1, std::memory_order_relaxed);
+      if (times != nullptr) *times++ = nanoseconds();
     }
   }
 
@@ -339,7 +355,8 @@ NB_MODULE(_native, module) {
       .def("keep_whole", &Program::keep_whole)
       .def("append", &Program::append)
       .def("set_results", &Program::set_results)
-      .def("run", &Program::call);
+      .def("run", &Program::call)
+      .def("run_timed", &Program::call_timed);
   module.def("empty", &empty);
   module.def("has_fast_bfloat16_pairs", &has_fast_bfloat16_pairs);
   module.def("get_threads", &thread_count);

@@ -1,0 +1,1 @@
+"""`tp.profile`: timing ops and replays, and showing where the time went."""

@@ -1,0 +1,76 @@
+"""The bytes that a kernel touches, and the operations of its products."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorproof.kernels.dispatch import Call
+from tensorproof.kernels.plan import Plan
+from tensorproof.kernels.spec import Spec
+
+# Each reads from these operands only the rows or the elements that it returns.
+_GATHERED = {
+    "index_select": ("x",),
+    "take": ("x",),
+    "take_along_axis": ("x",),
+    "quantized_select": ("codes", "scales", "biases"),
+}
+
+
+class Work(NamedTuple):
+    bytes: int
+    """Read or written, each once. A kernel's own temporaries are not among them."""
+    flops: int
+    """Of matrix products. Other arithmetic is held to the bandwidth alone."""
+
+
+def work_of(plan: Plan, key_lengths: Sequence[int] | None = None) -> Work:
+    """`key_lengths` are the live keys in each batch row of an attention: by default, all."""
+    call = plan.call
+    operands = dict(zip(call.names, call.operands, strict=True))
+    if call.op == "write":
+        return Work(_stored_bytes(operands["values"]) + operands["values"].nbytes, 0)
+    if plan.is_view or plan.kernel is None:
+        return Work(0, 0)
+    shares: dict[str, float] = {}
+    flops = 0
+    if call.op in ("matmul", "quantized_matmul"):
+        flops = 2 * call.output.size * call.operands[0].shape[-1]
+    elif call.op in ("attention", "attention_backward"):
+        q, k, v = (operands[name] for name in "qkv")
+        batch, _, keys, _ = k.shape
+        live = [keys] * batch if key_lengths is None else key_lengths
+        shares = dict.fromkeys(("k", "v", "mask"), sum(live) / max(batch * keys, 1))
+        pairs = q.shape[1] * sum(_pairs(q.shape[2], n, call.attributes["causal"]) for n in live)
+        # The backward pass computes the scores again, and then four gradients.
+        of_keys, of_values = (1, 1) if call.op == "attention" else (3, 2)
+        flops = 2 * pairs * (of_keys * k.shape[3] + of_values * v.shape[3])
+    elif call.op in _GATHERED:
+        shares = dict.fromkeys(_GATHERED[call.op], _gathered_share(call, operands))
+    read = sum(
+        round(_stored_bytes(spec) * shares.get(name, 1))
+        for name, spec in zip(call.names, call.operands, strict=True)
+    )
+    return Work(read + sum(spec.nbytes for spec in call.outputs), flops)
+
+
+def _stored_bytes(spec: Spec) -> int:
+    """A broadcast's repeats lie in one place."""
+    stepped = (n for n, stride in zip(spec.shape, spec.strides, strict=True) if stride or not n)
+    return math.prod(stepped) * spec.dtype.itemsize
+
+
+def _gathered_share(call: Call, operands: dict[str, Spec]) -> float:
+    if call.op == "quantized_select":
+        taken, whole = operands["index"].size, operands["codes"].shape[0]
+    else:
+        taken, whole = call.output.nbytes, _stored_bytes(operands["x"])
+    return min(taken / max(whole, 1), 1)
+
+
+def _pairs(queries: int, keys: int, causal: bool) -> int:
+    """Of a query and a key that it sees. The last query is aligned with the last key."""
+    if not causal:
+        return queries * keys
+    seeing = min(queries, keys)
+    return seeing * keys - seeing * (seeing - 1) // 2
