@@ -19,8 +19,8 @@ from tensorproof.conformance.verification.check.subject import (
     Declined,
     FunctionSubject,
     Unprepared,
-    name_of_function,
 )
+from tensorproof.conformance.verification.naming import name_of
 from tensorproof.conformance.verification.precision import Precision, as_precision
 from tensorproof.kernels.dtypes import DTypeLike, as_dtype
 
@@ -74,7 +74,7 @@ def check(
         subject = FunctionSubject(fn, binding, library, job.cell.dtype, flushes_subnormals)
         result = _judge(job, subject, binding, judge)
         if result is not None:
-            findings.cells.append(replace(result, kernel=name_of_function(fn)))
+            findings.cells.append(replace(result, kernel=name_of(fn)))
     findings.cells += _unexercised(jobs, findings.cells)
     seconds = time.perf_counter() - started
     return CheckResult(

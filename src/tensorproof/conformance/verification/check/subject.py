@@ -16,6 +16,7 @@ from tensorproof.conformance.matrix.arrays import Arrays, ArraysSubject
 from tensorproof.conformance.matrix.judge import Trial, Verdict
 from tensorproof.conformance.matrix.results import Failure
 from tensorproof.conformance.verification.check.binding import Binding
+from tensorproof.conformance.verification.naming import name_of
 
 _DTYPE_ATTRIBUTES = ("dtype", "out_dtype")
 _NEUTRAL = {"weight": np.ones, "bias": np.zeros}
@@ -67,7 +68,7 @@ class FunctionSubject(ArraysSubject):
             raise _NotAnArray(str(error)) from None
 
     def kernel(self, op: str, arguments: Arguments) -> str:
-        return name_of_function(self._fn)
+        return name_of(self._fn)
 
     def interpret(self, trial: Trial, verdict: Verdict) -> Verdict:
         if verdict.failure is not None and isinstance(verdict.error, _NotAnArray):
@@ -125,7 +126,3 @@ def _fits(value: object, dtype: str) -> TypeGuard[float]:
         return isinstance(value, int | float)
     least, greatest = limits(dtype)
     return isinstance(value, int) and least <= value <= greatest
-
-
-def name_of_function(fn: Callable[..., object]) -> str:
-    return str(getattr(fn, "__name__", type(fn).__name__))

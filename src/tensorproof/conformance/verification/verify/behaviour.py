@@ -7,11 +7,10 @@ from functools import partial
 
 from tensorproof.conformance.verification.bounds.shadows import NoBound
 from tensorproof.conformance.verification.precision import Precision
-from tensorproof.conformance.verification.verify.calls import Malformed, Outcome
+from tensorproof.conformance.verification.verify.calls import Outcome
 from tensorproof.conformance.verification.verify.case import SetAside
-from tensorproof.conformance.verification.verify.comparison import compare, worst_ratio
+from tensorproof.conformance.verification.verify.comparison import compare
 from tensorproof.conformance.verification.verify.examiner import Examiner, Fault, Trial
-from tensorproof.conformance.verification.verify.kernel import KernelRaised
 from tensorproof.conformance.verification.verify.layouts import same_bits
 from tensorproof.conformance.verification.verify.sizes import (
     Axis,
@@ -64,17 +63,12 @@ def interleave(examiner: Examiner, other: Trial, trial: Trial, level: Precision)
 def _fault(
     examiner: Examiner, trial: Trial, run: Callable[[], Outcome], level: Precision, when: str
 ) -> Fault | None:
-    try:
-        outcome = run()
-    except KernelRaised as error:
-        return Fault("exception", f"it raises {error}", raised=error.__cause__)
-    except Malformed as error:
-        return Fault("form", str(error))
-    found = examiner.compared(trial, outcome, examiner.allowance(level))
-    if worst_ratio(found) <= 1:
-        return None
-    examiner.require_sound(trial, outcome)
-    wrong = next(comparison for comparison in found if comparison.worst > 1)
+    outcome = examiner.call(trial, run)
+    if isinstance(outcome, Fault):
+        return outcome
+    fault = examiner.wrong_values(trial, outcome, level)
+    if fault is None or (wrong := fault.comparison) is None:
+        return fault
     return Fault(trial.case.name, f"{wrong.name} is wrong {when}", wrong)
 
 

@@ -34,6 +34,12 @@ class Case:
     def is_kind(self, *kinds: str) -> bool:
         return any(f"{self.name}/".startswith(f"{kind}/") for kind in kinds)
 
+    @property
+    def operands(self) -> dict[str, Tensor]:
+        """The arguments, then the gradients that come in, by the names that layouts go by."""
+        incoming = {cotangent_name(name): g for name, g in (self.cotangents or {}).items()}
+        return {**self.tensors, **incoming}
+
     def layout(self, name: str, values: Tensor) -> Layout:
         return self.arrangements.get(name, contiguous)(values.shape)
 

@@ -14,7 +14,6 @@ from tensorproof.conformance.verification.verify.calls import Malformed, Outcome
 from tensorproof.conformance.verification.verify.case import (
     Case,
     SetAside,
-    cotangent_name,
     dtype_name,
 )
 from tensorproof.conformance.verification.verify.comparison import (
@@ -132,11 +131,7 @@ class _Inquiry:
             return False
 
     def _stride(self) -> Cause | None:
-        case = self._case
-        tensors = {
-            **case.tensors,
-            **{cotangent_name(n): t for n, t in (case.cotangents or {}).items()},
-        }
+        case, tensors = self._case, self._case.operands
         odd = [name for name, t in tensors.items() if case.layout(name, t) != contiguous(t.shape)]
         if odd and (case.is_kind("layout") or self._passes(replace(case, arrangements={}))):
             if case.is_kind("layout"):

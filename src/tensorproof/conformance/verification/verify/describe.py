@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tensorproof import __version__
-from tensorproof.conformance.verification.verify.case import Case, cotangent_name, dtype_name
+from tensorproof.conformance.verification.verify.case import Case, dtype_name
 from tensorproof.conformance.verification.verify.comparison import Comparison
 from tensorproof.conformance.verification.verify.examiner import Fault
 from tensorproof.conformance.verification.verify.layouts import contiguous
@@ -26,8 +26,7 @@ def ratio(value: float) -> float:
 
 
 def fault_json(case: Case, fault: Fault) -> dict[str, Any]:
-    incoming = {cotangent_name(name): values for name, values in (case.cotangents or {}).items()}
-    inputs = [_tensor(case, name, values) for name, values in {**case.tensors, **incoming}.items()]
+    inputs = [_tensor(case, name, values) for name, values in case.operands.items()]
     if case.state:
         inputs.append("parameters: varied")
     return {

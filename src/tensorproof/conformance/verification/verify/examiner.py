@@ -1,6 +1,6 @@
 """Judging the kernel on one case."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -116,10 +116,10 @@ class Examiner:
             raise NoBound("rounding decides the shape of the reference's results")
         return bounds
 
-    def call(self, trial: Trial, case: Case | None = None) -> Outcome | Fault:
-        """The kernel's results, on the trial's case or on another layout of it."""
+    def call(self, trial: Trial, run: Callable[[], Outcome] | None = None) -> Outcome | Fault:
+        """The kernel's results on the trial's case. `run` is another way to call it on that."""
         try:
-            outcome = self.kernel.run(case or trial.case, trial.plain)
+            outcome = run() if run else self.kernel.run(trial.case, trial.plain)
         except KernelRaised as error:
             return Fault("exception", f"it raises {error}", raised=error.__cause__)
         except torch.AcceleratorError as error:  # After a fault on a GPU, all its work raises.
@@ -168,12 +168,13 @@ class Examiner:
         seen = self.sampler.seen
         return seen.narrow_values and worst_ratio(self.compared(trial, trial.plain, allowance)) <= 1
 
-    def fault(self, trial: Trial, level: Precision, case: Case | None = None) -> Fault | None:
-        outcome = self.call(trial, case)
+    def fault(self, trial: Trial, level: Precision) -> Fault | None:
+        outcome = self.call(trial)
         if isinstance(outcome, Fault):
             return outcome
-        if (fault := self.stray_write(trial, outcome)) is not None:
-            return fault
+        return self.stray_write(trial, outcome) or self.wrong_values(trial, outcome, level)
+
+    def wrong_values(self, trial: Trial, outcome: Outcome, level: Precision) -> Fault | None:
         found = self.compared(trial, outcome, self.allowance(level))
         if worst_ratio(found) <= 1:
             return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorproof.conformance.verification.bounds.shadows import NoBound
+from tensorproof.conformance.verification.naming import name_of
 from tensorproof.conformance.verification.precision import Precision, tightest_first
 from tensorproof.conformance.verification.verify import behaviour, describe
 from tensorproof.conformance.verification.verify.calls import Outcome
@@ -32,12 +33,6 @@ class Failure:
 
 class Stop(Exception):
     """The kernel meets no level, so no further case can change the verdict."""
-
-
-def name_of(function: object) -> str:
-    owner = getattr(function, "__self__", None)
-    name = getattr(function, "__name__", None) or type(function).__name__
-    return f"{owner.__name__}.{name}" if isinstance(owner, type) else str(name)
 
 
 class Judge:

@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor
 
 from tensorproof.conformance.verification.verify import layouts
-from tensorproof.conformance.verification.verify.case import Case, cotangent_name
+from tensorproof.conformance.verification.verify.case import Case
 from tensorproof.conformance.verification.verify.sizes import (
     Axis,
     require_valid,
@@ -29,8 +29,7 @@ def other_layouts(case: Case) -> Iterator[tuple[Case, bool]]:
 
     With each comes whether it has the values of `case`, and so its bounds.
     """
-    incoming = {cotangent_name(name): values for name, values in (case.cotangents or {}).items()}
-    tensors = {name: t for name, t in {**case.tensors, **incoming}.items() if t.numel() > 1}
+    tensors = {name: t for name, t in case.operands.items() if t.numel() > 1}
 
     def arranged(kind: str, label: str, changes: Mapping[str, layouts.Arrangement]) -> Case:
         arrangements = {**case.arrangements, **changes}
@@ -43,7 +42,7 @@ def other_layouts(case: Case) -> Iterator[tuple[Case, bool]]:
             if layout not in tried:
                 tried.add(layout)
                 yield arranged(kind, name, {name: arrangement}), True
-        if name in incoming:
+        if name not in case.tensors:
             yield arranged("broadcast", name, {name: layouts.constant}), False
         elif values.is_floating_point() and values.dim() > 1 and len(values) > 1:
             yield arranged("broadcast", name, {name: layouts.broadcast}), False
