@@ -71,7 +71,7 @@ class Judge:
             sizes, original, _ = loader.reduction
             facts["reduced"] = {n: {"from": original[n], "to": sizes[n]} for n in sizes}
             facts["notes"] = [*loader.notes]
-            if loader.may_fall_back and report["verdict"] == "pass":
+            if loader.may_fall_back and report["verdict"] in ("pass", "waived"):
                 facts["notes"].append("it looks for cuda, so this may judge only its fallback")
         return report | {"command": facts}
 
@@ -117,7 +117,11 @@ class Judge:
             if str(error).startswith(("cases names", "skip names")):
                 raise BadRequest(reports.in_flags(str(error))) from None
             raise
-        failure, cases = self._report["failure"], self._report["cases"]
+        cases = self._report["cases"]
+        # A waiver must not make a known failure of a kernel that could not start.
+        failure = self._report["failure"] or next(
+            (c["failure"] for c in cases if c["waived"]), None
+        )
         if failure and failure["check"] == "exception" and raised:
             is_first = not any(case["status"] == "pass" for case in cases)
             if is_first and (excuse := self._excuse(raised[0])):

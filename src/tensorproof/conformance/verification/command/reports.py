@@ -11,6 +11,7 @@ from tensorproof.conformance.reports.display import Json
 from tensorproof.conformance.verification.command.request import Request, Target
 from tensorproof.conformance.verification.command.stage import Stage
 from tensorproof.conformance.verification.verify.result import VerifyResult, blank_report
+from tensorproof.conformance.verification.verify.waiving import covering
 
 # The cases under which a failure of the kernel's file is listed. `--case` does not know them.
 _LOADING = ("import", "build")
@@ -89,10 +90,25 @@ def ended(report: Json, stage: Stage, check: str, event: str, trace: str) -> dic
         "inputs": [],
         "traceback": trace or None,
     }
-    case = {"name": stage.case, "status": "fail", "error_ratio": None, "note": reason}
+    case = {
+        "name": stage.case,
+        "status": "fail",
+        "error_ratio": None,
+        "note": reason,
+        "waived": None,
+    }
     return {**report, "verdict": "fail", "precision": None, "picture": None, "failure": failure} | {
         "cases": [*report["cases"], case]
     }
+
+
+def fatal_but_waived(report: Json, request: Request) -> dict[str, Any] | None:
+    """The case that ended the worker or cost its device, if a waiver covers it."""
+    failure = report["failure"]
+    if failure is None or failure["case"] in (*_LOADING, *request.skip):
+        return None
+    waiver = covering(request.options().waivers, failure["case"])
+    return waiver and report["cases"][-1] | {"waived": str(waiver), "failure": failure}
 
 
 def finished(report: dict[str, Any], request: Request) -> dict[str, Any]:
@@ -107,7 +123,7 @@ def finished(report: dict[str, Any], request: Request) -> dict[str, Any]:
     for fault in filter(None, (failure, failure["small"])):
         fault["reason"] = in_flags(fault["reason"])
     alone = [] if failure["case"] in _LOADING else [failure["case"]]
-    narrowed = replace(request, case=alone or request.case)
+    narrowed = replace(request, case=alone or request.case, waive=[])
     report["command"]["rerun"] = shlex.join(["tensorproof", *narrowed.arguments()])
     if failure["script"] is None:
         failure["script"] = _rerun_script(report, request, alone)

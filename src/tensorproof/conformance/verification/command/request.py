@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
+from tensorproof.conformance.matrix.waivers import read_waivers
 from tensorproof.conformance.verification.precision import as_precision
 from tensorproof.conformance.verification.verify.options import Options
 
@@ -70,6 +71,7 @@ class Request:
     nondeterministic: bool = False
     case: list[str] = field(default_factory=list)
     skip: list[str] = field(default_factory=list)
+    waive: list[str] = field(default_factory=list)
     seed: int = 0
     timeout: float = 300
 
@@ -104,6 +106,7 @@ class Request:
             cases=tuple(self.case),
             skip=tuple(self.skip),
             seed=self.seed,
+            waivers=read_waivers(self.waive),
         )
 
     def settings(self) -> dict[str, object]:

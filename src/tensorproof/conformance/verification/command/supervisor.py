@@ -18,6 +18,7 @@ from tensorproof.conformance.verification.command import reports, worker
 from tensorproof.conformance.verification.command.request import BadRequest, Request
 from tensorproof.conformance.verification.command.sessions import kill_session
 from tensorproof.conformance.verification.command.stage import STARTING, Stage
+from tensorproof.conformance.verification.verify.waiving import settle
 from tensorproof.conformance.workers import forkserver
 
 # However short the kernel's timeout, a step that is not its own may take this long.
@@ -31,13 +32,26 @@ def supervise(
     request: Request, on_stage: OnStage, on_output: Callable[[str], None]
 ) -> dict[str, Any]:
     """`on_stage` also gets the number of cases judged, and `on_output` what the files print."""
-    started, run = time.monotonic(), _Run(request, on_stage, on_output)
-    report = run.to_its_end()
-    if run.event and run.stage.case == "batch" and run.stage.whose == "kernel":
-        # Nobody promised that it takes a smaller batch, so the verdict is that of the other cases.
-        again = replace(request, skip=[*request.skip, "batch"])
-        report = _Run(again, on_stage, on_output).to_its_end()
-        report["warnings"].append(f"on a smaller batch than the example's, it {run.event}")
+    started, asked = time.monotonic(), request
+    waived: list[dict[str, Any]] = []
+    warnings: list[str] = []
+    while True:
+        run = _Run(asked, on_stage, on_output)
+        report = run.to_its_end()
+        is_batch = (run.stage.case, run.stage.whose) == ("batch", "kernel")
+        if run.event and is_batch and "batch" not in asked.skip:
+            # Nobody promised that it takes a smaller batch, so the other cases decide.
+            warnings.append(f"on a smaller batch than the example's, it {run.event}")
+            left_out = "batch"
+        elif case := reports.fatal_but_waived(report, asked):
+            waived.append(case)
+            left_out = case["name"]
+        else:
+            break
+        asked = replace(asked, skip=[*asked.skip, left_out])
+    report["cases"] += waived
+    report["warnings"] += warnings
+    settle(report)
     report["seconds"] = round(time.monotonic() - started, 3)
     return reports.finished(report, request)
 

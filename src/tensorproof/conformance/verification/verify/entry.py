@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from tensorproof.conformance.matrix.waivers import Waive, read_waivers
 from tensorproof.conformance.verification.precision import Precision, as_precision
 from tensorproof.conformance.verification.verify.options import Names, Options, as_names
 from tensorproof.conformance.verification.verify.result import VerifyResult
@@ -30,6 +31,7 @@ def verify(
     skip: Names = (),
     device: "str | torch.device | None" = None,
     seed: int = 0,
+    waive: Waive = None,
 ) -> VerifyResult:
     """Judge the kernel `candidate` against `reference`, with bounds derived from the latter's ops.
 
@@ -41,7 +43,7 @@ def verify(
     for the example. `axes` names the sizes to vary, as in "m k, k n", and `sizes` may list their
     values. `fixed` inputs keep their values, and the kernel may overwrite those in `mutates`.
     `cases` and `skip` pick cases by their printed names. `device` is the kernel's, if that is not
-    the inputs'.
+    the inputs'. A case that `waive` covers still runs, but its failure is a known one.
     """
     for role, function in (("kernel", candidate), ("reference", reference)):
         if not callable(function):
@@ -69,5 +71,6 @@ def verify(
         as_names("skip", skip),
         None if device is None else str(device),
         seed,
+        read_waivers(waive),
     )
     return Verification(Pairing(candidate, reference, example_inputs, kwargs or {}, options)).run()

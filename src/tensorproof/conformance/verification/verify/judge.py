@@ -1,8 +1,11 @@
 """What the cases so far have shown: the level that the kernel meets, or how it fails."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from tensorproof.conformance.verification.bounds.shadows import NoBound
 from tensorproof.conformance.verification.naming import name_of
@@ -20,6 +23,7 @@ from tensorproof.conformance.verification.verify.examiner import (
 from tensorproof.conformance.verification.verify.pairing import Pairing
 from tensorproof.conformance.verification.verify.refusals import refuses_layout, refuses_size
 from tensorproof.conformance.verification.verify.result import blank_report
+from tensorproof.conformance.verification.verify.waiving import NOTHING_JUDGED, covering
 
 # The share of a result that may go unjudged without a word.
 _UNBOUNDED = 0.1
@@ -55,6 +59,30 @@ class Judge:
 
     def judge(self, trial: Trial) -> Outcome | None:
         """What the kernel gave, if that was right."""
+        with self._waiving(trial.case.name):
+            return self._judge(trial)
+        return None
+
+    @contextmanager
+    def _waiving(self, name: str) -> Iterator[None]:
+        """A waived failure stays on record, and neither stops the run nor refutes a level."""
+        waiver, report = covering(self._options.waivers, name), self.report
+        levels, earlier = [*self._levels], self.failure
+        before = {key: report[key] for key in ("verdict", "failure")}
+        try:
+            yield
+        except Stop:
+            assert self.failure is not None
+            # After a fault on a GPU, no other case can run.
+            if waiver is None or isinstance(self.failure.fault.raised, torch.AcceleratorError):
+                raise
+        if waiver is not None and self.failure is not earlier:
+            report["cases"][-1] |= {"waived": str(waiver), "failure": report["failure"]}
+            self._levels, self.failure = levels, earlier
+            report |= before
+            self._on_report(report)
+
+    def _judge(self, trial: Trial) -> Outcome | None:
         examiner, case = self._examiner, trial.case
         outcome = examiner.call(trial)
         try:
@@ -91,6 +119,10 @@ class Judge:
         raise self._fail(trial, fault)
 
     def repeat(self, trial: Trial) -> None:
+        with self._waiving("repeat"):
+            self._repeat(trial)
+
+    def _repeat(self, trial: Trial) -> None:
         fault = behaviour.repeat(self._examiner, trial)
         if fault is not None and (self._options.deterministic or fault.check != "repeat"):
             fault.reason += "; if it may, pass deterministic=False" * (fault.check == "repeat")
@@ -101,6 +133,10 @@ class Judge:
 
     def after_example(self, trial: Trial) -> None:
         """The case "refill" or "interleave", each of which also calls the kernel on the example."""
+        with self._waiving(trial.case.name):
+            self._after_example(trial)
+
+    def _after_example(self, trial: Trial) -> None:
         name = trial.case.name
         check = behaviour.refill if name == "refill" else behaviour.interleave
         try:
@@ -121,7 +157,7 @@ class Judge:
     ) -> None:
         ratio = None if error_ratio is None else describe.ratio(error_ratio)
         self.report["cases"].append(
-            {"name": name, "status": status, "error_ratio": ratio, "note": note}
+            {"name": name, "status": status, "error_ratio": ratio, "note": note, "waived": None}
         )
         self.note_interpreter()
         self._on_report(self.report)
@@ -146,7 +182,7 @@ class Judge:
         judged = [case for case in report["cases"] if case["name"] not in behaviour.OVER_CALLS]
         if not passed or (judged and not self._has_bounded):
             notes = [case["note"] for case in report["cases"] if case["note"]]
-            report["reason"] = "no case could be judged" + (f": {notes[0]}" if notes else "")
+            report["reason"] = NOTHING_JUDGED + (f": {notes[0]}" if notes else "")
             return
         report["verdict"], report["precision"] = "pass", self._levels[0] if judged else None
         for name, is_told in self._told_from_zeros.items():

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tensorproof.conformance.matrix.waivers import is_under
+from tensorproof.conformance.matrix.waivers import Waiver, is_under
 from tensorproof.conformance.verification.precision import Precision
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ class Options:
     skip: tuple[str, ...] = ()
     device: str | None = None
     seed: int = 0
+    waivers: tuple[Waiver, ...] = ()
 
     def wants(self, case: str) -> bool:
         is_chosen = not self.cases or any(is_under(case, name) for name in self.cases)

@@ -3,9 +3,12 @@
 import copy
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from tensorproof.conformance.matrix.results import Failure
+from tensorproof.conformance.matrix.waivers import waiver_notes
+from tensorproof.conformance.reports.cells import JudgedCell
 from tensorproof.conformance.reports.display import Json, counted
 from tensorproof.conformance.verification.precision import Precision
 from tensorproof.text import printable
@@ -29,6 +32,7 @@ def blank_report(kernel: str, reference: str, asked: Precision) -> dict[str, Any
         "failure": None,
         "picture": None,
         "warnings": [],
+        "waivers": {"stale": [], "unmatched": []},
         "environment": {},
         "seconds": 0.0,
     }
@@ -42,12 +46,12 @@ class VerifyResult:
 
     @property
     def ok(self) -> bool:
-        """Whether the kernel passed. With no verdict it has not."""
-        return self.verdict == "pass"
+        """Whether the kernel passed, but for waived cases. With no verdict it has not."""
+        return self.verdict in ("pass", "waived")
 
     @property
     def verdict(self) -> str:
-        """ "pass", "fail", or "none" where no bound can be derived."""
+        """ "pass", "fail", "waived" if only known failures stand, or "none" with no bound."""
         return str(self._report["verdict"])
 
     @property
@@ -78,6 +82,29 @@ class VerifyResult:
         script: str | None = (self._report["failure"] or {}).get("script")
         return script
 
+    @property
+    def cells(self) -> list[JudgedCell]:
+        """Each case that it came to. With no verdict, the last is "verdict", and is not `ok`."""
+        report = self._report
+        cells = [self._cell(case) for case in report["cases"]]
+        if report["verdict"] == "none":
+            cells.append(JudgedCell("verdict", "none", details=str(self)))
+        return cells
+
+    def _cell(self, case: Json) -> JudgedCell:
+        name, status, note = case["name"], case["status"], case["note"] or ""
+        if status != "fail":
+            return JudgedCell(name, status, case["error_ratio"], details=note)
+        main = self._report["failure"]
+        is_main = main is not None and main["case"] == name
+        fault = main if is_main else case.get("failure")
+        facts = fault_facts(fault) if fault else ()
+        details = str(self) if is_main else "\n".join([note, *_labelled(facts)])
+        element = (fault and fault["element"]) or {}
+        values = (element.get(part) for part in ("got", "wanted", "bound"))
+        failure = Failure(name, note, tuple(fault["inputs"] if fault else ()), *values)
+        return JudgedCell(name, status, case["error_ratio"], (failure,), case["waived"], details)
+
     def raise_if_failed(self) -> None:
         """Raise AssertionError with the printed form, unless `ok`."""
         __tracebackhide__ = True
@@ -102,7 +129,13 @@ def headline(report: Json) -> str:
     if report["verdict"] == "fail":
         return f'{kernel}: FAILED at "{asked}"' + (f'; it meets "{met}"' if met else "")
     passed = sum(case["status"] == "pass" for case in report["cases"])
-    return f"{kernel}: passed {counted(passed, 'case')}" + (f', and meets "{met}"' if met else "")
+    outcome = f"{kernel}: passed {counted(passed, 'case')}"
+    if waived := sum(bool(case["waived"]) for case in report["cases"]):
+        rest = f'; the rest meet "{met}"' if met else ""
+        return (
+            f"{outcome}, and FAILED {waived:,} that {'is' if waived == 1 else 'are'} waived{rest}"
+        )
+    return outcome + (f', and meets "{met}"' if met else "")
 
 
 def fault_facts(fault: Json) -> Iterator[tuple[str, str]]:
@@ -122,17 +155,21 @@ def fault_facts(fault: Json) -> Iterator[tuple[str, str]]:
         yield "within", f"[{', '.join(f'{first}:{end}' for first, end in spans)}]"
 
 
+def _labelled(facts: Iterable[tuple[str, str]]) -> Iterator[str]:
+    return (f"  {label:<7}{text}" for label, text in facts)
+
+
 def _lines(report: Json) -> Iterator[str]:
     yield headline(report)
     if (failure := report["failure"]) is not None:
         yield f"case {failure['case']}: {failure['reason']}"
         if failure["cause"]:
             yield f"likely cause: {failure['cause']} ({failure['explanation']})"
-        yield from (f"  {label:<7}{text}" for label, text in fault_facts(failure))
+        yield from _labelled(fault_facts(failure))
         if (small := failure["small"]) is not None:
             yield f"small case: {small['reason']}"
-            yield from (f"  {label:<7}{text}" for label, text in fault_facts(small))
-    elif judged := [case for case in report["cases"] if case["error_ratio"]]:
+            yield from _labelled(fault_facts(small))
+    elif judged := [case for case in report["cases"] if case["error_ratio"] and not case["waived"]]:
         nearest = max(judged, key=lambda case: case["error_ratio"])
         yield f"worst case {nearest['name']}, at {nearest['error_ratio']:.2f} of its bound"
     if report["batch_invariant"] is not None:
@@ -140,6 +177,12 @@ def _lines(report: Json) -> Iterator[str]:
         yield f"a row's bits {verb} on its batch"
     if "triton" in report["environment"] and report["verdict"] != "none":
         yield "Triton's interpreter ran the kernel, which was not compiled or run on a GPU"
+    waived = [case for case in report["cases"] if case["waived"]]
+    for case in waived[:_NAMES_LISTED]:
+        yield f"waived {case['name']} ({case['waived']}): {case['note']}"
+    if len(waived) > _NAMES_LISTED:
+        yield f"waived {len(waived) - _NAMES_LISTED:,} more"
+    yield from waiver_notes(report["waivers"])
     yield from _left_out(report["cases"])
     yield from (f"warning: {warning}" for warning in report["warnings"])
 

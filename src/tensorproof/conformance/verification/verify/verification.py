@@ -10,7 +10,7 @@ import torch
 
 from tensorproof.conformance.matrix.waivers import is_under
 from tensorproof.conformance.verification.bounds.shadows import NoBound
-from tensorproof.conformance.verification.verify import behaviour, schedule
+from tensorproof.conformance.verification.verify import behaviour, schedule, waiving
 from tensorproof.conformance.verification.verify.calls import Outcome, gradient_name
 from tensorproof.conformance.verification.verify.case import Case, SetAside
 from tensorproof.conformance.verification.verify.compiled import always_compiled
@@ -59,6 +59,8 @@ class Verification:
             report["reason"] = None if judge.failure else str(error)
         if report["reason"] is None:
             judge.conclude()
+        waiving.settle(report)
+        waiving.review(report, self._options, self._offered)
         if judge.failure is not None:
             explanation = Explanation(self._pairing, judge.failure, report, self._passed_example)
             self.is_diagnosing = True
@@ -86,8 +88,15 @@ class Verification:
             self._judge.warn("no input can be varied, so only the example's values are judged")
         signs = schedule.with_state(values.signs(), state)
         ordinary = self._judge_plan(signs) if self._wants(signs.name) else self._first_sound(signs)
+        is_known_to_fail = any(
+            c["waived"] and c["name"] == signs.name for c in self.report["cases"]
+        )
+        if is_known_to_fail:
+            ordinary = None
         for name in ("refill", "interleave"):
-            if ordinary and values.can_change and self._wants(name):
+            if is_known_to_fail and self._wants(name):
+                self._judge.record(name, "set-aside", f"it needs {signs.name} to pass")
+            elif ordinary and values.can_change and self._wants(name):
                 self._judge.after_example(replace(ordinary, case=replace(ordinary.case, name=name)))
         if pairing.differentiated and self._wants("no-grad"):
             self._without_gradients(ordinary or example)

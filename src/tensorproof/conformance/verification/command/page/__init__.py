@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from string import Template
 
+from tensorproof.conformance.matrix.waivers import waiver_notes
 from tensorproof.conformance.reports import page as matrix_page
 from tensorproof.conformance.reports.display import Json, counted
 from tensorproof.conformance.verification.command.page.markup import tag, text
@@ -15,6 +16,7 @@ from tensorproof.conformance.verification.verify.result import fault_facts, head
 _MARKS = {
     "pass": ("pass", "pass"),
     "fail": ("wrong", "fail"),
+    "waived": ("differs", "waived"),
     "refused": ("differs", "refused"),
     "set-aside": ("not-run", "set aside"),
     "none": ("missing", "no verdict"),
@@ -52,6 +54,7 @@ def _notes(report: Json) -> Iterator[str]:
     if "triton" in report["environment"]:
         yield "Triton's interpreter ran the kernel, which was not compiled or run on a GPU"
     yield from remarks(report)
+    yield from waiver_notes(report["waivers"])
     yield from (f"warning: {warning}" for warning in report["warnings"])
 
 
@@ -100,6 +103,8 @@ def _cases(cases: list[Json]) -> str:
     rows = []
     for case in cases:
         note = tag("div", text(case["note"]), class_="note") if case["note"] else ""
+        if case["waived"]:
+            note += tag("div", text(f"waived: {case['waived']}"), class_="note")
         name = tag("th", text(case["name"]), note, scope="row")
         ratio = "" if case["error_ratio"] is None else ratio_text(case["error_ratio"])
         rows.append(tag("tr", name, tag("td", _mark(case["status"])), tag("td", ratio)))

@@ -1,0 +1,60 @@
+"""Waivers among the cases of `verify`, which are known only as they run."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from tensorproof.conformance.matrix.waivers import Outcome, Waiver, apply_waivers
+from tensorproof.conformance.verification.verify.options import Options
+
+NOTHING_JUDGED = "no case could be judged"
+_KINDS = (
+    "example",
+    "repeat",
+    "refill",
+    "interleave",
+    "no-grad",
+    "values",
+    "layout",
+    "size",
+    "batch",
+)
+
+
+def covering(waivers: Sequence[Waiver], case: str) -> Waiver | None:
+    return next((waiver for waiver in waivers if waiver.covers(case)), None)
+
+
+def settle(report: dict[str, Any]) -> None:
+    """A kernel whose only failures are waived has not passed, so that has a verdict of its own."""
+    is_clear = report["verdict"] == "pass" or (report["reason"] or "").startswith(NOTHING_JUDGED)
+    if is_clear and any(case["waived"] for case in report["cases"]):
+        report["verdict"], report["reason"] = "waived", None
+
+
+@dataclass(frozen=True)
+class _Offered:
+    names: dict[str, bool]
+    """With whether each must pass for its waiver to be outdated."""
+    open_kinds: Sequence[str]
+    """The kinds that may have more cases than this run came to."""
+
+    def reach(self, waiver: Waiver) -> Iterator[tuple[str, bool]]:
+        yield from ((name, counts) for name, counts in self.names.items() if waiver.covers(name))
+        start = waiver.pattern.partition("/")[0]
+        for kind in self.open_kinds:
+            if start.startswith("*") or fnmatchcase(kind, start):
+                yield f"{kind}/...", True
+
+
+def review(report: dict[str, Any], options: Options, offered: Sequence[str]) -> None:
+    """Note the waivers that should go. `offered` are the cases before `cases` and `skip`."""
+    judged = {c["name"]: c["status"] for c in report["cases"] if c["status"] in ("pass", "fail")}
+    names = {name: name in judged or not options.wants(name) for name in offered}
+    has_ended_early = report["verdict"] in ("fail", "none")
+    # A size is offered only once the cost of those below it is known.
+    filtered = ["size"] if options.axes and (options.cases or options.skip) else []
+    catalog = _Offered(names, _KINDS if has_ended_early else filtered)
+    outcomes = (Outcome(name, status) for name, status in judged.items())
+    report["waivers"] = apply_waivers(options.waivers, outcomes, catalog).to_json()
