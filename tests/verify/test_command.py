@@ -236,3 +236,37 @@ def test_a_triton_kernel_that_asks_for_cuda_runs_in_the_interpreter(monkeypatch)
 
     assert finished.returncode == 0, finished.stdout + finished.stderr
     assert "Triton's interpreter ran the kernel" in finished.stdout
+
+
+@pytest.mark.slow
+def test_a_waived_crash_costs_only_its_case():
+    Path("known.txt").write_text("layout/transposed  # reads past the end\nlayout/stepped\n")
+    lines = "if x.stride(0) == 1: crash()\nif x.stride(1) == 2: y = -y"
+    options = ("--case", "example,layout", "--waive", "known.txt", "--junit", "r.xml")
+
+    finished, report = verified(lines, *options, "--html", "r.html")
+
+    assert (finished.returncode, report["verdict"]) == (0, "waived")
+    assert {c["name"]: c["waived"] for c in report["cases"] if c["status"] == "fail"} == {
+        "layout/transposed/x": "reads past the end",
+        "layout/stepped/x": "layout/stepped",
+    }
+    assert "SIGSEGV" in finished.stdout
+    assert ElementTree.parse("r.xml").getroot().get("failures") == "0"
+    assert "waived: reads past the end" in Path("r.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_kernel_that_needs_a_gpu_is_not_waived_into_a_pass():
+    finished, report = verified("assert x.is_cuda, 'needs CUDA'", "--waive", "*")
+
+    assert (finished.returncode, report["verdict"]) == (3, "none")
+
+
+def test_a_bad_waiver_is_bad_usage():
+    write_kernel("")
+
+    finished = run_here("verify", *SMALL, "--waive", "absent.txt")
+
+    assert finished.returncode == 2
+    assert "--waive: cannot read the waivers in absent.txt" in finished.stderr

@@ -11,19 +11,28 @@ import typer
 
 from tensorproof.cli.common import UsageError, err
 from tensorproof.cli.matrix import Matrix, matrix_command
+from tensorproof.cli.spellings import Command
 from tensorproof.kernels.errors import DeviceError
+from tensorproof.text import printable
 
 _LONGEST_NAME = 120
-# By their files, since to import them would slow the start of every command.
-_FOLDER = Path(__file__).parents[1] / "conformance/audit/libraries"
-_LIBRARIES = sorted(path.stem.replace("_", ".") for path in _FOLDER.glob("[!_]*.py"))
+_ONE_OF = "One of {}."
+
+
+class AuditCommand(Command):
+    """To list the libraries before the help is shown would slow the start of every command."""
+
+    def format_help(self, *arguments: Any) -> None:  # type: ignore[override]
+        from tensorproof.conformance.audit.libraries import library_names
+
+        library: Any = self.params[0]
+        library.help = _ONE_OF.format(printable(", ".join(library_names())))
+        super().format_help(*arguments)
 
 
 @matrix_command
 def audit(
-    library: Annotated[
-        str, typer.Argument(metavar="LIBRARY", help=f"One of {', '.join(_LIBRARIES)}.")
-    ],
+    library: Annotated[str, typer.Argument(metavar="LIBRARY", help=_ONE_OF)],
     device: Annotated[
         str,
         typer.Option(

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tensorproof import __version__
-from tensorproof.cli.audit import audit
+from tensorproof.cli.audit import AuditCommand, audit
 from tensorproof.cli.bench import bench
 from tensorproof.cli.chat import chat
 from tensorproof.cli.common import UsageError, err, out
@@ -46,7 +46,8 @@ _OF_MODELS = (generate, chat, perplexity, trace, convert, train, finetune, merge
 _UNWINDING = (verify, generate, chat, convert, merge)
 for command in (*_OF_OPS, *_OF_MODELS, doctor):
     run = guarded(command)
-    app.command(cls=Command)(unwinding_on_sigterm()(run) if command in _UNWINDING else run)
+    declare = app.command(cls=AuditCommand if command is audit else Command)
+    declare(unwinding_on_sigterm()(run) if command in _UNWINDING else run)
 
 
 def _show_version(asked: bool) -> None:

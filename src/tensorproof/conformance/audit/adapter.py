@@ -111,15 +111,15 @@ class Adapter:
     """The library's name in prose."""
     imports: Mapping[str, str]
     """The statement that brings in each name that the spellings use."""
-    preload: tuple[str, ...]
-    """Modules that a process may import and then fork."""
-    choose_device: Callable[[str], str]
-    """Statements that make a device the default."""
     array: Callable[[str, str], str]
     """Source of an array, from that of nested lists and from a dtype's name."""
     calls: Mapping[str, Spelling]
-    lacks: Collection[str]
+    lacks: Collection[str] = ()
     """The ops for which the library has no call. Only these are reported as missing."""
+    preload: tuple[str, ...] = ()
+    """Modules that a process may import and then fork."""
+    choose_device: Callable[[str], str] = field(default=lambda device: "")
+    """Statements that make a device the default."""
     refusals: Mapping[str, Cause] = field(default_factory=dict)
     """Causes by a pattern in the library's error message. `{op}` in a title is filled in."""
     unchecked_writes: tuple[str, ...] = ()
@@ -168,7 +168,13 @@ class Adapter:
         names = chain(code.co_varnames[: code.co_argcount], (f"x{n}" for n in count()))
         args = [*map(named, names, arguments.args)]
         kwargs = {name: named(name, value) for name, value in arguments.kwargs.items()}
-        *statements, result = spelling(*args, **kwargs).split("\n")
+        try:
+            *statements, result = spelling(*args, **kwargs).split("\n")
+        except UnspelledError:
+            raise
+        except Exception as error:  # The library was never asked, so it is not to blame.
+            reason = f"The adapter's spelling raises {type(error).__name__}: {error}"
+            unspelled(Cause("not-run", f"the adapter cannot spell some calls of {op}", reason))
         if not (varied or self.compiler):
             return Call("\n".join((*statements, f"result = {result}")), tensors)
         operands = ", ".join(name for n, name in enumerate(tensors) if n in varied or not varied)

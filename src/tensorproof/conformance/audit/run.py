@@ -7,7 +7,7 @@ from functools import partial
 
 from tensorproof.conformance.audit.crashes import with_script
 from tensorproof.conformance.audit.findings import Group, group, name_causes
-from tensorproof.conformance.audit.libraries import ADAPTERS, adapter_of
+from tensorproof.conformance.audit.libraries import adapter_of
 from tensorproof.conformance.audit.script import with_heading
 from tensorproof.conformance.audit.subject import ExplainingSubject, LibrarySubject, in_a_worker
 from tensorproof.conformance.contracts import CONTRACTS
@@ -55,7 +55,7 @@ def audit(
         f"{library} on {device}",
         facts | ({"sample": sample} if sample else {}),
         partial(in_a_worker, LibrarySubject, library, device),
-        ADAPTERS[library].preload,
+        adapter_of(library).preload,
         on_gpu=device != "cpu",
     )
     results = judge_target(target, auditable(library, jobs), depth, on_result)
@@ -74,7 +74,7 @@ def not_run(library: str, device: str, jobs: Sequence[Job], why: Exception) -> R
 
 def _with_scripts(groups: Sequence[Group], arrays: Arrays, workers: int) -> list[Group]:
     """Each example is run again in a new process, where a crash while shrinking costs nothing."""
-    adapter, done = ADAPTERS[arrays.name], [*groups]
+    adapter, done = adapter_of(arrays.name), [*groups]
     jobs: dict[int, Job] = {}
     for n, (finding, _, members) in enumerate(groups):
         # A worker that died between two cases names only its cell.

@@ -35,6 +35,7 @@ _MOST_LISTED = 512
 _MOST_RUNS = 64
 _SHORTEST_RUN = 3
 _MOST_PACKED_BYTES = 2**20
+_VIEWS = {"permute", "broadcast_to", "squeeze"}
 _PACKING = {"base64": "import base64", "zlib": "import zlib", "np": "import numpy as np"}
 
 
@@ -90,6 +91,8 @@ def ending(diagnosis: Diagnosis) -> str:
 
 
 def _operand(adapter: Adapter, name: str, operand: Operand) -> Iterator[str]:
+    if not (adapter.arrays.has_strides and adapter.calls.keys() >= _VIEWS):
+        operand = dense(operand.values)
     yield f"{name} = {_dense(adapter, operand.base)}"
     x = Name(name, name_of(operand.base), operand.base.shape)
     for step in operand.steps:
@@ -120,12 +123,13 @@ def _runs(array: Array) -> list[Array] | None:
 def _dense(adapter: Adapter, array: Array) -> str:
     dtype = name_of(array)
     for op, make in (("zeros", np.zeros_like), ("ones", np.ones_like)):
-        if array.size != 1 and array.tobytes() == make(array).tobytes():
+        if op in adapter.calls and array.size != 1 and array.tobytes() == make(array).tobytes():
             return adapter.calls[op](array.shape, dtype)
-    if runs := _runs(array):
+    if (array.ndim == 1 or "reshape" in adapter.calls) and (runs := _runs(array)):
         terms = (_listed(run[:1]) + f" * {run.size}" * (run.size > 1) for run in runs)
         source = adapter.array(" + ".join(terms), dtype)
-        source += f".reshape({array.shape})" * (array.ndim != 1)
+        if array.ndim != 1:
+            source = adapter.calls["reshape"](Name(source, dtype, (array.size,)), array.shape)
     else:
         source = adapter.array(_nested(array), dtype)
     return "\n".join(

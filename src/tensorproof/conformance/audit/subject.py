@@ -16,7 +16,7 @@ from tensorproof.conformance.audit.adapter import Adapter, Call, UnspelledError
 from tensorproof.conformance.audit.classify import Diagnosis, diagnose
 from tensorproof.conformance.audit.edits import is_smooth, is_valid
 from tensorproof.conformance.audit.findings import Sighting
-from tensorproof.conformance.audit.libraries import ADAPTERS
+from tensorproof.conformance.audit.libraries import adapter_of
 from tensorproof.conformance.audit.script import ending, script, spelled
 from tensorproof.conformance.audit.shrink import Budget, shrink
 from tensorproof.conformance.audit.symptoms import (
@@ -30,7 +30,7 @@ from tensorproof.conformance.audit.titles import ONLY_COMPILED
 from tensorproof.conformance.audit.triggers import Trigger, trigger_of
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.common.cases import Arguments, Case, Cell
-from tensorproof.conformance.contracts.common.dtypes import Array, Shape, comparable
+from tensorproof.conformance.contracts.common.dtypes import Array, comparable
 from tensorproof.conformance.contracts.common.layouts import Operand
 from tensorproof.conformance.matrix.arrays import ArraysSubject
 from tensorproof.conformance.matrix.judge import Trial, Verdict, worst_position
@@ -50,7 +50,7 @@ class LibrarySubject(ArraysSubject):
     """Runs the adapter's spelling of each op, and gives every failure a cause."""
 
     def __init__(self, library: str, device: str | None = None) -> None:
-        self.adapter = ADAPTERS[library]
+        self.adapter = adapter_of(library)
         super().__init__(self.adapter.arrays(device))
         self._names: dict[str, object] = {}
         exec("\n".join(self.adapter.imports.values()), self._names)
@@ -112,7 +112,9 @@ class LibrarySubject(ArraysSubject):
         return _restated(trial, verdict, self._marked(diagnosis, shared), trigger)
 
     def _spell(self, op: str, arguments: Arguments, varied: Sequence[int] = ()) -> Call[object]:
-        return self.adapter.spell(op, arguments, self.arrays.array_type, _dtype_and_shape, varied)
+        return self.adapter.spell(
+            op, arguments, self.arrays.array_type, self.arrays.signature, varied
+        )
 
     def _execute(self, source: str, tensors: dict[str, object]) -> object:
         self._calls += 1
@@ -192,7 +194,7 @@ class LibrarySubject(ArraysSubject):
         if trial is None:
             return None
         restated = self.classify(trial, trial.observe(self))
-        is_refused = restated.status == "missing" or cell.op not in self.adapter.calls
+        is_refused = restated.status in ("missing", "not-run") or cell.op not in self.adapter.calls
         return restated if is_refused else None
 
 
@@ -310,10 +312,6 @@ def in_a_worker(kind: type[LibrarySubject], library: str, device: str) -> Librar
 @lru_cache(maxsize=1024)
 def _compiled(source: str) -> CodeType:
     return compile(source, "<call>", "exec")
-
-
-def _dtype_and_shape(tensor: Any) -> tuple[str, Shape]:
-    return str(tensor.dtype).rpartition(".")[2], tuple(tensor.shape)
 
 
 def _restated(

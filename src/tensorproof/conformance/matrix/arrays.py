@@ -4,18 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import numpy as np
 
 from tensorproof.conformance.contracts.common.cases import Arguments
-from tensorproof.conformance.contracts.common.dtypes import Array
+from tensorproof.conformance.contracts.common.dtypes import Array, Shape
 from tensorproof.conformance.contracts.common.layouts import (
     Broadcast,
     Permute,
     Slice,
     Squeeze,
     ViewStep,
+    apply_step,
 )
 from tensorproof.conformance.matrix.judge import Interpreter
 from tensorproof.kernels.errors import DeviceError
@@ -25,32 +27,41 @@ class Arrays(ABC):
     """One library on one device. Values cross as their bits, so none is changed on the way."""
 
     name: ClassVar[str]
-    module_name: ClassVar[str]
-    requirement: ClassVar[str]
+    module_name: ClassVar[str] = ""
+    requirement: ClassVar[str] = ""
+    """What to import, and what to install, where those are not `name`."""
     type_name: ClassVar[str] = "ndarray"
     has_gradients: ClassVar[bool] = False
+    has_strides: ClassVar[bool] = True
 
     def __init__(self, device: str | None = None) -> None:
+        module_name = self.module_name or self.name
         try:
-            self.module = import_module(self.module_name)
+            self.module = import_module(module_name)
         except ImportError as error:
-            if error.name not in (self.name, self.module_name):
+            if error.name not in (self.name, module_name, module_name.partition(".")[0]):
                 cause = str(error).strip().partition("\n")[0]
                 raise DeviceError(f"{self.name} is installed but does not load: {cause}") from None
             raise DeviceError(
-                f"{self.name} is not installed; run `pip install {self.requirement}`"
+                f"{self.name} is not installed; run `pip install {self.requirement or self.name}`"
             ) from None
-        self.array_type: type[object] = getattr(self.module, self.type_name)
+        self.array_type: type[object] = attrgetter(self.type_name)(self.module)
         name = "auto" if device is None else str(device).lower()
-        self.device = self._choose(None if name == "auto" else name)
+        self.device = self.choose(None if name == "auto" else name)
 
     @property
     def title(self) -> str:
-        return f"{self.name} {self.module.__version__} on {self.device}"
+        return f"{self.name} {self._version} on {self.device}"
 
-    @abstractmethod
-    def _choose(self, device: str | None) -> str:
+    @property
+    def _version(self) -> str:
+        return str(getattr(self.module, "__version__", "of unknown version"))
+
+    def choose(self, device: str | None) -> str:
         """The device's usual name. None asks for the default."""
+        if device not in (None, "cpu"):
+            raise self._unknown(device, "cpu")
+        return "cpu"
 
     @abstractmethod
     def load(self, array: Array) -> Any:
@@ -60,7 +71,13 @@ class Arrays(ABC):
     def read(self, tensor: Any) -> Array:
         """The values, on the host. Anything but the library's own array is a TypeError."""
 
+    def signature(self, tensor: Any) -> tuple[str, Shape]:
+        """Its dtype, by NumPy's name, and its shape."""
+        return str(tensor.dtype).rpartition(".")[2], tuple(tensor.shape)
+
     def view(self, tensor: Any, step: ViewStep) -> object:
+        if not self.has_strides:
+            return self.load(np.array(apply_step(self.read(tensor), step), order="C"))
         match step:
             case Slice(axis, start, stop, stride):
                 return tensor[(slice(None),) * axis + (slice(start, stop, stride),)]
@@ -72,7 +89,7 @@ class Arrays(ABC):
                 return tensor.squeeze(axis)
 
     def is_dense(self, tensor: Any) -> bool:
-        return bool(tensor.flags.c_contiguous)
+        return not self.has_strides or bool(tensor.flags.c_contiguous)
 
     def differentiate(
         self, fn: Callable[..., object], tensors: Sequence[object], cotangent: object
@@ -85,7 +102,7 @@ class Arrays(ABC):
         return nullcontext()
 
     def describe(self) -> dict[str, str | int]:
-        return {self.name: str(self.module.__version__)}
+        return {self.name: self._version}
 
     def is_lost(self) -> bool:
         """After a stray access or a failed assertion, CUDA answers every call with that error."""

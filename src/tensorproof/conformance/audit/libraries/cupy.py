@@ -14,10 +14,10 @@ from tensorproof.kernels.errors import DeviceError
 
 
 class _CuPy(Arrays):
-    name = module_name = "cupy"
+    name = "cupy"
     requirement = "tensorproof[cuda12]"
 
-    def _choose(self, device: str | None) -> str:
+    def choose(self, device: str | None) -> str:
         kind, colon, number = (device or "cuda").partition(":")
         if kind != "cuda" or (colon and not number.isdecimal()):
             raise self._unknown(str(device), "cuda, cuda:N")
@@ -71,7 +71,6 @@ ADAPTER = Adapter(
         "ml_dtypes": "import ml_dtypes",
         "special": "from cupyx.scipy import special",
     },
-    preload=(),
     choose_device=lambda device: f"cp.cuda.Device({device[5:]}).use()" if ":" in device else "",
     array=lambda values, dtype: f"cp.array({values}, {dtype_in('cp', dtype)})",
     calls={

@@ -29,7 +29,6 @@ from tensorproof.conformance.contracts.common.dtypes import (
     Shape,
     wide,
 )
-from tensorproof.conformance.contracts.common.layouts import ViewStep, apply_step
 from tensorproof.conformance.matrix.arrays import Arrays
 from tensorproof.kernels.errors import DeviceError
 
@@ -40,8 +39,9 @@ class _Jax(Arrays):
     name = module_name = requirement = "jax"
     type_name = "Array"
     has_gradients = True
+    has_strides = False
 
-    def _choose(self, device: str | None) -> str:
+    def choose(self, device: str | None) -> str:
         jax = self.module
         kind, colon, number = (device or "").partition(":")
         if device and (kind not in (*_PLATFORMS, "gpu") or (colon and not number.isdecimal())):
@@ -64,13 +64,6 @@ class _Jax(Arrays):
     def read(self, tensor: object) -> Array:
         self._require(tensor)
         return np.asarray(tensor)
-
-    def view(self, tensor: object, step: ViewStep) -> object:
-        """JAX has no strides. A copy that is made on the host saves a compilation."""
-        return self.load(apply_step(self.read(tensor), step))
-
-    def is_dense(self, tensor: object) -> bool:
-        return True
 
     def differentiate(
         self, fn: Callable[..., object], tensors: Sequence[object], cotangent: Any

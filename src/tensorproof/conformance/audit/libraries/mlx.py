@@ -41,7 +41,7 @@ class _Mlx(Arrays):
     type_name = "array"
     has_gradients = True
 
-    def _choose(self, device: str | None) -> str:
+    def choose(self, device: str | None) -> str:
         mx = self.module
         if device not in (None, "cpu", "mlx-cpu", "gpu", "metal", "cuda"):
             raise self._unknown(device, "cpu, metal, cuda")

@@ -33,12 +33,7 @@ from tensorproof.conformance.matrix.arrays import Arrays
 
 
 class _NumPy(Arrays):
-    name = module_name = requirement = "numpy"
-
-    def _choose(self, device: str | None) -> str:
-        if device not in (None, "cpu"):
-            raise self._unknown(device, "cpu")
-        return "cpu"
+    name = "numpy"
 
     def load(self, array: Array) -> Array:
         return array.copy()
@@ -142,6 +137,7 @@ def slice_update(copy: str) -> Spelling:
 
 
 def numpy_calls(np: str) -> dict[str, Spelling]:
+    """NumPy's spelling of each op that it has, for a library that is imported as `np`."""
     return {
         **shared_calls(np, lambda dtype: dtype_in(np, dtype)),
         **sorts(np, kind="stable"),
@@ -180,8 +176,6 @@ ADAPTER = Adapter(
     _NumPy,
     "NumPy",
     imports={"ml_dtypes": "import ml_dtypes", "np": "import numpy as np"},
-    preload=(),
-    choose_device=lambda device: "",
     array=lambda values, dtype: f"np.array({values}, {dtype_in('np', dtype)})",
     calls=numpy_calls("np"),
     lacks=(*NETWORK_OPS, "rsqrt", "erf", "sigmoid", "logsumexp", "softmax", "log_softmax"),

@@ -55,7 +55,7 @@ class TorchArrays(Arrays):
     type_name = "Tensor"
     has_gradients = True
 
-    def _choose(self, device: str | None) -> str:
+    def choose(self, device: str | None) -> str:
         torch = self.module
         try:
             place = torch.device(device or "cpu")

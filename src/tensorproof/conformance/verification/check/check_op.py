@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from tensorproof.conformance.audit.libraries import ADAPTERS, arrays_of
+from tensorproof.conformance.audit.libraries import adapter_of, arrays_of
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.common.cases import GRADIENT, PLAIN, Case, Cell
 from tensorproof.conformance.matrix.judge import Trial, record
@@ -68,7 +68,7 @@ def check(
     if not library.has_gradients and any(job.cell.check == GRADIENT for job in jobs):
         raise ValueError(f'check: {library.name} has no gradients; use "torch", "mlx" or "jax"')
     findings = Findings(op, as_precision(precision), held_to=binding.not_taken)
-    judge = Judge(findings, ADAPTERS[arrays].conventions if conventions else ())
+    judge = Judge(findings, adapter_of(arrays).conventions if conventions else ())
     started = time.perf_counter()
     for job in jobs:
         subject = FunctionSubject(fn, binding, library, job.cell.dtype, flushes_subnormals)

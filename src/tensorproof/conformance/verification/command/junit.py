@@ -20,7 +20,7 @@ def _entries(report: Json) -> Iterator[Entry]:
         name, status, note = case["name"], case["status"], case["note"] or ""
         if status == "pass":
             yield Entry(name)
-        elif case["waived"]:
+        elif case.get("waived"):
             yield Entry(name, "skipped", message=f"waived: {case['waived']}", details=note)
         elif status != "fail":
             yield Entry(name, "skipped", message=f"{status}: {note}")

@@ -103,7 +103,7 @@ class VerifyResult:
         element = (fault and fault["element"]) or {}
         values = (element.get(part) for part in ("got", "wanted", "bound"))
         failure = Failure(name, note, tuple(fault["inputs"] if fault else ()), *values)
-        return JudgedCell(name, status, case["error_ratio"], (failure,), case["waived"], details)
+        return JudgedCell(name, status, case["error_ratio"], (failure,), case.get("waived"), details)
 
     def raise_if_failed(self) -> None:
         """Raise AssertionError with the printed form, unless `ok`."""
@@ -130,11 +130,9 @@ def headline(report: Json) -> str:
         return f'{kernel}: FAILED at "{asked}"' + (f'; it meets "{met}"' if met else "")
     passed = sum(case["status"] == "pass" for case in report["cases"])
     outcome = f"{kernel}: passed {counted(passed, 'case')}"
-    if waived := sum(bool(case["waived"]) for case in report["cases"]):
+    if waived := sum(bool(case.get("waived")) for case in report["cases"]):
         rest = f'; the rest meet "{met}"' if met else ""
-        return (
-            f"{outcome}, and FAILED {waived:,} that {'is' if waived == 1 else 'are'} waived{rest}"
-        )
+        return f"{outcome}, and failed {counted(waived, 'waived case')}{rest}"
     return outcome + (f', and meets "{met}"' if met else "")
 
 
@@ -169,7 +167,7 @@ def _lines(report: Json) -> Iterator[str]:
         if (small := failure["small"]) is not None:
             yield f"small case: {small['reason']}"
             yield from _labelled(fault_facts(small))
-    elif judged := [case for case in report["cases"] if case["error_ratio"] and not case["waived"]]:
+    elif judged := [case for case in report["cases"] if case["error_ratio"] and not case.get("waived")]:
         nearest = max(judged, key=lambda case: case["error_ratio"])
         yield f"worst case {nearest['name']}, at {nearest['error_ratio']:.2f} of its bound"
     if report["batch_invariant"] is not None:
@@ -177,7 +175,7 @@ def _lines(report: Json) -> Iterator[str]:
         yield f"a row's bits {verb} on its batch"
     if "triton" in report["environment"] and report["verdict"] != "none":
         yield "Triton's interpreter ran the kernel, which was not compiled or run on a GPU"
-    waived = [case for case in report["cases"] if case["waived"]]
+    waived = [case for case in report["cases"] if case.get("waived")]
     for case in waived[:_NAMES_LISTED]:
         yield f"waived {case['name']} ({case['waived']}): {case['note']}"
     if len(waived) > _NAMES_LISTED:

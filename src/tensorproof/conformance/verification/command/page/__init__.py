@@ -103,7 +103,7 @@ def _cases(cases: list[Json]) -> str:
     rows = []
     for case in cases:
         note = tag("div", text(case["note"]), class_="note") if case["note"] else ""
-        if case["waived"]:
+        if case.get("waived"):
             note += tag("div", text(f"waived: {case['waived']}"), class_="note")
         name = tag("th", text(case["name"]), note, scope="row")
         ratio = "" if case["error_ratio"] is None else ratio_text(case["error_ratio"])

@@ -1,0 +1,63 @@
+"""Known failures of a kernel, and its cases as cells."""
+
+import pytest
+import torch
+from verify.results import doubled, statuses
+
+from tensorproof.conformance import verify
+
+X = torch.linspace(1, 2, 12).reshape(3, 4)
+SOME = ("example", "values/signs", "refill", "layout")
+
+
+def blind_to_strides(x):
+    return torch.as_strided(x, x.shape, (x.shape[1], 1)) * 2 if x.stride(0) else x * 2
+
+
+def test_a_waived_case_keeps_its_status_and_the_run_goes_on():
+    stopped = verify(blind_to_strides, doubled, X, cases=SOME)
+    result = verify(blind_to_strides, doubled, X, cases=SOME, waive={"layout": "dense only"})
+
+    assert (result.ok, result.verdict, result.precision) == (True, "waived", "strict")
+    failed = [cell for cell in result.cells if cell.status == "fail"]
+    assert len(failed) > 1 == sum(not cell.ok for cell in stopped.cells)
+    assert {(cell.waived, cell.ok) for cell in failed} == {("dense only", True)}
+    assert failed[0].error_ratio > 1
+    assert failed[0].failures[0].got != failed[0].failures[0].wanted
+    assert f"waived {failed[0].id} (dense only)" in str(result)
+
+
+def test_a_waiver_excuses_no_other_case():
+    result = verify(blind_to_strides, doubled, X, cases=SOME, waive="layout/transposed")
+
+    assert (result.ok, result.verdict, result.cause) == (False, "fail", "stride")
+    assert result.to_json()["waivers"] == {"stale": [], "unmatched": []}
+    with pytest.raises(AssertionError, match="likely cause: stride"):
+        result.cells[-1].raise_if_failed()
+
+
+def test_a_waived_case_refutes_no_level_and_fails_no_case_that_borrows_its_inputs():
+    def rough(x):
+        return x * 2 if (x > 0).all() else (x * 2).half().float()
+
+    result = verify(rough, doubled, X, cases=SOME, precision="strict", waive="values/signs")
+
+    assert (result.verdict, result.precision) == ("waived", "strict")
+    assert statuses(result)["refill"] == "set-aside"
+
+
+def test_outdated_and_misspelled_waivers_are_reported_whatever_the_filters():
+    waive = ["layout/transposed", "values/large", "layout/transpsoed"]
+
+    result = verify(doubled, doubled, X, cases=SOME, waive=waive)
+
+    assert result.verdict == "pass"
+    assert result.to_json()["waivers"] == {"stale": waive[:1], "unmatched": waive[2:]}
+    assert "waiver layout/transposed is no longer needed" in str(result)
+
+
+def test_no_verdict_is_not_waived():
+    result = verify(doubled, lambda x: torch.from_numpy(x.numpy() * 2), X, waive="*")
+
+    assert (result.ok, result.verdict) == (False, "none")
+    assert [(cell.id, cell.ok) for cell in result.cells] == [("verdict", False)]
