@@ -1,4 +1,7 @@
-"""One small op set and one numeric contract, on every device."""
+"""One small op set and one numeric contract, on every device.
+
+PYTEST_DONT_REWRITE: we have a pytest plugin, so pytest would warn if we were imported before it.
+"""
 
 import _signal  # type: ignore[import-not-found]  # `signal` itself takes time to import
 import sys as _sys

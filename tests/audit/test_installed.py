@@ -78,13 +78,15 @@ def test_it_is_audited_in_the_workers_and_its_finding_has_a_script(install, tmp_
     install()
     cells = "abs/float32/contiguity,exp/float32/values,log/float32/values,sum/float32/values"
     path = tmp_path / "report.json"
+    options = ("--case", cells, "--waive", "exp,log", "--workers", 1, "--json", path)
 
-    finished = run_here("audit", "beads", "--case", cells, "--workers", 1, "--json", path)
+    finished = run_here("audit", "beads", *options)
 
     report = json.loads(path.read_text())
     assert finished.returncode == 1
     statuses = {cell["op"]: cell["status"] for cell in report["cells"]}
     assert statuses == {"abs": "wrong", "exp": "missing", "log": "not-run", "sum": "not-run"}
+    assert [cell["op"] for cell in report["cells"] if cell["waived"]] == ["exp"]
     assert "the adapter cannot spell some calls of sum" in finished.stdout
     wrong = report["findings"][0]
     assert "for negative inputs" in wrong["cause"]

@@ -1,7 +1,9 @@
 """Reading waivers, and what they make of a run's outcomes."""
 
+import numpy as np
 import pytest
 
+from tensorproof.conformance import check
 from tensorproof.conformance.matrix.catalog import review_results
 from tensorproof.conformance.matrix.results import CellResult
 from tensorproof.conformance.matrix.selection import cases_of, select
@@ -132,3 +134,33 @@ def test_a_misspelled_waiver_is_reported():
     review = reviewed(typos, ops=["log"]).to_json()
     assert review["unmatched"] == typos
     assert "epx matches nothing" in next(waiver_notes(review))
+
+
+def rough_in_16_bits(x):
+    return np.exp(x) * (1.01 if x.dtype == np.float16 else 1)
+
+
+def test_check_keeps_a_waived_cells_status_and_names_the_waivers_that_should_go():
+    waivers = {CELL: "a table", "exp/float64/values": None, "exp/float64": None, "log": None}
+
+    result = check("exp", rough_in_16_bits, ["float16", "float64"], "values", waivers=waivers)
+
+    failed, passed = result.cells
+    assert (result.ok, result.precision) == (True, None)
+    assert (failed.id, failed.status, failed.waived, failed.ok) == (CELL, "wrong", "a table", True)
+    assert (passed.status, passed.waived, passed.failures) == ("pass", None, ())
+    assert failed.failures[0].case.startswith(CELL)
+    assert result.to_json()["waivers"] == {"stale": ["exp/float64/values"], "unmatched": []}
+    assert "passed 1 cell, and failed 1 waived cell" in str(result)
+
+
+def test_checks_worst_case_is_one_that_is_not_waived():
+    def kernel(x):
+        return np.abs(x) * (2 if x.dtype == np.float16 else 1.001)
+
+    result = check("abs", kernel, ["float16", "float32"], "values", waivers="*/float16")
+
+    assert not result
+    assert "worst case abs/float32/values" in str(result)
+    with pytest.raises(AssertionError, match="abs/float32/values: wrong"):
+        result.cells[1].raise_if_failed()

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from processes import run_here
 from reports import samples
 
+from tensorproof import conformance
+from tensorproof.conformance import check
 from tensorproof.conformance.reports import diff, saved
 from tensorproof.conformance.reports.saved import read_report
 
@@ -110,6 +112,7 @@ def test_known_failures_pass_and_a_new_one_fails(tmp_path):
         "Lost accuracy (1)",
         "  exp/float32/values: error over bound 0.25 -> 0.875",
         "Mended (1)",
+        "  cause: sum stalls (1 cell)",
         "  sum/float16/values: wrong -> pass",
         "1 regression in 9 cells: 1 broke, 1 lost accuracy, 1 mended",
     ]
@@ -236,3 +239,62 @@ def test_a_report_with_any_field_spoiled_is_compared_or_refused(tmp_path_factory
     if found is not None:
         assert "".join(map(str, diff.render(found))).encode()
         assert len(ElementTree.fromstring(diff.diff_as_junit(found, new).encode())) == 1
+
+
+def test_the_function_takes_results_files_and_json(tmp_path):
+    old, new = (check("abs", fn, "int8", "values") for fn in (lambda x: abs(x), lambda x: +x))
+    path = tmp_path / "old.json"
+    path.write_text(json.dumps(old.to_json()))
+
+    found = conformance.diff(old, new)
+
+    assert (found.ok, bool(found), bool(conformance.diff(new, old))) == (False, False, True)
+    (change,) = found.regressions
+    assert (change.id, change.change, change.new["status"]) == ("abs/int8/values", "broke", "wrong")
+    for source in (path, str(path), json.loads(path.read_text())):
+        assert conformance.diff(source, new).to_json() == found.to_json()
+    with pytest.raises(AssertionError, match="abs/int8/values: pass -> wrong"):
+        found.raise_if_failed()
+    with pytest.raises(ValueError, match="the new report: it is not a report"):
+        conformance.diff(old, {})
+    with pytest.raises(TypeError, match="`old` is a report"):
+        conformance.diff(None, new)
+
+
+def report(*cells, **others):
+    return {"format": 1, "cells": [*cells], **others}
+
+
+@pytest.mark.parametrize(
+    ("new", "is_regression"),
+    [
+        (cell("wrong", cases=9, waived="known"), False),
+        (cell("crash", cases=1, waived="known"), False),
+        (cell("wrong", cases=8, waived="known"), True),
+        (cell("not-run", waived="known"), True),
+    ],
+)
+def test_a_waiver_lets_a_cell_break_but_not_lose_coverage(new, is_regression):
+    waivers = {"stale": ["log"], "unmatched": []}
+
+    found = conformance.diff(report(cell(cases=9)), report(new, waivers=waivers), strict=True)
+
+    assert [change.regression for change in found.changes] == [is_regression]
+    assert "(waived: known)" in str(found)
+    assert "waiver log is no longer needed" in str(found)
+
+
+def test_changes_are_traced_to_their_causes():
+    ids = ["softmax/float32/values", "exp/float32/values"]
+    finding = {"cause": "exp gives wrong values", "cells": ids, "through": ids[:1]}
+    sound = report(*(cell(id=name) for name in ids))
+    broken = report(*(cell("wrong", id=name) for name in ids), findings=[finding])
+
+    found = conformance.diff(sound, broken)
+
+    assert found.to_json()["causes"] == [finding | {"change": "broke"}]
+    assert "cause: exp gives wrong values (2 cells, 1 of them only through it)" in str(found)
+    assert str(found).index(ids[1]) < str(found).index(ids[0])
+    assert conformance.diff(broken, sound).to_json()["causes"] == [finding | {"change": "mended"}]
+    # An older report has no findings, and its failures are no less known for that.
+    assert conformance.diff(broken | {"findings": []}, broken).to_json()["causes"] == []

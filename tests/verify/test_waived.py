@@ -16,7 +16,7 @@ def blind_to_strides(x):
 
 def test_a_waived_case_keeps_its_status_and_the_run_goes_on():
     stopped = verify(blind_to_strides, doubled, X, cases=SOME)
-    result = verify(blind_to_strides, doubled, X, cases=SOME, waive={"layout": "dense only"})
+    result = verify(blind_to_strides, doubled, X, cases=SOME, waivers={"layout": "dense only"})
 
     assert (result.ok, result.verdict, result.precision) == (True, "waived", "strict")
     failed = [cell for cell in result.cells if cell.status == "fail"]
@@ -28,7 +28,7 @@ def test_a_waived_case_keeps_its_status_and_the_run_goes_on():
 
 
 def test_a_waiver_excuses_no_other_case():
-    result = verify(blind_to_strides, doubled, X, cases=SOME, waive="layout/transposed")
+    result = verify(blind_to_strides, doubled, X, cases=SOME, waivers="layout/transposed")
 
     assert (result.ok, result.verdict, result.cause) == (False, "fail", "stride")
     assert result.to_json()["waivers"] == {"stale": [], "unmatched": []}
@@ -40,7 +40,7 @@ def test_a_waived_case_refutes_no_level_and_fails_no_case_that_borrows_its_input
     def rough(x):
         return x * 2 if (x > 0).all() else (x * 2).half().float()
 
-    result = verify(rough, doubled, X, cases=SOME, precision="strict", waive="values/signs")
+    result = verify(rough, doubled, X, cases=SOME, precision="strict", waivers="values/signs")
 
     assert (result.verdict, result.precision) == ("waived", "strict")
     assert statuses(result)["refill"] == "set-aside"
@@ -49,7 +49,7 @@ def test_a_waived_case_refutes_no_level_and_fails_no_case_that_borrows_its_input
 def test_outdated_and_misspelled_waivers_are_reported_whatever_the_filters():
     waive = ["layout/transposed", "values/large", "layout/transpsoed"]
 
-    result = verify(doubled, doubled, X, cases=SOME, waive=waive)
+    result = verify(doubled, doubled, X, cases=SOME, waivers=waive)
 
     assert result.verdict == "pass"
     assert result.to_json()["waivers"] == {"stale": waive[:1], "unmatched": waive[2:]}
@@ -57,7 +57,7 @@ def test_outdated_and_misspelled_waivers_are_reported_whatever_the_filters():
 
 
 def test_no_verdict_is_not_waived():
-    result = verify(doubled, lambda x: torch.from_numpy(x.numpy() * 2), X, waive="*")
+    result = verify(doubled, lambda x: torch.from_numpy(x.numpy() * 2), X, waivers="*")
 
     assert (result.ok, result.verdict) == (False, "none")
     assert [(cell.id, cell.ok) for cell in result.cells] == [("verdict", False)]

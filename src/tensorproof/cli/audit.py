@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorproof.cli.common import UsageError, err
+from tensorproof.cli.common import UsageError, WaiveOption, err, waivers_of
 from tensorproof.cli.matrix import Matrix, matrix_command
 from tensorproof.cli.spellings import Command
 from tensorproof.kernels.errors import DeviceError
@@ -22,7 +22,7 @@ _ONE_OF = "One of {}."
 class AuditCommand(Command):
     """To list the libraries before the help is shown would slow the start of every command."""
 
-    def format_help(self, *arguments: Any) -> None:  # type: ignore[override]
+    def format_help(self, *arguments: Any) -> None:
         from tensorproof.conformance.audit.libraries import library_names
 
         library: Any = self.params[0]
@@ -51,6 +51,7 @@ def audit(
             "--all", help="Run every case, even in a library that compiles each. That takes hours."
         ),
     ] = False,
+    waive: WaiveOption = None,
     *,
     matrix: Matrix,
 ) -> None:
@@ -61,7 +62,7 @@ def audit(
     from tensorproof.conformance.audit import run, sampling
     from tensorproof.conformance.audit.libraries import adapter_of, ready_to_audit
 
-    sample = None
+    sample, waivers = None, waivers_of(waive)
     try:
         adapter = adapter_of(library)
         matrix.jobs[:] = chosen = run.auditable(library, matrix.jobs)
@@ -86,7 +87,7 @@ def audit(
     if sample:
         err.print(f"{library} compiles each case, so this is a sample: {sample}. --all runs all.")
     with matrix.progress(arrays.title) as advance:
-        report = run.audit(arrays, matrix.jobs, matrix.depth, advance, sample)
+        report = run.audit(arrays, matrix.jobs, matrix.depth, advance, sample, waivers)
     scripted = [finding for finding in report.to_json()["findings"] if finding["script"]]
     files = {} if scripts is None else _script_files(scripts, library, scripted)
     try:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -14,6 +14,9 @@ from tensorproof.cli.errors import UsageError as UsageError
 from tensorproof.cli.outputs import write_files as write_files
 from tensorproof.kernels.devices import resolve_device, why_unusable
 from tensorproof.text import printable
+
+if TYPE_CHECKING:
+    from tensorproof.conformance.matrix.waivers import Waiver
 
 
 class _PlainConsole(Console):
@@ -51,9 +54,22 @@ DeviceOption = Annotated[
     str,
     typer.Option("--device", metavar="D", help="cpu, numpy, auto, or another that `doctor` lists."),
 ]
+WaiveOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATTERN", help="Known failures. Also takes a file of patterns."),
+]
 JsonOption = Annotated[Path | None, file_option("--json", "Also write the figures to this file.")]
 HtmlOption = Annotated[Path | None, file_option("--html", "Also write a page to browse.")]
 JunitOption = Annotated[Path | None, file_option("--junit", "Also write JUnit XML, for CI.")]
+
+
+def waivers_of(options: list[str] | None) -> "tuple[Waiver, ...]":
+    from tensorproof.conformance.matrix.waivers import read_waivers
+
+    try:
+        return read_waivers(options)
+    except ValueError as error:
+        raise UsageError(f"--waive: {error}") from None
 
 
 def split_names(options: list[str] | None) -> list[str]:

@@ -6,7 +6,14 @@ from typing import Annotated
 
 import typer
 
-from tensorproof.cli.common import DeviceOption, UsageError, choose_device, err
+from tensorproof.cli.common import (
+    DeviceOption,
+    UsageError,
+    WaiveOption,
+    choose_device,
+    err,
+    waivers_of,
+)
 from tensorproof.cli.matrix import Matrix, matrix_command
 from tensorproof.kernels.errors import DeviceError
 
@@ -14,12 +21,7 @@ from tensorproof.kernels.errors import DeviceError
 @matrix_command
 def conform(
     device: DeviceOption = "auto",
-    waive: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="PATTERN", help="Let these cells fail. Also takes a file of patterns."
-        ),
-    ] = None,
+    waive: WaiveOption = None,
     exitfirst: Annotated[
         bool, typer.Option("--exitfirst", "-x", help="Stop at the first cell that fails.")
     ] = False,
@@ -40,13 +42,9 @@ def conform(
     Repeat a filter, or separate its names with commas. --fuzz, --exhaustive and --huge run in
     place of the fixed cases, except for those that --check names.
     """
-    from tensorproof.conformance.matrix.waivers import read_waivers
     from tensorproof.conformance.workers.runner import Mode, run_jobs
 
-    try:
-        mode = Mode(in_process, pdb, exitfirst, read_waivers(waive))
-    except ValueError as error:
-        raise UsageError(str(error)) from None
+    mode = Mode(in_process, pdb, exitfirst, waivers_of(waive))
     if mode.is_here:
         if matrix.workers:
             raise UsageError("--workers cannot go with --in-process or --pdb, which start none")

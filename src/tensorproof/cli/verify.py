@@ -14,12 +14,14 @@ from tensorproof.cli.common import (
     JsonOption,
     JunitOption,
     UsageError,
+    WaiveOption,
     as_json,
     err,
     file_option,
     out,
     split_names,
     time_option,
+    waivers_of,
     write_files,
 )
 from tensorproof.cli.earlier_outputs import sealed
@@ -119,10 +121,7 @@ def verify(
         _Several, _option("--case", "NAME", "Only these cases, such as example or layout.")
     ] = None,
     skip: Annotated[_Several, _option("--skip", "NAME", "All cases but these.")] = None,
-    waive: Annotated[
-        _Several,
-        _option("--waive", "PATTERN|FILE", "Known failures: these cases run, but fail nothing."),
-    ] = None,
+    waive: WaiveOption = None,
     seed: Annotated[
         int, typer.Option(metavar="N", min=0, max=2**32 - 1, help="Of the inputs and parameters.")
     ] = 0,
@@ -169,7 +168,8 @@ def verify(
         nondeterministic=nondeterministic,
         case=split_names(case),
         skip=split_names(skip),
-        waive=_waiver_lines(waive),
+        # A file is read once and here, since it may be a pipe.
+        waive=[f"{each.pattern} # {each.reason or ''}".strip() for each in waivers_of(waive)],
         seed=seed,
         timeout=timeout,
     )
@@ -192,16 +192,6 @@ def verify(
     elif report["failure"] and not (script or html or json):
         err.print("For a script that shows it, add --script FILE or --html FILE.", soft_wrap=True)
     raise typer.Exit(_STATUSES[report["verdict"]])
-
-
-def _waiver_lines(given: _Several) -> list[str]:
-    """A file is read once and here, since it may be a pipe."""
-    from tensorproof.conformance.matrix.waivers import read_waivers
-
-    try:
-        return [f"{each.pattern} # {each.reason or ''}".strip() for each in read_waivers(given)]
-    except ValueError as error:
-        raise UsageError(f"--waive: {error}") from None
 
 
 def _require_readable(path: str) -> None:

@@ -88,12 +88,27 @@ def _find(device: str) -> Backend:
         module, _, function = loader.partition(":")
         backend: Backend = getattr(import_module(module), function)(variant)
         return backend
-    if name in _installed():
-        return _load_installed(name, variant)
-    names = [*device_names(), "auto"]
+    if name not in _installed():
+        raise _unknown(device)
+    return _load_installed(name, variant)
+
+
+def require_known(device: str) -> None:
+    """Raise ValueError unless a back end has this name. None is loaded."""
+    if device.lower() != "auto" and device.lower().partition(":")[0] not in device_names():
+        raise _unknown(device)
+
+
+def _unknown(device: str) -> ValueError:
+    name, names = device.partition(":")[0], [*device_names(), "auto"]
     close = difflib.get_close_matches(name, names, n=1, cutoff=0.7)
     hint = f"did you mean {close[0]!r}? " if close else ""
-    raise ValueError(f"unknown device {device!r}; {hint}the devices are {', '.join(names)}")
+    return ValueError(f"unknown device {device!r}; {hint}the devices are {', '.join(names)}")
+
+
+def registered_loader(name: str) -> str | Callable[[str | None], Backend] | None:
+    """What `register_device` was given. None for a device that an entry point declares."""
+    return _built_in[name].loader if name in _built_in else None
 
 
 def _load_installed(name: str, variant: str | None) -> Backend:

@@ -11,13 +11,15 @@ from tensorproof.conformance.audit.libraries import adapter_of
 from tensorproof.conformance.audit.script import with_heading
 from tensorproof.conformance.audit.subject import ExplainingSubject, LibrarySubject, in_a_worker
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.common.cases import GRADIENT
+from tensorproof.conformance.contracts.common.cases import GRADIENT, Cell
 from tensorproof.conformance.matrix import huge
 from tensorproof.conformance.matrix.arrays import Arrays
+from tensorproof.conformance.matrix.catalog import review_results
 from tensorproof.conformance.matrix.findings import retitled
 from tensorproof.conformance.matrix.judge import Trial
 from tensorproof.conformance.matrix.results import CellResult, Finding
 from tensorproof.conformance.matrix.selection import Job, find_case
+from tensorproof.conformance.matrix.waivers import Waiver
 from tensorproof.conformance.reports.report import Report
 from tensorproof.conformance.workers.pool import CASE_SECONDS, OnResult, Pool
 from tensorproof.conformance.workers.runner import Depth, Target, host_environment, judge_target
@@ -47,6 +49,7 @@ def audit(
     depth: Depth,
     on_result: OnResult = None,
     sample: str | None = None,
+    waivers: Sequence[Waiver] = (),
 ) -> Report:
     """`sample` says how many of the chosen cases the jobs hold, if not all."""
     started, library, device = time.perf_counter(), arrays.name, arrays.device
@@ -63,7 +66,21 @@ def audit(
     name_causes(results, groups)
     findings = [_with_heading(group.finding, arrays) for group in groups]
     seconds = time.perf_counter() - started
-    return Report(device, target.environment, results, seconds, library=library, findings=findings)
+    has_gradients = adapter_of(library).gradient is not None
+
+    def is_audited(cell: Cell) -> bool:
+        return CONTRACTS[cell.op].audited and (has_gradients or cell.check != GRADIENT)
+
+    review = review_results(waivers, results, jobs, is_audited)
+    return Report(
+        device,
+        target.environment,
+        results,
+        seconds,
+        library=library,
+        findings=findings,
+        review=review,
+    )
 
 
 def not_run(library: str, device: str, jobs: Sequence[Job], why: Exception) -> Report:

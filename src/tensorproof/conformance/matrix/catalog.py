@@ -1,6 +1,8 @@
 """The ids of the whole matrix, against which a waiver is checked whatever a run's filters."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 
 from tensorproof.conformance.contracts.common.cases import CHECKS, Cell
@@ -11,9 +13,11 @@ from tensorproof.conformance.matrix.waivers import Outcome, Review, Waiver, appl
 
 
 @cache
-def _cells() -> dict[str, Cell]:
-    jobs = select(checks=CHECKS, deep=(fuzzing.CHECK, exhaustive.CHECK, *huge.CHECKS))
-    return {job.cell.id: job.cell for job in jobs}
+def _cells_by_op() -> dict[str, dict[str, Cell]]:
+    cells: dict[str, dict[str, Cell]] = defaultdict(dict)
+    for cell, _ in select(checks=CHECKS, deep=(fuzzing.CHECK, exhaustive.CHECK, *huge.CHECKS)):
+        cells[cell.op][cell.id] = cell
+    return cells
 
 
 @cache
@@ -21,11 +25,17 @@ def _case_ids(cell: Cell) -> tuple[str, ...]:
     return tuple(case.id(cell) for case in cases_of(Job(cell)))
 
 
+@dataclass(frozen=True)
 class MatrixCatalog:
+    is_usual: Callable[[Cell], bool] = lambda cell: True
+    """Whether a run with no filter has this fixed cell."""
+
     def reach(self, waiver: Waiver) -> Iterator[tuple[str, bool]]:
-        for name, cell in _cells().items():
-            if reaches(waiver, name, cell):
-                yield name, cell.check in CHECKS
+        start = waiver.start.partition("/")[0]
+        for cells in (cells for op, cells in _cells_by_op().items() if op.startswith(start)):
+            for name, cell in cells.items():
+                if reaches(waiver, name, cell):
+                    yield name, cell.check in CHECKS and self.is_usual(cell)
 
 
 def reaches(waiver: Waiver, name: str, cell: Cell) -> bool:
@@ -43,9 +53,8 @@ def reaches(waiver: Waiver, name: str, cell: Cell) -> bool:
 def outcome_of(result: CellResult, job: Job | None = None) -> Outcome:
     """`job` is what the cell was asked to run, if that may be only some of its cases."""
     cell = result.cell
-    is_whole = not (job and job.only) or (
-        cell.check != fuzzing.CHECK and result.cases >= len(_case_ids(cell))
-    )
+    only = job.only if job else ()
+    is_whole = not only or (cell.check != fuzzing.CHECK and len(only) == len(_case_ids(cell)))
     failed = [*dict.fromkeys([*result.failed_ids, *(failure.case for failure in result.failures)])]
     # A case that is not known by name cannot be waived by name.
     is_known = len(failed) >= result.failed_cases
@@ -53,9 +62,12 @@ def outcome_of(result: CellResult, job: Job | None = None) -> Outcome:
 
 
 def review_results(
-    waivers: Sequence[Waiver], results: Iterable[CellResult], jobs: Iterable[Job]
+    waivers: Sequence[Waiver],
+    results: Iterable[CellResult],
+    jobs: Iterable[Job],
+    is_usual: Callable[[Cell], bool] = lambda cell: True,
 ) -> Review:
     """`apply_waivers` for the results of these jobs."""
     asked = {job.cell: job for job in jobs} if waivers else {}
     outcomes = (outcome_of(result, asked.get(result.cell)) for result in results if waivers)
-    return apply_waivers(waivers, outcomes, MatrixCatalog())
+    return apply_waivers(waivers, outcomes, MatrixCatalog(is_usual))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, TypeAlias
 
 from tensorproof.conformance.contracts import CONTRACTS
+from tensorproof.lazy import cached_property
 from tensorproof.text import printable
 
 _LARGEST_BYTES = 16 << 20
@@ -27,17 +28,21 @@ class Waiver:
     pattern: str
     reason: str | None = None
 
+    @cached_property
+    def start(self) -> str:
+        """All before its first wildcard."""
+        return _WILDCARD.split(self.pattern, maxsplit=1)[0]
+
     def covers(self, name: str) -> bool:
-        if not _WILDCARD.search(self.pattern):
-            return is_under(name, self.pattern)
-        globs = (self.pattern, f"{self.pattern}[/=]*")
+        if not name.startswith(self.start):
+            return False
+        globs = () if self.start == self.pattern else (self.pattern, f"{self.pattern}[/=]*")
         # The name of an input of `verify` may have brackets of its own.
-        return any(fnmatchcase(name, glob) for glob in globs) or is_under(name, self.pattern)
+        return is_under(name, self.pattern) or any(fnmatchcase(name, glob) for glob in globs)
 
     def may_cover_cases_of(self, cell_id: str) -> bool:
-        start = _WILDCARD.split(self.pattern, maxsplit=1)[0]
-        is_open = start != self.pattern
-        return start.startswith(f"{cell_id}/") or (is_open and cell_id.startswith(start))
+        is_open = self.start != self.pattern and cell_id.startswith(self.start)
+        return is_open or self.start.startswith(f"{cell_id}/")
 
     def __str__(self) -> str:
         return self.reason or self.pattern

@@ -1,8 +1,9 @@
 """One cell of any result, in the form that a user's own test can assert on."""
 
 from dataclasses import dataclass, field
+from typing import cast
 
-from tensorproof.conformance.matrix.results import Failure
+from tensorproof.conformance.matrix.results import CellResult, Failure
 from tensorproof.text import printable
 
 # Neither a pass nor a failure: the subject follows another convention, or the case says nothing.
@@ -21,6 +22,11 @@ class JudgedCell:
     waived: str | None = None
     """The reason, or else the pattern, of the waiver that covers its failure."""
     details: str = field(default="", repr=False)
+
+    @classmethod
+    def of(cls, result: CellResult, details: str) -> "JudgedCell":
+        ratio, failures = cast(float | None, result.to_json()["error_ratio"]), (*result.failures,)
+        return cls(result.cell.id, result.status, ratio, failures, result.waived, details)
 
     @property
     def ok(self) -> bool:

@@ -1,11 +1,12 @@
 """What changed between two reports, cell by cell."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import inf
 from typing import Any
 
 from rich.text import Text
 
+from tensorproof.conformance.matrix.waivers import waiver_notes
 from tensorproof.conformance.reports.display import Json, counted, subject_of
 from tensorproof.conformance.reports.junit import Entry, as_junit
 from tensorproof.conformance.reports.terminal import quoted
@@ -46,8 +47,8 @@ def compare(
         was, now = before.get(cell_id), after.get(cell_id)
         # Dropping a cell's failed cases mends nothing, so a regression is named first.
         if kinds := [*filter(None, (_change_of_result(was, now), _change_of_coverage(was, now)))]:
-            kind = next((kind for kind in kinds if kind in regressions), kinds[0])
-            change = {"id": cell_id, "change": kind, "regression": kind in regressions}
+            grave = [kind for kind in kinds if kind in regressions and not _is_waived(now, kind)]
+            change = {"id": cell_id, "change": (grave or kinds)[0], "regression": bool(grave)}
             changes.append(change | {"old": _state(was), "new": _state(now)})
     return {
         "format": FORMAT,
@@ -60,7 +61,36 @@ def compare(
             **{kind: sum(change["change"] == kind for change in changes) for kind in _KINDS},
         },
         "changes": changes,
+        "causes": [*_causes(old, new, changes)],
+        "waivers": new["waivers"],
     }
+
+
+def _is_waived(cell: Json | None, change: str) -> bool:
+    """A waiver lets a cell fail, and not run fewer cases. But a crash ends its cell's cases."""
+    if cell is None or not cell["waived"] or cell["status"] not in _FAILING:
+        return False
+    return change not in _LOST_COVERAGE or cell["status"] == "crash"
+
+
+def _causes(old: Json, new: Json, changes: Sequence[Json]) -> Iterator[Json]:
+    """The new report's findings behind what broke, and the old one's that are wholly mended.
+
+    They are told by their cells, since a title changes with the ops and dtypes that it names.
+    """
+    broken = {c["id"] for c in changes if c["change"] == "broke" and c["regression"]}
+    mended = {c["id"] for c in changes if c["change"] == "mended"}
+    gone = [f for f in old["findings"] if mended.issuperset(f["cells"])]
+    for kind, findings, ids in (("broke", new["findings"], broken), ("mended", gone, mended)):
+        for finding in findings:
+            if cells := [name for name in finding["cells"] if name in ids]:
+                through = [name for name in finding["through"] if name in ids]
+                yield {
+                    "cause": finding["cause"],
+                    "change": kind,
+                    "cells": cells,
+                    "through": through,
+                }
 
 
 def _changed_facts(old: Json, new: Json) -> dict[str, list[str]]:
@@ -69,7 +99,7 @@ def _changed_facts(old: Json, new: Json) -> dict[str, list[str]]:
 
 
 def _state(cell: Json | None) -> Json | None:
-    names = ("status", "error_ratio", "cases", "failed_cases", "reason")
+    names = ("status", "error_ratio", "cases", "failed_cases", "reason", "waived")
     return cell and {name: cell[name] for name in names}
 
 
@@ -122,24 +152,45 @@ def _transition(change: Json) -> str:
     return f"{old['status']} -> {new['status']}"
 
 
-def render(diff: Json, *, show_all: bool = False) -> Iterator[Text]:
+def _cause(cause: Json) -> Text:
+    through = f", {len(cause['through']):,} of them only through it" * bool(cause["through"])
+    extent = f"{counted(len(cause['cells']), 'cell')}{through}"
+    return Text(quoted(f"  cause: {cause['cause']}")).append(f" ({extent})", "dim")
+
+
+def _change(change: Json, is_explained: bool) -> Iterator[Text]:
+    new = change["new"] or {}
+    waived = f" (waived: {new['waived']})" if new.get("waived") else ""
+    yield Text(quoted(f"  {change['id']}: {_transition(change)}{waived}"))
+    if change["change"] == "broke" and new["reason"] and not (waived or is_explained):
+        yield Text(f"    {quoted(new['reason'], indent=6)}", "dim")
+
+
+def render(diff: Json, *, show_all: bool = False, is_command: bool = True) -> Iterator[Text]:
     yield Text(quoted(f"{diff['old']} -> {diff['new']}"), "bold")
     for name, (old, new) in diff["environment"].items():
         yield Text(quoted(f"  {name}: {old} -> {new}"), "dim")
+    shown, lister = None if show_all else _SHOWN_OF_EACH, "--all" if is_command else ".changes"
     for kind, (heading, style) in _KINDS.items():
         changes = [change for change in diff["changes"] if change["change"] == kind]
+        causes = [cause for cause in diff["causes"] if cause["change"] == kind]
         if kind == "lost-accuracy":
             changes.sort(key=lambda change: -_error(change["new"]))
+        # The cells at fault come before those that fail only through them, or that are waived.
+        folded = {name for cause in causes for name in cause["through"]}
+        changes.sort(key=lambda change: (not change["regression"], change["id"] in folded))
         if changes:
             yield Text(f"\n{heading} ({len(changes):,})", style)
-        for change in changes if show_all else changes[:_SHOWN_OF_EACH]:
-            yield Text(quoted(f"  {change['id']}: {_transition(change)}"))
-            if kind == "broke" and change["new"]["reason"]:
-                yield Text(f"    {quoted(change['new']['reason'], indent=6)}", "dim")
-        if not show_all and len(changes) > _SHOWN_OF_EACH:
-            yield Text(f"  and {len(changes) - _SHOWN_OF_EACH:,} more, which --all lists")
+        yield from map(_cause, causes[:shown])
+        for change in changes[:shown]:
+            yield from _change(change, is_explained=change["id"] in folded)
+        if hidden := len(changes) - len(changes[:shown]):
+            yield Text(f"  and {hidden:,} more, which {lister} lists")
     if any(c["regression"] and c["change"] in _LOST_COVERAGE for c in diff["changes"]):
-        yield Text("\nIf the new report is meant to cover less, pass --allow-lost-coverage.")
+        option = "--allow-lost-coverage" if is_command else "allow_lost_coverage=True"
+        yield Text(f"\nIf the new report is meant to cover less, pass {option}.")
+    for number, note in enumerate(waiver_notes(diff["waivers"])):
+        yield Text("\n" * (not number) + quoted(note), "yellow")
     summary = diff["summary"]
     counts = [f"{summary[kind]:,} {kind.replace('-', ' ')}" for kind in _KINDS if summary[kind]]
     outcome = counted(summary["regressions"], "regression") if summary["regressions"] else None
@@ -158,6 +209,7 @@ def diff_as_junit(diff: Json, new: Json) -> str:
             return Entry(cell["id"], "failure", change["change"], _transition(change), reason)
         if cell["status"] == "pass":
             return Entry(cell["id"])
-        return Entry(cell["id"], "skipped", message=f"known: {cell['status']}", details=reason)
+        known = f"waived: {cell['waived']}" if cell.get("waived") else f"known: {cell['status']}"
+        return Entry(cell["id"], "skipped", message=known, details=reason)
 
     return as_junit(diff["new"], map(entry, new["cells"] + removed), new["environment"])

@@ -7,6 +7,7 @@ from typing import Any
 from tensorproof.conformance.matrix.results import STATUSES, CellResult, Finding
 from tensorproof.conformance.matrix.waivers import Review
 from tensorproof.conformance.reports import terminal
+from tensorproof.conformance.reports.cells import JudgedCell
 from tensorproof.conformance.reports.display import by_gravity, verdict
 
 FORMAT = 1
@@ -43,6 +44,20 @@ class Report:
     def ok(self) -> bool:
         """Whether every cell ran and passed, is waived, or in an audit only `differs`."""
         return all(r.status in ("pass", "differs") or r.waived for r in self._results)
+
+    @property
+    def cells(self) -> list[JudgedCell]:
+        """Each cell, with its failures as the terminal shows them."""
+        heading = {"library": self._library, "device": self._device}
+        why_not_run = self.environment.get("unavailable", self.environment.get("stopped", ""))
+
+        def details(result: CellResult) -> str:
+            if not result.failures:
+                return str(why_not_run) if result.status == "not-run" else ""
+            lines = terminal.cell_failure(heading, result.to_json())
+            return "\n".join(line.plain for line in lines).strip()
+
+        return [JudgedCell.of(result, details(result)) for result in self._results]
 
     def raise_if_failed(self) -> None:
         """Unless `ok`, raise an AssertionError with each cause as the terminal shows it."""

@@ -16,7 +16,7 @@ LARGEST_BYTES = 128 << 20
 def read_report(path: Path) -> Json:
     """The parts of a report that `diff` compares. Any fault is a ValueError that names the file."""
     try:
-        return _checked(_parsed(path))
+        return checked_report(_parsed(path))
     except OSError as error:
         raise ValueError(f"{path}: {error.strerror}") from None
     except ValueError as error:
@@ -37,7 +37,8 @@ def _parsed(path: Path) -> Any:
         raise ValueError(f"{problem}; write it again with --json") from None
 
 
-def _checked(report: Any) -> Json:
+def checked_report(report: Any) -> Json:
+    """The same parts of a report that is already in memory."""
     if isinstance(report, dict) and report.get("kind") == "verify":
         raise ValueError(
             "it is a report of `tensorproof verify`, on one kernel, and diff compares those of "
@@ -60,7 +61,26 @@ def _checked(report: Any) -> Json:
         "device": _field(report, "device", str, "an unnamed device"),
         "environment": _field(report, "environment", dict, {}),
         "cells": list(cells.values()),
+        "findings": [*map(_finding, _field(report, "findings", list, []))],
+        "waivers": {
+            kind: _names(_field(report, "waivers", dict, {}), kind)
+            for kind in ("stale", "unmatched")
+        },
     }
+
+
+def _finding(finding: object) -> Json:
+    if not isinstance(finding, dict) or not isinstance(finding.get("cause"), str):
+        raise ValueError("each of `findings` must be an object with a `cause`")
+    lists = {name: _names(finding, name) for name in ("cells", "through")}
+    return {"cause": finding["cause"], **lists}
+
+
+def _names(record: Json, name: str) -> list[str]:
+    names: list[str] = _field(record, name, list, [])
+    if not all(isinstance(each, str) for each in names):
+        raise ValueError(f"each of `{name}` must be text")
+    return names
 
 
 def _cell(cell: object, position: int) -> Json:
@@ -82,6 +102,7 @@ def _cell(cell: object, position: int) -> Json:
             "check": _field(cell, "check", str, None),
             "cases": _field(cell, "cases", int, 0),
             "failed_cases": _field(cell, "failed_cases", int, 0),
+            "waived": _field(cell, "waived", str, None),
             "reason": _field(failures[0], "reason", str, None) if failures else None,
         }
     except ValueError as error:

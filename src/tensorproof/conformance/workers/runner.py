@@ -157,7 +157,7 @@ def run_jobs(
     mode: Mode = _USUAL,
 ) -> Report:
     try:
-        target = _device_target(resolve_device(device), mode.is_here)
+        target = device_target(resolve_device(device), mode.is_here)
     except DeviceError as error:
         if mode.pdb and isinstance(error, BrokenBackendError) and error.__cause__:
             with suppress(BdbQuit):
@@ -210,7 +210,7 @@ def _absent(device: str, jobs: Sequence[Job], error: DeviceError) -> Report:
     return Report(device, environment, [CellResult(job.cell, "not-run") for job in jobs], 0.0)
 
 
-def _device_target(device: str, is_here: bool) -> Target:
+def device_target(device: str, is_here: bool) -> Target:
     backend = backend_for(device)
     environment = host_environment() | _on_starting(device, backend.describe)
     if "threads" in environment and not is_here:

@@ -33,7 +33,7 @@ from tensorproof.conformance.matrix.arrays import Arrays
 
 
 class _NumPy(Arrays):
-    name = "numpy"
+    name = module_name = "numpy"
 
     def load(self, array: Array) -> Array:
         return array.copy()

@@ -8,9 +8,11 @@ from typing import TypeVar
 from tensorproof.conformance.audit.libraries import adapter_of, arrays_of
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.common.cases import GRADIENT, PLAIN, Case, Cell
+from tensorproof.conformance.matrix.catalog import review_results
 from tensorproof.conformance.matrix.judge import Trial, record
 from tensorproof.conformance.matrix.results import CellResult, Failure
 from tensorproof.conformance.matrix.selection import Job, select
+from tensorproof.conformance.matrix.waivers import Review, Waive, Waiver, read_waivers
 from tensorproof.conformance.reports.report import Report
 from tensorproof.conformance.verification.check.binding import Binding
 from tensorproof.conformance.verification.check.judging import Judge
@@ -42,6 +44,7 @@ def check(
     flushes_subnormals: bool = False,
     precision: Precision = "strict",
     conventions: bool = True,
+    waivers: Waive = None,
 ) -> CheckResult:
     """Judge `fn` as a kernel for the op named `op`.
 
@@ -58,12 +61,14 @@ def check(
     `precision` says what `fn` may round on the way: nothing below float32 if "strict", the operands
     of matrix products if "tensor-core", and each step's result if "eager". `conventions` excuses
     the answers that an audit of the library excuses, such as NaN for the softmax of a masked row.
+    A cell that `waivers` cover keeps its status, but its failure is a known one.
     """
     if not isinstance(op, str):
         raise TypeError(f"check: op is a name, like 'softmax', not a {type(op).__name__}")
     if not callable(fn):
         raise TypeError(f"check: fn must be callable, and a {type(fn).__name__} is not")
-    jobs = _jobs(op, dtypes, checks, cases, dtypes is None if mixed is None else mixed)
+    mixed = dtypes is None if mixed is None else mixed
+    jobs, known = _jobs(op, dtypes, checks, cases, mixed), read_waivers(waivers)
     binding, library = Binding(op, fn), arrays_of(arrays, device)
     if not library.has_gradients and any(job.cell.check == GRADIENT for job in jobs):
         raise ValueError(f'check: {library.name} has no gradients; use "torch", "mlx" or "jax"')
@@ -76,10 +81,22 @@ def check(
         if result is not None:
             findings.cells.append(replace(result, kernel=name_of(fn)))
     findings.cells += _unexercised(jobs, findings.cells)
-    seconds = time.perf_counter() - started
-    return CheckResult(
-        findings, Report(library.device, library.describe(), findings.cells, seconds)
-    )
+    findings.review = _review(known, findings.cells, jobs, mixed)
+    facts = (library.device, library.describe(), findings.cells, time.perf_counter() - started)
+    return CheckResult(findings, Report(*facts, review=findings.review))
+
+
+def _review(
+    waivers: Sequence[Waiver], results: Sequence[CellResult], jobs: Sequence[Job], mixed: bool
+) -> Review:
+    """A waiver may be for another op, or for the dtypes and checks of another call."""
+    op, asked = jobs[0].cell.op, {job.cell for job in jobs}
+
+    def is_yet_to_run(cell: Cell) -> bool:
+        is_usual = cell.op == op and cell.check in _USUAL_CHECKS and cell not in asked
+        return is_usual and (mixed or _is_unmixed(cell, [cell.dtype]))
+
+    return review_results(waivers, results, jobs, is_yet_to_run)
 
 
 def _listed(kind: str, names: Iterable[_T] | _T | None) -> list[_T]:
@@ -149,9 +166,11 @@ def _judge(job: Job, subject: FunctionSubject, binding: Binding, judge: Judge) -
         verdict = judge.verdict(trial, attempt, subject)
         record(result, trial.id, verdict)
         is_exercised |= trial.size > 0 or bool(job.only) or verdict.failure is not None
-        worst = findings.worst
+        worst = findings.worst_by_cell.get(job.cell)
         if verdict.failure and (worst is None or verdict.error_ratio > worst.error_ratio):
-            findings.worst = Worst(verdict.error_ratio, verdict.failure, verdict.error)
+            findings.worst_by_cell[job.cell] = Worst(
+                verdict.error_ratio, verdict.failure, verdict.error
+            )
     return result if is_exercised else None
 
 

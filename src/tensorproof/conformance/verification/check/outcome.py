@@ -5,7 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tensorproof.conformance.contracts.common.cases import Cell
+from tensorproof.conformance.matrix import tracebacks
 from tensorproof.conformance.matrix.results import CellResult, Failure
+from tensorproof.conformance.matrix.waivers import Review, waiver_notes
+from tensorproof.conformance.reports.cells import JudgedCell
 from tensorproof.conformance.reports.display import counted
 from tensorproof.conformance.reports.report import Report
 from tensorproof.conformance.verification.precision import PRECISIONS, Precision, tightest_first
@@ -31,7 +35,8 @@ class Findings:
     op: str
     asked: Precision
     cells: list[CellResult] = field(default_factory=list)
-    worst: Worst | None = None
+    worst_by_cell: dict[Cell, Worst] = field(default_factory=dict)
+    review: Review = field(default_factory=lambda: Review({}))
     left_out: Counter[str] = field(default_factory=Counter)
     held_to: Mapping[str, object] = field(default_factory=dict)
     met: set[Precision] = field(default_factory=lambda: set(PRECISIONS))
@@ -40,6 +45,12 @@ class Findings:
     """The number of cases for each convention."""
     past_the_range: Counter[Precision] = field(default_factory=Counter)
     """At each level, the cases that passed where a value on the way may overflow."""
+
+    @property
+    def worst(self) -> Worst | None:
+        """Among the cells that are not waived."""
+        found = (w for cell, w in self.worst_by_cell.items() if cell.id not in self.review.waived)
+        return max(found, key=lambda worst: worst.error_ratio, default=None)
 
     @property
     def tightest(self) -> Precision | None:
@@ -58,13 +69,25 @@ class CheckResult:
 
     @property
     def ok(self) -> bool:
-        """Whether every cell ran and passed."""
+        """Whether every cell ran and passed, or is waived."""
         return self._report.ok
 
     @property
     def precision(self) -> Precision | None:
         """The tightest level that every case met, whichever was asked for."""
         return self._findings.tightest
+
+    @property
+    def cells(self) -> list[JudgedCell]:
+        """Each cell in which a case ran, and each that is `missing`."""
+        return [JudgedCell.of(result, self._details(result)) for result in self._findings.cells]
+
+    def _details(self, result: CellResult) -> str:
+        if (worst := self._findings.worst_by_cell.get(result.cell)) is None:
+            return "\n".join(failure.reason for failure in result.failures)
+        lines = [f"{result.failed_cases:,} of {counted(result.cases, 'case')} failed"]
+        lines += _worst_failure(worst.failure)
+        return "\n".join([*lines, tracebacks.of_error(worst.raised)] if worst.raised else lines)
 
     def raise_if_failed(self) -> None:
         """Raise AssertionError with the printed form, unless `ok`."""
@@ -94,18 +117,24 @@ class CheckResult:
 
 def _lines(findings: Findings) -> Iterator[str]:
     cells = findings.cells
-    failed = [result for result in cells if result.status != "pass"]
+    failed = [result for result in cells if result.status != "pass" and not result.waived]
+    passed = [result for result in cells if result.status == "pass"]
+    waived = Counter(result.waived for result in cells if result.waived)
     cases = sum(result.cases for result in cells)
     if failed:
-        wrong = f"{sum(result.failed_cases for result in cells):,} of {counted(cases, 'case')}"
+        wrong = f"{sum(result.failed_cases for result in failed):,} of {counted(cases, 'case')}"
         yield f"{findings.op}: FAILED {len(failed):,} of {counted(len(cells), 'cell')}, {wrong}"
+    elif waived:
+        known = counted(waived.total(), "waived cell")
+        yield f"{findings.op}: passed {counted(len(passed), 'cell')}, and failed {known}"
     else:
         yield f"{findings.op}: passed {counted(len(cells), 'cell')}, {counted(cases, 'case')}"
+    nearest = max(passed, key=lambda result: result.error_ratio, default=None)
     if findings.worst is not None:
         yield from _worst_failure(findings.worst.failure)
-    elif (nearest := max(cells, key=lambda result: result.error_ratio)).error_ratio:
+    elif nearest is not None and nearest.error_ratio:
         yield f"worst case {nearest.worst_case}, at {nearest.error_ratio:.2f} of its bound"
-    elif not (failed or findings.excused or findings.past_the_range):
+    elif not (failed or waived or findings.excused or findings.past_the_range):
         yield "every result was exact"
     if failed:
         yield "the worst failure in each cell"
@@ -114,7 +143,11 @@ def _lines(findings: Findings) -> Iterator[str]:
             yield f"  {failure.case}: {failure.reason.splitlines()[0]}"
         if len(failed) > _CELLS_LISTED:
             yield f"  and {len(failed) - _CELLS_LISTED:,} more cells"
-    yield from _precision(findings, bool(failed))
+    if not waived:  # The levels that it meets are those of every cell.
+        yield from _precision(findings, bool(failed))
+    for reason, count in waived.items():
+        yield f"waived {counted(count, 'cell')}: {reason}"
+    yield from waiver_notes(findings.review.to_json())
     for title, count in findings.excused.items():
         yield f"excused {counted(count, 'case')} by convention: {title}"
     if findings.held_to:

@@ -108,7 +108,7 @@ def fatal_but_waived(report: Json, request: Request) -> dict[str, Any] | None:
     if failure is None or failure["case"] in (*_LOADING, *request.skip):
         return None
     waiver = covering(request.options().waivers, failure["case"])
-    return waiver and report["cases"][-1] | {"waived": str(waiver), "failure": failure}
+    return {**report["cases"][-1], "waived": str(waiver), "failure": failure} if waiver else None
 
 
 def finished(report: dict[str, Any], request: Request) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def verify(
     skip: Names = (),
     device: "str | torch.device | None" = None,
     seed: int = 0,
-    waive: Waive = None,
+    waivers: Waive = None,
 ) -> VerifyResult:
     """Judge the kernel `candidate` against `reference`, with bounds derived from the latter's ops.
 
@@ -43,7 +43,7 @@ def verify(
     for the example. `axes` names the sizes to vary, as in "m k, k n", and `sizes` may list their
     values. `fixed` inputs keep their values, and the kernel may overwrite those in `mutates`.
     `cases` and `skip` pick cases by their printed names. `device` is the kernel's, if that is not
-    the inputs'. A case that `waive` covers still runs, but its failure is a known one.
+    the inputs'. A case that `waivers` cover still runs, but its failure is a known one.
     """
     for role, function in (("kernel", candidate), ("reference", reference)):
         if not callable(function):
@@ -71,6 +71,6 @@ def verify(
         as_names("skip", skip),
         None if device is None else str(device),
         seed,
-        read_waivers(waive),
+        read_waivers(waivers),
     )
     return Verification(Pairing(candidate, reference, example_inputs, kwargs or {}, options)).run()

@@ -101,9 +101,11 @@ class VerifyResult:
         facts = fault_facts(fault) if fault else ()
         details = str(self) if is_main else "\n".join([note, *_labelled(facts)])
         element = (fault and fault["element"]) or {}
-        values = (element.get(part) for part in ("got", "wanted", "bound"))
-        failure = Failure(name, note, tuple(fault["inputs"] if fault else ()), *values)
-        return JudgedCell(name, status, case["error_ratio"], (failure,), case.get("waived"), details)
+        got, wanted, bound = (element.get(part) for part in ("got", "wanted", "bound"))
+        failure = Failure(name, note, tuple(fault["inputs"] if fault else ()), got, wanted, bound)
+        return JudgedCell(
+            name, status, case["error_ratio"], (failure,), case.get("waived"), details
+        )
 
     def raise_if_failed(self) -> None:
         """Raise AssertionError with the printed form, unless `ok`."""
@@ -167,7 +169,9 @@ def _lines(report: Json) -> Iterator[str]:
         if (small := failure["small"]) is not None:
             yield f"small case: {small['reason']}"
             yield from _labelled(fault_facts(small))
-    elif judged := [case for case in report["cases"] if case["error_ratio"] and not case.get("waived")]:
+    elif judged := [
+        case for case in report["cases"] if case["error_ratio"] and not case.get("waived")
+    ]:
         nearest = max(judged, key=lambda case: case["error_ratio"])
         yield f"worst case {nearest['name']}, at {nearest['error_ratio']:.2f} of its bound"
     if report["batch_invariant"] is not None:
