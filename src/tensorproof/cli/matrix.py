@@ -46,7 +46,9 @@ class Matrix:
     dtype: Annotated[_Names, typer.Option(metavar="NAME", help="Only these dtypes.")] = None
     check: Annotated[
         _Names,
-        typer.Option(metavar="NAME", help="Only values, contiguity, overflow, special or errors."),
+        typer.Option(
+            metavar="NAME", help="Only values, contiguity, overflow, special, errors or gradient."
+        ),
     ] = None
     case: Annotated[_Names, typer.Option(metavar="ID", help="Only these cases or cells.")] = None
     json: JsonOption = None
@@ -159,7 +161,7 @@ class Matrix:
                 out.print(line, soft_wrap=True)
             cases, seconds = data["summary"]["cases"], data["summary"]["seconds"]
             totals = f"({cases:,} case{'s' * (cases != 1)}, {seconds:.1f} s)"
-            out.print(f"\n{report} {totals}", soft_wrap=True)
+            out.print(f"\n{report!r} {totals}", soft_wrap=True)
         if self._interrupted.is_set():
             raise typer.Exit(128 + signal.SIGINT)
         # A huge cell that did not fit is no fault of the subject, but something must have run.

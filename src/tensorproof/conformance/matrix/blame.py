@@ -6,7 +6,8 @@ case still fails once those results are replaced by the reference's, it has a fu
 
 import traceback
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
@@ -19,12 +20,12 @@ from tensorproof.conformance.contracts.common.layouts import Operand
 from tensorproof.conformance.matrix import describe
 from tensorproof.conformance.matrix.actual import ActualCall, Ruling, read
 from tensorproof.conformance.matrix.actual_references import contract_name, reference
+from tensorproof.conformance.matrix.findings import GRADIENT_OF, kernel_name
 from tensorproof.conformance.matrix.judge import UNREPEATABLE, Trial, Verdict
 from tensorproof.conformance.matrix.results import Failure, Status
 from tensorproof.conformance.matrix.subject import Subject
 from tensorproof.kernels.devices import backend_for
-from tensorproof.kernels.dispatch import Call
-from tensorproof.kernels.op import OPS, Op
+from tensorproof.kernels.op import Op
 from tensorproof.kernels.plan import Outputs, Plan, intercept
 from tensorproof.kernels.spec import dense
 from tensorproof.kernels.tensor import Tensor
@@ -46,7 +47,9 @@ class Blame(NamedTuple):
     """Runs the kernel again on the same arrays."""
 
 
-def blame(trial: Trial, subject: Subject, verdict: Verdict) -> list[Blame]:
+def blame(
+    trial: Trial, subject: Subject, verdict: Verdict, before_rerun: Callable[[], object]
+) -> list[Blame]:
     """The causes of a failed verdict, of which there is at least one."""
     assert verdict.failure is not None
     if verdict.status == "missing" and verdict.error and (op := _being_planned(verdict.error)):
@@ -56,7 +59,8 @@ def blame(trial: Trial, subject: Subject, verdict: Verdict) -> list[Blame]:
     repeats = verdict.failure.reason == UNREPEATABLE
 
     def rerun(spared: Collection[str] = (), forced: str | None = None) -> _Rerun:
-        return _Rerun(trial, repeats, spared, forced).on(subject)
+        before_rerun()
+        return _Rerun(trial, subject, repeats, spared, forced)
 
     first = rerun()
     faults = first.faults
@@ -66,10 +70,10 @@ def blame(trial: Trial, subject: Subject, verdict: Verdict) -> list[Blame]:
         # An op may miss its bound by too little to fail this case.
         harmful = [op for op in faults if len(faults) > 1 and rerun({op}).verdict.failure]
         return [faults[op] for op in harmful or faults] or [first.remainder(verdict)]
-    if first.verdict.error is None and (inner := first.inexact.keys() - {trial.cell.op}):
+    if first.verdict.error is None and first.inexact.keys() - {trial.cell.op}:
         # A call's own bound must hold for any data. A case knows its data, and so can ask for more:
         # a sum of 70,000 ones that loses the last is within the one, and not the other.
-        cures = {op: rerun(forced=op).verdict for op in first.inexact if op in inner}
+        cures = {op: rerun(forced=op).verdict for op in first.inexact}
         best = min(cures, key=lambda op: cures[op].error_ratio)
         if cures[best].failure is None:
             reason = f"{verdict.failure.reason}; it passes once {best} is correctly rounded"
@@ -78,45 +82,47 @@ def blame(trial: Trial, subject: Subject, verdict: Verdict) -> list[Blame]:
     return [*faults.values(), first.remainder(first.verdict if faults else verdict)]
 
 
-@dataclass
 class _Rerun:
-    """An interceptor that corrects each faulty kernel's result, and the verdict with it."""
+    """The case once more, under an interceptor that corrects each faulty kernel's result.
 
-    trial: Trial
-    repeats: bool
-    """Whether to run each kernel twice."""
-    spared: Collection[str]
-    """Ops whose faults are left in."""
-    forced: str | None
-    """An op that is corrected even within its bound."""
+    It `repeats` each kernel if asked, leaves in the faults of the `spared` ops, and corrects the
+    `forced` one even within its bound.
+    """
 
-    def on(self, subject: Subject) -> "_Rerun":
+    def __init__(
+        self,
+        trial: Trial,
+        subject: Subject,
+        repeats: bool,
+        spared: Collection[str],
+        forced: str | None,
+    ) -> None:
+        self._trial, self._repeats, self._spared, self._forced = trial, repeats, spared, forced
         self.faults: dict[str, Blame] = {}
         self.inexact: dict[str, Callable[[], object]] = {}
-        self._raisers: dict[Exception, str] = {}
+        self._raisers: list[tuple[Exception, str]] = []
         self._own_kernel: Callable[[], object] | None = None
         with intercept(self):
-            self.verdict = self.trial.observe(subject)
-        return self
+            self.verdict = trial.observe(subject)
 
     def remainder(self, verdict: Verdict) -> Blame:
         """For a failure that no correction ends: the op that raised, or else the case's own."""
         assert verdict.failure is not None
-        op, error = None, self.verdict.error
-        if verdict.error is not None and error is not None:
-            op = _being_planned(error) or self._raisers.get(error)
-        own = self.trial.cell.op
-        if self.trial.varied and verdict.error is None and "gradient" in verdict.failure.reason:
-            own = f"the gradient of {own}"
-        return Blame(op or own, verdict.status, verdict.failure, verdict.error, self._own_kernel)
+        op = self._trial.cell.op
+        if verdict.error is None:
+            op = f"{GRADIENT_OF}{op}" if "gradient" in verdict.failure.reason else op
+        elif (error := self.verdict.error) is not None:
+            raisers = (raiser for raised, raiser in self._raisers if raised is error)
+            op = _being_planned(error) or next(raisers, op)
+        return Blame(op, verdict.status, verdict.failure, verdict.error, self._own_kernel)
 
     def __call__(
         self, plan: Plan, arguments: Sequence[object], proceed: Callable[[], Outputs]
     ) -> Outputs:
-        op = _name(plan.call)
-        if plan.kernel is None or plan.kernel.name == "unchanged" or op in self.spared:
+        op = kernel_name(plan.call.op)
+        if plan.kernel is None or plan.kernel.name == "unchanged" or op in self._spared:
             return proceed()
-        if op == self.trial.cell.op:
+        if op == self._trial.cell.op:
             self._own_kernel = proceed
         actual, error = ActualCall(plan, arguments), None
         try:
@@ -124,40 +130,34 @@ class _Rerun:
             # A device that works ahead would raise at some later op.
             backend_for(plan.output.device).synchronize()
         except Exception as raised:
-            self._raisers.setdefault(raised, op)
+            self._raisers.append((raised, op))
             ruling, error = actual.judge_error(raised), raised
             if not ruling.is_fault or _being_planned(raised):
                 raise
         else:
             ruling = actual.judge(result)
-            if self.repeats and not ruling.is_fault and _bytes(result) != _bytes(proceed()):
+            if self._repeats and not ruling.is_fault and _bytes(result) != _bytes(proceed()):
                 ruling = Ruling("wrong", inf, UNREPEATABLE)
-            if not ruling.is_fault and op != self.forced:
+            if not ruling.is_fault and op != self._forced:
                 if ruling.error_ratio:
                     self.inexact.setdefault(op, proceed)
                 return result
         if ruling.is_fault and op not in self.faults:
             status: Status = "missing" if ruling.status == "missing" else "wrong"
-            failure = _failure(self.trial.id, actual, ruling)
+            failure = _failure(self._trial.id, actual, ruling)
             self.faults[op] = Blame(op, status, failure, error, proceed)
-        try:
+        with suppress(Exception):  # The contract may have no answer for these operands.
             return _correct_result(actual)
-        except Exception:  # The contract has no answer for these operands.
-            if error is not None:
-                raise error from error.__cause__
-            return result
-
-
-def _name(call: Call) -> str:
-    """A primitive as a back end registers it, and any other op as the matrix names it."""
-    return contract_name(call.op) if OPS[call.op].body else call.op
+        if error is not None:
+            raise error
+        return result
 
 
 def _being_planned(error: Exception) -> str | None:
     """The op whose builder raised or is missing, which leaves no plan to intercept."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     calls = [frame.f_locals["call"] for frame in frames if frame.f_code is Op._choose.__code__]
-    return _name(calls[-1]) if calls else None
+    return kernel_name(calls[-1].op) if calls else None
 
 
 def _bytes(result: Outputs) -> list[bytes]:

@@ -46,13 +46,14 @@ class DiagnosingSubject(DeviceSubject, Interpreter):
         """`is_quiet` drops what those further runs print, which would hide a debugger too."""
         super().__init__(device, threads)
         self._is_quiet, self._on_fault = is_quiet, on_fault
+        self.before_rerun: Callable[[], object] = bool
 
     def interpret(self, trial: Trial, verdict: Verdict) -> Verdict:
         # A lost device would fail whichever op came first, and a debugger's user has had enough.
         if verdict.failure is None or isinstance(verdict.error, BdbQuit) or self.is_lost():
             return self.classify(trial, verdict)
         with _undisturbed(self._is_quiet):
-            blames = blame(trial, self, verdict)
+            blames = blame(trial, self, verdict, self.before_rerun)
         return self._restated(trial, verdict, blames)
 
     def classify(self, trial: Trial, verdict: Verdict) -> Verdict:

@@ -7,8 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tensorproof.conformance.contracts.common.cases import Cell
+from tensorproof.conformance.matrix.actual_references import contract_name
 from tensorproof.conformance.matrix.results import CellResult, Failure, Finding
+from tensorproof.kernels.op import OPS
 
+GRADIENT_OF = "the gradient of "
 # An example reads best in the dtypes that everyone uses.
 _EVERYDAY = (None, "float32", "int32", "int64")
 _SIGNAL = re.compile(r"died of signal (\d+)")
@@ -56,7 +59,7 @@ def findings_of(results: Sequence[CellResult]) -> list[Finding]:
 
 
 def _is_own(cell: Cell, sighting: Sighting) -> bool:
-    return sighting.op.removeprefix("the gradient of ") == cell.op
+    return sighting.op.removeprefix(GRADIENT_OF) == cell.op
 
 
 def _clearest(found: Sequence[tuple[CellResult, Sighting]]) -> Sighting:
@@ -74,12 +77,18 @@ def _title(ops: Sequence[str], symptom: str) -> str:
     return f"{listed(ops, 'and')} {verb.removesuffix('s')}{space}{rest}"
 
 
+def kernel_name(op: str) -> str:
+    """A primitive as a back end registers it, and any other op as the matrix names it."""
+    return contract_name(op) if op in OPS and OPS[op].body else op
+
+
 def as_crash(result: CellResult, op: str | None) -> CellResult:
-    """A crashed cell with its cause. `op` is that of the kernel that was running, if one was."""
+    """A crashed cell with its cause. `op` is the one that was running, if that is known."""
     failure, *others = result.failures
     symptom = ending(failure)
-    # Outside any kernel, as in a builder, only the line can tell one cause from another.
+    # Outside any op, as in from_numpy, only the line can tell one cause from another.
     place = re.findall(r'^  File ".*', failure.traceback or "", re.MULTILINE)[-1:]
+    op = op and kernel_name(op)
     cause = f"{op or ''.join(place) or result.cell.op} {symptom}"
     fatal = replace(failure, cause=cause)
     sighting = Sighting(

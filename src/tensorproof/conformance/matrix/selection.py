@@ -10,6 +10,7 @@ from tensorproof.conformance.matrix import exhaustive, fuzzing, huge
 from tensorproof.kernels.dtypes import as_dtype
 
 _DEEP = {fuzzing.CHECK: fuzzing, exhaustive.CHECK: exhaustive, **dict.fromkeys(huge.CHECKS, huge)}
+DEEP_CHECKS = tuple(_DEEP)
 
 
 class Job(NamedTuple):

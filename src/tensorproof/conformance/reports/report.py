@@ -6,7 +6,6 @@ from typing import Any
 
 from tensorproof.conformance.matrix.results import STATUSES, CellResult, Finding
 from tensorproof.conformance.matrix.waivers import Review
-from tensorproof.conformance.reports import terminal
 from tensorproof.conformance.reports.cells import JudgedCell
 from tensorproof.conformance.reports.display import by_gravity, verdict
 
@@ -14,7 +13,7 @@ FORMAT = 1
 
 
 class Report:
-    """What `run` found: `ok`, a line of text, and the whole of it from `to_json`."""
+    """What `run` found: `ok`, a text to print, and the whole of it from `to_json`."""
 
     def __init__(
         self,
@@ -48,6 +47,8 @@ class Report:
     @property
     def cells(self) -> list[JudgedCell]:
         """Each cell, with its failures as the terminal shows them."""
+        from tensorproof.conformance.reports import terminal  # rich would slow each worker's start
+
         heading = {"library": self._library, "device": self._device}
         why_not_run = self.environment.get("unavailable", self.environment.get("stopped", ""))
 
@@ -60,10 +61,9 @@ class Report:
         return [JudgedCell.of(result, details(result)) for result in self._results]
 
     def raise_if_failed(self) -> None:
-        """Unless `ok`, raise an AssertionError with each cause as the terminal shows it."""
+        """Unless `ok`, raise an AssertionError with the printed form."""
         if not self.ok:
-            lines = (line.plain for line in terminal.details(self.to_json()))
-            raise AssertionError("\n".join((repr(self), *lines)))
+            raise AssertionError(str(self))
 
     def to_json(self) -> dict[str, Any]:
         """The report in the documented format, as plain values that `json.dump` takes."""
@@ -92,3 +92,10 @@ class Report:
     def __repr__(self) -> str:
         heading = {"library": self._library, "device": self._device}
         return verdict(heading | {"summary": self._summary()})
+
+    def __str__(self) -> str:
+        """The verdict, and then all that the terminal shows below its grid."""
+        from tensorproof.conformance.reports import terminal
+
+        lines = (line.plain for line in terminal.details(self.to_json()))
+        return "\n".join((repr(self), *lines))

@@ -1,12 +1,10 @@
 """Judge cells in the calling process, where a kernel's output is live and a debugger works."""
 
-import pdb
 import time
 from bdb import BdbQuit
 from collections.abc import Callable, Sequence
 from math import inf
 
-from tensorproof.conformance.matrix import tracebacks
 from tensorproof.conformance.matrix.blame import Blame
 from tensorproof.conformance.matrix.diagnosis import DiagnosingSubject
 from tensorproof.conformance.matrix.findings import Sighting
@@ -16,9 +14,6 @@ from tensorproof.conformance.matrix.selection import Job
 from tensorproof.conformance.workers.pool import OnResult
 from tensorproof.kernels.errors import MissingKernelError
 from tensorproof.text import printable
-
-# Stepping passes over the dispatcher, and stops in a back end.
-_SKIPPED = ("tensorproof.kernels.*", "tensorproof.conformance.*", "contextlib")
 
 
 class InProcess:
@@ -59,6 +54,8 @@ class InProcess:
             raise BdbQuit
         if sighting.cause in self._debugged or not self._debugs(sighting):
             return
+        from tensorproof.conformance.workers.debugger import post_mortem, step_into
+
         self._debugged.add(sighting.cause)
         heading = f"\n{sighting.example.case}: {sighting.op} {sighting.symptom}"
         if found.error is not None and not isinstance(found.error, MissingKernelError):
@@ -66,33 +63,4 @@ class InProcess:
             post_mortem(found.error)
         elif found.replay is not None:
             print(printable(f"{heading}\n{sighting.reason}\nIts kernel now runs again."))
-            _step_into(found.replay)
-
-
-def post_mortem(error: BaseException) -> None:
-    """Raises BdbQuit if the user quits."""
-    print(printable(tracebacks.of_error(error)))
-    debugger = _Debugger()
-    debugger.reset()
-    debugger.interaction(None, error.__traceback__)
-    debugger.end()
-
-
-def _step_into(replay: Callable[[], object]) -> None:
-    debugger = _Debugger(skip=_SKIPPED)
-    debugger.runcall(replay)
-    debugger.end()
-
-
-class _Debugger(pdb.Pdb):
-    """Tells `quit` from `continue`, which `runcall` does not."""
-
-    _was_quit = False
-
-    def set_quit(self) -> None:
-        self._was_quit = True
-        super().set_quit()
-
-    def end(self) -> None:
-        if self._was_quit:
-            raise BdbQuit
+            step_into(found.replay)

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from tensorproof.conformance.contracts.common.cases import CHECKS
 from tensorproof.conformance.matrix import fuzzing
 from tensorproof.conformance.matrix.catalog import outcome_of
 from tensorproof.conformance.matrix.results import CellResult
-from tensorproof.conformance.matrix.selection import Job, select
+from tensorproof.conformance.matrix.selection import DEEP_CHECKS, Job, select
 from tensorproof.files import cache_root, replacing
 
 
@@ -21,15 +22,27 @@ def failed_jobs(
     checks: Sequence[str],
     ids: Sequence[str],
 ) -> list[Job]:
-    """The recorded failures that match the filters, which must be valid."""
-    named = {job.cell: job for job in select(ids=ids)} if ids else None
-    jobs: list[Job] = []
-    for name in _read(device):
-        # The filters leave it out, or it is from a version that had other cells.
-        with suppress(ValueError):
-            jobs += select(ops, dtypes, checks, [name])
-    jobs = [job for job in jobs if not job.is_open_ended]
-    return jobs if named is None else [named[job.cell] for job in jobs if job.cell in named]
+    """The recorded failures that match the filters, those of deep runs too."""
+    if not (names := set(_read(device))):
+        return []
+    try:
+        chosen = select(ops, dtypes, checks or CHECKS, ids, () if checks else DEEP_CHECKS)
+    except ValueError:  # Only a deep check fits these filters.
+        return []
+    jobs = (_fuzzed(job, names) if job.is_open_ended else job for job in chosen)
+    return [
+        job
+        for job in jobs
+        if (job.only if job.cell.check == fuzzing.CHECK else job.cell.id in names)
+    ]
+
+
+def _fuzzed(job: Job, names: Iterable[str]) -> Job:
+    cases = []
+    for name in sorted(name for name in names if name.startswith(f"{job.cell.id}/")):
+        with suppress(ValueError):  # It is from a version with another fuzzer.
+            cases.append(fuzzing.case_named(job.cell, name.rpartition("/")[2]).name)
+    return Job(job.cell, tuple(cases))
 
 
 def record_failures(device: str, jobs: Iterable[Job], results: Iterable[CellResult]) -> None:

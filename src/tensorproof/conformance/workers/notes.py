@@ -5,11 +5,16 @@ import fcntl
 import os
 import signal
 import tempfile
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple, TypeVar
 
-from tensorproof.kernels.plan import Outputs, Plan
+from tensorproof.kernels.dispatch import Call, KernelTable
+from tensorproof.kernels.plan import Outputs, Plan, intercept
 from tensorproof.text import abridged
+
+_T = TypeVar("_T")
 
 LONGEST_OUTPUT = 8000
 _CASE_BYTES, _OP_BYTES = 2048, 64
@@ -42,14 +47,30 @@ class Notes(NamedTuple):
     def note_case(self, case_id: str) -> None:
         os.pwrite(self.marker, case_id.encode().ljust(_CASE_BYTES + _OP_BYTES), 0)
 
-    def note_op(self, plan: Plan, _: Sequence[object], proceed: Callable[[], Outputs]) -> Outputs:
-        """An interceptor."""
-        if plan.kernel is None:
-            return proceed()
-        outer = os.pread(self.marker, _OP_BYTES, _CASE_BYTES)
-        os.pwrite(self.marker, plan.call.op.encode().ljust(_OP_BYTES), _CASE_BYTES)
+    @contextmanager
+    def noting_ops(self) -> Iterator[None]:
+        """Inside, the marker names the op whose builder or kernel is running."""
+        build = KernelTable.build
+
+        def noted_build(table: KernelTable, call: Call) -> object:
+            return self._as(call.op, partial(build, table, call))
+
+        def noted_run(plan: Plan, _: Sequence[object], proceed: Callable[[], Outputs]) -> Outputs:
+            return self._as(plan.call.op, proceed) if plan.kernel else proceed()
+
+        # A builder runs before there is a plan to intercept.
+        KernelTable.build = noted_build  # type: ignore[assignment,method-assign]
         try:
-            return proceed()
+            with intercept(noted_run):
+                yield
+        finally:
+            KernelTable.build = build  # type: ignore[method-assign]
+
+    def _as(self, op: str, work: Callable[[], _T]) -> _T:
+        outer = os.pread(self.marker, _OP_BYTES, _CASE_BYTES)
+        os.pwrite(self.marker, op.encode().ljust(_OP_BYTES), _CASE_BYTES)
+        try:
+            return work()
         finally:
             os.pwrite(self.marker, outer, _CASE_BYTES)
 

@@ -27,7 +27,7 @@ from tensorproof.conformance.matrix.subject import Subject
 from tensorproof.conformance.matrix.waivers import Outcome, Waive, Waiver, read_waivers, waiver_for
 from tensorproof.conformance.reports.report import Report
 from tensorproof.conformance.workers.fuzzer import fuzz
-from tensorproof.conformance.workers.in_process import InProcess, post_mortem
+from tensorproof.conformance.workers.in_process import InProcess
 from tensorproof.conformance.workers.last_failed import failed_jobs, record_failures
 from tensorproof.conformance.workers.pool import CASE_SECONDS, OnResult, Pool
 from tensorproof.conformance.workers.worker import Setup
@@ -160,6 +160,8 @@ def run_jobs(
         target = device_target(resolve_device(device), mode.is_here)
     except DeviceError as error:
         if mode.pdb and isinstance(error, BrokenBackendError) and error.__cause__:
+            from tensorproof.conformance.workers.debugger import post_mortem
+
             with suppress(BdbQuit):
                 post_mortem(error.__cause__)
         return _absent(device, jobs, error)

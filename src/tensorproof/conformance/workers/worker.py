@@ -14,11 +14,11 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn
 
 from tensorproof.conformance.matrix import tracebacks
+from tensorproof.conformance.matrix.diagnosis import DiagnosingSubject
 from tensorproof.conformance.matrix.jobs import judge_job
 from tensorproof.conformance.matrix.results import CellResult, Failure
 from tensorproof.conformance.matrix.subject import Subject
 from tensorproof.conformance.workers.notes import LONGEST_OUTPUT, Notes
-from tensorproof.kernels.plan import intercept
 from tensorproof.text import abridged
 
 _NO_DEBUGGER = "a debugger needs --in-process, or in_process=True"
@@ -101,10 +101,12 @@ def _serve(channel: Connection, notes: Notes) -> None:
         # The signal's default action ends the process even if a kernel holds the interpreter lock.
         signal.setitimer(signal.ITIMER_REAL, min(setup.case_seconds, subject.most_seconds(case_id)))
 
+    if isinstance(subject, DiagnosingSubject):  # Or a slow case that fails would seem to hang.
+        subject.before_rerun = lambda: signal.setitimer(signal.ITIMER_REAL, setup.case_seconds)
     while True:
         jobs, notes_ops = channel.recv()
         for job in jobs:
-            with intercept(notes.note_op) if notes_ops else nullcontext():
+            with notes.noting_ops() if notes_ops else nullcontext():
                 answer = judge_job(job, subject, announce)
             keep_output()
             if printed:
