@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import flawed_devices
 import numpy as np
 import pytest
-from processes import run_here
+from processes import output_of, run_here
 
 import tensorproof as tp
 from tensorproof import conformance
@@ -143,7 +143,7 @@ def test_one_typo_is_one_cause_in_any_op_and_shape_and_two_are_two(device_with):
             try:
                 return call.attributes["axis"]
             except KeyError as error:
-                raise RuntimeError(f"no axis for {x.shape}") from error
+                raise RuntimeError(f"no axis for {x.shape}{', and so on' * 20}") from error
 
         return Kernel("mine", run)
 
@@ -349,6 +349,12 @@ def test_nothing_waits_for_input_in_a_worker(in_workers):
 
 def test_an_error_on_loading_has_its_traceback(noisy):
     assert 'raise OSError("no driver")' in str(conformance.run("noisy:1", cases=EXP))
+
+
+def test_a_worker_imports_neither_the_terminals_library_nor_the_debugger():
+    script = "import sys, tensorproof.conformance.workers.forkserver; print(*sys.modules)"
+
+    assert not {"rich", "pdb"} & {*output_of(script).split()}
 
 
 def test_endless_output_does_not_fill_the_disk():

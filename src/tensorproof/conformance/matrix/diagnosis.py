@@ -27,8 +27,11 @@ _SYMPTOMS = {
     (UNREPEATABLE,): "gives other bits on a second run",
     (ROUND_TRIP,): "changes the array",
 }
-# What differs between two messages of one fault: shapes, numbers and dtypes.
-_PARTICULARS = re.compile(rf"[(\[][-\d, ]*[)\]]|\b({'|'.join(ALL)})\b|0x[0-9a-f]+|-?\d+")
+_DTYPES = "|".join((*ALL, "Half", "Float", "Double", "Byte", "Char", "Short", "Int", "Long"))
+# What differs between two messages of one fault: shapes, numbers and dtypes, PyTorch's names too.
+_PARTICULARS = re.compile(
+    rf"[(\[][-\d, ]*[)\]]|\b({_DTYPES})\b|0x[0-9a-f]+|-?\d+(\.\d*)?(e[-+]\d+)?", re.IGNORECASE
+)
 _LONGEST_MESSAGE = 100
 
 
@@ -91,7 +94,8 @@ class DiagnosingSubject(DeviceSubject, Interpreter):
         if error is None or isinstance(error, MissingKernelError):
             return f"{found.op} {symptom}", symptom
         place = tracebacks.origin(error, type(self._backend).__module__) or found.op
-        return f"{place} {_PARTICULARS.sub('_', symptom)}", symptom
+        gist = _PARTICULARS.sub("_", str(error).strip().partition("\n")[0])[:_LONGEST_MESSAGE]
+        return f"{place} {type(error).__name__}: {gist}", symptom
 
 
 def _symptom(failure: Failure, error: Exception | None) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from tensorproof.conformance.reports.diff import compare, render
 from tensorproof.conformance.reports.display import Json
 from tensorproof.conformance.reports.saved import checked_report, read_report
 
@@ -62,6 +61,8 @@ class DiffResult:
         return self.ok
 
     def __repr__(self) -> str:
+        from tensorproof.conformance.reports.diff import render
+
         return "\n".join(line.plain for line in render(self._changes, is_command=False))
 
 
@@ -73,6 +74,8 @@ def diff(
     With `strict`, a loss of accuracy is a regression. Reports that cannot be read, or that share
     no cell, raise ValueError.
     """
+    from tensorproof.conformance.reports.diff import compare  # rich would slow each worker's start
+
     reports = _loaded(old, "old"), _loaded(new, "new")
     return DiffResult(compare(*reports, strict=strict, allow_lost_coverage=allow_lost_coverage))
 
