@@ -82,6 +82,7 @@ def test_a_model_is_timed_beside_transformers(tmp_path, monkeypatch):
 
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["kl_from_peer"] < 1e-9
+    assert [change.status for change in tp.bench.diff(report, report).changes] == ["same"] * 2
     ours, theirs, *_ = report["sides"]
     assert 1e7 < ours["peak_memory"] < theirs["peak_memory"]
     assert [row["phase"] for row in report["rows"] if row["ratio"] > 0] == ["prefill", "decode"]
@@ -122,6 +123,8 @@ def test_a_training_step_is_timed_only_beside_one_that_learns_the_same(monkeypat
     ours, theirs = report["losses"].values()
     assert ours == pytest.approx(theirs, abs=1e-5)
     [row] = report["rows"]
+    slowed = report | {"rows": [row | {"ours": row["ours"] | {"median": 1e6, "spread": 0}}]}
+    assert [change.id for change in tp.bench.diff(report, slowed).regressions] == [row["phase"]]
     assert row["ratio"] == pytest.approx(row["peer"]["median"] / row["ours"]["median"])
     assert row["flops"] == 6 * 3 * 8 * (11 * 16 + 2 * 12 * 16 * 16 + 2 * 8 * 16)
 

@@ -80,7 +80,7 @@ def test_the_sides_agree_and_make_as_many_bytes_in_every_dtype(op, sides):
     ],
 )
 def test_the_sides_agree_at_any_rank_and_axis(shape, sides):
-    rows = select(["all"], ["float32", "bfloat16", "int32"], parse(shape)).rows
+    rows = select(["every"], ["float32", "bfloat16", "float16", "int32"], parse(shape)).rows
     verdicts = (verify(Inputs(row), *sides) for row in rows)
 
     assert len(rows) > 15
@@ -138,6 +138,12 @@ def test_a_peer_that_does_other_work_is_caught(text, peer, sides):
     assert verdict.error is None
     assert verdict.peer_error
     assert "raised" not in verdict.peer_error
+
+
+def test_each_name_selects_its_own_op_alone():
+    for op in CATALOG:
+        assert {row.workload.op for row in select([op]).rows} == {op}
+    assert {row.workload.op for row in select(["every"]).rows} == set(CATALOG)
 
 
 def test_a_small_product_is_not_copied_millions_of_times():

@@ -43,7 +43,6 @@ def host_array(value: Any) -> NDArray[Any]:
     name = str(value.dtype).rpartition(".")[2] if owner in ("torch", "mlx") else ""
     if name.startswith(("bfloat", "float8")):
         library = sys.modules["torch" if owner == "torch" else "mlx.core"]
-        return np.asarray(value.view(library.int16 if name == "bfloat16" else library.int8)).view(
-            name
-        )
+        bits = value.view(library.int16 if name == "bfloat16" else library.int8)
+        return np.asarray(bits).view(name)
     return np.asarray(value)

@@ -92,10 +92,10 @@ def _asked(texts: list[str], file: Path | None) -> "list[Asked]":
 
 
 def _list_ops(ops: list[str]) -> None:
-    from tensorproof.bench.ops.catalog import CATALOG, NO_COUNTERPART, entry_of
+    from tensorproof.bench.ops.catalog import CATALOG, EVERY_OP, NO_COUNTERPART, entry_of
     from tensorproof.bench.ops.tables import listing
 
-    is_whole = not ops or "all" in ops
+    is_whole = not ops or EVERY_OP in ops
     try:
         lines = list(listing([entry_of(op) for op in (CATALOG if is_whole else ops)]))
     except ValueError as error:
@@ -209,7 +209,7 @@ def bench(
     device: DeviceOption = "auto",
     op: Annotated[
         list[str] | None,
-        typer.Option(help="These ops, or all. Repeat it, or use commas. --list shows them."),
+        typer.Option(help="These ops, or `every`. Repeat it, or use commas. --list shows them."),
     ] = None,
     dtype: Annotated[
         list[str] | None,

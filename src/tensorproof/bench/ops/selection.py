@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tensorproof.backends import host
-from tensorproof.bench.ops.catalog import CATALOG, entry_of
+from tensorproof.bench.ops.catalog import CATALOG, EVERY_OP, entry_of
 from tensorproof.bench.ops.catalog.entry import Entry, Request
 from tensorproof.bench.ops.inputs import ROTATION_BYTES
 from tensorproof.bench.ops.rows import DTYPES, OPS, Row, select_rows, shape_sets
@@ -36,7 +36,7 @@ def select(
     on_gpu: bool = False,
 ) -> Selection:
     """`shapes` names the set that serves where no shape is `asked` for."""
-    every = "all" in ops
+    every = EVERY_OP in ops
     entries = list(CATALOG.values()) if every else [entry_of(op) for op in ops]
     chosen = [dtype_named(name) for name in dtypes]
     names = [dtype.name for dtype in chosen]

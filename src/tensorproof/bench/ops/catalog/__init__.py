@@ -7,6 +7,7 @@ import tensorproof
 from tensorproof.bench.ops.catalog import creation, elementwise, layout, network, reductions
 from tensorproof.bench.ops.catalog.entry import Entry
 
+EVERY_OP = "every"  # since `all` is an op
 CATALOG: dict[str, Entry] = {
     entry.op: entry
     for family in (network, elementwise, reductions, layout, creation)

@@ -28,6 +28,8 @@ _KEY = Operand((2,), "uint32", below=2**32)
 _CHOICES = 100
 
 _OF_VECTOR = Dimensions(("N",), "the length of the result", ((2**22,),), ((101,),), ((2**26,),))
+# PyTorch's float16 linspace goes wrong once it has more steps than that dtype can count.
+_OF_STEPS = replace(_OF_VECTOR, standard=((50000,),))
 _OF_EYE = Dimensions(
     ("N", "ROWSxCOLUMNS"), "the shape of the result", ((2048,),), ((33, 129),), ((8192,),)
 )
@@ -177,7 +179,7 @@ def entries() -> Iterator[Entry]:
         yield Entry(f"{op}_like", f"torch.{op}_like", OF_RESULT, ALL, _constant_like)
     counting = (tp.int64, *(dtype for dtype in NUMERIC if dtype is not tp.int64))
     yield Entry("arange", "torch.arange", _OF_VECTOR, counting, _arange)
-    yield Entry("linspace", "torch.linspace", _OF_VECTOR, FLOATS, _linspace)
+    yield Entry("linspace", "torch.linspace", _OF_STEPS, FLOATS, _linspace)
     yield Entry("eye", "torch.eye", _OF_EYE, ALL, _eye)
 
     unsigned = (tp.uint32, tp.uint8, tp.uint16, tp.uint64)

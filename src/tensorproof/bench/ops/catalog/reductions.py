@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from operator import attrgetter
 
 import numpy as np
@@ -21,10 +22,17 @@ _IN_TORCH = {"max": "amax", "min": "amin"}
 _ONE_AXIS_IN_TORCH = ("prod", "argmax", "argmin")
 
 
+def _factors(terms: int, draws: Array) -> Array:
+    """1 and -1, and a few 2 and -0.5: PyTorch rounds a 16-bit product after every factor."""
+    is_unit = np.random.default_rng(0).random(draws.shape) > 4 / terms
+    result: Array = np.copysign(np.exp2(np.where(is_unit, 0, np.sign(draws))), draws)
+    return result
+
+
 def _values(request: Request, terms: int) -> Callable[[Array], Array] | None:
     """Those that neither decide the result at once nor send it out of range."""
     if request.op == "prod" and request.dtype.is_float:
-        return lambda x: np.copysign(np.exp(x / math.sqrt(terms)), x)
+        return partial(_factors, terms)
     if request.op == "prod":  # Even factors would soon wrap the product to 0.
         return lambda x: x // 2 * 2 + 1
     if request.op == "any":
