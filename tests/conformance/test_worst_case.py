@@ -7,7 +7,7 @@ import pytest
 from conformance.subjects import ArrayKernel, judge, sound
 
 from tensorproof.conformance import Report
-from tensorproof.conformance.audit.subject import LibrarySubject
+from tensorproof.conformance.audit.subject import ExplainingSubject, LibrarySubject
 from tensorproof.conformance.contracts.common.cases import Cell
 from tensorproof.conformance.matrix.judge import Verdict, record
 from tensorproof.conformance.matrix.merge import merge
@@ -116,6 +116,18 @@ def test_a_nan_whose_payload_changed_shows_both_bit_patterns(dtype):
     got, wanted = (text.removeprefix("nan (bits 0x")[:-1] for text in (failure.got, failure.wanted))
     assert len(got) == len(wanted) == int(dtype[-2:]) // 4
     assert int(got, 16) ^ int(wanted, 16) == 2
+
+
+def test_an_audit_writes_no_script_that_would_pass_for_a_changed_payload():
+    class Canonical(ExplainingSubject):
+        def call(self, op, arguments):
+            result = super().call(op, arguments)
+            return np.where(result != result, np.float32("nan"), result)
+
+    (finding,) = judge("contiguous/float32/values", Canonical("numpy")).findings
+
+    assert finding.example.got == "nan (bits 0x7fc00000)" != finding.example.wanted
+    assert finding.script is None
 
 
 def test_a_plain_product_is_wrong_in_a_back_end_and_differs_in_a_library():

@@ -311,6 +311,9 @@ def test_a_half_finished_device_fits_a_phone_and_its_rows_keep_their_names(show)
              entry.closest(".grid").scrollLeft > 200];
         }}"""
         assert page.run(at_the_edges) == [name, True, True]
+    smaller = {"width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": False}
+    page.send("Emulation.setDeviceMetricsOverride", **smaller)
+    assert page.run("document.documentElement.scrollWidth") == 360
 
 
 def test_a_real_back_end_that_crashes_raises_and_lacks_a_kernel(show, tmp_path):

@@ -68,8 +68,11 @@ def with_heading(text: str, heading: str) -> str:
     return "\n".join((*comment, text))
 
 
-def ending(diagnosis: Diagnosis) -> str:
-    """Lines that show the result, and that fail for as long as its worst element is off."""
+def ending(diagnosis: Diagnosis) -> str | None:
+    """Lines that show the result, and that fail for as long as its worst element is off.
+
+    None for a NaN whose payload changed, since a script's numbers carry no payloads.
+    """
     _, e, measure = diagnosis
     if e is None or measure is None:
         return "print(repr(result))"
@@ -80,6 +83,8 @@ def ending(diagnosis: Diagnosis) -> str:
     element = f"{result}[{', '.join(map(str, position))}]" if position else result
     wanted = e.wanted[position].item()
     if wanted != wanted:
+        if np.isnan(e.got[position]):
+            return None
         test = "got != got"
     elif measure.bound is None or np.isinf(wanted):
         test = "got == wanted" if e.got[position] != wanted else "repr(got) == repr(wanted)"

@@ -246,7 +246,8 @@ class ExplainingSubject(LibrarySubject):
             if trial.case.refusal is None:
                 with np.errstate(all="ignore"):
                     shrink(trial.arguments, with_arguments, budget, lambda: diagnosis.worst, drops)
-            text = script(self.adapter, self.arrays.device, trial, ending(diagnosis))
+            end = ending(diagnosis)
+            text = end and script(self.adapter, self.arrays.device, trial, end)
             if text is not None and len(text) <= _SHORT_SCRIPT:
                 break
             least_miss = 0.0
