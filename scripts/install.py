@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 # pip writes bytecode on one core, and most of it for modules that `make run` never imports.
 PIP = [sys.executable, "-m", "pip", "install", "--no-compile"]
+SELDOM_USED = re.compile(r"site-packages/(.*/tests|transformers/models|networkx|pip)/")
 
 
 def requirements(development: bool) -> list[str]:
@@ -64,7 +65,7 @@ def main(development: bool) -> int:
     with subprocess.Popen([*PIP, "--quiet", *wanted]) as dependencies:
         status = compile_kernels(every_instruction_set=development)
     if development:  # Its status does not count, since torch ships files for newer Pythons.
-        compileall.compile_dir(sysconfig.get_path("purelib"), quiet=2, workers=0)
+        compileall.compile_dir(sysconfig.get_path("purelib"), rx=SELDOM_USED, quiet=2, workers=0)
     return status or dependencies.returncode
 
 

@@ -7,6 +7,7 @@ from hypothesis import settings
 from reports.browser import browser, show  # noqa: F401
 
 from tensorproof.backends import get_threads, set_threads
+from tensorproof.files import CACHE_VARIABLE
 from tensorproof.kernels.devices import working_devices
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -30,6 +31,23 @@ def pytest_unconfigure():
     """Triton prints a page about leaks if its objects outlive Python."""
     if "triton" in sys.modules:
         gc.unfreeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """A failing run of the matrix must not replace the user's record of last failures."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(CACHE_VARIABLE, str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def torch_threads():
+    """The benchmark gives torch every core, and its threads would spin through all later tests."""
+    before = sys.modules["torch"].get_num_threads() if "torch" in sys.modules else None
+    yield
+    if before and sys.modules["torch"].get_num_threads() != before:
+        sys.modules["torch"].set_num_threads(before)
 
 
 @pytest.fixture(params=working_devices())

@@ -119,6 +119,7 @@ def test_a_fault_of_one_value_shrinks_to_that_value():
     assert "x = np.array([2.5], np.float32)\n" in finding.script
 
 
+@pytest.mark.slow
 def test_a_fault_of_very_many_rows_shrinks_to_one_row_repeated():
     case = "cross_entropy/float16/by-int64/values/many-rows"
 

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from itertools import takewhile
 
+import pytest
+
 from tensorproof.backends.cpu import _native
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.common.dtypes import FLOATS
@@ -26,6 +28,7 @@ HAVE_A_BUILD_FOR_EACH_FLOAT = (
 )
 
 
+@pytest.mark.slow
 def test_the_matrix_reaches_every_path():
     subject, seen_in, before = DeviceSubject("cpu"), defaultdict(set), _native.kernel_usage()
 

@@ -73,6 +73,7 @@ def test_wrong_usage_gets_one_line(arguments, message):
     assert message in line
 
 
+@pytest.mark.slow
 def test_a_model_is_timed_beside_transformers(tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "COLD_STARTS", 1)
     options = "--context", "64", "--json", tmp_path / "report.json"

@@ -32,6 +32,7 @@ quick_and_whole = pytest.mark.parametrize(
 
 def up_to(most, op, dtype):
     """The ids of the cases that have no second dtype, and no more than `most` elements."""
+    most //= 8 if op == "attention" else 1  # Its work grows with the square of its length.
     cells = [job.cell for job in select([op], [dtype]) if job.cell.check != "errors"]
     return [
         case.id(cell)

@@ -21,6 +21,7 @@ def test_200_generations_of_gpt2_keep_memory_flat_and_repeat():
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_peak_memory_of_gpt2_is_near_its_weights():
     report = probe("openai-community/gpt2", generations=1, max_tokens=20)
     assert report["weights"] < report["peak_over_interpreter"] <= 1.3 * report["weights"]

@@ -117,6 +117,7 @@ def test_the_script_of_a_failure_fails_until_the_kernel_is_mended():
     assert "is no earlier output" in run_here("verify", *SMALL, "--script", script).stderr
 
 
+@pytest.mark.slow
 def test_a_crash_names_its_case_its_signal_and_its_line_and_its_script_repeats_it():
     options = ("--case", "example,layout", "--script", "s.py")
     finished, report = verified("if not x.is_contiguous():\n    crash()", *options)
@@ -173,6 +174,7 @@ def test_a_crash_in_our_own_code_is_no_verdict():
     assert report["reason"].startswith("while judging repeat, the worker crashes")
 
 
+@pytest.mark.slow
 def test_a_crash_during_the_diagnosis_keeps_the_failure():
     finished, report = verified("y = y + 1\nif len(x) == 1:\n    crash()")
 
@@ -183,6 +185,7 @@ def test_a_crash_during_the_diagnosis_keeps_the_failure():
     assert "'--case', 'example'" in failure["script"]
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_progress_and_ctrl_c_leaves_no_process(pipe):
     write_kernel(LINGERING)
 
