@@ -49,7 +49,9 @@ def product_rate(device: str, in_16_bits: bool) -> float | None:
 
 
 def _ceiling(device: str, dtype: DType | None) -> float | None:
-    threads = backend_for(device).describe().get("threads")
+    threads = None
+    with suppress(Exception):  # Another number of threads has other ceilings.
+        threads = backend_for(device).describe().get("threads")
     measure, timer = partial(unwatched, partial(_measured, device, dtype, threads)), timer_here()
     return timer.unseen(measure) if timer else measure()
 
