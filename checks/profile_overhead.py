@@ -9,6 +9,9 @@ twice, so the second ratio shows the noise. Both have this tree's compiled modul
 On: a clock outside the block gives the wall time. `(other Python)` makes the rows add up to the
 block's own, so the share that clocks covered is shown too, and so are the ops' rows alone, over the
 time of the same work without a profile.
+
+It fails if both runs of this tree are over 3% slower, or if the rows are more than 10% from the
+wall time. Where kernels take most of the time, the other two shares must be that close too.
 """
 
 import argparse

@@ -26,9 +26,10 @@ def slices_of(text):
         if event["ph"] == "M":
             continue
         assert (event["ph"], event["pid"], event["tid"]) == ("X", 1, 1)
-        event["start"] = round(event["ts"] * 1000)
-        event["end"] = event["start"] + round(event["dur"] * 1000)
-        assert event["end"] >= event["start"] >= (slices[-1][1]["start"] if slices else 0)
+        event["start"] = int(event["ts"] * 1000)
+        event["end"] = event["start"] + int(event["dur"] * 1000)
+        assert event["end"] == (event["ts"] + event["dur"]) * 1000
+        assert event["end"] > event["start"] >= (slices[-1][1]["start"] if slices else 0)
         around = [outer for outer in around if outer["end"] > event["start"]]
         assert all(event["end"] <= outer["end"] for outer in around), (around, event)
         slices.append((around, event))

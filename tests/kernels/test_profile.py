@@ -83,7 +83,7 @@ def queued(monkeypatch, request):
     for name in ("declare.perf_counter_ns", "profiling.timer.clock"):
         monkeypatch.setattr(f"tensorproof.kernels.{name}", lambda: backend.now)
     monkeypatch.setattr(
-        "tensorproof.kernels.profiling.profile.perf_counter_ns", lambda: backend.now
+        "tensorproof.kernels.profiling.profiler.perf_counter_ns", lambda: backend.now
     )
     with tp.default_device(backend.device):
         yield backend
@@ -341,6 +341,22 @@ def test_the_trace_nests_layers_around_their_ops(device, profile_of, tmp_path):
     assert ("layers.1", "attention", "attend", "attention") in paths
     assert ("layers.0", "norm", "gradient of rms_norm", "rms_norm_backward") in paths
     assert [e["name"] for _, e in slices].count("layers.1") == 2  # forward and backward
+
+
+def test_the_trace_has_the_times_of_its_ops(queued):
+    x = tp.ones((4, 4))
+    with tp.profile() as p:
+        queued.now += 1001
+        with tp.layer("one"):
+            tp.exp(x @ x)
+        queued.now += 500
+        tp.exp(x)
+
+    slices = [e for _, e in slices_of(p.chrome_trace()) if e["cat"] != "other"]
+    assert [e["name"] for e in slices] == ["one", "matmul", "exp", "exp"]
+    times = [time for e in slices for time in (e["ts"], e["dur"])]
+    # What takes no time on this clock is drawn an eighth of a microsecond long.
+    assert times == pytest.approx([1, 53, 1, 50, 51, 3, 54.5, 3], abs=0.25)
 
 
 def test_a_full_trace_leaves_the_rows_whole():

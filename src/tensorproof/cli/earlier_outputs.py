@@ -5,7 +5,7 @@ import json
 import re
 from pathlib import Path
 
-from tensorproof.kernels.profiling.profile import is_replaceable
+from tensorproof.kernels.profiling.profiler import is_replaceable
 from tensorproof.pictures import has_mark
 
 LARGEST_BYTES = 256 << 20

@@ -9,7 +9,7 @@ import typer
 
 from tensorproof import kernels as tp
 from tensorproof.cli.common import UsageError, err, file_option, split_names, write_files
-from tensorproof.kernels.profiling.profile import Profile
+from tensorproof.kernels.profiling.profiler import Profile
 from tensorproof.kernels.profiling.rows import GROUPINGS
 
 PARAMETERS = ("profile", "profile_by", "profile_trace")
