@@ -1,9 +1,9 @@
 """Joins a recording's native programs into one, which runs in a single call."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -24,6 +24,11 @@ from tensorproof.kernels.errors import IndexUser, OutOfRangeError
 from tensorproof.lazy import cached_property
 
 _CACHE_LINE = 64
+
+_Working: TypeAlias = Sequence[tuple[int, KernelCall, Assembled]]
+"""The steps that have a native program, each with its number."""
+_Places: TypeAlias = dict[int | tuple[int, int], tuple[int, int]]
+"""A slot and an offset for each value, and for each scratch buffer by its step and its own slot."""
 
 
 def _program_of(step: KernelCall) -> Assembled | None:
@@ -85,40 +90,63 @@ def native_replay(recording: Recording, device: str) -> Replay | None:
     return _NativeReplay(recording, device, working)
 
 
-class _NativeReplay(TimeableReplay):
-    def __init__(
-        self,
-        recording: Recording,
-        device: str,
-        working: Sequence[tuple[int, KernelCall, Assembled]],
-    ) -> None:
-        outside = [*recording.inputs, *recording.constants]
-        joined = _native.Program(instruction_set_of(device), len(outside), True)
-        places: dict[int | tuple[int, int], tuple[int, int]] = {
-            value: (slot, 0) for slot, value in enumerate(outside)
-        }
+def _place(
+    joined: _native.Program, recording: Recording, working: _Working, lasting: Iterable[int]
+) -> tuple[_Places, int]:
+    """Where each value and scratch buffer lies, and the slot of the arena that most of them share.
 
-        inside: dict[int | tuple[int, int], placement.LiveRange] = dict(
-            placement.live_ranges(recording).items()
-        )
+    No later step takes the memory of the values in `lasting`.
+    """
+    outside = [*recording.inputs, *recording.constants]
+    places: _Places = {value: (slot, 0) for slot, value in enumerate(outside)}
+    inside: dict[int | tuple[int, int], placement.LiveRange] = dict(
+        placement.live_ranges(recording).items()
+    )
+    for value in inside.keys() & lasting:
+        inside[value] = inside[value]._replace(last=len(recording.steps))
+    for i, step, program in working:
+        for slot, spec in program.buffers.items():
+            if slot not in program.results:
+                inside[i, slot] = placement.LiveRange(i, i, spec.nbytes)
+        for value, spec in zip(step.results, step.plan.call.outputs, strict=True):
+            if not step.plan.is_view and value not in inside:
+                places[value] = (joined.add_buffer(spec.shape, spec.dtype.numpy), 0)
+    offsets, nbytes = placement.pack(inside.items(), _CACHE_LINE)
+    arena = joined.add_buffer([nbytes], np.dtype(np.uint8))
+    return places | {name: (arena, offset) for name, offset in offsets.items()}, arena
+
+
+class _NativeReplay(TimeableReplay):
+    def __init__(self, recording: Recording, device: str, working: _Working) -> None:
+        def roots_of(values: Iterable[int]) -> list[int]:
+            return list({recording.roots[value] for value in values} - set(recording.constants))
+
+        self._recording, self._constants = recording, list(recording.constants.values())
+        self._written = [place for place, _ in recording.written]
+        self._roots = roots_of(recording.outputs)
+        self._finish = _views_to_outputs(recording, self._roots)
         # A profile reads these few bytes afterwards, to learn how much of a cache was used.
         self._lengths = list({*key_lengths(recording).values()})
-        self._length_roots = list(
-            {recording.roots[v] for v in self._lengths} - {*recording.constants}
-        )
-        for root in inside.keys() & self._length_roots:
-            inside[root] = inside[root]._replace(last=len(recording.steps))
-        for i, step, program in working:
-            for slot, spec in program.buffers.items():
-                if slot not in program.results:
-                    inside[i, slot] = placement.LiveRange(i, i, spec.nbytes)
-            for value, spec in zip(step.results, step.plan.call.outputs, strict=True):
-                if not step.plan.is_view and value not in inside:
-                    places[value] = (joined.add_buffer(spec.shape, spec.dtype.numpy), 0)
-        offsets, nbytes = placement.pack(inside.items(), _CACHE_LINE)
-        arena = joined.add_buffer([nbytes], np.dtype(np.uint8))
-        places |= {name: (arena, offset) for name, offset in offsets.items()}
-        needless = set()
+        self._length_roots = roots_of(self._lengths)
+
+        outside = len(recording.inputs) + len(recording.constants)
+        self._joined = joined = _native.Program(instruction_set_of(device), outside, True)
+        places, arena = _place(joined, recording, working, self._length_roots)
+        self._lengths_inside = {
+            value: (spec.shape, spec.dtype.numpy, places[value][1])
+            for _, step, _ in working
+            for value, spec in zip(step.results, step.plan.call.outputs, strict=True)
+            if value in self._length_roots and places[value][0] == arena
+        }
+        self._users: list[IndexUser | None] = []
+        ends = self._append_steps(working, places)
+        self.timed_steps, self._boundaries = list(ends), np.array([0, *ends.values()])
+        # Twice the arena, so that the result is a tuple however few the outputs are.
+        joined.set_results([*(places[root][0] for root in self._roots), arena, arena])
+
+    def _append_steps(self, working: _Working, places: _Places) -> dict[int, int]:
+        """For each step that runs, how many native ones there are up to its end."""
+        recording, needless = self._recording, set()
         for write, result, contents in _updates_in_place(recording):
             needless.add(write)
             places[result] = places[contents]
@@ -129,7 +157,6 @@ class _NativeReplay(TimeableReplay):
             slot, offset = places[recording.roots[value]]
             return slot, offset + shifts[value]
 
-        self._users: list[IndexUser | None] = []
         ends = {}
         for i, step, program in working:
             if i in needless:
@@ -139,25 +166,9 @@ class _NativeReplay(TimeableReplay):
             slots += [
                 place_of(results[s]) if s in results else places[i, s] for s in program.buffers
             ]
-            self._users += [step.index_user] * joined.append(program.native, slots)
+            self._users += [step.index_user] * self._joined.append(program.native, slots)
             ends[i] = len(self._users)
-        self.timed_steps, self._boundaries = list(ends), np.array([0, *ends.values()])
-
-        roots = list(
-            {recording.roots[value] for value in recording.outputs} - set(recording.constants)
-        )
-        # Twice the arena, so that the result is a tuple however few the outputs are.
-        joined.set_results([*(places[root][0] for root in roots), arena, arena])
-        self._recording, self._roots, self._joined = recording, roots, joined
-        self._finish = _views_to_outputs(recording, roots)
-        self._constants = list(recording.constants.values())
-        self._written = [place for place, _ in recording.written]
-        self._lengths_inside = {
-            value: (spec.shape, spec.dtype.numpy, offsets[value])
-            for _, step, _ in working
-            for value, spec in zip(step.results, step.plan.call.outputs, strict=True)
-            if value in self._length_roots and value in inside
-        }
+        return ends
 
     def __call__(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         try:
