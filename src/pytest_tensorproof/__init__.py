@@ -4,6 +4,8 @@ pytest imports this at the start of every run, of any project. So it lies outsid
 whose import would load NumPy before a conftest.py has set its threads or coverage has started.
 """
 
+from __future__ import annotations  # An older pytest lacks these names, and must still start.
+
 import pytest
 
 _SEVERAL = {
@@ -33,7 +35,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         matrix.parametrize(metafunc)
 
 
-def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None:
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     """It reads the tests' reports, since under xdist this process has collected nothing."""
     stats = terminalreporter.stats
     reports = (r for kind in ("xpassed", "xfailed", "failed") for r in stats.get(kind, ()))

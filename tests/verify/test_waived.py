@@ -28,10 +28,13 @@ def test_a_waived_case_keeps_its_status_and_the_run_goes_on():
 
 
 def test_a_waiver_excuses_no_other_case():
-    result = verify(blind_to_strides, doubled, X, cases=SOME, waivers="layout/transposed")
+    waivers = ["layout/transposed", "layout/slcied"]
+
+    result = verify(blind_to_strides, doubled, X, cases=SOME, waivers=waivers)
 
     assert (result.ok, result.verdict, result.cause) == (False, "fail", "stride")
     assert result.to_json()["waivers"] == {"stale": [], "unmatched": []}
+    assert "waiver layout/slcied does not cover layout/sliced/x" in result.warnings[-1]
     with pytest.raises(AssertionError, match="likely cause: stride"):
         result.cells[-1].raise_if_failed()
 

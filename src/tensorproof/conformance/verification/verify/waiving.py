@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -58,3 +59,14 @@ def review(report: dict[str, Any], options: Options, offered: Sequence[str]) -> 
     catalog = _Offered(names, _KINDS if has_ended_early else filtered)
     outcomes = (Outcome(name, status) for name, status in judged.items())
     report["waivers"] = apply_waivers(options.waivers, outcomes, catalog).to_json()
+    if report["failure"] is not None:
+        unused = [w.pattern for w in options.waivers if not any(map(w.covers, offered))]
+        report["warnings"] += _near_misses(report["failure"]["case"], unused)
+
+
+def _near_misses(case: str, patterns: Sequence[str]) -> list[str]:
+    """The run stopped too soon to call a waiver misspelled, though that may be why it stopped."""
+    parts = case.split("/")
+    names = ["/".join(parts[:length]) for length in range(1, len(parts) + 1)]
+    close = (pattern for pattern in patterns if get_close_matches(pattern, names, cutoff=0.85))
+    return [f"waiver {pattern} does not cover {case}, nor any case before it" for pattern in close]
