@@ -142,7 +142,8 @@ def _block(text: str) -> Text:
 def causes(report: Json) -> Iterator[Text]:
     """A back end's faults, each with the cells that it costs and one example."""
     cells = {cell["id"]: cell for cell in report["cells"]}
-    pressing, lacking = [], []
+    pressing: list[tuple[Json, list[Json]]] = []
+    lacking: list[tuple[Json, list[Json]]] = []
     for finding in report["findings"]:
         if own := [cells[name] for name in finding["cells"] if not cells[name].get("waived")]:
             is_listed = report["lacks"] and finding["cause"].endswith(" has no kernel")
