@@ -181,3 +181,17 @@ def test_the_worst_element_is_found_among_the_pieces(monkeypatch):
     whole = first_fault(lambda: tp.exp(x)).ruling
     monkeypatch.setattr(actual_pieces, "MOST_ELEMENTS", 6)
     assert first_fault(lambda: tp.exp(x)).ruling == whole
+
+
+@pytest.mark.parametrize(
+    ("a", "b"), [((3,), (3,)), ((3,), (2, 3, 40)), ((40, 3), (3,)), ((2, 20, 3), (3, 20))]
+)
+def test_the_reference_of_a_product_with_values_that_are_not_finite(a, b):
+    rng = np.random.default_rng(0)
+    a, b = (rng.choice([inf, -inf, nan, 0, *range(-4, 5)], shape) for shape in (a, b))
+    with np.errstate(invalid="ignore"):
+        rows, columns = np.atleast_2d(a), b if b.ndim > 1 else b[:, None]
+        terms = rows[..., None] * columns[..., None, :, :]
+        wanted, got = terms.sum(-2), CONTRACTS["matmul"].reference(a, b).value
+        assert got.shape == (a @ b).shape
+    np.testing.assert_array_equal(got.ravel(), wanted.ravel())

@@ -106,8 +106,8 @@ def _run_lines(run: Run, other: Run) -> list[str]:
         calls = "its one call met its bound" if count == 1 else f"{count:,} calls met their bounds"
         lines.append(f"On {run.device}, {calls}.")
         lines += [
-            f"  But {op} reaches {ratio:.3g} times its bound for random data; see "
-            f"`{conform_command(run.device, op)}`."
+            f"  But {op} reaches {ratio:.3g} times its bound for random data, as a flaw or a long "
+            f"running total can; see `{conform_command(run.device, op)}`."
             for op, ratio in run.suspects.items()
             if op not in other.suspects  # or else it is the data's doing
         ]

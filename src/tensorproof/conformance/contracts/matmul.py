@@ -97,11 +97,31 @@ def _matmul(a: Array, b: Array, out_dtype: str | None = None) -> Expected:
     summed_in, n = "float64" if dtype == "float64" else widest, a.shape[-1]
     left, right = wide(a), wide(b)
     size = np.abs(left) @ np.abs(right)
-    value = np.asarray(left @ right)
-    if not (np.isfinite(left).all() and np.isfinite(right).all()):
-        # A BLAS may skip a zero factor, and with it the NaN of 0 * inf.
-        value = np.sum(left[..., None] * right[..., None, :, :], -2)
+    is_finite = np.isfinite(left).all() and np.isfinite(right).all()
+    value = np.asarray(left @ right if is_finite else _with_non_finite(left, right))
     return Bounded(value, dtype, lambda c: c(n) * (unit(summed_in) * size + c.underflow(summed_in)))
+
+
+def _with_non_finite(a: Array, b: Array) -> Array:
+    """A BLAS may skip a zero factor, and with it the NaN of 0 * inf. So such terms are counted."""
+
+    def has_term(*pairs: tuple[Array, Array]) -> Array:
+        return np.asarray(sum(wide(left) @ wide(right) for left, right in pairs) > 0)
+
+    def has_infinite_term(b: Array) -> Array:
+        return has_term(
+            (a == inf, b > 0), (a == -inf, b < 0), (a > 0, b == inf), (a < 0, b == -inf)
+        )
+
+    has_nan = has_term(
+        (np.isnan(a), np.ones_like(b)),
+        (np.ones_like(a), np.isnan(b)),
+        (np.isinf(a), b == 0),
+        (a == 0, np.isinf(b)),
+    )
+    total = np.where(np.isfinite(a), a, 0) @ np.where(np.isfinite(b), b, 0)
+    total = total + np.where(has_infinite_term(b), inf, 0) - np.where(has_infinite_term(-b), inf, 0)
+    return np.where(has_nan, nan, total)
 
 
 def _plain(a: Interval, b: Interval, out_dtype: str | None = None) -> Interval:

@@ -184,7 +184,8 @@ def _measures(
             other = reference(call, flushed)[n].measure(got, growth, flushes)
             ratio = np.asarray(np.minimum(ratio, other.ratio))
         if growth.may_overflow and is_float(got):  # The reference's own steps may overflow too.
-            ratio = np.where(np.isfinite(got) & np.isfinite(expected.value), ratio, 0.0)
+            is_finite = np.isfinite(got) & np.isfinite(expected.value)
+            ratio = np.where(is_finite & np.isfinite(0 if bound is None else bound), ratio, 0.0)
         yield expected, Measure(ratio, bound)
 
 
