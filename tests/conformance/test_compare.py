@@ -125,6 +125,14 @@ def test_a_training_step_is_sound_and_leaves_all_as_it_was(device):
     assert result.runs[1].outputs["output[0]"] == losses[0][0]
 
 
+def test_an_update_alone_follows_its_parameters():
+    model = net()
+    gradients = {name: np.ones(p.shape, np.float32) for name, p in model.named_parameters()}
+    result = compare(optim.AdamW(model).update, gradients, devices=("numpy", "cpu"))
+    assert [run.judged["adamw"] for run in result.runs] == [len(gradients)] * 2
+    assert np.array_equal(model.embed.weight, net().embed.weight)
+
+
 def test_what_a_function_sets_or_draws_is_put_back():
     model = net(0.5)
     model.log = []

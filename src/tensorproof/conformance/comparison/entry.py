@@ -26,7 +26,9 @@ from tensorproof.kernels.plan import intercept
 from tensorproof.kernels.tensor import as_tensor
 from tensorproof.kernels.tree import require_depth
 
-_MIXED_DEVICES = re.compile(r"devices differ, (\S+) and (\S+);")
+_MIXED_DEVICES = re.compile(
+    r"devices differ, (\S+) and (\S+);|is on (\S+), and its gradient is not"
+)
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def _home_among(values: Sequence[object]) -> str | None:
 def _home_in(error: Exception | None, device: str) -> str | None:
     """The device of a tensor that the function turned out to close over, or to make there."""
     found = _MIXED_DEVICES.search(str(error)) if isinstance(error, ValueError) else None
-    return found and next(name for name in found.groups() if name != device)
+    return found and next(name for name in found.groups() if name not in (device, None))
 
 
 def _placed(device: str, leaf: object) -> object:
