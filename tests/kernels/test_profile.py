@@ -287,6 +287,41 @@ def test_a_cpu_replay_is_timed_inside_its_one_native_call(monkeypatch):
     assert "(compiling)" not in by_name(p)
 
 
+def test_a_layer_may_be_named_by_its_number(profile_of):
+    with tp.layer("block"):
+        p = profile_of(tp.layer(3)(tp.exp), noise(3))
+
+    assert calls(p, "layer") == {"block/3": 1}
+
+
+@pytest.mark.parametrize("name", [None, "named"])
+def test_a_checkpoints_backward_pass_lies_in_its_modules(name, profile_of):
+    class Checkpointed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2))
+
+        def forward(self, x):
+            return tp.sum(tp.checkpoint(tp.layer(name)(self.block) if name else self.block)(x) * 2)
+
+    model = Checkpointed()
+    p = profile_of(nn.value_and_grad(model, lambda x: model(x) ** 2), noise(3, 4))
+
+    first, second = 2 * 3 * 4 * 8, 2 * 3 * 8 * 2
+    # Each product runs again, and then for its weight. The second also runs for its input.
+    expected = {"block.0": first, "block.0, backward": 2 * first}
+    expected |= {"block.1": second, "block.1, backward": 3 * second}
+    if name:
+        expected = {name: first + second, f"{name}, backward": 2 * first + 3 * second}
+    assert {layer: row.flops for layer, row in by_name(p, "layer").items() if row.flops} == expected
+
+
+def test_an_empty_product_reads_nothing(profile_of):
+    row = by_name(profile_of(tp.matmul, tp.ones((0, 8)), tp.ones((8, 8))))["matmul"]
+
+    assert (row.calls, row.bytes, row.flops) == (1, 0, 0)
+
+
 def test_a_replay_lies_in_the_layers_of_its_caller(device):
     step, x = tp.capture(tp.layer("inner")(tp.exp)), noise(3)
     with tp.layer("recorded"):

@@ -51,6 +51,17 @@ def test_training_shows_its_steps_and_learns_the_same(command, tiny, tmp_path):
     assert "Wall time" not in finished.stdout
 
 
+def test_a_resumed_run_shows_its_first_step(tmp_path):
+    start = ["train", "text.txt", "--out", "run"]
+    run_here(*start, *TINY)
+
+    finished = run_here(*start, "--resume", "--steps", 5, "--profile-trace", "t")
+
+    assert finished.returncode == 0, finished.stderr
+    names = Counter(event["name"] for _, event in slices_of((tmp_path / "t").read_text()))
+    assert names["optimizer"] == 1
+
+
 @pytest.mark.parametrize(("error", "status"), [(KeyboardInterrupt, 130), (ValueError, 1)])
 def test_a_run_that_is_cut_short_has_a_profile_and_a_failure_none(
     error, status, tiny, tmp_path, monkeypatch

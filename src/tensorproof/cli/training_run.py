@@ -63,9 +63,12 @@ def _follow(
     from tensorproof.models import TrainingInterrupted
     from tensorproof.models.training.mpi import FailedElsewhereError
     from tensorproof.models.training.options import OptionError
+    from tensorproof.models.training.running import RESUMING
 
     def say(line: str) -> None:
         err.print(in_flags(line, call), soft_wrap=True)
+        if line.startswith(RESUMING):  # It makes no progress until its first step is over.
+            profiler.start()
 
     def note(now: "TrainingProgress") -> None:
         """Reading the data and drawing the plot would drown a short run's steps."""

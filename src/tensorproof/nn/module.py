@@ -13,7 +13,7 @@ from tensorproof.kernels.convert import TensorLike
 from tensorproof.kernels.detours import Timer, detours, timer_here
 from tensorproof.kernels.dtypes import DTypeLike
 from tensorproof.kernels.hints import add_hints
-from tensorproof.kernels.layers import has_named_layer, running_module
+from tensorproof.kernels.layers import has_named_layer, in_module, module_names
 from tensorproof.kernels.parameter import Parameter
 from tensorproof.kernels.plan import interceptor
 from tensorproof.kernels.scopes import Scope
@@ -24,7 +24,6 @@ from tensorproof.nn.state import IncompatibleKeys, Slot, load_slots, state_of
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
 
-_names: ContextVar[Mapping[int, str]] = ContextVar("module_names", default={})  # noqa: B039
 _switching: ContextVar[tuple[int, ...]] = ContextVar("switching_mode", default=())
 
 
@@ -112,10 +111,10 @@ class Module(Node):
 
     def _as_running(self) -> Scope:
         """Tell `checked`, `profile` and `trace` its name."""
-        if (name := _names.get().get(id(self))) is None:
+        if (name := module_names.get().get(id(self))) is None:
             names = {id(module): path for path, module in self.named_modules()}
-            return Scope(_names, lambda outer: {**names, **outer})
-        return Scope(running_module, lambda outer: (name,) if name else outer)
+            return Scope(module_names, lambda outer: {**names, **outer})
+        return in_module(name)
 
     def _members(self) -> list[tuple[str, object]]:
         """The modules, variables and tensors that it holds itself, by their names."""

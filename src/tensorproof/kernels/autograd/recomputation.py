@@ -11,6 +11,7 @@ from tensorproof.kernels.autograd.enclosed import Enclosed
 from tensorproof.kernels.autograd.tape import Deferral, following_tapes
 from tensorproof.kernels.autograd.transforms import Traced, alias, require_function
 from tensorproof.kernels.devices import chosen_device
+from tensorproof.kernels.layers import has_named_layer, in_modules, module_names
 from tensorproof.kernels.operators import Operators
 from tensorproof.kernels.ops.layout import copy
 from tensorproof.kernels.plan import Outputs, Plan
@@ -33,6 +34,7 @@ class _FirstRun(Watcher):
         self._leases: dict[Variable, Lease | None] = {}
         self._states: dict[int, tuple[Stateful, Sequence[object]]] = {}
         self._device = chosen_device.get()
+        self._module_names = None if has_named_layer() else module_names.get()
 
     def on_variable_read(self, variable: Any, contents: Tensor) -> Tensor:
         self._leases.setdefault(variable, contents._lease)
@@ -59,6 +61,8 @@ class _FirstRun(Watcher):
                 "checkpoint: a Variable or a module that the function uses has changed since it "
                 "ran, so it cannot be run again for its gradient"
             )
+        if self._module_names is not None:
+            work = partial(in_modules, self._module_names, work)
         present = {variable: copy(variable.value) for variable in self.overwritten}
         try:
             for variable, contents in self.overwritten.items():

@@ -46,7 +46,7 @@ def fields_of(by: str | Sequence[str]) -> list[str]:
 
 
 def _layer_name(layers: Layers, depth: int | None) -> str:
-    forward = [name for name in map(str, layers) if not name.startswith(GRADIENT_OF)]
+    forward = [name for name in layers if not name.startswith(GRADIENT_OF)]
     kept, room = [], sys.maxsize if depth is None else depth
     for levels in map(levels_of, forward):
         if room > 0:

@@ -28,7 +28,7 @@ class _Slice:
 
 
 def _path(layers: Layers) -> Layers:
-    return tuple(part for name in layers for part in levels_of(str(name)))
+    return tuple(part for name in layers for part in levels_of(name))
 
 
 def _members(**members: object) -> str:

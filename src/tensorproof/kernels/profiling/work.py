@@ -30,7 +30,7 @@ def work_of(plan: Plan, key_lengths: Sequence[int] | None = None) -> Work:
     operands = dict(zip(call.names, call.operands, strict=True))
     if call.op == "write":
         return Work(_stored_bytes(operands["values"]) + operands["values"].nbytes, 0)
-    if plan.is_view or plan.kernel is None:
+    if plan.is_view or plan.kernel is None or not any(spec.size for spec in call.outputs):
         return Work(0, 0)
     shares: dict[str, float] = {}
     flops = 0

@@ -36,6 +36,9 @@ from tensorproof.models.training.results import (
 from tensorproof.models.training.store import Record, Store
 from tensorproof.models.training.trainer import Trainer
 
+RESUMING = "Resuming after step"
+"""Begins the line that a resumed run reports once it has read its data."""
+
 
 @dataclass
 class Call:
@@ -101,7 +104,7 @@ def carry_out(prepare: Callable[[Call], Run], options: Options) -> TrainingResul
             run = prepare(call)
         steps = run.trainer.hyper.steps
         if store.saved and store.saved.step <= steps:
-            call.say(f"Resuming after step {store.saved.step} of {steps}.")
+            call.say(f"{RESUMING} {store.saved.step} of {steps}.")
         elif store.resume and not store.saved:
             call.say(f"{store.path} has no checkpoint yet, so the run begins anew.")
         began = time.perf_counter()
