@@ -178,6 +178,54 @@ def test_a_fault_on_the_way_to_the_device_or_back_is_no_ops(device_with, methods
     assert finding["cells"] == [EXP, LOG]
 
 
+@pytest.mark.parametrize("kind", [TypeError, ValueError, MemoryError])
+def test_an_error_that_asarray_renames_keeps_the_back_ends_frames(
+    device_with, kind, typing, capsys
+):
+    def from_numpy(self, array):
+        raise kind("not here")
+
+    typing("p ('local', array.dtype.name)", "c")
+
+    report = conformance.run(device_with({"from_numpy": from_numpy}), cases=EXP, pdb=True).to_json()
+
+    (finding,) = report["findings"]
+    assert finding["cause"] == f"from_numpy raises {kind.__name__}: not here"
+    for failure in (finding["example"], *report["cells"][0]["failures"]):
+        assert 'raise kind("not here")' in failure["traceback"]
+    assert "('local', 'float32')" in capsys.readouterr().out
+
+
+def test_a_result_that_cannot_be_read_shows_where_to_numpy_failed(device_with):
+    def to_numpy(self, array):
+        return array.view()
+
+    device = device_with({"to_numpy": to_numpy}, exp=lambda call: Kernel("mine", lambda x: [x]))
+
+    ((title, finding),) = findings(device, EXP, SIGMOID).items()
+
+    assert title == "exp returns what to_numpy cannot read"
+    assert "return array.view()" in finding["example"]["traceback"]
+
+
+def test_a_title_holds_no_address(device_with):
+    (title,) = findings(device_with(exp=after(lambda y: {}[object()])), EXP)
+
+    assert title == "exp raises KeyError: <object object>"
+
+
+def test_a_changed_payload_inside_a_composite_shows_both_bit_patterns(device_with):
+    device = device_with(concat=after(lambda y: np.where(np.isnan(y), np.float32("nan"), y)))
+
+    example = findings(device, "roll/float32/values/3x5x19-two-axes")["concat gives wrong values"][
+        "example"
+    ]
+
+    assert example["got"] == "nan (bits 0x7fc00000)"
+    assert example["wanted"].startswith("nan (bits 0x")
+    assert example["wanted"] != example["got"]
+
+
 def test_a_builder_that_returns_nothing_is_named(device_with):
     def forgetful(call):
         Kernel("mine", np.exp)
@@ -268,12 +316,16 @@ def sqrt(x):
 def erf(call):
     os.abort()
 
+def divide(x, y):
+    sys.exit("not written yet")
+
 def load(variant):
     if variant:
         raise OSError("no driver")
     backend, table, ops = NumpyBackend(), KernelTable(), "exp abs log sin cos tanh sqrt".split()
     table.register(ops, [tp.float32])(lambda call: Kernel("mine", globals()[call.op]))
     table.register("erf", [tp.float32])(erf)
+    table.register("divide", [tp.float32])(lambda call: Kernel("mine", divide))
     backend.device, backend.table = "noisy", table.then(backend.table)
     return backend
 """
@@ -297,7 +349,7 @@ def noisy(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def in_workers(noisy):
-    ops = ("sigmoid", "exp", "abs", "log", "sin", "cos", "tanh", "gelu")
+    ops = ("sigmoid", "exp", "abs", "log", "sin", "cos", "tanh", "gelu", "reciprocal")
     cases = ",".join(f"{op}/float32/values/67" for op in ops)
     options = ("--case", cases, "--workers", 1, "--json", "r.json", "--junit", "r.xml")
     done = run_here("conform", "--device", "noisy", *options, cwd=noisy)
@@ -317,6 +369,15 @@ def test_a_crash_has_its_kernel_its_line_and_its_last_words(in_workers):
 
 def test_a_crash_in_a_builder_names_its_op(in_workers):
     assert in_workers[1]["erf"]["through"] == ["gelu/float32/values"]
+
+
+def test_sys_exit_names_its_op_its_line_and_its_message(in_workers):
+    finding = in_workers[1]["divide"]
+
+    assert finding["through"] == ["reciprocal/float32/values"]
+    assert finding["example"]["output"].endswith(
+        'sys.exit("not written yet")\nSystemExit: not written yet'
+    )
 
 
 def test_a_passing_kernels_output_is_shown_and_cannot_steer_the_terminal(in_workers):

@@ -17,7 +17,7 @@ from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.conformance.contracts.common.bounds import Exact
 from tensorproof.conformance.contracts.common.dtypes import NUMPY, Array, convert, name_of
 from tensorproof.conformance.contracts.common.layouts import Operand
-from tensorproof.conformance.matrix import describe
+from tensorproof.conformance.matrix import describe, tracebacks
 from tensorproof.conformance.matrix.actual import ActualCall, Ruling, read
 from tensorproof.conformance.matrix.actual_references import contract_name, reference
 from tensorproof.conformance.matrix.findings import GRADIENT_OF, kernel_name
@@ -144,7 +144,7 @@ class _Rerun:
                 return result
         if ruling.is_fault and op not in self.faults:
             status: Status = "missing" if ruling.status == "missing" else "wrong"
-            failure = _failure(self._trial.id, actual, ruling)
+            failure = _failure(self._trial.id, actual, ruling, None if error else result)
             self.faults[op] = Blame(op, status, failure, error, proceed)
         with suppress(Exception):  # The contract may have no answer for these operands.
             return _correct_result(actual)
@@ -160,8 +160,12 @@ def _being_planned(error: Exception) -> str | None:
     return kernel_name(calls[-1].op) if calls else None
 
 
+def _arrays(result: Outputs) -> list[Array]:
+    return [read(x) for x in (result if isinstance(result, tuple) else (result,))]
+
+
 def _bytes(result: Outputs) -> list[bytes]:
-    return [read(x).tobytes() for x in (result if isinstance(result, tuple) else (result,))]
+    return [array.tobytes() for array in _arrays(result)]
 
 
 def _correct_result(actual: ActualCall) -> Outputs:
@@ -177,7 +181,7 @@ def _correct_result(actual: ActualCall) -> Outputs:
     return tuple(tensors) if len(tensors) > 1 else tensors[0]
 
 
-def _failure(case_id: str, actual: ActualCall, ruling: Ruling) -> Failure:
+def _failure(case_id: str, actual: ActualCall, ruling: Ruling, result: Outputs | None) -> Failure:
     call, worst = actual.call, ruling.worst
     is_pointwise = worst is not None and CONTRACTS[contract_name(call.op)].pointwise
     there = worst.position if worst and is_pointwise else None
@@ -185,14 +189,23 @@ def _failure(case_id: str, actual: ActualCall, ruling: Ruling) -> Failure:
         *(describe.operand(array, call.output.shape, there) for array in actual.operands),
         *(f"{name}={value!r}" for name, value in call.attributes.items()),
     )
+    try:
+        outputs = [] if result is None else _arrays(result)
+    except Exception as error:  # `to_numpy` may itself be at fault, as for a view.
+        return Failure(case_id, ruling.reason, inputs, traceback=tracebacks.of_error(error))
     if worst is None:
         return Failure(case_id, ruling.reason, inputs)
+    output = outputs[worst.result]
+    got, wanted = describe.element(output, worst.position), str(worst.wanted)
+    if got == wanted == "nan":  # Their payloads differ, and Python's numbers do not show them.
+        expected = reference(call, actual.named)[worst.result].value
+        got, wanted = describe.mismatch(output, expected, worst.position)
     return Failure(
         case_id,
         f"{ruling.reason}; the worst is at {list(worst.position)}",
         inputs,
-        describe.element(np.asarray(worst.got, call.outputs[worst.result].dtype.numpy), ()),
-        str(worst.wanted),
+        got,
+        wanted,
         describe.bound(worst.bound, ruling.error_ratio),
         error_ratio=ruling.error_ratio,
     )
@@ -209,7 +222,8 @@ def _broken_transfer(trial: Trial, subject: Subject) -> Blame | None:
             tensor, method = subject.load(array), _TRANSFERS[1]
             back = subject.read(tensor)
             is_same = (name_of(back), back.shape) == (name_of(array), array.shape)
-        except Exception as error:
+        except Exception as raised:
+            error = tracebacks.as_raised(raised)
             status: Status = "missing" if isinstance(error, NotImplementedError) else "wrong"
             reason = f"it raised {type(error).__name__}: {error}"
             return Blame(method, status, Failure(trial.id, reason, inputs), error)

@@ -32,6 +32,8 @@ _DTYPES = "|".join((*ALL, "Half", "Float", "Double", "Byte", "Char", "Short", "I
 _PARTICULARS = re.compile(
     rf"[(\[][-\d, ]*[)\]]|\b({_DTYPES})\b|0x[0-9a-f]+|-?\d+(\.\d*)?(e[-+]\d+)?", re.IGNORECASE
 )
+# `diff` matches causes by their titles, so one must read the same in every run.
+_ADDRESS = re.compile(r" at 0x[0-9a-f]*", re.IGNORECASE)
 _LONGEST_MESSAGE = 100
 
 
@@ -71,6 +73,7 @@ class DiagnosingSubject(DeviceSubject, Interpreter):
         failure = _with_traceback(verdict.failure, verdict.error)
         sightings = []
         for found in blames:
+            found = found._replace(error=found.error and tracebacks.as_raised(found.error))
             cause, symptom = self._cause(found)
             # A case of the op itself shows its layouts and its own bound, which a call does not.
             is_plain = found.op == trial.cell.op and not trial.varied and len(blames) == 1
@@ -102,7 +105,7 @@ def _symptom(failure: Failure, error: Exception | None) -> str:
     if isinstance(error, MissingKernelError):
         return "has no kernel"
     if error is not None:
-        message = str(error).strip().partition("\n")[0]
+        message = _ADDRESS.sub("", str(error).strip().partition("\n")[0])
         message = message[:_LONGEST_MESSAGE] + "..." * (len(message) > _LONGEST_MESSAGE)
         return f"raises {type(error).__name__}: {message}".removesuffix(": ")
     fitting = (words for starts, words in _SYMPTOMS.items() if failure.reason.startswith(starts))
@@ -112,7 +115,7 @@ def _symptom(failure: Failure, error: Exception | None) -> str:
 def _with_traceback(failure: Failure, error: Exception | None) -> Failure:
     if error is None or isinstance(error, MissingKernelError):
         return failure
-    return replace(failure, traceback=tracebacks.of_error(error))
+    return replace(failure, traceback=tracebacks.of_error(tracebacks.as_raised(error)))
 
 
 @contextmanager

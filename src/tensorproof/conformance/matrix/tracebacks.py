@@ -34,6 +34,15 @@ def of_error(error: BaseException) -> str:
     return abridged("".join(whole.format()).rstrip(), _LONGEST)
 
 
+def as_raised(error: Exception) -> Exception:
+    """The back end's own error, where we raised another in its place to put an op's name first."""
+    hidden = error.__context__ if error.__suppress_context__ and not error.__cause__ else None
+    if isinstance(hidden, Exception) and not _has_their_frames(error):
+        earlier = as_raised(hidden)
+        return earlier if _has_their_frames(earlier) else error
+    return error
+
+
 def of_loading(error: Exception) -> str | None:
     """For a back end that failed to start. One that says why it cannot work here has none."""
     cause = error.__cause__ if isinstance(error, BrokenBackendError) else None
@@ -62,6 +71,10 @@ def origin(error: BaseException, module: str) -> str | None:
     ]
     inside = [place for place in places if place[0].partition(".")[0] == package]
     return (inside or places)[-1][1] if places else None
+
+
+def _has_their_frames(error: BaseException) -> bool:
+    return bool(_theirs(traceback.extract_tb(error.__traceback__)))
 
 
 def _theirs(frames: Iterable[FrameSummary]) -> list[FrameSummary]:

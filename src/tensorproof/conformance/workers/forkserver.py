@@ -8,11 +8,11 @@ import json
 import os
 import socket
 import sys
-import traceback
 from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
+from tensorproof.conformance.matrix import tracebacks
 from tensorproof.conformance.workers import worker
 
 STATUS_BYTES = 16
@@ -56,9 +56,8 @@ def _become_worker(channel_fd: int, notes: list[int], forks: bool) -> NoReturn:
             os.set_inheritable(channel_fd, True)
             os.execv(sys.executable, command(worker.__name__, channel_fd, notes))
         worker.main(channel_fd, notes)
-    except SystemExit as ending:
-        os._exit(ending.code if isinstance(ending.code, int) else 1)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
+    except BaseException as ending:  # as from `sys.exit`, or a panic in Rust
+        print(tracebacks.of_error(ending), file=sys.stderr, flush=True)
+        code = ending.code if isinstance(ending, SystemExit) else None
+        os._exit(code if isinstance(code, int) else 1)
     os._exit(0)

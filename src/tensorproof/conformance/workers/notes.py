@@ -69,10 +69,14 @@ class Notes(NamedTuple):
     def _as(self, op: str, work: Callable[[], _T]) -> _T:
         outer = os.pread(self.marker, _OP_BYTES, _CASE_BYTES)
         os.pwrite(self.marker, op.encode().ljust(_OP_BYTES), _CASE_BYTES)
+        # What is no Exception, such as SystemExit, ends the process, and then the op stays named.
         try:
-            return work()
-        finally:
+            result = work()
+        except Exception:
             os.pwrite(self.marker, outer, _CASE_BYTES)
+            raise
+        os.pwrite(self.marker, outer, _CASE_BYTES)
+        return result
 
     def note_fatal_signals(self) -> None:
         faulthandler.enable(self.stack, all_threads=False)
