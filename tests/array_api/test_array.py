@@ -4,6 +4,7 @@ import copy
 import itertools
 import operator
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -209,6 +210,16 @@ def test_a_bad_key_is_refused(key, error, message):
         x[ours(key)] = 1
 
 
+@pytest.mark.parametrize("kind", [tp.asarray, tp.Variable])
+def test_an_array_as_an_index_brings_its_rules_to_a_tensor(device, kind):
+    array = np.array([[1, np.nan], [0, 4]], np.float32)
+    x = kind(tp.asarray(array))
+
+    assert_array(x[xp.isfinite(x)], array[np.isfinite(array)])
+    assert_array(x[xp.nonzero(x)], array[np.nonzero(array)])
+    assert_array(x[:, xp.asarray([-1])], array[:, [-1]])
+
+
 def test_a_bad_value_is_refused():
     x = xp.zeros((2, 3), dtype=xp.int32)
 
@@ -265,14 +276,54 @@ def test_a_custom_gradient_gets_and_gives_arrays():
     assert (value.item(), gradient.tolist()) == (15, [0, 5])
 
 
-def test_a_checkpoint_runs_again_on_what_an_array_held():
+def test_a_custom_gradient_gets_its_arguments_as_they_were():
+    @tp.custom_gradient(lambda g, y, terms, scales: [g * scales[0] for _ in terms])
+    def total(terms, scales):
+        return sum(terms) * scales[0]
+
     def loss(x):
-        weights = xp.asarray([2.0, 3.0])
-        y = tp.checkpoint(lambda x: x * weights)(x)
-        weights[0] = 9
+        terms, scale = [x, x], xp.asarray([2.0, 3.0])
+        terms.append(total(terms, scales=[scale]))
+        scale[0] = 9
+        return xp.sum(terms[-1])
+
+    assert tp.value_and_grad(loss)(tp.ones(2))[1].tolist() == [4, 6]
+
+
+@pytest.mark.parametrize(
+    "read", [lambda w: w, lambda w: w[:], lambda w: w.flatten(), lambda w: +w, copy.copy]
+)
+def test_a_checkpoint_runs_again_on_what_an_array_held(read):
+    layer = nn.Module()
+    layer.weights = xp.asarray([2.0, 3.0])
+
+    def loss(x):
+        scaled = tp.checkpoint(lambda x: tp.multiply(x, read(layer.weights)))
+        first = scaled(x)
+        layer.weights[0] = 10
+        second = scaled(x)
+        layer.weights[1] = 100
+        return xp.sum(first + second)
+
+    assert tp.value_and_grad(loss)(xp.ones(2))[1].tolist() == [12, 6]
+    assert layer.weights.tolist() == [10, 100]
+
+
+def test_a_checkpoint_keeps_no_array_that_its_function_made():
+    made = []
+
+    @tp.checkpoint
+    def layer(x):
+        hidden = xp.exp(x)
+        made.append(weakref.ref(hidden._read()))
+        return hidden * 2
+
+    def loss(x):
+        y = layer(x)
+        assert made[0]() is None
         return xp.sum(y)
 
-    assert tp.value_and_grad(loss)(xp.ones(2))[1].tolist() == [2, 3]
+    assert tp.value_and_grad(loss)(tp.zeros(2))[1].tolist() == [2, 2]
 
 
 def test_a_captured_function_replays_on_arrays(device):

@@ -10,6 +10,7 @@ from tensorproof.array_api.promotion import promoted
 from tensorproof.kernels import interchange
 from tensorproof.kernels.operators import Operators, is_array_like
 from tensorproof.kernels.tensor import Box, Operand, Tensor
+from tensorproof.kernels.watching import watchers, watchers_here
 
 P = ParamSpec("P")
 _Operator: TypeAlias = Callable[["Array", Operand], "Array"]
@@ -59,7 +60,7 @@ def _giving_an_array(
 ) -> Callable[Concatenate["Array", P], "Array"]:
     @wraps(method)
     def of_array(self: "Array", /, *args: P.args, **kwargs: P.kwargs) -> "Array":
-        return Array(method(self._held, *args, **kwargs))
+        return Array(method(self._read(), *args, **kwargs))
 
     return of_array
 
@@ -72,6 +73,11 @@ class Array(Box):
     """
 
     __slots__ = ()
+
+    def _read(self) -> Tensor:
+        for watcher in watchers_here() if watchers else ():
+            watcher.on_box_read(self)
+        return self._held
 
     __add__, __radd__, __iadd__ = _in_three_forms(tp.add)
     __sub__, __rsub__, __isub__ = _in_three_forms(tp.subtract)
@@ -98,17 +104,17 @@ class Array(Box):
 
     @property
     def T(self) -> "Array":
-        return Array(self._held.T)
+        return Array(self._read().T)
 
     @property
     def mT(self) -> "Array":
-        return Array(self._held.mT)
+        return Array(self._read().mT)
 
     def __getitem__(self, key: object, /) -> "Array":
-        return Array(subscripts.selected(self._held, key))
+        return Array(subscripts.selected(self._read(), key))
 
     def __setitem__(self, key: object, value: object, /) -> None:  # type: ignore[override]
-        self._held = subscripts.replaced(self._held, key, value)
+        self._held = subscripts.replaced(self._read(), key, value)
 
     def __contains__(self, value: Operand) -> bool:
         return bool(tp.any(self == value))

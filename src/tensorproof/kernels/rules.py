@@ -70,7 +70,8 @@ def require_dtype(spec: Spec, allowed: tuple[DType, ...], name: str = "") -> Non
     if spec.dtype not in allowed:
         # Cast to integers, a mask would select rows 0 and 1 without complaint.
         is_mask = spec.dtype is dtypes.bool_ and allowed == dtypes.INTEGERS and name
-        remedy = "a mask is no index, so use tp.where" if is_mask else "cast it with tp.cast"
+        for_a_mask = "a mask is no index, so use tp.where, or tp.array_api.asarray(x)[mask]"
+        remedy = for_a_mask if is_mask else "cast it with tp.cast"
         subject = f"`{name}` " if name else ""
         raise TypeError(f"{subject}needs {_KINDS[allowed]}, got {spec}; {remedy}")
 

@@ -72,7 +72,7 @@ class Box(Tensor):
         _lease = property(attrgetter("_held._lease"))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self._held,)
+        return type(self), (self._read(),)
 
 
 Operand: TypeAlias = Tensor | Scalar

@@ -9,7 +9,7 @@ from typing import TypeVar
 from tensorproof.kernels.detours import detours
 from tensorproof.kernels.plan import Outputs, Plan, intercept
 from tensorproof.kernels.scopes import Scope
-from tensorproof.kernels.tensor import Tensor
+from tensorproof.kernels.tensor import Box, Tensor
 
 T = TypeVar("T")
 
@@ -61,6 +61,9 @@ class Watcher:
 
     def before_variable_written(self, variable: object) -> None:
         """The function is about to change a variable."""
+
+    def on_box_read(self, box: Box) -> None:
+        """The function takes the contents of an array that can be assigned to."""
 
     def on_state_used(self, owner: object) -> None:
         """The function uses a module, a parameter, an optimizer, or a function that we hold."""

@@ -1,10 +1,11 @@
 """A function with a gradient that its author gives."""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 from tensorproof.kernels import tree
+from tensorproof.kernels.autograd.boxes import Boxes
 from tensorproof.kernels.autograd.rule import no_gradient
 from tensorproof.kernels.autograd.tape import Tape, following_tapes
 from tensorproof.kernels.autograd.transforms import (
@@ -14,7 +15,7 @@ from tensorproof.kernels.autograd.transforms import (
     tensors_in,
 )
 from tensorproof.kernels.ops.layout import zeros_view
-from tensorproof.kernels.tensor import Tensor, as_tensor, boxed_like
+from tensorproof.kernels.tensor import Box, Tensor, as_tensor, boxed_like
 from tensorproof.kernels.watching import announce_use
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -50,7 +51,12 @@ def custom_gradient(backward: Callable[..., object]) -> Callable[[F], F]:
             for keyword, value in kwargs.items():
                 if _follows(tapes, tree.map(as_tensor, value)):
                     raise no_gradient(name, f"`{keyword}` unless it is passed by position")
+            by_keyword = Boxes()
+            for leaf in tree.leaves(kwargs):
+                if isinstance(leaf, Box):
+                    by_keyword.note(leaf)
             passed, args = args, tree.map(as_tensor, args)
+            boxed = tree.map(boxed_like, passed, args)
             held = tree.map(lambda leaf: stop_gradient(leaf) if _is_float(leaf) else leaf, args)
             plain = fn(*tree.map(boxed_like, passed, held), **kwargs)
             inner = [y for y in tensors_in(plain, name) if _is_float(y)]
@@ -72,8 +78,8 @@ def custom_gradient(backward: Callable[..., object]) -> Callable[[F], F]:
                         return known.get(id(y))
                     return zeros_view(y._spec, y.shape)
 
-                boxed = tree.map(boxed_like, passed, args)
-                given = backward(tree.map(cotangent_of, output), output, *boxed, **kwargs)
+                cotangent = tree.map(cotangent_of, output)
+                given = by_keyword.again(partial(backward, cotangent, output, *boxed, **kwargs))
                 given = _for_each(name, args, given)
                 return [*matching_cotangents(name, "gradient", args, given), *shares]
 

@@ -14,18 +14,15 @@ from types import CellType, FunctionType, SimpleNamespace
 from typing import Any, TypeAlias, TypeVar
 
 from tensorproof.kernels.state import Stateful
-from tensorproof.kernels.tensor import Box
 
 T = TypeVar("T")
-_Holder: TypeAlias = list[Any] | deque[Any] | dict[Any, Any] | CellType | Box
+_Holder: TypeAlias = list[Any] | deque[Any] | dict[Any, Any] | CellType
 
 # A function may close over a whole data set, which no call can afford to go through.
 MOST_ENTRIES = 4096
 
 
 def _contents(holder: _Holder) -> list[Any]:
-    if isinstance(holder, Box):
-        return [holder._held]
     if not isinstance(holder, CellType):
         return [*holder, *holder.values()] if isinstance(holder, dict) else [*holder]
     with suppress(ValueError):  # It has no value yet.
@@ -43,9 +40,6 @@ def _was_appended_to(holder: _Holder, old: list[Any]) -> bool:
 
 
 def _put(holder: _Holder, contents: list[Any]) -> None:
-    if isinstance(holder, Box):
-        (holder._held,) = contents
-        return
     if isinstance(holder, CellType):
         if contents:
             holder.cell_contents = contents[0]
@@ -84,7 +78,7 @@ class Enclosed:
                 continue
             seen.add(id(value))
             room -= size
-            if isinstance(value, list | deque | dict | CellType | Box):
+            if isinstance(value, list | deque | dict | CellType):
                 self._notes.append((value, contents := _contents(value)))
                 waiting += contents
             else:

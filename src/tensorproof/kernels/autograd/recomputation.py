@@ -7,6 +7,7 @@ from types import CellType, FunctionType
 from typing import Any, TypeVar, cast
 
 from tensorproof.kernels import tree
+from tensorproof.kernels.autograd.boxes import Boxes
 from tensorproof.kernels.autograd.enclosed import Enclosed
 from tensorproof.kernels.autograd.tape import Deferral, following_tapes
 from tensorproof.kernels.autograd.transforms import Traced, alias, require_function
@@ -18,7 +19,7 @@ from tensorproof.kernels.plan import Outputs, Plan
 from tensorproof.kernels.scopes import run_with
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.state import Stateful
-from tensorproof.kernels.tensor import Lease, Tensor, as_tensor, boxed_like
+from tensorproof.kernels.tensor import Box, Lease, Tensor, as_tensor, boxed_like
 from tensorproof.kernels.variable import Variable
 from tensorproof.kernels.watching import Watcher
 
@@ -33,6 +34,7 @@ class _FirstRun(Watcher):
         self.overwritten: dict[Variable, Tensor] = {}
         self._leases: dict[Variable, Lease | None] = {}
         self._states: dict[int, tuple[Stateful, Sequence[object]]] = {}
+        self._boxes = Boxes()
         self._device = chosen_device.get()
         self._module_names = None if has_named_layer() else module_names.get()
 
@@ -44,11 +46,15 @@ class _FirstRun(Watcher):
         if variable not in self.overwritten:
             self.overwritten[variable] = copy(variable.value)
 
+    def on_box_read(self, box: Box) -> None:
+        self._boxes.note(box)
+
     def on_state_used(self, owner: object) -> None:
         if isinstance(owner, Stateful):
             self._states[id(owner)] = owner, ()
 
     def finish(self) -> None:
+        self._boxes.forget_dead()
         self._states = {key: (owner, owner._state()) for key, (owner, _) in self._states.items()}
 
     def again(self, work: Callable[[], R]) -> R:
@@ -67,7 +73,7 @@ class _FirstRun(Watcher):
         try:
             for variable, contents in self.overwritten.items():
                 variable.assign(contents)
-            return run_with(chosen_device, self._device, work)
+            return run_with(chosen_device, self._device, partial(self._boxes.again, work))
         finally:
             for variable, contents in present.items():
                 variable.assign(contents)
