@@ -44,15 +44,20 @@ class _ImportListener:
 
     def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
         self._name, self._callback = name, callback
+        self._is_asking = False
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != self._name:
+        # Another hook may ask all the finders too, or have wrapped this one.
+        if name != self._name or self._is_asking:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
-        spec = next(filter(None, specs), None)
+        finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+        try:
+            self._is_asking = True
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        finally:
+            self._is_asking = False
         if spec is not None and spec.loader is not None:
             spec.loader = _ReportingLoader(spec.loader, self._callback)  # type: ignore[assignment]
         return spec
@@ -66,6 +71,9 @@ class _ReportingLoader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
+        # Whoever inspects or copies the module is to find its real loader.
+        if module.__spec__ is not None:
+            module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         self._callback(module)
 

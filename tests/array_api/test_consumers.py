@@ -1,5 +1,10 @@
 """Other libraries' functions on our tensors: array_api_compat, einops, SciPy and NumPy."""
 
+import importlib
+import sys
+from importlib.machinery import SourceFileLoader
+from types import SimpleNamespace
+
 import array_api_compat
 import einops
 import einops.array_api
@@ -11,6 +16,7 @@ from processes import output_of
 import tensorproof as tp
 from tensorproof import array_api as xp
 from tensorproof import nn
+from tensorproof.lazy import after_import
 
 __all__ = ["device"]
 
@@ -67,6 +73,29 @@ def test_einops_may_be_imported_first_or_last(order):
     script = f"import {order}; print(einops.reduce(tp.ones(2), 'n ->', 'sum'))"
 
     assert output_of(script) == "Tensor(2., dtype=float32, device='cpu')"
+
+
+@pytest.mark.parametrize("other", ["asks the others", "wraps each"])
+def test_the_import_hook_works_beside_another(other, tmp_path, monkeypatch):
+    def find_spec(*request):
+        return next(filter(None, (f.find_spec(*request) for f in finders)), None)
+
+    (tmp_path / "awaited.py").write_text("answer = 42")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    heard = []
+    after_import("awaited", lambda module: heard.append(module.answer))
+    finders = list(sys.meta_path)
+    if other == "wraps each":
+        sys.meta_path[:] = [SimpleNamespace(find_spec=f.find_spec) for f in finders]
+    else:
+        sys.meta_path.insert(1, SimpleNamespace(find_spec=find_spec))
+
+    module = importlib.import_module("awaited")
+    del sys.modules["awaited"]
+
+    assert heard == [42]
+    assert type(module.__loader__) is type(module.__spec__.loader) is SourceFileLoader
 
 
 SCIPY = """
@@ -133,6 +162,17 @@ def test_numpys_functions_work_on_a_copy(kind):
     assert_same(np.sum(a=x, axis=1, where=x > 0.5), np.sum(array, axis=1, where=array > 0.5))
     assert_same(np.concatenate([x, array]), np.concatenate([array, array]))
     assert np.ravel(x).flags.writeable
+
+
+@pytest.mark.parametrize("dtype", [tp.float16, tp.bfloat16])
+def test_numpys_totals_of_16_bit_floats_do_not_stall(dtype):
+    x = tp.broadcast_to(tp.asarray([[[1.0]], [[3.0]]], dtype), (2, 4096, 2)).reshape(-1, 2)
+
+    assert (np.sum(x), np.mean(x), np.cumsum(x)[-1]) == (32768, 2, 32768)
+    for function, wanted in [(np.sum, 16384), (np.nansum, 16384), (np.mean, 2), (np.std, 1)]:
+        for got in (function(x, 0), function(x, axis=0, keepdims=True)[0]):
+            assert (got.tolist(), got.dtype) == ([wanted] * 2, x.numpy().dtype)
+    assert np.sum(x, dtype=np.float32).dtype == np.float32
 
 
 def test_numpy_cannot_write_to_a_tensor():

@@ -1,6 +1,6 @@
 """The abstract op set: dtypes, tensors, ops and their dispatch. It knows no back end."""
 
-from tensorproof.kernels import interchange, operators, random, subscript, tree
+from tensorproof.kernels import interchange, numpy_functions, operators, random, subscript, tree
 from tensorproof.kernels.autograd.custom import custom_gradient
 from tensorproof.kernels.autograd.recomputation import checkpoint
 from tensorproof.kernels.autograd.transforms import stop_gradient, value_and_grad, vjp
@@ -313,4 +313,4 @@ __all__ = [
 ]
 
 
-operators.bind({name: globals()[name] for name in __all__}, interchange, subscript)
+operators.bind({name: globals()[name] for name in __all__}, interchange, numpy_functions, subscript)

@@ -25,7 +25,6 @@ _LAST_TWO_SWAPPED = [(*range(rank - 2), -1, -2) for rank in range(MAX_RANK + 1)]
 
 _Axes: TypeAlias = int | Sequence[int] | None
 Index: TypeAlias = slice | EllipsisType | TensorLike | None
-_READ_NO_VALUES = {"shape", "ndim", "size", "result_type", "can_cast", "iscomplexobj", "isrealobj"}
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
@@ -35,6 +34,7 @@ class _Ops:
     host_view: Callable[[Tensor, str], HostArray]
     to_numpy: Callable[[Tensor, str], HostArray]
     to_text: Callable[[Tensor], str]
+    call_on_copies: Callable[..., object]
     export_dlpack: Callable[..., object]
     dlpack_device: Callable[[str], tuple[int, int]]
 
@@ -239,12 +239,7 @@ class Operators:
         args: tuple[object, ...],
         kwargs: dict[str, object],
     ) -> object:
-        """NumPy's functions work on copies. They are locked meanwhile, or a write would be lost."""
-        plain = getattr(function, "__wrapped__", function)
-        if function.__name__ in _READ_NO_VALUES:
-            return plain(*args, **kwargs)
-        keywords = {name: _nested(_locked_copy, value) for name, value in kwargs.items()}
-        return _nested(_unlocked, plain(*_nested(_locked_copy, args), **keywords))
+        return ops.call_on_copies(function, args, kwargs)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         """`tensorproof.array_api`, which is written on the ops and so loads on its first use."""
@@ -284,7 +279,9 @@ class Operators:
         return ops.subscript(self._read(), key)
 
     def __setitem__(self, key: object, value: object) -> NoReturn:
-        raise TypeError("tensors do not change; use tp.slice_update, or a tp.Variable")
+        raise TypeError(
+            "tensors do not change; use tp.slice_update, a tp.Variable, or tp.array_api.asarray(x)"
+        )
 
     def __bool__(self) -> bool:
         if self.size != 1:
@@ -440,21 +437,3 @@ def is_array_like(value: object) -> bool:
     """Whether `==` compares by element. With a foreign array it fails, and is not just False."""
     is_array = hasattr(value, "shape") and hasattr(value, "dtype")
     return is_array or isinstance(value, int | float | list | tuple)
-
-
-def _nested(change: Callable[[Any], object], value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_nested(change, part) for part in value)
-    return change(value)
-
-
-def _locked_copy(value: object) -> object:
-    if not isinstance(value, Operators):
-        return value
-    array = np.asarray(value)
-    array.flags.writeable = False
-    return array
-
-
-def _unlocked(value: object) -> object:
-    return value.copy() if isinstance(value, np.ndarray) and not value.flags.writeable else value
