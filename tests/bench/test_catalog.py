@@ -102,6 +102,7 @@ def test_the_sides_agree_at_any_rank_and_axis(shape, sides):
         ("topk 9x4 k=7 axis 0", [(9, 4)]),
         ("gelu 9 approximate=true", [(9,)]),
         ("cast 9 to=uint8", [(9,)]),
+        ("cast 9 to=fp16", [(9,)]),
     ],
 )
 def test_a_shape_and_its_settings_give_the_operands(text, operands, sides):
@@ -138,6 +139,13 @@ def test_a_peer_that_does_other_work_is_caught(text, peer, sides):
     assert verdict.error is None
     assert verdict.peer_error
     assert "raised" not in verdict.peer_error
+
+
+@pytest.mark.parametrize(("shape", "moved"), [("1x300", 0), ("300x1", 0), ("2x150", 2400)])
+def test_a_transpose_that_is_dense_already_moves_no_bytes(shape, moved, sides):
+    [row] = rows_of(f"contiguous {shape} float32")
+
+    assert verify(Inputs(row), *sides).work.bytes == moved
 
 
 def test_each_name_selects_its_own_op_alone():
@@ -221,6 +229,10 @@ def test_the_listing_explains_every_op():
         ("--op matmul --dtype int8", "PyTorch wraps a product"),
         ("--op quantized_matmul --shape 1x64x64", "has no counterpart to be timed beside"),
         ("--op capture", "capture is not an op"),
+        ("--op flip --shape 300x1", "only PyTorch would copy"),
+        ("--op roll --shape 300x1", "only PyTorch would copy"),
+        ("--op floor --dtype int32", "ours returns integers as they are"),
+        ("--op mul", "did you mean multiply?"),
         ("--op cat", "did you mean concat?"),
         ("--shape 3x4", "needs an op"),
         ("--op exp --shapes 3x4", "use --shape or --shape-file"),

@@ -1,6 +1,7 @@
 """`bench.compare`. Whatever depends on time runs on a made-up clock."""
 
 import sys
+from collections import deque
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from tensorproof.bench import DisagreementError, compare, timing
 from tensorproof.bench.functions import comparison, waiting
 
 X = np.random.default_rng(0).standard_normal((6, 50), dtype=np.float32)
+ADDED_MASK = np.where(np.arange(50) < 10, 0, -1e4).astype(np.float32)
 NAN, INF = float("nan"), float("inf")
 
 
@@ -77,6 +79,15 @@ class Output:
     logits: object
 
 
+class Elementwise:
+    """Compares as a sparse matrix does."""
+
+    __hash__ = None
+
+    def __eq__(self, other):
+        return X > 0
+
+
 def masked(x):
     return np.where(np.arange(50) < 10, x, np.float32(-1e30))
 
@@ -92,6 +103,8 @@ AGREEING = {
     "floats": ([0.1, 0.2, 1e-9], [0.1, 0.2, 0.0]),
     "empty": (np.zeros((0, 3)), np.zeros((0, 3))),
     "complex": (np.array([1j, 2]), torch.tensor([1j, 2], dtype=torch.complex128)),
+    "containers": (SimpleNamespace(a=deque([X])), {"a": np.array([X.copy(), 1], object)[:1]}),
+    "hidden by a mask": (np.ma.array([1, 2], mask=[0, 1]), np.ma.array([1, 3], mask=[0, 1])),
     "text": (np.array(["a"]), np.array(["a"])),
 }
 
@@ -105,6 +118,8 @@ DISAGREEING = {
     "300 of 300 elements differ; the worst, at [": (X, X + 1e-3),
     "at [1], is nan from ours, and 2 from theirs": (np.array([1, NAN]), np.array([1.0, 2])),
     "is 5 from ours, and inf from theirs": (np.array([5.0]), np.array([INF])),
+    "60 of 300 elements differ": (X + ADDED_MASK, X + ADDED_MASK + 0.01),
+    "result['mask']": (np.ma.array([1, 0], mask=[0, 1]), np.ma.array([1, 0])),
     "60 of 300 elements": (masked(X), masked(X + 0.01)),
     "elements differ": ((X * 1.05).astype(ml_dtypes.bfloat16), X.astype(ml_dtypes.bfloat16)),
     "rtol=1e-10": (X.astype(float), X.astype(float) + 1e-7),
@@ -180,6 +195,8 @@ def test_neither_a_shared_buffer_nor_a_later_call_hides_a_difference():
     for data in (X.copy(), [3, 1, 2]):
         with pytest.raises(ValueError, match="ours changed input 0"):
             compare(lambda x: x.sort(), lambda x: None, data)
+    with pytest.raises(ValueError, match="theirs changed input 0"):
+        compare(lambda x: None, lambda x: x.update(step=2), {"step": 1})
 
 
 @pytest.mark.parametrize(
@@ -188,6 +205,7 @@ def test_neither_a_shared_buffer_nor_a_later_call_hides_a_difference():
         ((X, np.tanh), {}, "`ours` must be a function"),
         ((lambda: iter([1]), list), {}, "whose work is still to do"),
         ((object, object), {}, "result is a object, which cannot be compared"),
+        ((Elementwise, Elementwise), {}, "result is a Elementwise, which cannot be compared"),
         ((list, list), {"their_inputs": X}, "must be a tuple"),
         ((list, list), {"rtol": -1}, "`rtol` must be"),
         ((list, list), {"seconds": 0}, "`seconds` must be"),

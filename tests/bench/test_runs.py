@@ -37,6 +37,8 @@ WRONG = row(ours=None, peer=None, error="3 at [0], expected 4")
         (row(), row(median=0.8), "faster", True),
         (row(spread=0.3), row(median=1.3, spread=0.3), "noisy", True),
         (row(spread=0.3), row(median=1.4, spread=0.3), "slower", False),
+        (row(), row(median=100, spread=2.5), "slower", False),
+        (row(median=100, spread=2.5), row(), "faster", True),
         (row(spread=None), row(median=1.2, spread=None), "slower", False),
         (row(), WRONG, "wrong", False),
         (None, WRONG, "wrong", False),
@@ -56,6 +58,12 @@ def test_what_counts_as_a_regression(old, new, status, ok):
     assert [change.status for change in found.changes] == ["same", status]
     assert found.ok is bool(found) is ok
     assert str(found).endswith(f"{'No' if ok else '1'} regression, at a threshold of 10%.")
+
+
+def test_a_threshold_that_looks_like_a_percentage_is_refused():
+    with pytest.raises(ValueError, match=r"write 0\.15 for 15%"):
+        tp.bench.diff(run(), run(), threshold=15)
+    assert tp.bench.diff(run(row()), run(row(median=2.9)), threshold=2.0).ok
 
 
 def test_a_word_when_the_runs_were_made_differently():

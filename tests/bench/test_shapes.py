@@ -21,6 +21,7 @@ from tensorproof.bench.ops.shapes import parse
         ),
         *("(100, 300, 77)", "[100,300,77]", "torch.Size([100, 300, 77])", "'100x300x77'"),
         *("shape=100x300x77", "matmul: 100x300x77 torch.float32", "100x300x77,bf16"),
+        "100x300x77 FP16",
     ],
 )
 def test_the_spellings_of_a_shape(text):
@@ -48,6 +49,8 @@ def test_several_shapes_at_once(text):
         ("3x1.5", "'1.5' is not a whole number"),
         ("big", "'big' is neither a whole number nor a dtype"),
         ("3x4 float33", "'float33' is neither"),
+        ("3x4 f32 f16", "it has two dtypes"),
+        ("3x4 axis=0 axis=1", "the setting 'axis' comes twice"),
         ("1,024", "without a thousands separator"),
         ("1,536x768", "parts its sizes in two ways"),
         ("9" * 30, "too large for any memory"),
@@ -96,6 +99,15 @@ def test_the_forms_of_a_file(name, tmp_path):
     assert ids(tmp_path, FILES[name]) == ["matmul/2x3x4/float32", "matmul/5x6x7/float32"]
 
 
+@pytest.mark.parametrize("header", ["B,S,H,D", "batch_size,seq_len,num_heads,head_dim"])
+def test_heads_and_tokens_are_told_apart_by_name(header, tmp_path):
+    (tmp_path / "a.csv").write_text(f"{header}\n2,128,4,16\n")
+
+    [row] = select(["attention"], ["f32"], read_shapes(tmp_path / "a.csv")).rows
+
+    assert row.workload.operands[0].shape == (2, 4, 128, 16)
+
+
 def test_a_column_of_numbers_is_not_dropped_in_silence(tmp_path):
     (tmp_path / "a.csv").write_text("name,bs,m,n,k\nup,9,2,4,3\n")
 
@@ -112,6 +124,8 @@ def test_a_column_of_numbers_is_not_dropped_in_silence(tmp_path):
         ("conv 2x3\n", "a.txt", "line 1: no benchmark for op 'conv'"),
         ("a,b,c\n2,3,4\n2,three,4\n", "a.csv", "line 3: 'three' is not a whole number"),
         ("M,K,N\n2,3\n", "a.csv", "line 2: it has 2 columns, and the header has 3"),
+        ("d,d,e\n2,3,4\n", "a.csv", "line 1: the column 'd' comes twice"),
+        ("rows,N,K\n2,3,4\n", "a.csv", "line 2: the column 'k' is out of place"),
         ("M,K,N\n", "a.csv", "holds no shape"),
         ("[[2, 3, 4], [2, -3, 4]]", "a.json", "a.json, item 2: bad shape"),
         ("[[2, 3, 4]", "a.json", "is not JSON"),

@@ -16,6 +16,8 @@ Array = NDArray[Any]
 _RTOL = {23: 2e-5, 52: 1e-10}
 # A sum's error follows the size of its terms, even where they cancel.
 _ATOL_IN_RTOLS = 4
+# A mask that is added to scores leaves values that are nearly, and not quite, the largest.
+_NEARLY = 0.9
 # A Python float has most likely come from `.item()` or `.tolist()`.
 _OF_PYTHON = np.dtype("float32")
 _NUMBERS = (bool, int, float, complex)
@@ -43,10 +45,10 @@ def _default_rtol(dtype: np.dtype[Any]) -> float:
 
 
 def _typical_size(values: Array) -> float:
-    """The median magnitude, but for zeros and the largest: a mask's -1e30 must excuse nothing."""
+    """The median magnitude, but for zeros and the largest: a mask's -1e4 must excuse nothing."""
     sizes = np.abs(values[np.isfinite(values)])
     largest = sizes.max(initial=0) if values.size > 1 else 0
-    inner = sizes[(sizes > 0) & (sizes < largest)]
+    inner = sizes[(sizes > 0) & (sizes < _NEARLY * largest)]
     return float(np.median(inner)) if inner.size else min(float(largest), 1.0)
 
 
@@ -88,13 +90,13 @@ class Judge:
     def _of_leaves(self, ours: object, theirs: object, path: str) -> str | None:
         pair = ours, theirs
         if not any(isinstance(value, np.ndarray | list | dict) for value in pair):
-            if ours is theirs or ours == theirs:
-                return None
-            if ours is not None and type(ours) is type(theirs) and _has_no_equality(ours):
+            if (is_equal := _equal(ours, theirs)) is None:
                 raise TypeError(
                     f"{path} is a {type(ours).__name__}, which cannot be compared; return the "
                     "arrays or numbers in it, or pass check=False"
                 )
+            if is_equal:
+                return None
         if all(isinstance(value, (np.ndarray, *_NUMBERS)) for value in pair):
             dtypes = [value.dtype for value in pair if isinstance(value, np.ndarray)]
             if not dtypes and any(isinstance(value, float | complex) for value in pair):
@@ -143,8 +145,17 @@ class Judge:
         return excess, f" (rtol={rtol:.2g}, atol={atol:.2g})"
 
 
-def _has_no_equality(value: object) -> bool:
-    return all("__eq__" not in vars(kind) for kind in type(value).__mro__[:-1])
+def _equal(ours: object, theirs: object) -> bool | None:
+    """None if `==` cannot tell: it compares identities, or gives an answer for each element."""
+    if ours is theirs:
+        return True
+    kinds = type(ours).__mro__[:-1]
+    if type(ours) is type(theirs) and all("__eq__" not in vars(kind) for kind in kinds):
+        return None
+    try:
+        return bool(ours == theirs)
+    except (TypeError, ValueError, RuntimeError):
+        return None
 
 
 def _value_text(value: object) -> str:

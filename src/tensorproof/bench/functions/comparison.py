@@ -165,15 +165,16 @@ class _Trial:
 
 
 def _contents(inputs: Sequence[object]) -> list[list[int]]:
-    """A hash of each array and each flat sequence in each input."""
-    return [
-        [
-            hash(leaf.tobytes() if isinstance(leaf, np.ndarray) else tuple(leaf))
-            for leaf in leaves_of(snapshot(x))
-            if isinstance(leaf, np.ndarray | list)
-        ]
-        for x in inputs
-    ]
+    """A hash of each array, flat sequence, number and string in each input."""
+    return [list(map(_hash_of, leaves_of(snapshot(x)))) for x in inputs]
+
+
+def _hash_of(leaf: object) -> int:
+    if isinstance(leaf, np.ndarray):
+        return hash(leaf.tobytes())
+    if isinstance(leaf, list):
+        return hash(tuple(leaf))
+    return hash(leaf) if isinstance(leaf, int | float | str) else 0
 
 
 def _pool_of(leaf: Any) -> str | None:

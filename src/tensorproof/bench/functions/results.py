@@ -1,7 +1,9 @@
 """What a function returned, as a tree of plain values that no later call can change."""
 
 import dataclasses
+from collections import deque
 from collections.abc import Awaitable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import TypeAlias
 
 import numpy as np
@@ -13,11 +15,17 @@ Branches: TypeAlias = dict[object, object] | list[object]
 
 
 def branches_of(value: object) -> Branches | None:
-    """Mappings and dataclasses by name, lists and tuples by place. None for a leaf."""
+    """Mappings and records by name, sequences by place. None for a leaf."""
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return list(value)
+    if isinstance(value, SimpleNamespace):
+        return dict(vars(value).items())
+    if isinstance(value, np.ma.MaskedArray):
+        return {"data": value.filled(0), "mask": np.ma.getmaskarray(value)}
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return list(value) if value.ndim else [value.item()]
     if dataclasses.is_dataclass(value) and not isinstance(value, type) and not owner_of(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return None

@@ -6,15 +6,26 @@ from dataclasses import dataclass, field
 
 from tensorproof.backends import host
 from tensorproof.bench.ops.catalog import CATALOG, EVERY_OP, entry_of
-from tensorproof.bench.ops.catalog.entry import Entry, Request
+from tensorproof.bench.ops.catalog.entry import Entry, Request, dtype_named
 from tensorproof.bench.ops.inputs import ROTATION_BYTES
 from tensorproof.bench.ops.rows import DTYPES, OPS, Row, select_rows, shape_sets
-from tensorproof.bench.ops.shapes import Asked, dtype_named, sizes_of
+from tensorproof.bench.ops.shapes import Asked, sizes_of
 from tensorproof.bench.ops.workloads import Shape, Workload, label
 from tensorproof.kernels.dtypes import DType
 
 # Beside the sides' own copies, for each element: its draw, and its float64 forms in the check.
 _OPERAND_BYTES, _RESULT_BYTES = 28, 40
+# What people call the sizes that an op's spellings give a letter.
+_LETTERS = {
+    word: letter
+    for letter, words in {
+        "b": "batch batch_size",
+        "h": "heads n_heads num_heads nheads",
+        "t": "s seq seq_len seqlen tokens",
+        "d": "dim head_dim headdim",
+    }.items()
+    for word in words.split()
+}
 
 
 @dataclass
@@ -96,19 +107,34 @@ def _dtypes(
         selection.left_out.append(problem)
 
 
+def _size_names(entry: Entry, names: list[str], is_from_table: bool) -> list[str]:
+    """Those of `names` that give the shape, in its order: M,N,K must not be read as M,K,N."""
+    by_letter = {_LETTERS.get(name, name): name for name in names}
+    by_letter |= {name: name for name in names}
+    spellings = [spelling.lower().split("x") for spelling in entry.dimensions.spellings]
+    if whole := [letters for letters in spellings if by_letter.keys() >= set(letters)]:
+        return [by_letter[letter] for letter in max(whole, key=len)]
+    if not is_from_table:
+        return []
+    for letters in spellings:
+        if len(letters) == len(names) and "..." not in letters:
+            for letter, name in zip(letters, names, strict=True):
+                if by_letter.get(letter, name) != name:
+                    raise ValueError(
+                        f"the column {by_letter[letter]!r} is out of place; name or order the "
+                        f"columns as {entry.op} takes them, {entry.dimensions}"
+                    )
+    return names
+
+
 def _shape_and_settings(
     entry: Entry, asked: Asked, selection: Selection
 ) -> tuple[Shape | None, dict[str, str]]:
-    """Sizes that have the op's own names are taken by them, so M,N,K is not read as M,K,N."""
     settings = {name: value for name, value in asked.fields.items() if name in entry.settings}
     rest = {name: value for name, value in asked.fields.items() if name not in settings}
     shape = asked.shape
-    if shape is None and rest:
-        spellings = (spelling.lower().split("x") for spelling in entry.dimensions.spellings)
-        named = [names for names in spellings if rest.keys() >= set(names)]
-        if named or asked.is_from_table:
-            order = max(named, key=len) if named else list(rest)
-            shape = sizes_of([rest.pop(name) for name in order])
+    if shape is None and rest and (order := _size_names(entry, list(rest), asked.is_from_table)):
+        shape = sizes_of([rest.pop(name) for name in order])
     if rest and not asked.is_from_table:
         known = f"it has {', '.join(entry.settings)}" if entry.settings else "it has none"
         raise ValueError(f"{entry.op} has no setting {next(iter(rest))!r:.40}; {known}")

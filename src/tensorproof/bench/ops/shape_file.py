@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tensorproof.bench.ops.catalog import CATALOG, op_named
-from tensorproof.bench.ops.shapes import Asked, dtype_named, parse
+from tensorproof.bench.ops.catalog.entry import dtype_named
+from tensorproof.bench.ops.shapes import Asked, parse, require_distinct
 
 LARGEST_BYTES = 1 << 20
 _SETTINGS = {name for entry in CATALOG.values() for name in entry.settings}
-_COLUMNS = {"shapes": "shape", "size": "shape", "sizes": "shape", "dims": "shape", "batch": "b"}
+_COLUMNS = dict.fromkeys(("shapes", "size", "sizes", "dims"), "shape")
 
 _Record = tuple[str, str | Mapping[str, str]]
 """Where it stands, and its text or its values by their columns."""
@@ -132,6 +133,7 @@ def _line_records(text: str, path: Path) -> Iterator[_Record]:
             cells = _cells(line, delimiter)
             header = list(map(_column, cells)) if _is_header(cells) else []
             if header:
+                require_distinct(header, "column", _origin(place))
                 continue
         if len(cells := _cells(line, delimiter)) == len(header):
             yield place, dict(zip(header, cells, strict=True))

@@ -1,14 +1,14 @@
 """Shapes as people type them: `100x300x77`, `(100, 300)`, `topk 16x50257 bf16 k=5`."""
 
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tensorproof.bench.ops.catalog import CATALOG, op_named
-from tensorproof.bench.ops.catalog.entry import whole_number
+from tensorproof.bench.ops.catalog.entry import dtype_named, whole_number
 from tensorproof.bench.ops.workloads import Shape
-from tensorproof.kernels.dtypes import DType, as_dtype
+from tensorproof.kernels.dtypes import DType
 
 # Some workloads add an axis to the 32 that a tensor may have.
 MOST_AXES = 31
@@ -34,11 +34,17 @@ class Asked:
     """A table may have columns that are not meant for us."""
 
 
-def dtype_named(text: str) -> DType:
+def require_distinct(names: Sequence[str], kind: str, origin: str = "") -> None:
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
+            raise ValueError(f"{origin}the {kind} {name!r:.40} comes twice")
+
+
+def _dtype_or_none(text: str) -> DType | None:
     try:
-        return as_dtype(re.sub(r"^(torch|tp|np)\.", "", text).replace("fp", "f"))
-    except TypeError as error:
-        raise ValueError(str(error)) from None
+        return dtype_named(text)
+    except ValueError:
+        return None
 
 
 def sizes_of(texts: list[str]) -> Shape:
@@ -93,16 +99,19 @@ def _parse(text: str, origin: str) -> list[Asked]:
     text = re.sub(r"[\"']|torch\.Size", "", " ".join(text.split())).replace("\u2212", "-")
     # As the table shows them.
     text = re.sub(r"\baxis (?!=)", "axis=", text).replace("[K,N]", "layout=kn")
-    fields = {name.lower(): value.strip("()[] ,") for name, value in _SETTING.findall(text)}
+    settings = [(name.lower(), value.strip("()[] ,")) for name, value in _SETTING.findall(text)]
+    require_distinct([name for name, _ in settings], "setting")
+    fields = dict(settings)
     text = _SETTING.sub("", text)
     op, dtype = fields.pop("op", None), None
     if "dtype" in fields:
         dtype = dtype_named(fields.pop("dtype"))
     for word in _WORD.finditer(text):
-        if dtype is None:
-            with suppress(ValueError):
-                dtype = dtype_named(word[1])
-                continue
+        if named := _dtype_or_none(word[1]):
+            if dtype:
+                raise ValueError("it has two dtypes; for a row in each, use --dtype")
+            dtype = named
+            continue
         has_more = bool(fields or re.search(r"\d", text[word.end() :]))
         if op or word.start() or not (has_more or op_named(word[1]) in CATALOG):
             raise ValueError(f"{word[1]!r:.40} is neither a whole number nor a dtype")

@@ -105,6 +105,11 @@ def diff(
     """
     if not isinstance(threshold, Real) or not 0 <= threshold < math.inf:
         raise ValueError(f"`threshold` is a share such as 0.1 for 10%, got {threshold!r}")
+    if isinstance(threshold, int) and threshold >= 1:
+        raise ValueError(
+            f"`threshold` is a share: write {threshold / 100:g} for {threshold}%, "
+            f"or {threshold}.0 if you mean {threshold * 100}%"
+        )
     before, after = read_run(old, "old"), read_run(new, "new")
     if before.kind != after.kind:
         raise ValueError(
@@ -154,8 +159,9 @@ def _by_time(old: Timing, new: Timing, threshold: float) -> str:
     shorter, longer = sorted((old.median, new.median))
     if longer <= shorter * (1 + threshold):
         return "same"
-    # A report keeps only the distance between the quartiles, so each side gets half of it.
-    if longer - shorter <= sum(timing.median * (timing.spread or 0) for timing in (old, new)) / 2:
+    # A report keeps only the distance between the quartiles, so each side gets half of it. As a
+    # factor, since times stray upwards: subtracted, a wide spread would excuse any slowdown.
+    if longer <= shorter * math.prod(1 + (timing.spread or 0) / 2 for timing in (old, new)):
         return "noisy"
     return "slower" if new.median > old.median else "faster"
 

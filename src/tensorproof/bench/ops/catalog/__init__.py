@@ -45,6 +45,7 @@ def entry_of(text: str) -> Entry:
         )
     leaf = name.rpartition(".")[2]
     by_peer = [op for op, entry in CATALOG.items() if leaf in re.findall(r"\.(\w+)", entry.peer)]
-    close = by_peer or difflib.get_close_matches(leaf, CATALOG, n=1, cutoff=0.7)
+    begun = [op for op in CATALOG if len(leaf) > 2 and op.startswith(leaf)]
+    close = by_peer or begun or difflib.get_close_matches(leaf, CATALOG, n=1, cutoff=0.7)
     hint = f"did you mean {close[0]}? " if close else ""
     raise ValueError(f"no benchmark for op {text!r:.60}; {hint}--list shows the ops")

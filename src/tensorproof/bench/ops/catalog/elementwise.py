@@ -17,16 +17,17 @@ from tensorproof.bench.ops.catalog.entry import (
     Entry,
     Request,
     any_rank,
+    dtype_named,
     positive,
 )
 from tensorproof.bench.ops.workloads import Array, Operand, Workload, label
-from tensorproof.kernels.dtypes import DType, as_dtype
+from tensorproof.kernels.dtypes import DType
 
 _BITS = (*INTEGERS, tp.bool)
 _OF_BOTH = any_rank("the shape of both operands, or as in 64x768+768, of each")
 
 _UNARY = {
-    NUMERIC: "negative abs sign square round floor ceil relu",
+    NUMERIC: "negative abs sign square round relu",
     FLOATS: "reciprocal exp expm1 log log2 log1p sqrt rsqrt sin cos tanh erf sigmoid softplus silu",
     ALL: "isnan isinf isfinite",
     (tp.bool,): "logical_not",
@@ -125,7 +126,7 @@ def _cast(request: Request) -> list[Workload]:
     own, cast = request.dtype, partial(_one_cast, request)
     if "to" not in request.settings and own is not tp.float32:
         return [cast(tp.float32, own, "from float32"), cast(own, tp.float32, "to float32")]
-    target = as_dtype(request.settings.get("to", "bfloat16"))
+    target = dtype_named(request.settings.get("to", "bfloat16"))
     if target is own:
         raise ValueError(f"a cast of {own.name} to itself does nothing")
     return [cast(own, target, f"to {target.name}")]
@@ -139,6 +140,9 @@ def entries() -> Iterator[Entry]:
         for op in names.split():
             peer = f"torch.{_IN_TORCH.get(op, op)}"
             yield Entry(op, peer, _OF_BOTH, dtypes, _binary, broadcasts=True)
+    for op in ("floor", "ceil"):
+        why = "ours returns integers as they are, where PyTorch copies them"
+        yield Entry(op, f"torch.{op}", OF_X, FLOATS, _unary, why_no_other_dtype=why)
     tanh_form = {"approximate": "true for the tanh form"}
     yield Entry("gelu", "torch.nn.functional.gelu", OF_X, FLOATS, _gelu, tanh_form)
     yield Entry("clip", "torch.clamp", OF_X, NUMERIC, _clip)

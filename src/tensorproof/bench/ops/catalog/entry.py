@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorproof.bench.ops.workloads import Array, Operand, Shape, Workload, label
 from tensorproof.kernels import dtypes
-from tensorproof.kernels.dtypes import DType
+from tensorproof.kernels.dtypes import DType, as_dtype
 
 # Each group begins with the dtypes that are timed when none is named.
 FLOATS = (dtypes.float32, dtypes.float16, dtypes.bfloat16, dtypes.float64)
@@ -52,6 +52,13 @@ def whole_number(text: str) -> int | None:
     """A spreadsheet may write 128 as 128.0."""
     match = re.fullmatch(r"([+-]?[0-9](?:_?[0-9]){0,99})(\.0+)?", text)
     return int(match[1]) if match else None
+
+
+def dtype_named(text: str) -> DType:
+    try:
+        return as_dtype(re.sub(r"^(torch|tp|np)\.", "", text.lower()).replace("fp", "f"))
+    except TypeError as error:
+        raise ValueError(str(error)) from None
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from tensorproof.bench.ops.catalog.entry import (
     Request,
     any_rank,
 )
-from tensorproof.bench.ops.workloads import Operand, Workload
+from tensorproof.bench.ops.workloads import Operand, Shape, Workload
 
 _Call = Callable[..., Any]
 _COUNT = {"count": "how many indices: the axis's length by default, up to 4096"}
@@ -138,14 +138,21 @@ def _joined(request: Request) -> Workload:
     )
 
 
+def _require_movement(request: Request, axes: Shape) -> None:
+    if all(request.shape[axis] == 1 for axis in axes):
+        raise ValueError("nothing moves along an axis of length 1, and only PyTorch would copy")
+
+
 # PyTorch always copies in these four, so where ours give a view, that is made dense.
 def _flip(request: Request) -> Workload:
     axes = request.axes()
+    _require_movement(request, axes)
     return _copy(lambda x: tp.contiguous(tp.flip(x, axes)), lambda torch, x: x.flip(axes))(request)
 
 
 def _roll(request: Request) -> Workload:
     axis = request.axis()
+    _require_movement(request, (axis,))
     return _copy(
         lambda x: tp.contiguous(tp.roll(x, 1, axis)), lambda torch, x: torch.roll(x, 1, axis)
     )(request)
@@ -166,6 +173,12 @@ def _tile(request: Request) -> Workload:
     return _copy(
         lambda x: tp.contiguous(tp.tile(x, counts)), lambda torch, x: torch.tile(x, counts), 2
     )(request)
+
+
+def _contiguous(request: Request) -> Workload:
+    # The transpose of one row or one column is dense already, so neither side copies it.
+    kind = _view if 1 in request.shape[-2:] else _copy
+    return kind(lambda x: tp.contiguous(x.mT), lambda torch, x: x.mT.contiguous())(request)
 
 
 def _pad(request: Request) -> Workload:
@@ -197,13 +210,12 @@ def _copies() -> Iterator[Entry]:
         return any_rank(f"the shape of x, {meaning}")
 
     copied = _copy(lambda x: tp.asarray(x, copy=True), lambda torch, x: torch.asarray(x, copy=True))
-    dense = _copy(lambda x: tp.contiguous(x.mT), lambda torch, x: x.mT.contiguous())
     lower = _copy(lambda x: tp.tril(x), lambda torch, x: torch.tril(x))
     upper = _copy(lambda x: tp.triu(x), lambda torch, x: torch.triu(x))
     transposed = any_rank("the shape of x, whose transpose is made dense", "...xROWSxCOLUMNS")
     both = any_rank("the shape of each of two operands")
     yield Entry("asarray", "torch.asarray(copy=True)", of_x("which is copied"), ALL, copied)
-    yield Entry("contiguous", "x.contiguous", transposed, ALL, dense)
+    yield Entry("contiguous", "x.contiguous", transposed, ALL, _contiguous)
     yield Entry("tril", "torch.tril", OF_MATRICES, ALL, lower)
     yield Entry("triu", "torch.triu", OF_MATRICES, ALL, upper)
     for op, peer, dimensions, build, axis in (
