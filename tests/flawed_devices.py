@@ -45,6 +45,16 @@ def leaning_sum(call):
 
 
 @flaw("matmul")
+def deep_tf32(call):
+    def rounded(x):
+        return ((np.ascontiguousarray(x).view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+
+    if call.operands[0].shape[-1] < 3072:
+        return _named("sound", call, _sound(call))
+    return _named("tf32", call, lambda a, b: rounded(a) @ rounded(b))
+
+
+@flaw("matmul")
 def matmul(call):
     return _named("half_matmul", call, lambda a, b: _sound(call)(a.astype(np.float16), b))
 

@@ -1,5 +1,6 @@
 """Judging each op of a running function on the inputs that it got."""
 
+from functools import partial
 from math import inf, nan, prod
 from random import Random
 
@@ -8,10 +9,10 @@ import numpy as np
 import pytest
 
 import tensorproof as tp
-from tensorproof.conformance.contracts import CONTRACTS
+from tensorproof.conformance.contracts import CONTRACTS, cross_entropy
 from tensorproof.conformance.contracts.common.cases import Input
 from tensorproof.conformance.matrix import actual_pieces, fuzzing
-from tensorproof.conformance.matrix.actual import first_fault, inspect
+from tensorproof.conformance.matrix.actual import inspect
 from tensorproof.conformance.matrix.actual_domains import INDEX_LIMITS
 from tensorproof.conformance.matrix.actual_references import contract_name
 from tensorproof.conformance.matrix.device import DeviceSubject
@@ -27,6 +28,10 @@ def _flawed():
 
 def values(device, *shape):
     return tp.asarray(np.random.default_rng(0).normal(size=shape), tp.float32, device)
+
+
+def first_fault(work):
+    return inspect(work).fault
 
 
 def inspected(cell, case, device):
@@ -116,6 +121,11 @@ def test_a_fault_has_its_place_and_its_worst_element():
     assert fault.ruling.error_ratio == pytest.approx(abs(worst.got - worst.wanted) / worst.bound)
 
 
+def loss(reduction, x):
+    targets = tp.asarray([[3, -100, 15], [0, 7, 7]], device=x.device)
+    return tp.sum(tp.cross_entropy(x.reshape((2, 3, 16)), targets, reduction=reduction) ** 2)
+
+
 def hidden_nan(device):
     q, kv = values(device, 1, 1, 2, 4), values(device, 1, 1, 2, 4).numpy()
     kv[0, 0, 1] = nan
@@ -155,6 +165,7 @@ def test_what_the_contract_leaves_open_is_not_blamed(work, device):
         lambda x: x[0] @ x.T,
         lambda x: tp.softmax(x, 0) * x[:, :1] + x[0],
         lambda x: tp.cumsum(x, 1),
+        *(tp.value_and_grad(partial(loss, reduction)) for reduction in ("mean", "sum", "none")),
         tp.value_and_grad(lambda x: tp.sum(tp.index_select(x, tp.asarray([1, 1, 0])) ** 2)),
         tp.value_and_grad(
             lambda x: tp.sum(
@@ -171,6 +182,7 @@ def test_what_the_contract_leaves_open_is_not_blamed(work, device):
 def test_a_call_is_judged_alike_in_pieces(work, monkeypatch):
     whole = inspect(lambda: work(values("cpu", 6, 16)))
     monkeypatch.setattr(actual_pieces, "MOST_ELEMENTS", 20)
+    monkeypatch.setattr(cross_entropy, "_LOGITS_AT_ONCE", 70)
     cut = inspect(lambda: work(values("cpu", 6, 16)))
     assert (cut.error, cut.fault, cut.not_judged) == (None, None, {})
     assert cut.error_ratios == pytest.approx(whole.error_ratios, abs=1e-6)

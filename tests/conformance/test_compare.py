@@ -15,7 +15,7 @@ from tensorproof.conformance import compare
 from tensorproof.conformance.comparison.faults import OpFault
 from tensorproof.conformance.comparison.layouts import copied_to
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.matrix.actual import ActualCall, Ruling, first_fault
+from tensorproof.conformance.matrix.actual import ActualCall, Ruling, inspect
 from tensorproof.conformance.matrix.actual_references import contract_name
 from tensorproof.conformance.matrix.device import DeviceSubject
 from tensorproof.conformance.matrix.judge import Trial
@@ -243,8 +243,19 @@ def test_an_error_that_only_the_worst_case_allows_is_pointed_out():
     result = compare(tp.sum, np.ones(10_000, np.float32), devices=("cpu", "flawed:leaning_sum"))
     assert result.ok
     assert [list(run.suspects) for run in result.runs] == [[], ["sum"]]
-    assert result.runs[1].suspects["sum"] == pytest.approx(1e-4 / (400 * 2**-24), 0.01)
-    assert "times its bound for random data" in repr(result)
+    assert result.runs[1].suspects["sum"] == pytest.approx(1e-4 / (129 * 2**-24), 0.01)
+    assert "Suspect: sum on flawed:leaning_sum" in repr(result)
+
+
+@pytest.mark.parametrize("depth", [3072, 16384])
+def test_a_deep_product_in_tf32_is_suspected_and_not_called_ill_conditioned(depth):
+    rng = np.random.default_rng(0)
+    a, b = (rng.normal(size=shape).astype(np.float32) for shape in ((8, depth), (depth, 32)))
+    result = compare(lambda a, b: (a @ b) * 2, a, b, devices=("cpu", "flawed:deep_tf32"))
+    assert list(result.suspects) == [("flawed:deep_tf32", "matmul")]
+    assert (result.parting.op, result.parting.cause) == ("matmul", "suspect")
+    assert not compare(tp.matmul, a, b, devices=SOUND).suspects
+    assert not compare(tp.matmul, a, b, devices=["flawed:deep_tf32"] * 2).suspects
 
 
 def test_the_distance_between_the_outputs():
@@ -299,7 +310,7 @@ def test_every_op_has_a_script_and_a_command(op, tmp_path, monkeypatch):
         tp.Variable(x := tp.asarray(X, device="numpy")).assign(x)
 
     monkeypatch.setattr(ActualCall, "judge", condemn)
-    fault = OpFault.of(first_fault(work))
+    fault = OpFault.of(inspect(work).fault)
     assert select(ops=[fault.command.split()[5]], dtypes=[fault.command.split()[7]])
     with pytest.raises(SystemExit, match="True"):
         runpy.run_path(fault.save(tmp_path))

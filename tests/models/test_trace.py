@@ -9,6 +9,8 @@ import torch
 from models.checkpoints import CONTEXT, edit_tensors, reference_model
 from models.lora import make_base, run_command
 
+from tensorproof.conformance.contracts.common.bounds import GROWTH
+from tensorproof.conformance.matrix import actual
 from tensorproof.models import load
 
 PROMPT = "What do Llamas eat?"
@@ -95,6 +97,14 @@ def test_a_flawed_kernel_is_named_where_it_first_errs(folder, trace):
     headline = "exp breaks its bound on flawed:coarse_exp, in the attention of block 0."
     assert f"First fault: {headline}" in printed
     assert printed[-2].startswith("After that fault, the run diverges")
+
+
+def test_a_suspect_op_is_pointed_out(tiny, trace, monkeypatch):
+    assert not any("Suspect" in line for line in trace(tiny, "--device", "numpy")[1])
+    # A tiny model has no sum long enough for an error between the usual one and the bound.
+    monkeypatch.setattr(actual, "_USUAL_GROWTH", GROWTH["exact"])
+    printed = trace(tiny, "--device", "numpy")[1]
+    assert any(line.startswith("Suspect: matmul on numpy") for line in printed)
 
 
 def test_the_reference_has_the_stored_weights_or_else_the_same_settings(tiny, trace):

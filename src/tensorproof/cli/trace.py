@@ -64,14 +64,21 @@ def _spoken(place: str) -> str:
     return f"the {part} of block {number}"
 
 
-def _first_fault(models: Sequence["LanguageModel"], ids: Sequence[int]) -> "OpFault | None":
-    """The first op to break its own bound, in a plain pass of each model in turn."""
-    from tensorproof.conformance.comparison.faults import OpFault
-    from tensorproof.conformance.matrix.actual import first_fault
+def _judge_ops(
+    models: Sequence["LanguageModel"], ids: Sequence[int]
+) -> tuple["OpFault | None", list[str]]:
+    """The first op to break its bound in a plain pass of each model, or else words on suspects."""
+    from tensorproof.conformance.comparison.faults import OpFault, suspect_text
+    from tensorproof.conformance.matrix.actual import inspect
     from tensorproof.models.tracing.watcher import run_once
 
-    faults = (first_fault(partial(run_once, model, ids)) for model in models)
-    return next((OpFault.of(fault) for fault in faults if fault), None)
+    suspects = []
+    for model in models:
+        found = inspect(partial(run_once, model, ids))
+        if found.fault:
+            return OpFault.of(found.fault), []
+        suspects += [suspect_text(model.device, *suspect) for suspect in found.suspects.items()]
+    return None, suspects
 
 
 def _place_of(fault: "OpFault") -> str:
@@ -199,7 +206,7 @@ def trace(
         plain = subject if is_same else load_model(model, host, None, None, adapter)
         reference = plain._model.in_float64()
     judged = [subject._model] + [reference] * (against != "float64")
-    fault = _first_fault(judged, ids) if bounds else None
+    fault, suspects = _judge_ops(judged, ids) if bounds else (None, [])
     if fault and fault.error:
         out.print(_fault_text(fault), soft_wrap=True)
     found = comparison.trace(subject._model, reference, ids, imitated)
@@ -215,7 +222,7 @@ def trace(
     if fault:
         out.print(_fault_text(fault), soft_wrap=True)
     elif bounds:
-        out.print("No op breaks its bound.")
+        out.print(printable("\n".join(["No op breaks its bound.", *suspects])), soft_wrap=True)
     out.print(_divergence_line(found, against, tolerance, fault), soft_wrap=True)
     out.print(_overflow_line(found, imitated), soft_wrap=True)
     if json is not None:

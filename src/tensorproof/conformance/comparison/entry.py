@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, is_dataclass
 from functools import partial
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from tensorproof.conformance.comparison.distances import differences, tolerance_
 from tensorproof.conformance.comparison.faults import OpFault
 from tensorproof.conformance.comparison.layouts import copied_to
 from tensorproof.conformance.comparison.rerouting import Rerouter
-from tensorproof.conformance.comparison.result import CompareResult, Run
+from tensorproof.conformance.comparison.result import CompareResult, Run, one_sided
 from tensorproof.conformance.comparison.rollback import Rollback
 from tensorproof.conformance.comparison.trail import Trail
 from tensorproof.conformance.matrix.actual import inspect, read
@@ -35,8 +36,12 @@ _MIXED_DEVICES = re.compile(
 class _Attempt:
     run: Run
     trail: Trail
-    sound_steps: int
-    """How many ops the function had called when the first fault came."""
+    findings: Sequence[tuple[str, int]]
+    """Each op found suspect or, last, at fault, and how many the function had called by then."""
+
+    @property
+    def sound_steps(self) -> int:
+        return self.findings[-1][1] if self.run.fault else self.trail.length
 
 
 def compare(
@@ -140,7 +145,7 @@ def _attempt(
     home: str,
 ) -> _Attempt:
     rerouter = Rerouter(device)
-    sound_steps = 0
+    findings: list[tuple[str, int]] = []
 
     def work() -> dict[str, object]:
         with tp.default_device(home), intercept(rerouter):
@@ -148,12 +153,11 @@ def _attempt(
             rerouter.trail = Trail()
             return _leaves(fn(*args, **kwargs), "output", rerouter)
 
-    def note_fault() -> None:
-        nonlocal sound_steps
-        sound_steps = rerouter.trail.length
+    def note(op: str) -> None:
+        findings.append((op, rerouter.trail.length))
 
     try:
-        found = inspect(partial(Rollback().around, work), note_fault)
+        found = inspect(partial(Rollback().around, work), note)
     finally:
         rerouter.close()
     # The home's kernels are looked up too, and one that it lacks is not this device's fault.
@@ -161,7 +165,7 @@ def _attempt(
     fault = OpFault.of(found.fault) if found.fault and is_own else None
     counts = dict(found.judged), found.error_ratios, found.suspects, dict(found.not_judged)
     run = Run(device, found.result or {}, found.error, fault, *counts)
-    return _Attempt(run, rerouter.trail, sound_steps)
+    return _Attempt(run, rerouter.trail, findings)
 
 
 def _result(first: _Attempt, second: _Attempt) -> CompareResult:
@@ -179,5 +183,12 @@ def _result(first: _Attempt, second: _Attempt) -> CompareResult:
     tolerance = tolerance_for(first.trail.dtypes | second.trail.dtypes)
     apart = [] if errors else differences(first.run.outputs, second.run.outputs, tolerance)
     parts = not faults and any(difference.parts for difference in apart)
-    parting = first.trail.parting_from(second.trail, tolerance) if parts else None
+    suspect_steps = [
+        step
+        for ours, theirs in ((first, second), (second, first))
+        for op, step in ours.findings
+        if op in one_sided(ours.run, theirs.run)
+    ]
+    suspect_at = min(suspect_steps, default=inf)
+    parting = first.trail.parting_from(second.trail, tolerance, suspect_at) if parts else None
     return CompareResult(runs, faults, apart, parting, tolerance)

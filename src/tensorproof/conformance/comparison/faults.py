@@ -19,8 +19,16 @@ _SCRIPT_FILE = "reproduce.py"
 _OPERANDS_SHOWN = 8
 
 
-def conform_command(device: str, op: str) -> str:
+def _conform_command(device: str, op: str) -> str:
     return f"tensorproof conform --device {shlex.quote(device)} --op {op}"
+
+
+def suspect_text(device: str, op: str, ratio: float) -> str:
+    return (
+        f"Suspect: {op} on {device} meets its worst-case bound, but has {ratio:.3g} times the "
+        "usual error.\n  Lost precision or a lost term does that, and so can a long running total. "
+        f"Run `{_conform_command(device, op)}`."
+    )
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,7 +87,7 @@ class OpFault:
     def command(self) -> str:
         """Runs the matrix's cells for this op, dtype and device."""
         dtype = self._fault.call.dtype
-        return f"{conform_command(self.device, self.op)} --dtype {dtype}"
+        return f"{_conform_command(self.device, self.op)} --dtype {dtype}"
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the op's operands and a script that runs it on them. Returns the script's path.

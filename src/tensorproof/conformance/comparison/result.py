@@ -4,13 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorproof.conformance.comparison.distances import Difference
-from tensorproof.conformance.comparison.faults import OpFault, conform_command
+from tensorproof.conformance.comparison.faults import OpFault, suspect_text
 from tensorproof.conformance.comparison.trail import Parting
 from tensorproof.text import printable
 
 _OUTPUTS_SHOWN = 5
+_ONE_SIDED = 4
 _CAUSES = {
-    "conditioning": "It magnifies earlier rounding: the function is ill conditioned here.",
+    "conditioning": "It magnifies rounding, its own or earlier: it is ill conditioned here.",
+    "suspect": "A suspect op has run by then, and is the likeliest cause.",
     "tie": "Its operands lie within rounding of a tie or a threshold, so either answer is right.",
     "data": "The function gave it other data in each run, as from a random generator of its own.",
     "path": "The function took another path in each run.",
@@ -31,9 +33,18 @@ class Run:
     error_ratios: Mapping[str, float]
     """For each op, its largest error over its bound."""
     suspects: Mapping[str, float]
-    """The ops that met their bounds but not those for random data, with the largest ratio."""
+    """The ops that met their bounds but passed the usual error, with the largest ratio to it."""
     not_judged: Mapping[tuple[str, str], int]
     """Calls by op and reason."""
+
+
+def one_sided(run: Run, other: Run) -> dict[str, float]:
+    """The run's suspects, but for those that err alike in both, which is the data's doing."""
+    return {
+        op: ratio
+        for op, ratio in run.suspects.items()
+        if ratio > _ONE_SIDED * other.suspects.get(op, 0)
+    }
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,6 +69,15 @@ class CompareResult:
     @property
     def fault(self) -> OpFault | None:
         return self.faults[0] if self.faults else None
+
+    @property
+    def suspects(self) -> dict[tuple[str, str], float]:
+        """By device and op, an error that is within its bound, but unusual on that device alone."""
+        return {
+            (run.device, op): ratio
+            for run, other in (self.runs, self.runs[::-1])
+            for op, ratio in one_sided(run, other).items()
+        }
 
     @property
     def agree(self) -> bool:
@@ -105,12 +125,7 @@ def _run_lines(run: Run, other: Run) -> list[str]:
         count = sum(run.judged.values())
         calls = "its one call met its bound" if count == 1 else f"{count:,} calls met their bounds"
         lines.append(f"On {run.device}, {calls}.")
-        lines += [
-            f"  But {op} reaches {ratio:.3g} times its bound for random data, as a flaw or a long "
-            f"running total can; see `{conform_command(run.device, op)}`."
-            for op, ratio in run.suspects.items()
-            if op not in other.suspects  # or else it is the data's doing
-        ]
+    lines += [suspect_text(run.device, op, ratio) for op, ratio in one_sided(run, other).items()]
     for (op, reason), count in run.not_judged.items():
         lines.append(f"Not judged on {run.device}: {count:,} of {op}, where {reason}.")
     if run.error is not None and (run.fault is None or run.fault.error is not run.error):

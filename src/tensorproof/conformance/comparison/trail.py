@@ -29,9 +29,9 @@ class Parting:
     op: str
     layers: tuple[str, ...]
     source: Source | None
-    cause: Literal["conditioning", "tie", "data", "path"]
-    """Its floats part, its integers or bools do, it got other data from outside, or the other
-    run did not call it."""
+    cause: Literal["conditioning", "suspect", "tie", "data", "path"]
+    """Its floats part, or its integers or bools do, either perhaps after a suspect op has run; it
+    got other data from outside; or the other run did not call it."""
 
 
 @dataclass
@@ -77,13 +77,15 @@ class Trail:
         if self.length <= _MOST_STEPS:
             self._steps[-1].results = list(map(_sample, results))
 
-    def parting_from(self, other: "Trail", tolerance: float) -> Parting | None:
+    def parting_from(self, other: "Trail", tolerance: float, suspect_at: float) -> Parting | None:
+        """`suspect_at` counts the steps up to the first with a suspect op, and is inf without."""
+
         def part(a: Array, b: Array) -> bool:
             if a.shape != b.shape or not is_float(a):
                 return not np.array_equal(a, b)
             return distance(a, b)[2] > tolerance
 
-        for ours, theirs in zip(self._steps, other._steps, strict=False):
+        for count, (ours, theirs) in enumerate(zip(self._steps, other._steps, strict=False), 1):
             place = contract_name(ours.op), ours.layers, ours.source
             if (ours.op, ours.shapes) != (theirs.op, theirs.shapes):
                 return Parting(*place, "path")
@@ -91,5 +93,7 @@ class Trail:
                 return Parting(*place, "data")
             for a, b in zip(ours.results, theirs.results, strict=False):
                 if part(a, b):
+                    if count >= suspect_at:
+                        return Parting(*place, "suspect")
                     return Parting(*place, "conditioning" if is_float(a) else "tie")
         return None

@@ -1,7 +1,7 @@
 """cross_entropy and its backward op, for every dtype of the targets."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from math import inf, nan
 
 import numpy as np
@@ -76,26 +76,41 @@ from tensorproof.conformance.contracts.softmax import (
     softmax,
 )
 
+_LOGITS_AT_ONCE = 1 << 20
+
 
 def _cross_entropy(
     logits: Array, targets: Array, ignore_index: int = -100, reduction: str = "mean"
 ) -> Bounded:
-    dtype, log_weights = name_of(logits), log_softmax(logits)
+    dtype, classes = name_of(logits), logits.shape[-1]
     counted = np.asarray(python_integers(targets) != ignore_index, bool)
-    where = np.where(counted, targets.astype(np.int64), 0)[..., None]
+    where = np.where(counted, targets.astype(np.int64), 0).reshape(-1, 1)
+    rows, step = logits.reshape(targets.size, classes), _LOGITS_AT_ONCE // max(classes, 1) or 1
 
-    def at_targets(values: Values) -> Array:
-        return np.where(counted, np.take_along_axis(np.asarray(values), where, -1)[..., 0], 0.0)
+    # A long batch is worked out again for each bound, since its float64 terms are too many to keep.
+    @lru_cache(maxsize=1)
+    def log_weights(start: int) -> Bounded:
+        return log_softmax(rows[start : start + step])
 
-    losses = np.asarray(-at_targets(log_weights.value))
+    def at_targets(part: Callable[[Bounded], Values]) -> Array:
+        found = np.zeros(where.shape)
+        for start in range(0, len(rows), step):
+            block = slice(start, start + step)
+            found[block] = np.take_along_axis(np.asarray(part(log_weights(start))), where[block], 1)
+        return np.where(counted, found.reshape(targets.shape), 0.0)
+
+    def row_errors(c: Growth) -> Array:
+        return at_targets(lambda block: block.error(c))
+
+    losses = np.asarray(-at_targets(lambda block: block.value))
     if reduction == "none":
-        return Bounded(losses, dtype, lambda c: at_targets(log_weights.error(c)))
+        return Bounded(losses, dtype, row_errors)
     count = int(counted.sum())
     share = 1 / max(count, 1) if reduction == "mean" else 1
 
     def error(c: Growth) -> Array:
         summing = (c(count) + K["mean"]) * unit(dtype) * np.abs(losses).sum()
-        return np.asarray(share * (at_targets(log_weights.error(c)).sum() + summing))
+        return np.asarray(share * (row_errors(c).sum() + summing))
 
     return Bounded(np.asarray(losses.sum() * share), dtype, error)
 

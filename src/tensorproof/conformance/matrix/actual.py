@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import inf
+from types import FrameType
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -41,6 +42,10 @@ from tensorproof.kernels.tensor import Tensor
 
 _T = TypeVar("_T")
 
+# On most data a sound sum errs by a few roundings of its terms' magnitudes, whatever its length.
+# The growth for random data alone would let a TF32 product of depth 16,384 go unremarked.
+_USUAL_GROWTH = Growth(lambda n: np.minimum(GROWTH["random"](n), 128))
+
 
 class Element(NamedTuple):
     """The element of an op's results that lies farthest past its bound."""
@@ -62,8 +67,8 @@ class Ruling:
     """The largest error over its bound, and inf for any other fault."""
     reason: str = ""
     worst: Element | None = None
-    random_ratio: float = 0.0
-    """The same over the tighter bound for random data, which need not hold here."""
+    usual_ratio: float = 0.0
+    """The same over the error that is usual for a sum, which no contract promises."""
 
     @property
     def is_fault(self) -> bool:
@@ -141,7 +146,7 @@ def _judge_values(call: Call, named: Named, outputs: Sequence[Array]) -> Ruling:
 
 def _measure(call: Call, named: Named, outputs: Sequence[Array], growth: Growth) -> Ruling:
     flushes = backend_for(call.output.device).flushes_subnormals
-    largest, if_random, wrong, worst = 0.0, 0.0, [0] * len(outputs), None
+    largest, if_usual, wrong, worst = 0.0, 0.0, [0] * len(outputs), None
     for piece in pieces(call, named, outputs):
         for n, (expected, (ratio, bound)) in enumerate(_measures(call, piece, growth, flushes)):
             got = piece.outputs[n]
@@ -152,11 +157,11 @@ def _measure(call: Call, named: Named, outputs: Sequence[Array], growth: Growth)
                 values = got[at].item(), expected.value[at].item()
                 worst = Element(n, piece.in_whole(n, at), *values, limit)
             elif 0 < most <= 1 and not CONTRACTS[contract_name(call.op)].pointwise:
-                tight = expected.measure(got, GROWTH["random"], flushes).ratio
-                if_random = max(if_random, float(tight.max(initial=0, where=np.isfinite(tight))))
+                tight = expected.measure(got, _USUAL_GROWTH, flushes).ratio
+                if_usual = max(if_usual, float(tight.max(initial=0, where=np.isfinite(tight))))
             largest = max(largest, most)
     if worst is None:
-        return Ruling("pass", largest, random_ratio=if_random)
+        return Ruling("pass", largest, usual_ratio=if_usual)
     n = worst.result
     part = f" of result {n}" * (len(outputs) > 1)
     reason = f"{wrong[n]:,} of {outputs[n].size:,} elements{part} are wrong"
@@ -227,7 +232,7 @@ class Inspection(Generic[_T]):
     error_ratios: dict[str, float] = field(default_factory=dict)
     """For each op, the largest of any call."""
     suspects: dict[str, float] = field(default_factory=dict)
-    """The ops that met their bounds but not those for random data, with the largest ratio."""
+    """The ops that met their bounds but passed the usual error, with the largest ratio to it."""
     not_judged: Counter[tuple[str, str]] = field(default_factory=Counter)
     """Calls by op and reason."""
 
@@ -235,8 +240,8 @@ class Inspection(Generic[_T]):
 class _Inspector:
     """An interceptor. It judges until the first fault, and then lets the function finish."""
 
-    def __init__(self, inspection: Inspection[_T], on_fault: Callable[[], None]) -> None:
-        self._found, self._on_fault = inspection, on_fault
+    def __init__(self, inspection: Inspection[_T], on_finding: Callable[[str], None]) -> None:
+        self._found, self._on_finding = inspection, on_finding
         self._inside: list[str] = []
 
     def __call__(
@@ -280,29 +285,40 @@ class _Inspector:
             return
         found.judged[op] += 1
         found.error_ratios[op] = max(found.error_ratios.get(op, 0.0), ruling.error_ratio)
-        if ruling.random_ratio > max(found.suspects.get(op, 0.0), 1):
-            found.suspects[op] = ruling.random_ratio
+        if ruling.usual_ratio > max(found.suspects.get(op, 0.0), 1):
+            found.suspects[op] = ruling.usual_ratio
+            self._on_finding(op)
         if ruling.is_fault:
             kernel = plan.kernel.name if plan.kernel else "decomposed"
             where = (tuple(self._inside), current_layers(), traceback.extract_stack())
             found.fault = Fault(plan.call, ruling, kernel, *where, actual.named, error)
-            self._on_fault()
+            self._on_finding(found.fault.op)
 
     def note_planning(self, error: Exception, *inside: str) -> None:
         """A kernel that is missing, or whose builder raises, leaves no plan to intercept."""
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        choosing = next((f for f in frames if f.f_code is Op._choose.__code__), None)
-        if choosing and self._found.fault is None and (ruling := _ruling_on(error)).is_fault:
+        found, choosing = self._found, planning_frame(error)
+        if choosing and found.fault is None and (ruling := _ruling_on(error)).is_fault:
             stack = traceback.extract_stack(choosing)
             where = ((*self._inside, *inside), current_layers(), stack)
-            self._found.fault = Fault(choosing.f_locals["call"], ruling, None, *where, error=error)
-            self._on_fault()
+            found.fault = Fault(choosing.f_locals["call"], ruling, None, *where, error=error)
+            self._on_finding(found.fault.op)
 
 
-def inspect(work: Callable[[], _T], on_fault: Callable[[], None] = lambda: None) -> Inspection[_T]:
-    """Run `work`, and judge each of this thread's ops. What it raises is kept, and not raised."""
+def planning_frame(error: Exception) -> FrameType | None:
+    """Where a kernel was being chosen for its local `call`, if that is what raised."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next((f for f in reversed(frames) if f.f_code is Op._choose.__code__), None)
+
+
+def inspect(
+    work: Callable[[], _T], on_finding: Callable[[str], None] = lambda op: None
+) -> Inspection[_T]:
+    """Run `work`, and judge each of this thread's ops. What it raises is kept, and not raised.
+
+    `on_finding` gets the name of an op as it turns out to be at fault, or more suspect than before.
+    """
     found: Inspection[_T] = Inspection()
-    inspector = _Inspector(found, on_fault)
+    inspector = _Inspector(found, on_finding)
     try:
         with intercept(inspector):
             found.result = work()
@@ -310,8 +326,3 @@ def inspect(work: Callable[[], _T], on_fault: Callable[[], None] = lambda: None)
         found.error = error
         inspector.note_planning(error)
     return found
-
-
-def first_fault(work: Callable[[], object]) -> Fault | None:
-    """The first and innermost op of `work` to raise, to be missing or to break its bound."""
-    return inspect(work).fault

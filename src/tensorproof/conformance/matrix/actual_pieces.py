@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorproof.conformance.contracts import CONTRACTS
-from tensorproof.conformance.contracts.common.dtypes import Array, Shape
+from tensorproof.conformance.contracts.common.dtypes import Array, Shape, wide
 from tensorproof.conformance.contracts.common.layouts import Slice, apply_step
 from tensorproof.conformance.matrix.actual_references import Named, contract_name
 from tensorproof.kernels.dispatch import Call
@@ -52,6 +52,9 @@ def _cut(call: Call, named: Named) -> _Cut | None:
         return of_all(axes)
     if op in ("softmax", "log_softmax", "cumsum"):
         return of_all([axis for axis in axes if (axis - named["axis"]) % len(shape)])
+    if op == "cross_entropy_backward" and (rows := of_all(axes[:-1])):
+        per_row = dict.fromkeys(("gradient", "targets"), rows.of_results + 1)
+        return rows._replace(of_operands={"logits": rows.of_results, **per_row})
     if op == "matmul" and named["b"].ndim > 1:
         if named["a"].ndim > 1 and named["a"].size > named["b"].size:
             return _Cut(shape[-2], -2, {"a": -2})
@@ -88,6 +91,11 @@ def pieces(call: Call, named: Named, outputs: Sequence[Array]) -> Iterator[Piece
         width = x.shape[axis] // cut.parts
         return apply_step(x, Slice(x.ndim + axis, start * width, stop * width, 1))
 
+    if call.op == "cross_entropy_backward" and named["reduction"] == "mean":
+        # The mean is over the whole batch, which a piece does not see.
+        counted = max(np.count_nonzero(named["targets"] != named["ignore_index"]), 1)
+        share = np.asarray(wide(named["gradient"]) / counted)
+        named = {**named, "gradient": share, "reduction": "sum"}
     count = min(count, cut.parts)
     for start, stop in pairwise(cut.parts * n // count for n in range(count + 1)):
         yield Piece(

@@ -4,7 +4,6 @@ A kernel is blamed if it raises or breaks its own bound on the inputs that it re
 case still fails once those results are replaced by the reference's, it has a further fault.
 """
 
-import traceback
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,14 +17,13 @@ from tensorproof.conformance.contracts.common.bounds import Exact
 from tensorproof.conformance.contracts.common.dtypes import NUMPY, Array, convert, name_of
 from tensorproof.conformance.contracts.common.layouts import Operand
 from tensorproof.conformance.matrix import describe, tracebacks
-from tensorproof.conformance.matrix.actual import ActualCall, Ruling, read
+from tensorproof.conformance.matrix.actual import ActualCall, Ruling, planning_frame, read
 from tensorproof.conformance.matrix.actual_references import contract_name, reference
 from tensorproof.conformance.matrix.findings import GRADIENT_OF, kernel_name
 from tensorproof.conformance.matrix.judge import UNREPEATABLE, Trial, Verdict
 from tensorproof.conformance.matrix.results import Failure, Status
 from tensorproof.conformance.matrix.subject import Subject
 from tensorproof.kernels.devices import backend_for
-from tensorproof.kernels.op import Op
 from tensorproof.kernels.plan import Outputs, Plan, intercept
 from tensorproof.kernels.spec import dense
 from tensorproof.kernels.tensor import Tensor
@@ -155,9 +153,8 @@ class _Rerun:
 
 def _being_planned(error: Exception) -> str | None:
     """The op whose builder raised or is missing, which leaves no plan to intercept."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    calls = [frame.f_locals["call"] for frame in frames if frame.f_code is Op._choose.__code__]
-    return kernel_name(calls[-1].op) if calls else None
+    frame = planning_frame(error)
+    return kernel_name(frame.f_locals["call"].op) if frame else None
 
 
 def _arrays(result: Outputs) -> list[Array]:
