@@ -25,6 +25,7 @@ RUNS = {
     "negative": lambda x: {}["axis"],
     "bitwise_invert": lambda x: ctypes.string_at(0),
     "sqrt": lambda x: breakpoint(),
+    "log": lambda x: ctypes.string_at(0) if x.size == 128 else np.log(x) + (x.size == 1),
 }
 TABLE.register(RUNS, [tp.int8, tp.float16])(lambda call: Kernel("mine", RUNS[call.op]))
 
@@ -53,6 +54,15 @@ test_absent = matrix_tests("absent", cases="exp/float32/values", waivers="*")
 waivers = ["abs/int8", "abs/uint8/values"]
 result = check("abs", lambda x: +x, ["int8", "uint8", "int16"], "values", waivers=waivers)
 test_check = cell_tests(result)
+"""
+PAST_A_CRASH = """
+from tensorproof.conformance.testing import matrix_tests
+
+cases = [f"log/float16/values/{size}" for size in (1, 128, 129)]
+
+class TestLog:
+    test_crash_waived = matrix_tests("mine", cases=cases, waivers=cases[1])
+    test_both_waived = matrix_tests("mine", cases=cases, waivers=cases[:2])
 """
 OUTCOMES = {
     "test_matrix[abs/int8/values]": "skipped",
@@ -103,6 +113,17 @@ def test_each_cell_is_a_test(tmp_path, options):
         assert text in finished.stdout
     assert "entries are hidden" not in finished.stdout
     assert "waiver abs is" not in finished.stdout
+
+
+def test_a_waived_crash_hides_no_other_case_of_its_cell(tmp_path):
+    finished, outcomes = run_pytest(tmp_path, *PLUGIN, tests=PAST_A_CRASH)
+
+    assert outcomes == {
+        "test_crash_waived[log/float16/values]": "failure",
+        "test_both_waived[log/float16/values]": "skipped",
+    }, finished.stdout
+    assert "\nwrong log/float16/values/1\n" in finished.stdout
+    assert "log/float16/values also fails in cases that are not waived: 1\n" in finished.stdout
 
 
 def test_options_choose_devices_and_cells_and_add_waivers(tmp_path):

@@ -5,7 +5,8 @@ import pytest
 
 from tensorproof.conformance import check
 from tensorproof.conformance.matrix.catalog import review_results
-from tensorproof.conformance.matrix.results import CellResult
+from tensorproof.conformance.matrix.judge import Verdict, record
+from tensorproof.conformance.matrix.results import CellResult, Failure
 from tensorproof.conformance.matrix.selection import cases_of, select
 from tensorproof.conformance.matrix.waivers import Waiver, read_waivers, waiver_notes
 
@@ -38,6 +39,7 @@ def test_sources_mix_and_a_pattern_counts_once():
     given = ["exp,log", {"sin": "slow", "exp": "again", "cos": None}, Waiver("erf")]
     wanted = (Waiver("exp"), Waiver("log"), Waiver("sin", "slow"), Waiver("cos"), Waiver("erf"))
     assert read_waivers(given) == wanted
+    assert read_waivers({"exp, log": "why"}) == read_waivers("exp, log  why")
     assert read_waivers(None) == read_waivers([]) == read_waivers("") == ()
 
 
@@ -109,9 +111,26 @@ def test_what_did_not_run_is_neither_waived_nor_said_to_pass():
 
 def test_a_cell_is_waived_by_its_cases_only_if_each_failed_one_is_covered():
     failing = (f"{CELL}/129", f"{CELL}/4097")
-    assert not reviewed(failing[0], failing, ops=["exp"]).waived
+    partly = reviewed(failing[0], failing, ops=["exp"])
+    assert (partly.waived, partly.uncovered) == ({}, failing[1:])
     assert list(reviewed(failing, failing, ops=["exp"]).waived) == [CELL]
     assert not reviewed(failing, CELL, ops=["exp"]).waived
+
+
+def test_a_crash_that_left_cases_unjudged_is_waived_only_with_its_cell():
+    (job,) = select(ids=[CELL])
+    crash = CellResult(job.cell, "crash", 1, 1, failed_ids=[f"{CELL}/129"], unjudged=("4097",))
+    assert not review_results(read_waivers(f"{CELL}/129"), [crash], [job]).waived
+    assert review_results(read_waivers(CELL), [crash], [job]).waived
+
+
+def test_a_case_that_only_differs_needs_no_waiver():
+    (job,) = select(ids=[CELL])
+    result = CellResult(job.cell)
+    for name, status in ((f"{CELL}/67", "differs"), (f"{CELL}/129", "wrong")):
+        record(result, name, Verdict(status, 2.0, Failure(name, "off")))
+    assert review_results(read_waivers(f"{CELL}/129"), [result], [job]).waived
+    assert not review_results(read_waivers(f"{CELL}/67"), [result], [job]).waived
 
 
 def test_a_waiver_is_stale_once_all_that_it_covers_has_passed():

@@ -1,5 +1,7 @@
 """Known failures of a kernel, and its cases as cells."""
 
+from itertools import count
+
 import pytest
 import torch
 from verify.results import doubled, statuses
@@ -47,6 +49,36 @@ def test_a_waived_case_refutes_no_level_and_fails_no_case_that_borrows_its_input
 
     assert (result.verdict, result.precision) == ("waived", "strict")
     assert statuses(result)["refill"] == "set-aside"
+
+
+def test_waived_values_hide_no_fault_over_several_calls():
+    buffer = torch.empty_like(X)
+
+    def shares_its_output(x):
+        return buffer.copy_(x * 2 if (x > 0).all() else x * 3)
+
+    cases = ("values/signs", "values/negative", "values/positive", "interleave")
+    result = verify(shares_its_output, doubled, X, cases=cases, waivers="values")
+
+    assert (result.verdict, result.cause) == ("fail", "shared buffer")
+
+
+def test_a_waived_case_does_not_make_up_for_the_lack_of_a_bound():
+    def unbounded(x):
+        return x / (x.exp().log() - x)
+
+    calls = count()
+
+    def fickle(x):
+        y = unbounded(x)
+        y[0, 0] = next(calls)
+        return y
+
+    result = verify(fickle, unbounded, X, cases=("repeat", "layout/transposed"), waivers="repeat")
+
+    assert statuses(result) == {"repeat": "fail", "layout/transposed/x": "set-aside"}
+    assert result.verdict == "none"
+    assert "the reference's output" in result.to_json()["reason"]
 
 
 def test_outdated_and_misspelled_waivers_are_reported_whatever_the_filters():

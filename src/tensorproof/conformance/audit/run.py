@@ -61,7 +61,7 @@ def audit(
         adapter_of(library).preload,
         on_gpu=device != "cpu",
     )
-    results = judge_target(target, auditable(library, jobs), depth, on_result)
+    results = judge_target(target, auditable(library, jobs), depth, on_result, waivers=waivers)
     groups = _with_scripts(group(results), arrays, min(depth.workers or _EXPLAINERS, _EXPLAINERS))
     name_causes(results, groups)
     findings = [_with_heading(group.finding, arrays) for group in groups]

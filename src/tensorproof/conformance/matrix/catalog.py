@@ -56,9 +56,11 @@ def outcome_of(result: CellResult, job: Job | None = None) -> Outcome:
     only = job.only if job else ()
     is_whole = not only or (cell.check != fuzzing.CHECK and len(only) == len(_case_ids(cell)))
     failed = [*dict.fromkeys([*result.failed_ids, *(failure.case for failure in result.failures)])]
-    # A case that is not known by name cannot be waived by name.
-    is_known = len(failed) >= result.failed_cases
-    return Outcome(cell.id, result.status, failed if is_known else (), is_whole)
+    # Cases can be waived by name only if every failure of the cell is known by name.
+    is_known = len(failed) >= result.failed_cases and not result.unjudged
+    differing = set(result.differing_ids)
+    faults = [name for name in failed if is_known and name not in differing]
+    return Outcome(cell.id, result.status, faults, is_whole)
 
 
 def review_results(

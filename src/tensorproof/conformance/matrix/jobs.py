@@ -41,12 +41,13 @@ def judge_job(
         result = huge.judge(job.cell, while_the_process_is_sound(), subject, announce)
     else:
         (result,) = judge_cases(job.cell, while_the_process_is_sound(), [subject], announce)
+    rest = tuple(case.name for case in cases)
     if fatal:
-        crash = _lost(result, fatal[0])
+        crash = replace(_lost(result, fatal[0]), unjudged=rest)
         return Answer(
             as_crash(crash, None) if isinstance(subject, DiagnosingSubject) else crash, True
         )
-    return Answer(result, subject.is_tainted(), tuple(case.name for case in cases))
+    return Answer(result, subject.is_tainted(), rest)
 
 
 def _lost(result: CellResult, case_id: str) -> CellResult:

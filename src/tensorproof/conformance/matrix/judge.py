@@ -360,6 +360,8 @@ def record(result: CellResult, case_id: str, verdict: Verdict) -> None:
         return
     result.failed_cases += 1
     result.failed_ids.append(case_id)
+    if verdict.status == "differs":
+        result.differing_ids.append(case_id)
     result.status = min(result.status, verdict.status, key=GRAVEST_FIRST.index)
     failure = replace(verdict.failure, status=verdict.status, error_ratio=verdict.error_ratio)
     failures = worst_first([*result.failures, failure])

@@ -35,5 +35,7 @@ def merge(*results: CellResult, keep_first: bool = False) -> CellResult:
         failures=one_of_each_cause(failures),
         output=next(filter(None, (result.output for result in ranked)), None),
         failed_ids=[name for result in results for name in result.failed_ids],
+        differing_ids=[name for result in results for name in result.differing_ids],
+        unjudged=tuple(name for result in results for name in result.unjudged),
         findings=list(findings.values()),
     )

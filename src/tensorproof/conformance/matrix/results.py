@@ -72,6 +72,10 @@ class CellResult:
     """How a worker hands them over. The report lists each once, and not in its cells."""
     failed_ids: list[str] = field(default_factory=list)
     """Every case that failed, for waivers. `failures` has only a few."""
+    differing_ids: list[str] = field(default_factory=list)
+    """Those of them that only follow another convention, and so need no waiver."""
+    unjudged: tuple[str, ...] = ()
+    """The names of the cases that a crash left without a verdict."""
     output: str | None = None
     """What its cases printed, whether they passed or not."""
     waived: str | None = None

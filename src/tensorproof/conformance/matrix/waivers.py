@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -14,6 +15,7 @@ from tensorproof.lazy import cached_property
 from tensorproof.text import printable
 
 _LARGEST_BYTES = 16 << 20
+_CASES_NAMED = 8
 _LINE = re.compile(r"(?P<patterns>[^\s#]+(?:(?<=,)\s+[^\s#]+)*)\s*[#:]?\s*(?P<reason>.*)")
 _NO_PATTERN = re.compile(r'^\'|[\s"{}\\]')
 _WILDCARD = re.compile(r"[*?[]")
@@ -74,7 +76,11 @@ def _from(source: object) -> Iterable[Waiver]:
         case Waiver():
             return [source]
         case Mapping():
-            return [_waiver(pattern, reason) for pattern, reason in source.items()]
+            return [
+                _waiver(pattern, reason)
+                for key, reason in source.items()
+                for pattern in (key.split(",") if isinstance(key, str) else [key])
+            ]
         case str() if not _names_a_file(source):
             return _parsed(source)
         case str() | os.PathLike():
@@ -153,30 +159,47 @@ class Review:
     """All that each of these covers has run, and has passed."""
     unmatched: tuple[Waiver, ...] = ()
     """These cover nothing that exists."""
+    uncovered: tuple[str, ...] = ()
+    """The failed cases that no waiver covers, in cells where one covers another."""
 
     def to_json(self) -> dict[str, list[str]]:
         return {
             "stale": [waiver.pattern for waiver in self.stale],
             "unmatched": [waiver.pattern for waiver in self.unmatched],
-        }
+        } | ({"uncovered": [*self.uncovered]} if self.uncovered else {})
 
 
 def waiver_notes(review: Mapping[str, Sequence[str]]) -> Iterator[str]:
-    """A line for each waiver that should go, from the JSON of a Review."""
+    """A line for each waiver that should go or that falls short, from the JSON of a Review."""
     for pattern in review["stale"]:
         yield f"waiver {pattern} is no longer needed: all that it covers now passes"
     for pattern in review["unmatched"]:
         yield f"waiver {pattern} matches nothing; is it misspelled?"
+    for cell_id, group in groupby(review.get("uncovered", ()), lambda c: c.rpartition("/")[0]):
+        names = [case.rpartition("/")[2] for case in group]
+        more = f" and {len(names) - _CASES_NAMED:,} more" * (len(names) > _CASES_NAMED)
+        shown = ", ".join(names[:_CASES_NAMED])
+        yield f"{cell_id} also fails in cases that are not waived: {shown}{more}"
+
+
+def covering(waivers: Sequence[Waiver], name: str) -> Waiver | None:
+    return next((waiver for waiver in waivers if waiver.covers(name)), None)
 
 
 def waiver_for(waivers: Sequence[Waiver], outcome: Outcome) -> Waiver | None:
     """A failed cell is waived if it is covered itself, or if each of its failed cases is."""
     if outcome.status not in _WAIVABLE:
         return None
-    if whole := next((waiver for waiver in waivers if waiver.covers(outcome.id)), None):
+    if whole := covering(waivers, outcome.id):
         return whole
-    found = [next((w for w in waivers if w.covers(case)), None) for case in outcome.failed]
+    found = [covering(waivers, case) for case in outcome.failed]
     return found[0] if found and all(found) else None
+
+
+def uncovered_cases(waivers: Sequence[Waiver], outcome: Outcome) -> tuple[str, ...]:
+    """Why a cell fails though some of its failures are waived, as its example may be."""
+    others = tuple(case for case in outcome.failed if not covering(waivers, case))
+    return others if len(others) < len(outcome.failed) else ()
 
 
 def apply_waivers(
@@ -194,7 +217,8 @@ def apply_waivers(
             unmatched.append(waiver)
         elif relevant and all(outcome and _clears(outcome, waiver) for outcome in relevant):
             stale.append(waiver)
-    return Review(waived, tuple(stale), tuple(unmatched))
+    uncovered = (case for outcome in by_id.values() for case in uncovered_cases(waivers, outcome))
+    return Review(waived, tuple(stale), tuple(unmatched), tuple(uncovered))
 
 
 def _clears(outcome: Outcome, waiver: Waiver) -> bool:

@@ -117,7 +117,7 @@ def cell_failure(report: Json, cell: Json) -> Iterator[Text]:
     more = f" (and {others:,} more in this cell)" if others > 0 else ""
     first, *rest = cell["failures"]
     for failure in (first, *(failure for failure in rest if failure["cause"])):
-        yield _heading(cell["status"], failure["case"] + more * (failure is first))
+        yield _heading(failure["status"], failure["case"] + more * (failure is first))
         yield from _evidence(report, failure, cell["kernel"], ("cause", failure["cause"]))
 
 

@@ -1,6 +1,7 @@
 """Judging one cell after another on a device, for as long as a session of pytest lasts."""
 
 from bdb import BdbQuit
+from collections.abc import Sequence
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from tensorproof.conformance.matrix.jobs import judge_job
 from tensorproof.conformance.matrix.judge import Trial, Verdict
 from tensorproof.conformance.matrix.results import CellResult
 from tensorproof.conformance.matrix.selection import Job
+from tensorproof.conformance.matrix.waivers import Waiver
 from tensorproof.conformance.testing.loaders import Place, once_registered
 from tensorproof.conformance.workers.pool import CASE_SECONDS, Pool
 from tensorproof.conformance.workers.runner import device_target
@@ -51,7 +53,7 @@ class DeviceJudge:
     def _new_subject(self) -> DiagnosingSubject:
         return _Debuggable(self.device, on_fault=lambda _, found: self.faults.append(found))
 
-    def judge(self, job: Job) -> CellResult:
+    def judge(self, job: Job, waivers: Sequence[Waiver]) -> CellResult:
         if self._why_unusable is not None:
             raise DeviceError(self._why_unusable)
         self.faults = []
@@ -60,6 +62,7 @@ class DeviceJudge:
             if is_lost:
                 self._why_unusable = f"{job.cell.id} left {self.device} unusable in this process"
             return result
+        self._pool.waivers = waivers
         try:
             return self._pool.judge([job])[0]
         except BaseException as error:

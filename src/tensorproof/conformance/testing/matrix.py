@@ -19,6 +19,7 @@ from tensorproof.conformance.matrix.waivers import (
     Waive,
     Waiver,
     read_waivers,
+    uncovered_cases,
     waiver_for,
     waiver_notes,
 )
@@ -60,7 +61,7 @@ def matrix_tests(
     for warning in _misspelled(known):
         warnings.warn(warning, stacklevel=2)
 
-    def test(request: pytest.FixtureRequest) -> None:
+    def test(self: object = None, /, *, request: pytest.FixtureRequest) -> None:
         if not request.config.pluginmanager.has_plugin(__name__):
             pytest.fail("matrix_tests needs its plugin: add -p pytest_tensorproof", pytrace=False)
         _run(request, request.node.callspec.params[_PARAMETER])
@@ -175,7 +176,7 @@ def _run(request: pytest.FixtureRequest, test: _Test) -> None:
     absent = None
     try:
         judge = session.judge_of(test)
-        result = judge.judge(test.job)
+        result = judge.judge(test.job, test.waivers)
     except DeviceError as error:
         absent = JudgedCell(name, "not-run", details=str(error))
     if absent is not None:
@@ -185,6 +186,8 @@ def _run(request: pytest.FixtureRequest, test: _Test) -> None:
     if reaching:
         request.node.stash[_NOTE] = summary.note(judge.device, reaching, outcome)
     cell = _as_cell(request, judge.device, result, waiver_for(reaching, outcome))
+    notes = waiver_notes(Review({}, uncovered=uncovered_cases(reaching, outcome)).to_json())
+    cell = replace(cell, details="\n".join([cell.details, *notes]))
     if result.output and cell.status == "pass":
         print(printable(result.output))
     if not cell.ok and request.config.getoption("usepdb", False) and judge.faults:

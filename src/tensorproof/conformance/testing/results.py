@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import pytest
 
-from tensorproof.conformance.matrix.waivers import Waiver, waiver_notes
+from tensorproof.conformance.matrix.waivers import Waiver, covering, waiver_notes
 from tensorproof.conformance.reports.cells import UNJUDGED, JudgedCell
 from tensorproof.conformance.reports.report import Report
 from tensorproof.conformance.verification.check.outcome import CheckResult
@@ -25,8 +25,8 @@ def cell_tests(result: Report | CheckResult | VerifyResult) -> Callable[..., Non
     stale = [Waiver(pattern) for pattern in review["stale"]]
 
     @pytest.mark.parametrize("cell", cells, ids=[cell.id for cell in cells])
-    def test(request: pytest.FixtureRequest, cell: JudgedCell) -> None:
-        conclude(request, cell, next((waiver for waiver in stale if waiver.covers(cell.id)), None))
+    def test(self: object = None, /, *, request: pytest.FixtureRequest, cell: JudgedCell) -> None:
+        conclude(request, cell, covering(stale, cell.id))
 
     return test
 

@@ -5,7 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tensorproof.conformance.matrix.catalog import MatrixCatalog
-from tensorproof.conformance.matrix.waivers import Outcome, Waiver, apply_waivers, waiver_notes
+from tensorproof.conformance.matrix.waivers import (
+    Outcome,
+    Review,
+    Waiver,
+    apply_waivers,
+    waiver_notes,
+)
 from tensorproof.conformance.reports.display import Json
 
 
@@ -23,4 +29,5 @@ def outdated_waivers(notes: Iterable[Json]) -> Iterator[str]:
         # Where two tests judge one cell, the one that failed speaks for it.
         outcomes = sorted((Outcome(*e["outcome"]) for e in own), key=lambda o: o.status != "pass")
         review = apply_waivers([*map(Waiver, patterns)], outcomes, MatrixCatalog())
-        yield from (f"{device}: {line}" for line in waiver_notes(review.to_json()))
+        outdated = Review({}, review.stale).to_json()
+        yield from (f"{device}: {line}" for line in waiver_notes(outdated))

@@ -23,6 +23,7 @@ from tensorproof.conformance.matrix.jobs import Answer
 from tensorproof.conformance.matrix.merge import merge
 from tensorproof.conformance.matrix.results import CellResult, Failure
 from tensorproof.conformance.matrix.selection import Job, cases_of
+from tensorproof.conformance.matrix.waivers import Waiver, covering
 from tensorproof.conformance.workers import forkserver
 from tensorproof.conformance.workers.notes import Notes
 from tensorproof.conformance.workers.worker import Setup
@@ -99,11 +100,14 @@ class Pool:
     """Workers that serve one list of jobs after another. `setup` is pickled for each of them.
 
     The modules in `preload` are imported once for a worker and all its replacements. Their import
-    must start no device and no thread.
+    must start no device and no thread. A crash ends its cell, unless `waivers` name its case.
     """
 
-    def __init__(self, setup: Setup, size: int, preload: Sequence[str] = ()) -> None:
+    def __init__(
+        self, setup: Setup, size: int, preload: Sequence[str] = (), waivers: Sequence[Waiver] = ()
+    ) -> None:
         self._setup, self._size, self._preload = setup, size, preload
+        self.waivers = waivers
         self._workers: list[_Worker] = []
         # Noting each op takes calls off their usual path, so it waits for the first crash.
         self._notes_ops = False
@@ -151,11 +155,15 @@ class Pool:
                 if has_had_enough() or not (received := _receive(worker, waiting)):
                     continue
                 number, (result, _, rest) = received
+                if result.unjudged and self._is_waived_by_case(result):
+                    result, rest = replace(result, unjudged=()), result.unjudged
                 if rest:
                     begun[number].append(result)
                     waiting.appendleft((number, Job(result.cell, rest)))
                     continue
-                results[number] = merge(*begun.pop(number), result) if number in begun else result
+                if number in begun:
+                    result = merge(*begun.pop(number), result)
+                results[number] = result
                 if result.status == "crash" and self._setup.is_back_end and not worker.notes_ops:
                     self._notes_ops = True
                     unexplained.append(number)
@@ -164,6 +172,11 @@ class Pool:
         for number in unexplained:
             results[number] = self._explained(results[number], deadline)
         return [results.get(n) or CellResult(job.cell, "not-run") for n, job in enumerate(jobs)]
+
+    def _is_waived_by_case(self, crash: CellResult) -> bool:
+        """Such a waiver says nothing of the cell's other cases, so they still need a verdict."""
+        is_named = covering(self.waivers, crash.failures[0].case) is not None
+        return is_named and covering(self.waivers, crash.cell.id) is None
 
     def _explained(self, crash: CellResult, deadline: float) -> CellResult:
         """The fatal case runs again, to show which op's kernel was running."""
@@ -225,11 +238,16 @@ def _bury(worker: _Worker, waiting: deque[_Numbered]) -> tuple[int, Answer] | No
     number, job = worker.jobs.popleft()
     _take_back(worker, waiting)
     failure = Failure(job.cell.id, cause, status="crash")
+    # The verdicts of the cell's earlier cases died with the worker.
+    unjudged = []
     for case in cases_of(job):
-        if case.id(job.cell) == case_id:
+        if case.id(job.cell) != case_id:
+            unjudged.append(case.name)
+        else:
             with np.errstate(all="ignore"):
                 inputs = describe.inputs(case.draw(job.cell))
             failure = Failure(case_id, cause, inputs, status="crash")
     failure = replace(failure, traceback=traceback, output=output)
     crash = CellResult(job.cell, "crash", 1, 1, worst_case=failure.case, failures=[failure])
+    crash.unjudged = tuple(unjudged)
     return number, Answer(as_crash(crash, op) if worker.setup.is_back_end else crash, is_last=True)

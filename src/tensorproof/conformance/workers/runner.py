@@ -179,7 +179,9 @@ def run_jobs(
 
     started = time.perf_counter()
     try:
-        results = judge_target(target, jobs, depth, hear, here, lambda: bool(why_stopped()))
+        results = judge_target(
+            target, jobs, depth, hear, here, lambda: bool(why_stopped()), mode.waivers
+        )
     except BrokenBackendError as error:
         return _absent(device, jobs, error)
     environment = {**target.environment, **depth.facts()}
@@ -253,6 +255,7 @@ def judge_target(
     on_result: OnResult = None,
     here: InProcess | None = None,
     has_stopped: Callable[[], bool] = bool,
+    waivers: Sequence[Waiver] = (),
 ) -> list[CellResult]:
     """A result for each job in their order, less the cells that the fuzzer had no time for."""
     open_ended = [job.cell for job in jobs if job.is_open_ended]
@@ -271,7 +274,7 @@ def judge_target(
         return has_stopped() or depth.has_had_enough()
 
     setup = Setup(target.make_subject, CASE_SECONDS, is_back_end=target.is_back_end)
-    with Pool(setup, size, target.preload) as pool:
+    with Pool(setup, size, target.preload, waivers) as pool:
         results = (here or pool).judge(listed, on_result, deadline, has_stopped)
         if not has_stopped():
             limits = (depth.fuzz_seconds, on_result, deadline)

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tensorproof.conformance.matrix.waivers import covering
 from tensorproof.conformance.reports.display import Json
 from tensorproof.conformance.verification.command.request import Request, Target
 from tensorproof.conformance.verification.command.stage import Stage
 from tensorproof.conformance.verification.verify.result import VerifyResult, blank_report
-from tensorproof.conformance.verification.verify.waiving import covering
 
 # The cases under which a failure of the kernel's file is listed. `--case` does not know them.
 _LOADING = ("import", "build")

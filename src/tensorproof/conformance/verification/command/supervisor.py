@@ -51,7 +51,7 @@ def supervise(
         asked = replace(asked, skip=[*asked.skip, left_out])
     report["cases"] += waived
     report["warnings"] += warnings
-    settle(report)
+    settle(report, request.options().waivers)
     report["seconds"] = round(time.monotonic() - started, 3)
     return reports.finished(report, request)
 

@@ -19,7 +19,6 @@ from tensorproof.conformance.verification.verify.sizes import (
     sharing_axis,
 )
 
-OVER_CALLS = ("repeat", "refill", "interleave")
 _REPEATS = 4
 
 

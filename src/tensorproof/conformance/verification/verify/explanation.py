@@ -3,12 +3,12 @@
 from typing import Any
 
 from tensorproof.conformance.verification.verify import causes, describe
-from tensorproof.conformance.verification.verify.behaviour import OVER_CALLS
 from tensorproof.conformance.verification.verify.calls import Outcome
 from tensorproof.conformance.verification.verify.examiner import (
     Trial,
 )
 from tensorproof.conformance.verification.verify.judge import Failure
+from tensorproof.conformance.verification.verify.options import OVER_CALLS
 from tensorproof.conformance.verification.verify.pairing import Pairing
 from tensorproof.conformance.verification.verify.script import LARGEST_BYTES, Reproduction
 from tensorproof.conformance.verification.verify.shrink import Shrinker

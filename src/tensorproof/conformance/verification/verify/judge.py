@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tensorproof.conformance.matrix.waivers import covering
 from tensorproof.conformance.verification.bounds.shadows import NoBound
 from tensorproof.conformance.verification.naming import name_of
 from tensorproof.conformance.verification.precision import Precision, tightest_first
@@ -20,10 +21,11 @@ from tensorproof.conformance.verification.verify.examiner import (
     Trial,
     value_fault,
 )
+from tensorproof.conformance.verification.verify.options import OVER_CALLS
 from tensorproof.conformance.verification.verify.pairing import Pairing
 from tensorproof.conformance.verification.verify.refusals import refuses_layout, refuses_size
 from tensorproof.conformance.verification.verify.result import blank_report
-from tensorproof.conformance.verification.verify.waiving import NOTHING_JUDGED, covering
+from tensorproof.conformance.verification.verify.waiving import NOTHING_JUDGED
 
 # The share of a result that may go unjudged without a word.
 _UNBOUNDED = 0.1
@@ -179,9 +181,9 @@ class Judge:
             report["precision"] = self._levels[0] if self._levels else None
             return
         passed = [case["name"] for case in report["cases"] if case["status"] == "pass"]
-        judged = [case for case in report["cases"] if case["name"] not in behaviour.OVER_CALLS]
+        judged = [case for case in report["cases"] if case["name"] not in OVER_CALLS]
         if not passed or (judged and not self._has_bounded):
-            notes = [case["note"] for case in report["cases"] if case["note"]]
+            notes = [c["note"] for c in report["cases"] if c["note"] and not c["waived"]]
             report["reason"] = NOTHING_JUDGED + (f": {notes[0]}" if notes else "")
             return
         report["verdict"], report["precision"] = "pass", self._levels[0] if judged else None

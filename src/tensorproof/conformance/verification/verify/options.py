@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     import torch
 
 Names = str | Iterable[str]
+OVER_CALLS = ("repeat", "refill", "interleave")
 
 
 @dataclass(frozen=True)

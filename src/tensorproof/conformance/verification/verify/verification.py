@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tensorproof.conformance.matrix.waivers import is_under
+from tensorproof.conformance.matrix.waivers import covering, is_under
 from tensorproof.conformance.verification.bounds.shadows import NoBound
 from tensorproof.conformance.verification.verify import behaviour, schedule, waiving
 from tensorproof.conformance.verification.verify.calls import Outcome, gradient_name
@@ -59,7 +59,7 @@ class Verification:
             report["reason"] = None if judge.failure else str(error)
         if report["reason"] is None:
             judge.conclude()
-        waiving.settle(report)
+        waiving.settle(report, self._options.waivers)
         waiving.review(report, self._options, self._offered)
         if judge.failure is not None:
             explanation = Explanation(self._pairing, judge.failure, report, self._passed_example)
@@ -88,24 +88,23 @@ class Verification:
             self._judge.warn("no input can be varied, so only the example's values are judged")
         signs = schedule.with_state(values.signs(), state)
         ordinary = self._judge_plan(signs) if self._wants(signs.name) else self._first_sound(signs)
-        is_known_to_fail = any(
-            c["waived"] and c["name"] == signs.name for c in self.report["cases"]
-        )
-        if is_known_to_fail:
+        lacks_other_values = self._is_waived(signs.name)
+        if lacks_other_values:
             ordinary = None
-        for name in ("refill", "interleave"):
-            if is_known_to_fail and self._wants(name):
-                self._judge.record(name, "set-aside", f"it needs {signs.name} to pass")
-            elif ordinary and values.can_change and self._wants(name):
-                self._judge.after_example(replace(ordinary, case=replace(ordinary.case, name=name)))
+        elif ordinary and values.can_change:
+            self._after_example(ordinary)
         if pairing.differentiated and self._wants("no-grad"):
             self._without_gradients(ordinary or example)
         smaller = self._smaller(start, values, work) if ordinary else None
         like = replace(smaller.case, cotangents=None) if smaller else start
         has_ranks = examiner.sampler.seen.ranks
         for plan in values.plans(like, examiner.narrow, bool(pairing.differentiated), has_ranks):
-            if self._wants(plan.name):
-                self._judge_plan(schedule.with_state(plan, state))
+            trial = self._wants(plan.name) and self._judge_plan(schedule.with_state(plan, state))
+            if lacks_other_values and trial and not self._is_waived(plan.name):
+                lacks_other_values = False
+                self._after_example(trial)
+        if lacks_other_values:
+            self._after_example(None)
         self._layouts(smaller or ordinary or example)
         self._sizes(start, values, work)
         if self._wants("batch"):
@@ -114,6 +113,21 @@ class Verification:
             )
             if amiss:
                 self._judge.warn(f"{amiss}; if it is to take other batches, name that axis in axes")
+
+    def _is_waived(self, name: str) -> bool:
+        """The command skips a waived case once it has ended a worker."""
+        options = self._options
+        if any(is_under(name, skipped) for skipped in options.skip):
+            return covering(options.waivers, name) is not None
+        return any(case["waived"] and case["name"] == name for case in self.report["cases"])
+
+    def _after_example(self, other: Trial | None) -> None:
+        """`other` has values that are not the example's, and that the kernel gets right."""
+        for name in filter(self._wants, ("refill", "interleave")):
+            if other is None:
+                self._judge.record(name, "set-aside", "it needs a case of values that passes")
+            else:
+                self._judge.after_example(replace(other, case=replace(other.case, name=name)))
 
     def _wants(self, name: str) -> bool:
         self._offered.append(name)

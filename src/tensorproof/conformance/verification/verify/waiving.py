@@ -6,30 +6,21 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
-from tensorproof.conformance.matrix.waivers import Outcome, Waiver, apply_waivers
-from tensorproof.conformance.verification.verify.options import Options
+from tensorproof.conformance.matrix.waivers import Outcome, Waiver, apply_waivers, covering
+from tensorproof.conformance.verification.verify.options import OVER_CALLS, Options
 
 NOTHING_JUDGED = "no case could be judged"
-_KINDS = (
-    "example",
-    "repeat",
-    "refill",
-    "interleave",
-    "no-grad",
-    "values",
-    "layout",
-    "size",
-    "batch",
-)
+_KINDS = ("example", *OVER_CALLS, "no-grad", "values", "layout", "size", "batch")
 
 
-def covering(waivers: Sequence[Waiver], case: str) -> Waiver | None:
-    return next((waiver for waiver in waivers if waiver.covers(case)), None)
-
-
-def settle(report: dict[str, Any]) -> None:
+def settle(report: dict[str, Any], waivers: Sequence[Waiver]) -> None:
     """A kernel whose only failures are waived has not passed, so that has a verdict of its own."""
-    is_clear = report["verdict"] == "pass" or (report["reason"] or "").startswith(NOTHING_JUDGED)
+    is_clear = report["verdict"] == "pass"
+    if (report["reason"] or "").startswith(NOTHING_JUDGED):
+        # That may be for want of a bound, which a waiver of some other case does not excuse.
+        tried = (case["name"] for case in report["cases"] if case["status"] != "refused")
+        bounded = [name for name in tried if name not in OVER_CALLS]
+        is_clear = all(covering(waivers, name) for name in bounded)
     if is_clear and any(case["waived"] for case in report["cases"]):
         report["verdict"], report["reason"] = "waived", None
 
