@@ -174,6 +174,16 @@ def test_a_gradient_fits_though_a_step_of_its_formula_may_not(op, values, dtype,
     np.testing.assert_allclose(got.numpy(), wanted, 1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_our_products_are_right_where_the_contract_would_allow_nan(dtype, device):
+    cell = Cell("prod", dtype, "overflow")
+    cases = [case for case in CONTRACTS["prod"].cases(cell) if case.data == "past-the-range"]
+
+    verdicts = [Trial(cell, case.unrandom()).judge(DeviceSubject(device)) for case in cases]
+
+    assert {verdict.status for verdict in verdicts} == {"pass"}
+
+
 def test_the_check_reports_an_overflow_only_where_it_shows(device):
     x = tp.asarray([3e19, -3e19], "f32", device)
 

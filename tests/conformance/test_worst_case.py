@@ -130,21 +130,18 @@ def test_an_audit_writes_no_script_that_would_pass_for_a_changed_payload():
     assert finding.script is None
 
 
-def test_a_plain_product_is_wrong_in_a_back_end_and_differs_in_a_library():
-    """The contract promises a product whatever the grouping, and no library does."""
+def test_a_plain_product_may_overflow_on_the_way_but_not_give_a_finite_wrong_result():
     cell_id = "prod/float32/overflow"
 
     def in_lanes(x, axis):
         return x.reshape(-1, 8).prod(0).prod()
 
-    plain = judge(f"{cell_id}/alternating-1000", ArrayKernel(in_lanes))
+    overflowed = judge(f"{cell_id}/alternating-1000", ArrayKernel(in_lanes))
+    underflowed = judge(f"{cell_id}/parts-underflow-5x200", ArrayKernel(np.prod))
     audited = judge(cell_id, LibrarySubject("numpy"))
 
-    assert (plain.status, plain.failures[0].got, plain.failures[0].wanted) == (
-        "wrong",
-        "nan",
-        "1.0",
-    )
+    assert overflowed.status == "pass"
+    assert (underflowed.status, underflowed.failures[0].got) == ("wrong", "0")
     assert judge(cell_id, ArrayKernel(sound("prod"))).status == "pass"
     assert audited.status == "differs"
     assert [f.cause for f in audited.failures] == ["the order of a product is unspecified"]

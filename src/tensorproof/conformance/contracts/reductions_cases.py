@@ -191,9 +191,9 @@ def _overflow(cell: Cell) -> Cases:
         yield case("below-float16", given(dtype, [2**-14, 2**-14, 2**15, 2**15]), axis=0)
         if dtype != "float64":
             # Every prefix is small, but a vector's lane meets only the one factor or the other.
-            for pairs in (50, 1000):
-                yield case(f"alternating-{pairs}", given(dtype, [4, 0.25] * pairs), axis=0)
-        yield from _partial_products_past_the_range(cell)
+            yield case("alternating-50", given(dtype, [4, 0.25] * 50), axis=0)
+            yield case("alternating-1000", given(dtype, [4, 0.25] * 1000), axis=0).past_the_range()
+        yield from map(Case.past_the_range, _partial_products_past_the_range(cell))
     else:
         yield _call(cell, "past-65504", (2, 259), 1, constant(60000))
         yield _call(cell, "past-65504-down", (259, 19), 0, constant(60000))

@@ -5,7 +5,7 @@ no such label, so it is worked out from them. Each test here errs towards excusi
 """
 
 from collections.abc import Callable
-from math import inf, prod
+from math import inf, log2, prod
 
 import numpy as np
 
@@ -68,8 +68,18 @@ def _accumulator(call: Call) -> str:
     return "float64" if call.dtype.name == "float64" else "float32"
 
 
+def _partial_product_may_leave(x: Array, axis: int | tuple[int, ...] | None, dtype: str) -> bool:
+    """The extreme groupings take all the factors above 1, or all those below."""
+    sizes, form = np.abs(wide(x)), FORMATS[dtype]
+    logs = np.log2(sizes, out=np.zeros_like(sizes), where=np.isfinite(sizes) & (sizes > 0))
+    highest, lowest = np.maximum(logs, 0).sum(axis), np.minimum(logs, 0).sum(axis)
+    return bool(np.any((highest >= log2(form.largest)) | (lowest < log2(form.smallest_normal))))
+
+
 def may_overflow(call: Call, named: Named) -> bool:
     """Whether a value on the way can leave the accumulator, so that NaN or inf is an answer."""
+    if call.op == "prod" and is_float(named["x"]):
+        return _partial_product_may_leave(named["x"], named["axis"], _accumulator(call))
     if call.op not in _DEGREES:
         return False
     form, floats = FORMATS[_accumulator(call)], _floats(named)
