@@ -45,7 +45,12 @@ def asarray(
         device = given.device if given is not None and device is None else resolve_device(device)
         if shares:
             return _share(data, wanted, device)
-        tensor = timed_as(TO_DEVICE, _upload, data, wanted, device) if given is None else given
+        if given is not None:
+            tensor = given
+        elif detours:
+            tensor = timed_as(TO_DEVICE, _upload, data, wanted, device)
+        else:
+            tensor = _upload(data, wanted, device)
     converted = casting.cast(tensor.to(device), wanted or tensor.dtype)
     is_shared = given is not None and converted._array is given._array
     return layout.copy(converted) if is_shared else converted

@@ -10,15 +10,18 @@ from tensorproof.kernels.convert import TensorLike
 from tensorproof.kernels.ops import indexing, layout
 from tensorproof.kernels.tensor import Box, Tensor, as_tensor
 
+_BASIC = frozenset({int, slice, EllipsisType, type(None)})
+
 
 def subscript(x: Tensor, key: object) -> Tensor:
     """NumPy's basic indexing, as a view, or a selection by one array of indices."""
     key = key if isinstance(key, tuple) else (key,)
-    for part in key:
-        if isinstance(part, Box):  # Its rules hold, as they do on either side of an operator.
-            return type(part)(x)[key]
-    key = tuple(map(as_tensor, key))
-    _refuse_advanced_combinations(key)
+    if not _BASIC.issuperset(map(type, key)):
+        for part in key:
+            if isinstance(part, Box):  # Its rules hold, as they do on either side of an operator.
+                return type(part)(x)[key]
+        key = tuple(map(as_tensor, key))
+        _refuse_advanced_combinations(key)
     entries = spelled_out(x, key)
     view = x
     shape: list[int] = []

@@ -90,7 +90,7 @@ class Tape(Watcher):
         }
         if not targets or is_stopped.get():
             return proceed()
-        is_deferred = self._defers(arguments[position] for position in targets)
+        is_deferred = self._defers(map(arguments.__getitem__, targets))
         self.is_paused = True
         try:
             if is_deferred:
@@ -152,7 +152,8 @@ class Tape(Watcher):
         call = plan.call
         rule = RULES.get(call.op)
         # Integers and bools have no gradient, but a float's bits could be made a float again.
-        if call.op != "bitcast" and not any(spec.dtype.is_float for spec in call.outputs):
+        may_be_float = plan.output.dtype.is_float or call.op == "bitcast"
+        if not may_be_float and not any(spec.dtype.is_float for spec in call.outputs):
             return proceed()
         if rule is None:
             return None
@@ -164,7 +165,7 @@ class Tape(Watcher):
         edges = _needed_edges(call.op, pullbacks, targets)
         output: Outputs = forward.output
         made = output if isinstance(output, tuple) else (output,)
-        floats = [self.trace(y) for y in made if y.dtype.is_float]
+        floats = [self.trace(y) for y in made if y._spec.dtype.is_float]
         layers = (*current_layers(), GRADIENT_OF + call.op)
         self._nodes.append(_Node(floats if len(floats) > 1 else floats[0], layers, edges))
         return output
