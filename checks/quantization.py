@@ -20,7 +20,7 @@ from tensorproof.models import load
 from tensorproof.models.generation.perplexity import score
 from tensorproof.models.loading import open_checkpoint
 from tensorproof.models.quantization.conversion import write_folder
-from tensorproof.models.text.encoding import read_text
+from tensorproof.text import read_text
 
 MOST_LOSS_AT_8_BITS, MOST_SIZE = 1.01, 1.05
 

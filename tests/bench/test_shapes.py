@@ -74,8 +74,7 @@ FILES = {
     "lines": "2x3x4\n5x6x7",
     "comments": "# mine\n\n2x3x4  # small\n  5 6 7\n\n",
     "notepad": "2x3x4\r\n5x6x7\r\n".encode("utf-8-sig"),
-    "powershell": "2\u00d73\u00d74\r\n5x6x7\r\n".encode("utf-16"),
-    "ansi": "2\u00d73\u00d74\r5x6x7\r".encode("cp1252"),
+    "times": "2\u00d73\u00d74\r5x6x7\r",
     "ops": "matmul 2x3x4\nexp 9\nmatmul,5,6,7,float32\nmatmul 8x8x8 bf16\n",
     "yaml": "- 2x3x4\n- [5, 6, 7]\n",
     "csv": "2,3,4,\n5,6,7,\n,,,\n",
@@ -129,7 +128,9 @@ def test_a_column_of_numbers_is_not_dropped_in_silence(tmp_path):
         ("M,K,N\n", "a.csv", "holds no shape"),
         ("[[2, 3, 4], [2, -3, 4]]", "a.json", "a.json, item 2: bad shape"),
         ("[[2, 3, 4]", "a.json", "is not JSON"),
-        (b"PK\x03\x04\x00", "a.xlsx", "is not a list of shapes"),
+        (b"PK\x03\x04\x00", "a.xlsx", "is not UTF-8 text"),
+        ("2x3x4".encode("utf-16"), "a.txt", "save it as UTF-8"),
+        pytest.param("2x3x4\n" * 2**18, "a.txt", "may have 1,048,576 characters", id="long"),
     ],
 )
 def test_a_fault_in_a_file_names_its_place(content, name, message, tmp_path):

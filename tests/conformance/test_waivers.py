@@ -27,7 +27,7 @@ IN_FILE = (
 )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_file_is_read_as_editors_save_it(tmp_path, encoding, newline):
     path = tmp_path / "known"
@@ -47,7 +47,7 @@ def test_a_program_named_after_an_op_is_no_file_of_waivers(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     (tmp_path / "softmax").write_bytes(b"\x7fELF\0")
     assert read_waivers("softmax") == (Waiver("softmax"),)
-    with pytest.raises(ValueError, match="softmax is no file of waivers"):
+    with pytest.raises(ValueError, match="softmax is not UTF-8 text"):
         read_waivers(tmp_path / "softmax")
 
 
@@ -55,7 +55,7 @@ def test_bad_waivers_are_refused_with_their_place(tmp_path):
     (tmp_path / "known.txt").write_text('exp\n"log"\n')
     with pytest.raises(ValueError, match=r"known.txt, line 2: '\"log\"' is no pattern"):
         read_waivers(tmp_path / "known.txt")
-    with pytest.raises(ValueError, match=r"cannot read the waivers in .*: No such file"):
+    with pytest.raises(ValueError, match=r"waivers: cannot read .*: No such file"):
         read_waivers(str(tmp_path / "absent.txt"))
     with pytest.raises(ValueError, match="no quotes or braces"):
         read_waivers("exp/{float16,bfloat16}")

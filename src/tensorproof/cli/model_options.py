@@ -63,7 +63,7 @@ def load_model(
 
 def read_input(path: Path) -> str:
     """The text of a file that a command was given. "-" is standard input."""
-    from tensorproof.models.text.encoding import read_text
+    from tensorproof.text import read_text
 
     if str(path) == "-" and was_closed(0):
         raise OSError("cannot read standard input: it is closed")

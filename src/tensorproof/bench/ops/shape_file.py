@@ -1,18 +1,17 @@
 """A file of shapes: plain lines, a table with a header, or JSON."""
 
-import codecs
 import csv
 import json
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tensorproof.bench.ops.catalog import CATALOG, op_named
 from tensorproof.bench.ops.catalog.entry import dtype_named
 from tensorproof.bench.ops.shapes import Asked, parse, require_distinct
+from tensorproof.text import read_text
 
-LARGEST_BYTES = 1 << 20
+MOST_CHARACTERS = 1 << 20
 _SETTINGS = {name for entry in CATALOG.values() for name in entry.settings}
 _COLUMNS = dict.fromkeys(("shapes", "size", "sizes", "dims"), "shape")
 
@@ -45,25 +44,9 @@ def read_shapes(path: Path) -> list[Asked]:
 
 def _text(path: Path) -> str:
     try:
-        if str(path) == "-":
-            content = sys.stdin.buffer.read(LARGEST_BYTES + 1)
-        else:
-            with path.expanduser().open("rb") as stream:
-                content = stream.read(LARGEST_BYTES + 1)
+        return read_text(path.expanduser(), 0 if str(path) == "-" else None, MOST_CHARACTERS)
     except OSError as error:
-        raise ValueError(f"{path}: {error.strerror}") from None
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:  # as Excel and older editors on Windows save
-            text = content.decode("cp1252", errors="replace")
-    if len(content) > LARGEST_BYTES or "\0" in text:
-        raise ValueError(
-            f"{path} is not a list of shapes: that is text, CSV or JSON of up to 1 MiB"
-        )
-    return text
+        raise ValueError(str(error)) from None
 
 
 def _origin(place: str) -> str:

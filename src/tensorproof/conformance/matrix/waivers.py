@@ -1,6 +1,5 @@
 """Known failures: reading the patterns that waive them, and applying those to a run's outcomes."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,9 +11,9 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from tensorproof.conformance.contracts import CONTRACTS
 from tensorproof.lazy import cached_property
-from tensorproof.text import printable
+from tensorproof.text import printable, read_text
 
-_LARGEST_BYTES = 16 << 20
+_MOST_CHARACTERS = 16 << 20
 _CASES_NAMED = 8
 _LINE = re.compile(r"(?P<patterns>[^\s#]+(?:(?<=,)\s+[^\s#]+)*)\s*[#:]?\s*(?P<reason>.*)")
 _NO_PATTERN = re.compile(r'^\'|[\s"{}\\]')
@@ -99,16 +98,9 @@ def _names_a_file(text: str) -> bool:
 
 def _text_of(path: Path) -> str:
     try:
-        with path.open("rb") as stream:
-            content = stream.read(_LARGEST_BYTES + 1)
+        return read_text(path, most=_MOST_CHARACTERS)
     except OSError as error:
-        raise ValueError(f"cannot read the waivers in {path}: {error.strerror}") from None
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # A pattern is ASCII, so a reason in some older encoding need not stop a run.
-    text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
-    if len(content) > _LARGEST_BYTES or "\0" in text:
-        raise ValueError(f"{path} is no file of waivers, which is text with a pattern on each line")
-    return text
+        raise ValueError(f"waivers: {error}") from None
 
 
 def _parsed(text: str, file: str = "") -> Iterator[Waiver]:

@@ -31,8 +31,9 @@ from tensorproof.models.formats.tokenizer_settings import (
 )
 from tensorproof.models.text import tokenizer_steps as steps
 from tensorproof.models.text.chat_template import ChatTemplate
-from tensorproof.models.text.encoding import TOKENIZER_FILE, read_text
+from tensorproof.models.text.encoding import TOKENIZER_FILE
 from tensorproof.serialization.pinned import refuse_lfs_pointer
+from tensorproof.text import read_text
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensorproof.models.text import pieces
@@ -17,25 +16,6 @@ TOKENIZER_FILE = "tokenizer.json"
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 # For a prompt, a conversation or a text to score, whose ids are held as a list.
 MOST_CHARACTERS = 2**24
-
-
-def read_text(path: Path | str, descriptor: int | None = None) -> str:
-    """A user's text file, without its byte order mark and with "\\n" for each line ending.
-
-    If it is already open as `descriptor`, `path` only names it.
-    """
-    try:
-        source = path if descriptor is None else descriptor
-        with open(source, encoding="utf-8-sig", closefd=descriptor is None) as file:
-            text = file.read()
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path} is not UTF-8 text (see line {line}); save it as UTF-8") from error
-    except OSError as error:
-        raise type(error)(f"cannot read {path}: {error.strerror}") from error
-    if "\0" in text:  # as every other byte of UTF-16 is
-        raise ValueError(f"{path} is not UTF-8 text (it holds zero bytes); save it as UTF-8")
-    return text
 
 
 def lines_of(text: str) -> Iterator[str]:

@@ -19,7 +19,6 @@ from tensorproof.models.text.encoding import (
     encode,
     encoding_of,
     lines_of,
-    read_text,
 )
 from tensorproof.models.text.pieces import frame_of
 from tensorproof.models.text.template import Template, with_tool_use
@@ -29,6 +28,7 @@ from tensorproof.models.training.data import Corpus, Document
 from tensorproof.models.training.examples import ExampleReader, Kept, has_first_rules
 from tensorproof.models.training.records import blaming
 from tensorproof.models.training.schemas import Conversation, Example, Text, read_examples
+from tensorproof.text import read_text
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

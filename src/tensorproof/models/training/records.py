@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tensorproof.models.text.conversations import MOST_DEPTH
-from tensorproof.models.text.encoding import read_text
+from tensorproof.text import read_text
 
 # Files that were joined have a byte order mark at each seam.
 _SPACE = re.compile(r"[\s\ufeff]*")
