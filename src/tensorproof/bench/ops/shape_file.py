@@ -14,6 +14,8 @@ from tensorproof.text import read_text
 MOST_CHARACTERS = 1 << 20
 _SETTINGS = {name for entry in CATALOG.values() for name in entry.settings}
 _COLUMNS = dict.fromkeys(("shapes", "size", "sizes", "dims"), "shape")
+# A spreadsheet's error, such as #N/A or #REF!, is a lost value. A "sep=" line is meant for Excel.
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])|//|^sep=.$")
 
 _Record = tuple[str, str | Mapping[str, str]]
 """Where it stands, and its text or its values by their columns."""
@@ -108,7 +110,7 @@ def _line_records(text: str, path: Path) -> Iterator[_Record]:
     header: list[str] | None = None
     delimiter = None
     for number, whole in enumerate(text.splitlines(), 1):
-        line, place = re.split("#|//", whole)[0].rstrip(" "), f"{path}, line {number}, "
+        line, place = _COMMENT.split(whole)[0].rstrip(" "), f"{path}, line {number}, "
         if not line.strip(" \t,;"):
             continue
         if header is None:
