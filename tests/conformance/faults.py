@@ -50,7 +50,7 @@ def without_offset(x):
 @caught_by("sum/float16/values", "sum/bfloat16/values")
 def accumulates_in_16_bits(right, x, axis, keepdims=False):
     if isinstance(axis, int) and x.size:
-        return np.add.accumulate(x, axis).take(-1, axis)
+        return np.add.accumulate(x, axis).take([-1] if keepdims else -1, axis)
     return right(x, axis=axis, keepdims=keepdims)
 
 

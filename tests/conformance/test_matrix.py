@@ -23,7 +23,7 @@ from tensorproof.kernels.plan import intercept
 NOT_OPS = {
     *("DType", "DeviceError", "NumericError", "Tensor", "Variable", *ALL),
     *("asarray", "capture", "checked", "explain", "random", "stop_gradient", "value_and_grad"),
-    *("finfo", "iinfo", "layer"),
+    *("finfo", "iinfo", "layer", "profile"),
     *("checkpoint", "custom_gradient", "default_device", "load", "save", "tree", "vjp"),
 }
 

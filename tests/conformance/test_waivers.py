@@ -55,7 +55,7 @@ def test_bad_waivers_are_refused_with_their_place(tmp_path):
     (tmp_path / "known.txt").write_text('exp\n"log"\n')
     with pytest.raises(ValueError, match=r"known.txt, line 2: '\"log\"' is no pattern"):
         read_waivers(tmp_path / "known.txt")
-    with pytest.raises(ValueError, match=r"waivers: cannot read .*: No such file"):
+    with pytest.raises(ValueError, match=r"cannot read .*: No such file"):
         read_waivers(str(tmp_path / "absent.txt"))
     with pytest.raises(ValueError, match="no quotes or braces"):
         read_waivers("exp/{float16,bfloat16}")

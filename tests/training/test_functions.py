@@ -74,8 +74,9 @@ def test_generation_imports_no_training():
 def test_a_function_takes_and_documents_all_that_its_command_does(function):
     keywords = inspect.signature(function).parameters.keys()
     flags = {parameter.name for parameter in COMMANDS[function.__name__].params}
+    of_tp_profile = {"profile", "profile_by", "profile_trace"}
 
-    assert keywords - {"progress", "report", "plot"} == flags - {"json"}
+    assert keywords - {"progress", "report", "plot"} == flags - {"json", *of_tp_profile}
     assert set(re.findall(r"^ {8}(\w+): ", function.__doc__, re.M)) >= keywords - {"file", "out"}
 
 

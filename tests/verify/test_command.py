@@ -272,4 +272,4 @@ def test_a_bad_waiver_is_bad_usage():
     finished = run_here("verify", *SMALL, "--waive", "absent.txt")
 
     assert finished.returncode == 2
-    assert "--waive: cannot read the waivers in absent.txt" in finished.stderr
+    assert "--waive: cannot read absent.txt" in finished.stderr

@@ -100,7 +100,7 @@ def _text_of(path: Path) -> str:
     try:
         return read_text(path, most=_MOST_CHARACTERS)
     except OSError as error:
-        raise ValueError(f"waivers: {error}") from None
+        raise ValueError(str(error)) from None
 
 
 def _parsed(text: str, file: str = "") -> Iterator[Waiver]:
