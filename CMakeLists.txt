@@ -76,3 +76,12 @@ foreach(name ${sets})
 endforeach()
 
 install(TARGETS _native LIBRARY DESTINATION tensorproof/backends/cpu)
+
+# pytest rewrites every module of a package that has a plugin, and warns of one that is already
+# imported, as an editable install's finder is. Under -W error, no project's tests would start.
+if(SKBUILD_STATE STREQUAL editable)
+  file(WRITE ${CMAKE_BINARY_DIR}/tensorproof_pytest.pth
+       "import sys; [setattr(module, '__doc__', 'PYTEST_DONT_REWRITE') for name, module in "
+       "sys.modules.items() if 'editable' in name and 'tensorproof' in name]\n")
+  install(FILES ${CMAKE_BINARY_DIR}/tensorproof_pytest.pth DESTINATION .)
+endif()
