@@ -154,6 +154,15 @@ def pytest_unconfigure(config):
     assert (finished.returncode, "loaded: set()" in finished.stdout) == (0, True)
 
 
+def test_other_projects_can_treat_warnings_as_errors(tmp_path):
+    """With the plugin found as it is installed, which for us is by an editable install."""
+    (tmp_path / "test_theirs.py").write_text("def test(): pass")
+
+    finished = run_python("-m", "pytest", "-W", "error", cwd=tmp_path)
+
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "typed", "shown"),

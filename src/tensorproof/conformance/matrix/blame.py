@@ -197,9 +197,11 @@ def _failure(case_id: str, actual: ActualCall, ruling: Ruling, result: Outputs |
     if got == wanted == "nan":  # Their payloads differ, and Python's numbers do not show them.
         expected = reference(call, actual.named)[worst.result].value
         got, wanted = describe.mismatch(output, expected, worst.position)
+    is_inner = case_id.partition("/")[0] != contract_name(call.op)
+    inside = f" of {call.op}, which the case calls" if is_inner else ""
     return Failure(
         case_id,
-        f"{ruling.reason}; the worst is at {list(worst.position)}",
+        f"{ruling.reason}; the worst is at {list(worst.position)}{inside}",
         inputs,
         got,
         wanted,
