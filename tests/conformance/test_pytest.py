@@ -189,7 +189,7 @@ def test_the_debugger_reaches_the_kernel(tmp_path, case, typed, shown):
         ((), "add -p pytest_tensorproof"),
         ((*PLUGIN, "--tensorproof-device=mnie"), "did you mean 'mine'?"),
         ((*PLUGIN, "--tensorproof-op=abss"), "unknown op 'abss'"),
-        ((*PLUGIN, "--tensorproof-waive=none.txt"), "cannot read the waivers in none.txt"),
+        ((*PLUGIN, "--tensorproof-waive=none.txt"), "cannot read none.txt"),
     ],
 )
 def test_wrong_use_is_named(tmp_path, options, message):
