@@ -1,7 +1,7 @@
 """Scaled dot-product attention. Its gradient computes the weights again, and does not keep them."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorproof.kernels import dtypes, rules
 from tensorproof.kernels.autograd.rule import (
@@ -13,16 +13,21 @@ from tensorproof.kernels.autograd.rule import (
 from tensorproof.kernels.declare import composite
 from tensorproof.kernels.op import Result, result
 from tensorproof.kernels.ops import reductions
+from tensorproof.kernels.ops.activations import tanh
+from tensorproof.kernels.ops.attention_blocks import Blocks, blocks_pay, live_keys
 from tensorproof.kernels.ops.casting import cast
-from tensorproof.kernels.ops.creation import arange, full
+from tensorproof.kernels.ops.creation import arange
 from tensorproof.kernels.ops.elementwise import where
-from tensorproof.kernels.ops.indexing import index_select
-from tensorproof.kernels.ops.layout import reshape
+from tensorproof.kernels.ops.layout import broadcast_to, concat, reshape
 from tensorproof.kernels.ops.linalg import matmul
 from tensorproof.kernels.ops.scaling import nan_unless_finite, smallest_normal
 from tensorproof.kernels.ops.softmax import softmax
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.tensor import Tensor
+
+_HALVES = (dtypes.float16, dtypes.bfloat16)
+# Within these, a score over the cap loses nothing to underflow that its weight would show.
+_LEAST_CAP, _MOST_CAP = 1e-12, 1e12
 
 
 def _score_scale(scale: float | None, width: int) -> float:
@@ -40,6 +45,28 @@ def _masked(scores: Tensor, mask: Tensor | None) -> Tensor:
     return nan_unless_finite(scores + where(hides, 0, bias)) + where(hides, bias, 0)
 
 
+def _checked_window(window: object, causal: bool, keys: int) -> int | None:
+    """None for one that hides nothing."""
+    if window is None:
+        return None
+    size = rules.as_integer(window, "window")
+    if size < 1:
+        raise ValueError(f"`window` must be at least 1, got {size}")
+    if not causal:
+        raise ValueError("`window` counts back from a query's own key, so it needs causal=True")
+    return size if size < keys else None
+
+
+def _checked_cap(softcap: object) -> float | None:
+    if softcap is None:
+        return None
+    cap = rules.as_finite(softcap, "softcap")
+    if not _LEAST_CAP <= cap <= _MOST_CAP:
+        limits = f"from {_LEAST_CAP:g} to {_MOST_CAP:g}, or None for no cap"
+        raise ValueError(f"`softcap` must be {limits}, got {cap:g}")
+    return cap
+
+
 def _attention_rule(
     q: Spec,
     k: Spec,
@@ -48,8 +75,13 @@ def _attention_rule(
     mask: Spec | None,
     scale: float | None,
     key_length: Spec | None,
+    window: int | None,
+    softcap: float | None,
+    sinks: Spec | None,
 ) -> Result:
-    rules.require_same_dtype(q, k, v)
+    if not (q.dtype is dtypes.float32 and k.dtype in _HALVES):
+        rules.require_same_dtype(q, k)
+    rules.require_same_dtype(k, v)
     rules.require_dtype(q, dtypes.FLOATS, "q")
     got = f"got {q}, {k} and {v}"
     if not q.ndim == k.ndim == v.ndim == 4:
@@ -65,66 +97,23 @@ def _attention_rule(
     if key_length is not None:
         rules.require_dtype(key_length, dtypes.INTEGERS, "key_length")
         rules.require_shape(key_length, (batch,), "key_length")
+    if sinks is not None:
+        rules.require_dtype(sinks, dtypes.FLOATS, "sinks")
+        rules.require_shape(sinks, (heads,), "sinks")
     scale = _score_scale(scale, width)
     wide = dtypes.accumulator(q.dtype)
     if abs(scale) > dtypes.largest_finite(wide):
         raise ValueError(f"`scale` is too large for the scores of {q}, got {scale:g}")
     if 0 < abs(scale) < smallest_normal(wide):
         raise ValueError(f"`scale` is too small for the scores of {q}, got {scale:g}")
+    causal = rules.as_flag(causal, "causal")
     return result(
         q.like((batch, heads, queries, v.shape[3])),
-        causal=rules.as_flag(causal, "causal"),
+        causal=causal,
         scale=scale,
+        window=_checked_window(window, causal, k.shape[2]),
+        softcap=_checked_cap(softcap),
     )
-
-
-@composite(_attention_rule, index="key_length")
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    causal: bool = False,
-    mask: Tensor | None = None,
-    scale: float | None = None,
-    key_length: Tensor | None = None,
-) -> Tensor:
-    """`softmax(scale * q @ k.mT + mask) @ v` on `[batch, heads, time, width]`.
-
-    `k` and `v` may have fewer heads, each shared by a group of `q`'s. A bool `mask` is True where
-    a query may look. `key_length` holds the number of live keys in each batch row, and nothing
-    past it matters. `causal` aligns the last query with the last live key. A query that sees no
-    key gives zeros. `scale` defaults to `1 / sqrt(width)`.
-    """
-    batch, heads, queries, width = q.shape
-    _, key_heads, keys, value_width = v.shape
-    grouped = (batch, key_heads, heads // key_heads * queries)
-    wide = dtypes.accumulator(q.dtype)
-    products = matmul(reshape(q, (*grouped, width)), k.mT, wide)
-    scores = reshape(products, (batch, heads, queries, keys)) * _score_scale(scale, width)
-    scores = _masked(scores, mask)
-
-    positions = arange(keys, device=q.device)
-    if key_length is None:
-        live = full((), keys, device=q.device)
-    else:
-        # Selecting, unlike casting, refuses a length that is out of range.
-        live = index_select(arange(keys + 1, device=q.device), key_length)[:, None, None, None]
-        v = where(positions[:, None] < live, v, 0)
-    if causal:
-        live = live + arange(1 - queries, 1, device=q.device)[:, None]
-    if causal or key_length is not None:
-        scores = where(positions < live, scores, -math.inf)
-
-    mixed = matmul(reshape(softmax(scores), (*grouped, keys)), v, q.dtype)
-    return reshape(mixed, (batch, heads, queries, value_width))
-
-
-@gradient_of("attention")
-def _attention_gradient(forward: Forward, *arguments: Any) -> Pullbacks:
-    return {
-        ("q", "k", "v"): lambda g: attention_backward(g, *arguments),
-        "mask": lambda g: _weights_and_score_gradient(g, *arguments)[1],
-    }
 
 
 def _by_key_head(x: Tensor, k: Tensor) -> Tensor:
@@ -139,43 +128,126 @@ def _products(rows: Tensor, columns: Tensor) -> Tensor:
     return reshape(grouped, (*rows.shape[:3], columns.shape[2]))
 
 
-def _live_keys(k: Tensor, key_length: Tensor | None) -> Tensor:
-    if key_length is None:
-        return full((), k.shape[2], device=k.device)
-    return index_select(arange(k.shape[2] + 1, device=k.device), key_length)[:, None, None, None]
+class _Weights(NamedTuple):
+    of_keys: Tensor
+    """`[batch, heads, queries, keys]`."""
+    of_sinks: Tensor | None
+    over_cap: Tensor | None
+    """The capped scores over the cap, with zeros for hidden keys."""
+    is_live: Tensor | None
+    """`[batch or 1, 1, keys, 1]`: neither past the length nor before every query's window."""
+
+    def without_dead_keys(self, x: Tensor) -> Tensor:
+        return x if self.is_live is None else where(self.is_live, x, 0)
 
 
-def _without_dead_keys(x: Tensor, key_length: Tensor | None) -> Tensor:
-    if key_length is None:
-        return x
-    return where(arange(x.shape[2], device=x.device)[:, None] < _live_keys(x, key_length), x, 0)
-
-
-def _weights_and_score_gradient(
-    gradient: Tensor,
+def _weights(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
     causal: bool,
     mask: Tensor | None,
     scale: float | None,
     key_length: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """Both are `[batch, heads, queries, keys]`. The second is also a float mask's gradient."""
-    scores = _masked(_products(q, k) * _score_scale(scale, q.shape[3]), mask)
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> _Weights:
+    (_, _, queries, width), keys = q.shape, k.shape[2]
+    window, softcap = _checked_window(window, causal, keys), _checked_cap(softcap)
+    is_seen = is_live = over_cap = None
     if causal or key_length is not None:
-        horizon = _live_keys(k, key_length)
-        if causal:
-            horizon = horizon - arange(q.shape[2], device=q.device)[::-1, None]
-        scores = where(arange(k.shape[2], device=q.device) < horizon, scores, -math.inf)
-    weights = softmax(scores)
-    pull = _products(gradient, _without_dead_keys(v, key_length))
-    return weights, weights * (pull - reductions.sum(weights * pull, -1, keepdims=True))
+        positions, live = arange(keys, device=q.device), live_keys(k, key_length)
+        horizon = live + arange(1 - queries, 1, device=q.device)[:, None] if causal else live
+        is_seen = positions < horizon
+        if key_length is not None or window is not None:
+            is_live = positions[:, None] < live
+            if window is not None:
+                is_seen = is_seen & (positions >= horizon - window)
+                is_live = is_live & (positions[:, None] > live - (queries + window))
+
+    scores = _products(q, k) * _score_scale(scale, width)
+    if softcap is not None:
+        over_cap = tanh(nan_unless_finite(scores) / softcap)
+        over_cap = over_cap if is_seen is None else where(is_seen, over_cap, 0)
+        scores = over_cap * softcap
+    scores = _masked(scores, mask)
+    if is_seen is not None:
+        scores = where(is_seen, scores, -math.inf)
+    if sinks is None:
+        return _Weights(softmax(scores), None, over_cap, is_live)
+    column = broadcast_to(cast(sinks, scores.dtype)[:, None, None], (*q.shape[:3], 1))
+    weights = softmax(concat([scores, column], -1))
+    return _Weights(weights[..., :keys], weights[..., keys:], over_cap, is_live)
+
+
+def _blocks(q: Tensor, k: Tensor, key_length: Tensor | None, window: int | None) -> Blocks | None:
+    size = _checked_window(window, True, k.shape[2])
+    if size is None or not blocks_pay(q.shape[2], k.shape[2], size):
+        return None
+    return Blocks(q, k, key_length, size)
+
+
+@composite(_attention_rule, index="key_length")
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool = False,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    key_length: Tensor | None = None,
+    *,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """`softmax(scale * q @ k.mT + mask) @ v` on `[batch, heads, time, width]`.
+
+    `k` and `v` may have fewer heads, each shared by a group of `q`'s, and 16 bits under a float32
+    `q`. A bool `mask` is True where a query may look. `key_length` holds the number of live keys
+    in each batch row, and nothing past it matters. `causal` aligns the last query with the last
+    live key. A query that sees no key gives zeros. `scale` defaults to `1 / sqrt(width)`.
+
+    With `window`, a causal query sees its own key and the `window - 1` before it. `softcap` turns
+    each scaled score into `softcap * tanh(score / softcap)`, before the mask. `sinks` holds a logit
+    for each head of `q`, which joins every softmax of that head and has no value.
+    """
+    if blocks := _blocks(q, k, key_length, window):
+        operands = blocks.of_queries(q), blocks.of_keys(k), blocks.of_keys(v)
+        others = causal, blocks.of_mask(mask, k.shape[2]), scale, blocks.key_length
+        return blocks.to_queries(
+            attention(*operands, *others, window=window, softcap=softcap, sinks=sinks)
+        )
+    weights = _weights(q, k, causal, mask, scale, key_length, window, softcap, sinks)
+    mixed = matmul(_by_key_head(weights.of_keys, k), weights.without_dead_keys(v), q.dtype)
+    return reshape(mixed, (*q.shape[:3], v.shape[3]))
+
+
+@gradient_of("attention")
+def _attention_gradient(
+    forward: Forward, q: Tensor, k: Tensor, v: Tensor, *others: Any
+) -> Pullbacks:
+    *positional, window, softcap, sinks = others
+    operands = ("q", "k", "v") if sinks is None else ("q", "k", "v", "sinks")
+    return {
+        operands: lambda g: attention_backward(
+            g, q, k, v, *positional, window=window, softcap=softcap, sinks=sinks
+        ),
+        "mask": lambda g: _through_weights(g, v, _weights(q, k, *others))[0],
+    }
+
+
+def _through_weights(gradient: Tensor, v: Tensor, weights: _Weights) -> tuple[Tensor, Tensor]:
+    """The gradient for the masked scores, which is also a float mask's, and each mean pull."""
+    pull = _products(gradient, weights.without_dead_keys(v))
+    mean = reductions.sum(weights.of_keys * pull, -1, keepdims=True)
+    return weights.of_keys * (pull - mean), mean
 
 
 def _attention_backward_rule(gradient: Spec, q: Spec, k: Spec, v: Spec, *others: object) -> Result:
     verdict = check_forward("attention", gradient, q, k, v, *others)
-    return result(q.like(), k.like(), v.like(), **verdict.attributes)
+    of_sinks = [] if others[-1] is None else [q.like(q.shape[1:2], dtypes.accumulator(q.dtype))]
+    return result(q.like(), k.like(), v.like(), *of_sinks, **verdict.attributes)
 
 
 @composite(_attention_backward_rule, index="key_length")
@@ -188,17 +260,35 @@ def attention_backward(
     mask: Tensor | None = None,
     scale: float | None = None,
     key_length: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `attention` for `q`, `k` and `v`. Keys past `key_length` get zeros."""
-    weights, of_scores = _weights_and_score_gradient(
-        gradient, q, k, v, causal, mask, scale, key_length
-    )
+    *,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """The gradients of `attention` for `q`, `k` and `v`, and for `sinks` if there are any.
+
+    Keys past `key_length`, or before every query's window, get zeros.
+    """
+    if blocks := _blocks(q, k, key_length, window):
+        # A key's gradient is summed over the blocks before it is rounded.
+        split = *map(blocks.of_queries, (gradient, q)), *map(blocks.of_keys, (k, v))
+        wide = [cast(x, dtypes.accumulator(q.dtype)) for x in split]
+        others = causal, blocks.of_mask(mask, k.shape[2]), scale, blocks.key_length
+        of_q, of_k, of_v, *of_sinks = attention_backward(
+            wide[0], wide[1], wide[2], wide[3], *others, window=window, softcap=softcap, sinks=sinks
+        )
+        joined = blocks.to_queries(of_q), blocks.to_keys(of_k, k), blocks.to_keys(of_v, v)
+        return *(cast(g, x.dtype) for g, x in zip(joined, (q, k, v), strict=True)), *of_sinks
+
+    weights = _weights(q, k, causal, mask, scale, key_length, window, softcap, sinks)
+    of_scores, mean_pull = _through_weights(gradient, v, weights)
+    if weights.over_cap is not None:
+        of_scores = of_scores * ((1 - weights.over_cap) * (1 + weights.over_cap))
     of_products = _by_key_head(of_scores * _score_scale(scale, q.shape[3]), k)
-    of_q = matmul(of_products, _without_dead_keys(k, key_length), q.dtype)
-    of_k = matmul(of_products.mT, _by_key_head(q, k), q.dtype)
-    of_v = matmul(_by_key_head(weights, k).mT, _by_key_head(gradient, k), q.dtype)
-    return (
-        reshape(of_q, q.shape),
-        _without_dead_keys(of_k, key_length),
-        _without_dead_keys(of_v, key_length),
-    )
+    of_q = matmul(of_products, weights.without_dead_keys(k), q.dtype)
+    of_k = matmul(of_products.mT, _by_key_head(q, k), k.dtype)
+    of_v = matmul(_by_key_head(weights.of_keys, k).mT, _by_key_head(gradient, k), v.dtype)
+    results = reshape(of_q, q.shape), *map(weights.without_dead_keys, (of_k, of_v))
+    if weights.of_sinks is None:
+        return results
+    return *results, -reductions.sum(weights.of_sinks * mean_pull, (0, 2, 3))

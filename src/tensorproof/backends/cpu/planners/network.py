@@ -93,6 +93,11 @@ def rope(program: Program) -> Kernel:
 
 @planner(["attention", "attention_backward"], dtypes.FLOATS)
 def attention(program: Program) -> Kernel | Decline:
+    call = program.call
+    if call.attributes["window"] or call.attributes["softcap"] or "sinks" in call.names:
+        return Decline("the kernels take no window, cap or sinks")
+    if call.operands[2].dtype is not call.dtype:
+        return Decline("the kernels take keys of the queries' dtype")
     q, k, v = (program.named[name] for name in "qkv")
     if max(q.spec.shape[3], v.spec.shape[3]) > _WIDEST_HEAD:
         return Decline(f"the tiles hold heads of up to {_WIDEST_HEAD} features")
@@ -117,6 +122,7 @@ def attention(program: Program) -> Kernel | Decline:
         value_width=value_width,
         has_lengths=lengths is not None,
         mask_dtype=_dtype_of(mask),
-        **program.call.attributes,
+        causal=call.attributes["causal"],
+        scale=call.attributes["scale"],
     )
     return program.finish(*outputs)

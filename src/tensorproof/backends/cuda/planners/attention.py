@@ -45,6 +45,10 @@ def _tiles_for(lines: int, dtype: dtypes.DType) -> int:
 @planner("attention", dtypes.FLOATS)
 def attention(program: Program) -> Kernel | Decline:
     call = program.call
+    if call.attributes["window"] or call.attributes["softcap"] or "sinks" in call.names:
+        return Decline("the kernels take no window, cap or sinks")
+    if call.operands[2].dtype is not call.dtype:
+        return Decline("the kernels take keys of the queries' dtype")
     if call.output.size == 0:
         return Decline("the result is empty")
     out = program.buffer(call.output)
@@ -99,6 +103,10 @@ def _decode(program: Program, out: View, inputs: list[View | None], group_size: 
 def attention_backward(program: Program) -> Kernel | Decline:
     """16-bit operands are widened first, which costs little beside the products."""
     call, wide = program.call, dtypes.accumulator(program.call.dtype)
+    if call.attributes["window"] or call.attributes["softcap"] or "sinks" in call.names:
+        return Decline("the kernels take no window, cap or sinks")
+    if call.operands[2].dtype is not call.dtype:
+        return Decline("the kernels take keys of the queries' dtype")
     if not all(spec.size for spec in call.operands):
         return Decline("an operand is empty")
     gradient, q, k, v = (program.converted(view, wide) for view in program.inputs[:4])

@@ -42,6 +42,10 @@ def _marked(q: Array, key: Array, reach: float) -> Array:
 def attention(call: Call, context: StreamContext) -> Lowering | Decline:
     specs = dict(zip(call.names, call.operands, strict=True))
     q, k, v = call.operands[:3]
+    if call.attributes["window"] or call.attributes["softcap"] or "sinks" in call.names:
+        return Decline("the kernels take no window, cap or sinks")
+    if call.operands[2].dtype is not call.dtype:
+        return Decline("the kernels take keys of the queries' dtype")
     if 0 in (q.size, k.size, v.size):
         return Decline("MLX's fused attention needs elements")
     if "mask" in specs and specs["mask"].dtype.is_float:
