@@ -123,13 +123,14 @@ def chat(
     grammar: writing.GrammarOption = None,
     dtype: shared.DtypeOption = None,
     compute: shared.ComputeOption = None,
+    cache_dtype: shared.CacheDtypeOption = None,
     adapter: shared.AdapterOption = None,
     device: DeviceOption = "auto",
     json: JsonOption = None,
 ) -> None:
     """Talk with a model. Each line of standard input is a message, or /clear, /help or /exit."""
     options = writing.options_in(context)
-    loaded = shared.load_model(model, device, dtype, compute, adapter)
+    loaded = shared.load_model(model, device, dtype, compute, adapter, cache_dtype)
     conversation = loaded.chat(system, **options)
     if sys.stdin.isatty():
         err.print(f"Chatting with {model} on {loaded.device}. {HELP}", soft_wrap=True)

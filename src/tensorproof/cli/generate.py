@@ -109,6 +109,7 @@ def generate(
     grammar: writing.GrammarOption = None,
     dtype: shared.DtypeOption = None,
     compute: shared.ComputeOption = None,
+    cache_dtype: shared.CacheDtypeOption = None,
     adapter: shared.AdapterOption = None,
     device: DeviceOption = "auto",
     json: JsonOption = None,
@@ -128,7 +129,7 @@ def generate(
         if not prompts:
             raise ValueError(f"{batch} holds no prompt")
 
-    loaded = shared.load_model(model, device, dtype, compute, adapter)
+    loaded = shared.load_model(model, device, dtype, compute, adapter, cache_dtype)
 
     def report(results: Results) -> None:
         if json is not None:

@@ -31,6 +31,12 @@ ComputeOption = Annotated[
         show_default="float32",
     ),
 ]
+CacheDtypeOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="T", help="The KV cache's dtype: float16 or bfloat16.", show_default="float32"
+    ),
+]
 AdapterOption = Annotated[
     str | None, typer.Option(metavar="DIR", help="A LoRA adapter in PEFT's format.")
 ]
@@ -51,14 +57,20 @@ def usage_errors() -> Iterator[None]:
 
 
 def load_model(
-    model: str, device: str, dtype: str | None, compute: str | None, adapter: str | None
+    model: str,
+    device: str,
+    dtype: str | None,
+    compute: str | None,
+    adapter: str | None,
+    cache_dtype: str | None = None,
 ) -> "Model":
     from tensorproof.models import load
-    from tensorproof.models.loading import compute_dtype, float_dtype
+    from tensorproof.models.loading import compute_dtype, float_dtype, kv_cache_dtype
 
     with usage_errors():
         dtypes = float_dtype("dtype", dtype), compute_dtype(compute)
-    return load(model, choose_device(device), *dtypes, adapter)
+        cached = kv_cache_dtype(cache_dtype, dtypes[0])
+    return load(model, choose_device(device), *dtypes, adapter, cache_dtype=cached)
 
 
 def read_input(path: Path) -> str:

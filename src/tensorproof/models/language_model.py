@@ -172,4 +172,5 @@ class LanguageModel:
         """The same matrices under float64 activations. Widening them would add no digit."""
         wide = LanguageModel(copy.deepcopy(self.module).eval(), self.vocab_size, self.context)
         wide.set_precision(tp.float64, None)
+        nn.cache_precision(wide.module, None)
         return wide

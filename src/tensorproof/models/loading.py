@@ -35,6 +35,7 @@ from tensorproof.models.formats.tokenizer_settings import TokenizerSettings
 from tensorproof.models.language_model import LanguageModel
 from tensorproof.models.text.chat_template import ChatTemplate
 from tensorproof.models.text.encoding import TOKENIZER_FILE
+from tensorproof.nn.attention import narrow_cache_dtype
 from tensorproof.nn.quantizer import BITS
 
 if TYPE_CHECKING:
@@ -57,6 +58,13 @@ def compute_dtype(value: DTypeLike | None) -> tp.DType | None:
     if dtype is not None and not dtype.is_float and dtype is not tp.int8:
         raise TypeError(f"compute must be a float dtype, or int8, not {dtype.name}")
     return dtype
+
+
+def kv_cache_dtype(value: DTypeLike | None, dtype: tp.DType | None) -> tp.DType | None:
+    narrow = narrow_cache_dtype(value)
+    if value is not None and dtype is tp.float64:
+        raise ValueError("cache_dtype goes with float32 activations, and dtype float64 widens them")
+    return narrow
 
 
 def conversion_options(

@@ -30,6 +30,7 @@ from tensorproof.models.loading import (
     compute_dtype,
     conversion_options,
     float_dtype,
+    kv_cache_dtype,
     load_checkpoint,
     open_checkpoint,
     open_tokenizer,
@@ -373,14 +374,19 @@ def load(
     compute: DTypeLike | None = None,
     adapter: Name | None = None,
     revision: str | None = None,
+    cache_dtype: DTypeLike | None = None,
 ) -> Model:
     """Load a checkpoint from a folder or a GGUF file, or by its name on the Hugging Face Hub.
 
     `dtype` converts the weight matrices, which otherwise stay as stored. `compute` is the dtype of
     what enters the linear layers. Everything else is float32, or float64 if `dtype` is. `adapter`
     is a LoRA adapter in PEFT's format. `revision` is a branch, a tag or a commit on the Hub, which
-    any name there can also give as NAME@REVISION.
+    any name there can also give as NAME@REVISION. `cache_dtype` is that of the KV cache.
     """
     device = resolve_device(device)
     dtype, compute = float_dtype("dtype", dtype), compute_dtype(compute)
-    return Model._of(*load_checkpoint(name_or_folder, revision, adapter, device, dtype, compute))
+    cache_dtype = kv_cache_dtype(cache_dtype, dtype)
+    model = Model._of(*load_checkpoint(name_or_folder, revision, adapter, device, dtype, compute))
+    if cache_dtype is not None:
+        nn.cache_precision(model.module, cache_dtype)
+    return model

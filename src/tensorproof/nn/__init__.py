@@ -8,7 +8,7 @@ from tensorproof.nn import init
 from tensorproof.nn.attention import (
     Attention,
     DotProductAttention,
-    KVCache,
+    cache_precision,
     merge_heads,
     split_heads,
 )
@@ -17,6 +17,7 @@ from tensorproof.nn.dropout import Dropout
 from tensorproof.nn.embedding import Embedding
 from tensorproof.nn.gradients import value_and_grad
 from tensorproof.nn.init import seed, without_weights
+from tensorproof.nn.kv_cache import KVCache
 from tensorproof.nn.linear import Linear, joined_linear, mixed_precision
 from tensorproof.nn.lora import add_lora, merge_lora
 from tensorproof.nn.mlp import GatedMLP
@@ -50,6 +51,7 @@ __all__ = [
     "Sequential",
     "SiLU",
     "add_lora",
+    "cache_precision",
     "init",
     "joined_linear",
     "merge_heads",

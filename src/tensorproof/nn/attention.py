@@ -1,9 +1,11 @@
 """Self-attention, with grouped-query heads, rotary positions and a KV cache."""
 
 from tensorproof import kernels as tp
-from tensorproof.nn import arguments
+from tensorproof.kernels.dtypes import DTypeLike, as_dtype
+from tensorproof.nn import arguments, init
 from tensorproof.nn.cache import CacheSize, CacheStep, LayerCache, step_for
-from tensorproof.nn.linear import Linear, joined_linear
+from tensorproof.nn.kv_cache import Keys, KVCache, WindowCache
+from tensorproof.nn.linear import Linear, as_dtype_of, joined_linear
 from tensorproof.nn.module import Module
 from tensorproof.nn.norms import RMSNorm
 from tensorproof.nn.rotary import RotaryEmbedding
@@ -29,31 +31,15 @@ def merge_heads(x: tp.Tensor) -> tp.Tensor:
     return tp.reshape(x, (batch, time, heads * features))
 
 
-class KVCache(LayerCache):
-    """`keys` and `values`, each [batch, heads, capacity, head_dim]."""
-
-    can_rewind = skips_padding = True
-
-    def __init__(self, size: CacheSize, heads: int, head_dim: int) -> None:
-        zero = tp.zeros((), size.dtype, size.device)
-        empty = tp.broadcast_to(zero, (size.batch, heads, size.capacity, head_dim))
-        super().__init__(keys=empty, values=empty)
-
-    def extend(self, k: tp.Tensor, v: tp.Tensor, step: CacheStep) -> tuple[tp.Tensor, tp.Tensor]:
-        """Write the new tokens' keys and values, and give the whole buffers."""
-        step._require_time(k.shape[2])
-        if k.shape[0] != self.keys.shape[0]:
-            raise ValueError(f"the cache is for a batch of {len(self.keys)}, and got {len(k)}")
-        self.keys.write(k, step.start, axis=2)
-        self.values.write(v, step.start, axis=2)
-        return self.keys.value, self.values.value
-
-
 class DotProductAttention(Module):
     """The part of attention between its projections, for a layer that has projections of its own.
 
-    It turns `q` and `k` by `rotary`, extends the KV cache, attends, and merges the heads.
+    It turns `q` and `k` by `rotary`, extends the KV cache, attends, and merges the heads. `window`
+    and `softcap` are as in `tp.attention`, and the cache holds no more tokens than the window.
     """
+
+    cache_dtype: tp.DType | None = None
+    """That of the KV cache, if it is not the activations'. `cache_precision` sets it."""
 
     def __init__(
         self,
@@ -63,6 +49,8 @@ class DotProductAttention(Module):
         rotary: RotaryEmbedding | None = None,
         scale: float | None = None,
         causal: bool = True,
+        window: int | None = None,
+        softcap: float | None = None,
     ) -> None:
         self.num_kv_heads = arguments.size("attention", "num_kv_heads", num_kv_heads)
         self.head_dim = arguments.size("attention", "head_dim", head_dim)
@@ -70,13 +58,26 @@ class DotProductAttention(Module):
             raise ValueError(
                 f"attention: `rotary` turns {rotary.dim} features of a head's {head_dim}"
             )
-        self.rotary, self.causal = rotary, causal
+        if window is not None and not causal:
+            raise ValueError("attention: a `window` needs `causal`")
+        if softcap is not None and not arguments.number("attention", "softcap", softcap):
+            raise ValueError("attention: `softcap` must be above 0, or None")
+        self.rotary, self.causal, self.softcap = rotary, causal, softcap
+        self.window = None if window is None else arguments.size("attention", "window", window)
         self.scale: float = head_dim**-0.5 if scale is None else scale
 
     def new_cache(self, size: CacheSize) -> LayerCache:
         if not self.causal:
             raise ValueError("attention that is not causal cannot have a KV cache")
-        return KVCache(size, self.num_kv_heads, self.head_dim)
+        heads, others = self.num_kv_heads, {}
+        if self.cache_dtype not in (None, size.dtype):
+            if size.dtype is not tp.float32:
+                raise TypeError(f"a cache in {self.cache_dtype} needs float32, not {size.dtype}")
+            others["origin"] = tp.zeros((size.batch, heads, 1, self.head_dim), device=size.device)
+        size = size._replace(dtype=self.cache_dtype or size.dtype)
+        if self.window is None or self.window >= size.capacity:
+            return KVCache(size, heads, self.head_dim, **others)
+        return WindowCache(size._replace(capacity=self.window), heads, self.head_dim, **others)
 
     def forward(
         self,
@@ -86,24 +87,89 @@ class DotProductAttention(Module):
         cache: CacheStep | None = None,
         *,
         mask: tp.Tensor | None = None,
+        sinks: tp.Tensor | None = None,
         last_only: bool = False,
     ) -> tp.Tensor:
         """From [batch, heads, time, head_dim] to [batch, time, features], or its last token."""
         step = step_for(cache, k.shape[2], k.device)
+        keys = self.extend(k, v, step, mask=mask, sinks=sinks)
+        return self.over(q, keys, step, last_only=last_only)
+
+    def extend(
+        self,
+        k: tp.Tensor,
+        v: tp.Tensor,
+        cache: CacheStep | None = None,
+        *,
+        mask: tp.Tensor | None = None,
+        sinks: tp.Tensor | None = None,
+    ) -> Keys:
+        """The first half of `forward`, for keys that the queries of later layers see too."""
+        step = step_for(cache, k.shape[2], k.device)
         if self.rotary is not None:
-            q, k = self.rotary(q, step), self.rotary(k, step)
-        key_length = None
-        if (kv := step[self]) is not None:
-            (k, v), key_length = kv.extend(k, v, step), step.key_length
-            mask = _both(mask, step.mask)
+            k = self.rotary(k, step)
+        kv: KVCache | None = step[self]
+        if kv is None:
+            return Keys(k, v, mask, None, sinks)
+        kv._require_fit(k, step)
+        if self.cache_dtype not in (None, k.dtype):
+            # A cap and a sink depend on the scores themselves, and not on their differences.
+            k = kv._centered(k, step) if self.softcap is None and sinks is None else k
+            k, v = tp.cast(k, kv.keys.dtype), tp.cast(v, kv.keys.dtype)
+        return kv._seen(Keys(k, v, _both(mask, step.mask), None, sinks), step)
+
+    def over(
+        self, q: tp.Tensor, keys: Keys, cache: CacheStep | None = None, *, last_only: bool = False
+    ) -> tp.Tensor:
+        """The second half: `q` attends to what `extend` gave in this step."""
+        if self.rotary is not None:
+            q = self.rotary(q, cache)
+        k, v, mask, key_length, sinks = keys
         q = q[:, :, -1:] if last_only else q
         if last_only and mask is not None and mask.ndim > 1 and mask.shape[-2] > 1:
             mask = mask[..., -1:, :]
-        return merge_heads(tp.attention(q, k, v, self.causal, mask, self.scale, key_length))
+        # A window that holds every key changes nothing, and may keep a device from its best kernel.
+        window = self.window if self.window is not None and self.window < k.shape[2] else None
+        attended = tp.attention(
+            q,
+            k,
+            v,
+            self.causal,
+            mask,
+            self.scale,
+            key_length,
+            window=window,
+            softcap=self.softcap,
+            sinks=sinks,
+        )
+        return merge_heads(attended)
 
     def extra_repr(self) -> str:
         text = f"num_kv_heads={self.num_kv_heads}, head_dim={self.head_dim}"
+        options = {"window": self.window, "softcap": self.softcap, "cache_dtype": self.cache_dtype}
+        text += "".join(f", {name}={value}" for name, value in options.items() if value is not None)
         return text if self.causal else f"{text}, causal=False"
+
+
+def narrow_cache_dtype(dtype: DTypeLike | None) -> tp.DType | None:
+    """None for float32, which is the activations' own."""
+    found = None if dtype is None else as_dtype(dtype)
+    if found not in (None, tp.float16, tp.bfloat16, tp.float32):
+        raise TypeError(f"cache_dtype must be float16, bfloat16 or float32, not {found}")
+    return None if found is tp.float32 else found
+
+
+def cache_precision(module: Module, dtype: DTypeLike | None) -> None:
+    """Keep the keys and values of later caches in 16 bits, or with None stop doing so.
+
+    Queries, scores and results stay in float32.
+    """
+    narrow = narrow_cache_dtype(dtype)
+    layers = [layer for layer in module.modules() if isinstance(layer, DotProductAttention)]
+    if narrow is not None and not layers:
+        raise ValueError(f"cache_dtype: {type(module).__name__} has no attention with a KV cache")
+    for layer in layers:
+        layer.cache_dtype = narrow
 
 
 def _both(mask: tp.Tensor | None, padding: tp.Tensor | None) -> tp.Tensor | None:
@@ -117,6 +183,7 @@ class Attention(Module):
 
     `num_kv_heads` below `num_heads` makes it grouped-query attention. `out_bias` is `bias` unless
     it is given. `qk_norm_eps` adds an RMSNorm with that epsilon to each head of `q` and of `k`.
+    `sinks` adds a parameter of that name, with a logit for each head.
     """
 
     joined = ("q_proj", "k_proj", "v_proj")
@@ -134,13 +201,24 @@ class Attention(Module):
         qk_norm_eps: float | None = None,
         scale: float | None = None,
         causal: bool = True,
+        window: int | None = None,
+        softcap: float | None = None,
+        sinks: bool = False,
     ) -> None:
         self.num_heads = heads = arguments.size("Attention", "num_heads", num_heads)
         if head_dim is None and arguments.size("Attention", "embed_dim", embed_dim) % heads:
             raise ValueError(f"Attention: {heads} heads do not divide the embed_dim {embed_dim}")
         head_dim = embed_dim // heads if head_dim is None else head_dim
         kv_heads = heads if num_kv_heads is None else num_kv_heads
-        attend = DotProductAttention(kv_heads, head_dim, rotary=rotary, scale=scale, causal=causal)
+        attend = DotProductAttention(
+            kv_heads,
+            head_dim,
+            rotary=rotary,
+            scale=scale,
+            causal=causal,
+            window=window,
+            softcap=softcap,
+        )
         if heads % kv_heads:
             raise ValueError(f"Attention: {kv_heads} KV heads do not divide the {heads} heads")
         self.q_proj = Linear(embed_dim, heads * head_dim, bias)
@@ -149,6 +227,7 @@ class Attention(Module):
         self.o_proj = Linear(heads * head_dim, embed_dim, bias if out_bias is None else out_bias)
         self.q_norm = None if qk_norm_eps is None else RMSNorm(head_dim, qk_norm_eps)
         self.k_norm = None if qk_norm_eps is None else RMSNorm(head_dim, qk_norm_eps)
+        self.sinks = init.new_parameter(heads, None, None, init.zeros_) if sinks else None
         self.attend = attend
 
     def forward(
@@ -165,5 +244,7 @@ class Attention(Module):
         k, v = (split_heads(part, self.attend.num_kv_heads) for part in (k, v))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        y: tp.Tensor = self.o_proj(self.attend(q, k, v, cache, mask=mask, last_only=last_only))
+        sinks = None if self.sinks is None else as_dtype_of(self.sinks.value, q.dtype)
+        attended = self.attend(q, k, v, cache, mask=mask, sinks=sinks, last_only=last_only)
+        y: tp.Tensor = self.o_proj(attended)
         return y

@@ -46,7 +46,9 @@ class LayerCache(Stateful):
 
     def __init__(self, **initial: tp.Tensor) -> None:
         vars(self).update({name: tp.Variable(x) for name, x in initial.items()})
-        vars(self)["_initial"] = initial if self.can_rewind else self._copies(initial)
+        # A first value that is a variable's own would not outlast the next write to that.
+        fleeting = {n: x for n, x in initial.items() if type(x) is not tp.Tensor or x._lease}
+        vars(self)["_initial"] = initial | ({} if self.can_rewind else self._copies(fleeting))
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in self._initial:
@@ -120,6 +122,16 @@ class CacheStep:
             return None
         return self._slots >= self._cache._padding
 
+    def _first_token(self) -> tuple[tp.Tensor, tp.Tensor | None]:
+        """Whether each row's first token was still to come, and if any is padded, its place here.
+
+        Both broadcast over [batch, heads, time, features].
+        """
+        if self._cache is None or self._cache._padding is None:
+            return self.start == 0, None
+        ahead = (self._cache._padding - self.start)[:, None, None]
+        return ahead >= 0, tp.clip(ahead, 0, self.time - 1)
+
     def __getitem__(self, layer: Module) -> Any:
         """What that layer's `new_cache` made. None for a whole text."""
         if self._cache is None:
@@ -167,7 +179,7 @@ def step_for(cache: CacheStep | None, time: int, device: str) -> CacheStep:
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     length: int
-    _states: Sequence[Mapping[str, tp.Tensor]]
+    _states: list[Mapping[str, tp.Tensor]]
 
 
 def cached_layers(module: Module) -> list[Module]:
@@ -305,8 +317,14 @@ class Cache(Stateful):
             or smaller._pads != self._pads
         ):
             raise ValueError("take_over: the caches may differ only in that this one is larger")
-        for ours, theirs in zip(self._layers.values(), smaller._layers.values(), strict=True):
+        pairs = zip(self._layers.values(), smaller._layers.values(), strict=True)
+        for number, (ours, theirs) in enumerate(pairs):
             ours.restore({name: vars(theirs)[name].value for name in theirs._initial})
+            if theirs.can_rewind and not ours.can_rewind and smaller._snapshots:
+                # A window's cache becomes a ring, and overwrites what those snapshots rely on.
+                state = ours.snapshot()
+                for snapshot in smaller._snapshots:
+                    snapshot._states[number] = state
         self._length.assign(smaller._length)
         self._snapshots = WeakSet(smaller._snapshots)
 

@@ -69,7 +69,7 @@ class Decoder:
         self._snapshots: list[Snapshot] = []
         self._withdraw_offer: Callable[[], object] = lambda: None
         self._use(self._step_for(tokens))
-        self._has_state, self._can_rewind = self._step.cache.has_state, self._step.cache.can_rewind
+        self._has_state = self._step.cache.has_state
         self.rewind(0)
 
     def _step_for(self, tokens: int) -> _CachedStep:
@@ -130,8 +130,8 @@ class Decoder:
         return logits
 
     def mark(self) -> None:
-        """Note a place that `rewind` may be asked for, if the cache cannot go back by itself."""
-        if not self._can_rewind:
+        """Note a place that `rewind` may be asked for, if the cache cannot go back by then."""
+        if self._has_state:
             self._snapshots = [*self._snapshots, self._step.cache.snapshot()][-MOST_SNAPSHOTS:]
 
     def rewind(self, length: int) -> int:
@@ -141,11 +141,12 @@ class Decoder:
             return length
         step.is_changing = True
         self._snapshots = [snapshot for snapshot in self._snapshots if snapshot.length <= length]
-        if self._snapshots:
+        can_rewind = step.cache.can_rewind  # until it grows past a window
+        if self._snapshots and not can_rewind:
             self.length = self._snapshots[-1].length
             step.cache.restore(self._snapshots[-1])
         else:
-            self.length = length if self._can_rewind else 0
+            self.length = length if can_rewind else 0
             step.cache.rewind(self.length if self._has_state else 0)
         step.is_changing = False
         return self.length

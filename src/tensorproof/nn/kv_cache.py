@@ -1,0 +1,114 @@
+"""Attention's caches: of every key, or of a sliding window's, in the activations' dtype or less."""
+
+from typing import NamedTuple
+
+from tensorproof import kernels as tp
+from tensorproof.nn.cache import CacheSize, CacheStep, LayerCache
+
+
+class Keys(NamedTuple):
+    """What the queries of one step attend to: the other operands of `tp.attention`."""
+
+    k: tp.Tensor
+    v: tp.Tensor
+    mask: tp.Tensor | None = None
+    key_length: tp.Tensor | None = None
+    sinks: tp.Tensor | None = None
+
+
+class KVCache(LayerCache):
+    """`keys` and `values`, each [batch, heads, capacity, head_dim]."""
+
+    can_rewind = skips_padding = True
+
+    def __init__(self, size: CacheSize, heads: int, head_dim: int, **others: tp.Tensor) -> None:
+        zero = tp.zeros((), size.dtype, size.device)
+        empty = tp.broadcast_to(zero, (size.batch, heads, size.capacity, head_dim))
+        super().__init__(keys=empty, values=empty, **others)
+
+    def extend(self, k: tp.Tensor, v: tp.Tensor, step: CacheStep) -> tuple[tp.Tensor, tp.Tensor]:
+        """Write the new tokens' keys and values, and give the whole buffers."""
+        self._require_fit(k, step)
+        return self._write(k, v, step.start)
+
+    def _require_fit(self, k: tp.Tensor, step: CacheStep) -> None:
+        step._require_time(k.shape[2])
+        if k.shape[0] != self.keys.shape[0]:
+            raise ValueError(f"the cache is for a batch of {len(self.keys)}, and got {len(k)}")
+
+    def _write(self, k: tp.Tensor, v: tp.Tensor, at: tp.Tensor) -> tuple[tp.Tensor, tp.Tensor]:
+        self.keys.write(k, at, axis=2)
+        self.values.write(v, at, axis=2)
+        return self.keys.value, self.values.value
+
+    def _seen(self, new: Keys, step: CacheStep) -> Keys:
+        """Take the new keys, and give all that their queries may see. The mask is by position."""
+        k, v = self._write(new.k, new.v, step.start)
+        return Keys(k, v, new.mask, step.key_length, new.sinks)
+
+    def _centered(self, k: tp.Tensor, step: CacheStep) -> tp.Tensor:
+        """Less the row's first key, which moves all the scores of a query alike.
+
+        Keys often share a part that is far larger than their differences, and it would use up the
+        few digits of 16 bits.
+        """
+        is_due, place = step.shared("first token", step._first_token)
+        first = k[:, :, :1] if place is None else tp.take_along_axis(k, place, axis=2)
+        origin = tp.where(is_due, first, self.origin)
+        self.origin = origin
+        return k - origin
+
+
+class WindowCache(KVCache):
+    """A ring of `size.capacity` slots, in which each key replaces the one that left the window."""
+
+    can_rewind = False
+
+    def _seen(self, new: Keys, step: CacheStep) -> Keys:
+        window = self.keys.shape[2]
+        ring = step.shared((_Ring, window), lambda: _Ring(step, window))
+        if step.time == 1:  # Softmax heeds no order, so one query reads the ring as it lies.
+            k, v = self._write(new.k, new.v, ring.slot)
+        else:
+            k, v = ring.turn(self.keys, new.k), ring.turn(self.values, new.v)
+        mask = new.mask
+        if mask is not None and mask.ndim and mask.shape[-1] > 1:
+            mask = tp.index_select(mask, ring.positions(), axis=-1)
+        return Keys(k, v, mask, ring.key_length, new.sinks)
+
+
+class _Ring:
+    """The indices of one step, for all the layers that have this window."""
+
+    def __init__(self, step: CacheStep, window: int) -> None:
+        self._step, self._window, start = step, window, step.start
+        if step.time == 1:
+            self.slot = start % window
+            self.key_length = tp.minimum(step.key_length, window)
+            return
+        self._oldest = tp.maximum(start - (window - 1), 0)
+        self.key_length = step.key_length - self._oldest
+        self._read, self._kept = (
+            tp.where(at < start, at % window, at - start + window)
+            for at in (self.positions(), self._held())
+        )
+
+    def _held(self) -> tp.Tensor:
+        """The position in each slot after this step. An empty slot has 0."""
+        last = self._step._end - 1
+        slots = tp.arange(self._window, device=last.device)
+        return tp.maximum(last - (last - slots) % self._window, 0)
+
+    def positions(self) -> tp.Tensor:
+        """Those of the keys that the queries get. Past `key_length` they are only in range."""
+        step = self._step
+        if step.time == 1:
+            return step.shared((_Ring.positions, self._window), self._held)
+        offsets = tp.arange(self._window - 1 + step.time, device=step.start.device)
+        return tp.minimum(self._oldest + offsets, step._end - 1)
+
+    def turn(self, ring: tp.Variable, new: tp.Tensor) -> tp.Tensor:
+        """Put `new` in the ring, and give it in order behind the window that came before it."""
+        both = tp.concat([ring, new], axis=2)
+        ring.assign(tp.index_select(both, self._kept, axis=2))
+        return tp.index_select(both, self._read, axis=2)
