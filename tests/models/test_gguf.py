@@ -9,6 +9,7 @@ from models.gguf_files import HALVES, TYPES, llama_weights, random_tensor, tiny_
 from tensorproof import kernels as tp
 from tensorproof.models import load
 from tensorproof.models.formats.gguf import checkpoint as gguf_file
+from tensorproof.models.formats.gguf.config import rotary_of
 from tensorproof.models.formats.gguf.header import read_header
 from tensorproof.models.loading import open_checkpoint
 from tensorproof.serialization.pinned import PinnedFile
@@ -64,10 +65,10 @@ def test_linear_scaling_divides_the_frequencies(path):
     metadata, tensors = tiny_llama()
     metadata |= {"llama.rope.freq_base": 16.0, "llama.rope.scaling.factor": 4.0}
     module = open_checkpoint(write(path, metadata, tensors)).skeleton
-    assert gguf_file.rotary_of(module).frequencies == (1 / 4, 1 / 8, 1 / 16, 1 / 32)
+    assert rotary_of(module).frequencies == (1 / 4, 1 / 8, 1 / 16, 1 / 32)
     assert module.model.norm.eps == 1e-5
     write(path, metadata | {"llama.rope.scaling.type": "none"}, tensors)
-    assert gguf_file.rotary_of(open_checkpoint(path).skeleton).frequencies[0] == 1
+    assert rotary_of(open_checkpoint(path).skeleton).frequencies[0] == 1
 
 
 def test_keys_that_leave_the_logits_alone_are_let_pass(path):
@@ -92,7 +93,7 @@ def test_a_header_of_several_reads_is_whole(path):
     [
         ({"general.architecture": "mamba"}, 'general.architecture must be .* but is "mamba"'),
         ({"general.type": "adapter"}, "adapter"),
-        ({"split.count": 3}, "llama-gguf-split --merge"),
+        ({"split.count": 3}, "first of 3 parts"),
         ({"llama.expert_count": 8}, "llama.expert_count is not supported"),
         ({"llama.attention.causal": False}, "llama.attention.causal is not supported"),
         ({"llama.attention.sliding_window": 8}, "sliding_window is not supported"),

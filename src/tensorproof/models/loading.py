@@ -17,7 +17,6 @@ from tensorproof.models.formats.source import (
     Name,
     Source,
     are_same,
-    find_gguf,
     is_gguf,
     open_source,
     read_config,
@@ -101,7 +100,7 @@ def _open(name: Name, adapter: Name | None) -> Checkpoint:
     if is_gguf(name):
         from tensorproof.models.formats.gguf.checkpoint import GgufCheckpoint
 
-        base = GgufCheckpoint(find_gguf(name))
+        base = GgufCheckpoint(name)
     else:
         source = open_source(name, WEIGHTS)
         own = source if source.find(ADAPTER_FILE) else None

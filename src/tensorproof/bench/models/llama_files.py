@@ -19,7 +19,8 @@ from tensorproof.kernels.quantized_matrix import dequantized
 from tensorproof.models.families import BUILT_IN
 from tensorproof.models.families.gguf import Gguf
 from tensorproof.models.formats.folder import FolderCheckpoint
-from tensorproof.models.formats.gguf.checkpoint import rotary_of
+from tensorproof.models.formats.gguf.config import rotary_of
+from tensorproof.models.formats.gguf.placement import placements
 from tensorproof.models.formats.source import Name
 from tensorproof.models.loading import open_checkpoint
 from tensorproof.nn.rotary import geometric_frequencies
@@ -112,14 +113,14 @@ def _add_tensors(
     # By the package's own names, so that a test of reading such a file checks ours against them.
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == writer.arch)
     names = gguf.get_tensor_name_map(architecture, vars(checkpoint.skeleton)["sizes"].layers)
+    places = placements(layout, checkpoint.skeleton, checkpoint.tensors)
     for own, (parameter, _) in checkpoint.tensors.items():
         name = names.get_name(own, (".weight", ".bias"))
         assert name is not None
         stored = kind if parameter.ndim == 2 and name != "position_embd.weight" else "F32"
         rows = dequantized(checkpoint.read(own, "numpy", FLOAT_TYPES[stored])).numpy()
-        if axes := layout.row_order(checkpoint.skeleton, name.split(".")[-2]):
-            ours = rows.reshape(axes[0], axes[2], axes[1], -1)
-            rows = ours.swapaxes(1, 2).reshape(rows.shape)
+        if (order := places[own].rows) is not None:
+            rows = rows[order]
         writer.add_tensor(name, rows.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType[stored])
 
 

@@ -65,6 +65,10 @@ def family_of(config: Config) -> Family:
     )
 
 
-def gguf_families() -> dict[str, Family]:
-    """By llama.cpp's names."""
-    return {f.gguf.architecture: f for f in (BUILT_IN | _registered).values() if f.gguf}
+def gguf_families() -> dict[str, list[Family]]:
+    """By llama.cpp's names, of which one may serve several."""
+    found: dict[str, list[Family]] = {}
+    for family in (BUILT_IN | _registered).values():
+        if family.gguf:
+            found.setdefault(family.gguf.architecture, []).append(family)
+    return found

@@ -1,119 +1,62 @@
-"""What a family needs to say how llama.cpp stores it."""
+"""What a family needs to say how llama.cpp stores it. Reading and writing both follow from that."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
-from tensorproof.kernels.spec import Shape
-from tensorproof.models.config import MOST_LAYERS, Config
+import numpy as np
+from numpy.typing import NDArray
 
-# Options that may be present, with the one value at which they do nothing.
-_IDLE = {
-    "attention.causal": True,
-    "attention.clamp_kqv": 0,
-    "attention.max_alibi_bias": 0,
-    "attention.sliding_window": 0,
-    "expert_count": 0,
-    "expert_used_count": 0,
-    "rope.scaling.attn_factor": 1,
-    "rope.scaling.yarn_ext_factor": 1,
-    "tensor_data_layout": "Meta AI original pth",
-}
-_WITHOUT_EFFECT = (
-    "rope.scaling.finetuned",
-    "rope.scaling.original_context_length",
-    "pooling_type",  # of embeddings, which leaves the logits alone
-    # The converter copies these from any config that has them. Each architecture reads one
-    # epsilon, and the rest wait on experts or a sliding window, which are refused.
-    "attention.layer_norm_epsilon",
-    "attention.layer_norm_rms_epsilon",
-    "expert_gating_func",
-    "expert_group_count",
-    "expert_group_used_count",
-    "rope.freq_base_swa",
-)
-# The keys of YaRN, to transformers' names.
-_YARN = {
-    "yarn_attn_factor": "attention_factor",
-    "yarn_beta_fast": "beta_fast",
-    "yarn_beta_slow": "beta_slow",
-}
+from tensorproof.models.families.gguf_options import GgufOptions as GgufOptions
+
+Order: TypeAlias = NDArray[np.intp]
+"""For each row or column in the file, which of the module's it is."""
 
 
-class GgufOptions:
-    """The keys of the architecture. One that is never asked for would go unheeded."""
+def swapped(first: int, second: int, width: int = 1, *, times: int = 1, after: int = 0) -> Order:
+    """The module's [times, first, second, width] as [times, second, first, width].
 
-    def __init__(self, metadata: Config, architecture: str, shapes: Mapping[str, Shape]) -> None:
-        self.metadata = metadata
-        self.shapes = shapes
-        """The tensors', since only their presence tells of biases and of a tied head."""
-        self._prefix = f"{architecture}."
-        self._heeded = {self._prefix + key for key in _WITHOUT_EFFECT}
-
-    def key(self, option: str) -> str:
-        self._heeded.add(self._prefix + option)
-        return self._prefix + option
-
-    def size(self, option: str, default: int = 0, at_most: int = 2**31) -> int:
-        value = self.metadata.size(self.key(option), default, at_most=at_most)
-        if not value:
-            raise self.metadata.invalid(self.key(option), "an integer")
-        return value
-
-    def require(self, option: str, value: int, meaning: str) -> None:
-        if self.size(option, value) != value:
-            raise self.metadata.invalid(self.key(option), f"{value}, {meaning}")
-
-    def refuse_the_rest(self) -> None:
-        for key, value in self.metadata.values.items():
-            unheeded = key.startswith(self._prefix) and key not in self._heeded
-            if unheeded and value != _IDLE.get(key.removeprefix(self._prefix)):
-                raise ValueError(f"{self.metadata.path}: {key} is not supported")
-
-    def epsilon(self, norm: str) -> float:
-        return self.metadata.positive(self.key(f"attention.{norm}_epsilon"))
-
-    def sizes(self) -> dict[str, int]:
-        """Those that every architecture has, by transformers' usual keys."""
-        return {
-            "hidden_size": self.size("embedding_length"),
-            "intermediate_size": self.size("feed_forward_length"),
-            "max_position_embeddings": self.size("context_length"),
-            "num_attention_heads": self.size("attention.head_count"),
-            "num_hidden_layers": self.size("block_count", at_most=MOST_LAYERS),
-        }
-
-    def plain_head_width(self) -> int:
-        """For an architecture whose heads share its width, and are not grouped."""
-        heads = self.size("attention.head_count")
-        width = max(self.size("embedding_length") // heads, 1)
-        self.require("attention.head_count_kv", heads, "as the heads")
-        for option in ("attention.key_length", "attention.value_length"):
-            self.require(option, width, "the width of a head")
-        return width
-
-    def rope_parameters(self) -> dict[str, object]:
-        metadata, key = self.metadata, self.key
-        kinds = {kind: kind for kind in ("none", "linear", "yarn")}
-        kind = metadata.choice(key("rope.scaling.type"), kinds, "linear")
-        # To llama.cpp, a factor of 0 means none.
-        older = metadata.number(key("rope.scale_linear"), 0)
-        factor = metadata.number(key("rope.scaling.factor"), older) or 1
-        base = {"rope_theta": metadata.positive(key("rope.freq_base"), 10_000.0)}
-        if kind == "none" or factor == 1:
-            return base | {"rope_type": "default"}
-        rope: dict[str, object] = base | {"rope_type": kind, "factor": factor}
-        if kind == "yarn":
-            first = self.size("rope.scaling.original_context_length", self.size("context_length"))
-            rope["original_max_position_embeddings"] = first
-            for ours, theirs in _YARN.items():
-                if (name := key(f"rope.scaling.{ours}")) in metadata.values:
-                    rope[theirs] = metadata.positive(name)
-        return rope
+    `after` rows come before those, and stay where they are.
+    """
+    moved = np.arange(times * first * second * width).reshape(times, first, second, width)
+    return np.concatenate([np.arange(after), after + moved.swapaxes(1, 2).reshape(-1)])
 
 
-def _as_they_are(module: object, layer: str) -> None:
-    return None
+class Values(NamedTuple):
+    """A change of each number, which is made in float64. The file holds float32."""
+
+    to_file: Callable[[NDArray[np.float64]], NDArray[np.float64]]
+    from_file: Callable[[NDArray[np.float64]], NDArray[np.float64]]
+
+
+PLUS_ONE = Values(lambda gain: gain + 1, lambda stored: stored - 1)
+MINUS_EXP = Values(lambda log: -np.exp(log), lambda stored: np.log(-stored))
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A layer or a parameter that llama.cpp holds in another form than the module.
+
+    A row is what gives one output: of a matrix, of each expert's matrix, or a number of a bias.
+
+    Attributes:
+        name: llama.cpp's. With several, each has an equal share of the rows.
+        rows, columns: Their order in the file, from the module that holds the layer or parameter.
+        interleaved: The several names take a row each in turn, and not one share after another.
+        values: How each number differs.
+        squeezed: The file lacks the axes of length one.
+    """
+
+    name: str | tuple[str, ...]
+    rows: Callable[[Any], Order] | None = None
+    columns: Callable[[Any], Order] | None = None
+    interleaved: bool = False
+    values: Values | None = None
+    squeezed: bool = False
+
+
+def _no_keys(module: object) -> Mapping[str, object]:
+    return {}
 
 
 @dataclass(frozen=True)
@@ -124,19 +67,46 @@ class Gguf:
         architecture: llama.cpp's name for it.
         config: The values of config.json, from the file's metadata.
         names: From the end of a layer's name to llama.cpp's, which in a block follows "blk.N.".
-        row_order: For a layer whose rows llama.cpp has reordered, by the module and its name there:
-            their first three axes in the file, of which the last two are to be swapped.
+            Or from the end of a parameter's name to all of llama.cpp's. The longest end counts.
+        metadata: For writing, the keys that `config` reads and that the module's `sizes`, norms
+            and attention layers do not show. None leaves one out. It raises a ValueError for an
+            option that llama.cpp would read and ignore.
         activation_key: The config's key for the activation function.
+        claims: Whether a file is of this family, if another has the same architecture.
     """
 
     architecture: str
     config: Callable[[GgufOptions], Mapping[str, object]]
-    names: Mapping[str, str]
-    row_order: Callable[[Any, str], tuple[int, int, int] | None] = _as_they_are
+    names: Mapping[str, str | Stored]
+    metadata: Callable[[Any], Mapping[str, object]] = _no_keys
     activation_key: str = "hidden_act"
+    claims: Callable[[GgufOptions], bool] | None = None
 
-    def name_of(self, tensor: str) -> str:
-        layer, _, kind = tensor.rpartition(".")
-        own = next(new for end, new in self.names.items() if f".{layer}".endswith(f".{end}"))
-        block = next((f"blk.{part}." for part in layer.split(".") if part.isdigit()), "")
-        return f"{block}{own}.{kind}"
+
+def _paired(heads: Callable[[Any], int]) -> Callable[[Any], Order]:
+    """llama.cpp turns a Llama's neighbouring features together, and we a head's two halves."""
+    return lambda attention: swapped(2, attention.attend.head_dim // 2, times=heads(attention))
+
+
+USUAL_NAMES: dict[str, str | Stored] = {
+    "embed_tokens": "token_embd",
+    "input_layernorm": "attn_norm",
+    "q_proj": "attn_q",
+    "k_proj": "attn_k",
+    "v_proj": "attn_v",
+    "q_norm": "attn_q_norm",
+    "k_norm": "attn_k_norm",
+    "o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    "gate_proj": "ffn_gate",
+    "up_proj": "ffn_up",
+    "down_proj": "ffn_down",
+    "norm": "output_norm",
+    "lm_head": "output",
+}
+"""For the names that most of transformers' models have."""
+PAIRED_NAMES = USUAL_NAMES | {
+    "q_proj": Stored("attn_q", rows=_paired(lambda attention: attention.num_heads)),
+    "k_proj": Stored("attn_k", rows=_paired(lambda attention: attention.attend.num_kv_heads)),
+}
+"""For an architecture whose rotary positions turn neighbours in llama.cpp."""

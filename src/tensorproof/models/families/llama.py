@@ -17,7 +17,7 @@ from tensorproof.models.families.family import (
     initialize_normal,
     usual_config,
 )
-from tensorproof.models.families.gguf import Gguf, GgufOptions
+from tensorproof.models.families.gguf import PAIRED_NAMES, USUAL_NAMES, Gguf, GgufOptions
 from tensorproof.models.families.rope import read_rotary
 from tensorproof.models.transformer import Transformer
 
@@ -147,33 +147,10 @@ def _config_of_gguf(kind: str, options: GgufOptions) -> dict[str, object]:
     return config
 
 
-def _gguf_row_order(module: Llama, layer: str) -> tuple[int, int, int] | None:
-    """llama.cpp turns a Llama's neighbouring features together, and we a head's two halves."""
-    attention = module.model.layers[0].self_attn
-    heads = {"attn_q": attention.num_heads, "attn_k": attention.attend.num_kv_heads}.get(layer)
-    return (heads, attention.attend.head_dim // 2, 2) if heads else None
-
-
-_GGUF_NAMES = {
-    "embed_tokens": "token_embd",
-    "input_layernorm": "attn_norm",
-    "q_proj": "attn_q",
-    "k_proj": "attn_k",
-    "v_proj": "attn_v",
-    "q_norm": "attn_q_norm",
-    "k_norm": "attn_k_norm",
-    "o_proj": "attn_output",
-    "post_attention_layernorm": "ffn_norm",
-    "gate_proj": "ffn_gate",
-    "up_proj": "ffn_up",
-    "down_proj": "ffn_down",
-    "norm": "output_norm",
-    "lm_head": "output",
-}
-
-
 def _family(kind: str, architecture: str) -> Family:
-    gguf = Gguf(kind, partial(_config_of_gguf, kind), _GGUF_NAMES)
+    gguf = Gguf(
+        kind, partial(_config_of_gguf, kind), PAIRED_NAMES if kind == "llama" else USUAL_NAMES
+    )
     family = Family(
         kind,
         partial(Llama, kind=kind),
@@ -185,8 +162,7 @@ def _family(kind: str, architecture: str) -> Family:
         gguf=gguf,
     )
     if kind == "llama":
-        gguf = replace(gguf, row_order=_gguf_row_order)
-        return replace(family, default_bos=(1,), default_eos=(2,), gguf=gguf)
+        return replace(family, default_bos=(1,), default_eos=(2,))
     # These wait on use_sliding_window, which is refused.
     return replace(family, without_effect=("sliding_window", "max_window_layers"))
 

@@ -14,7 +14,7 @@ from tensorproof.models.families.family import (
     initialize_normal,
     usual_config,
 )
-from tensorproof.models.families.gguf import Gguf, GgufOptions
+from tensorproof.models.families.gguf import Gguf, GgufOptions, Order, Stored, swapped
 from tensorproof.models.families.rope import read_rotary
 from tensorproof.models.transformer import Transformer
 
@@ -134,20 +134,24 @@ def _config_of_gguf(options: GgufOptions) -> dict[str, object]:
     return sizes | {
         "rope_parameters": options.rope_parameters() | {"partial_rotary_factor": share},
         "layer_norm_eps": options.epsilon("layer_norm"),
-        "use_parallel_residual": options.metadata.flag(options.key("use_parallel_residual"), True),
+        "use_parallel_residual": options.flag("use_parallel_residual", True),
         "tie_word_embeddings": False,
     }
 
 
-def _gguf_row_order(module: GPTNeoX, layer: str) -> tuple[int, int, int] | None:
+def _gguf_qkv_rows(attention: Attention) -> Order:
     """llama.cpp has all of q, then k, then v."""
-    return (1, 3, module.sizes.heads) if layer == "attn_qkv" else None
+    return swapped(attention.attend.num_kv_heads, 3, attention.attend.head_dim)
 
 
-_GGUF_NAMES = {
+def _gguf_metadata(module: GPTNeoX) -> dict[str, object]:
+    return {"use_parallel_residual": module.gpt_neox.layers[0].is_parallel}
+
+
+_GGUF_NAMES: dict[str, str | Stored] = {
     "embed_in": "token_embd",
     "input_layernorm": "attn_norm",
-    "query_key_value": "attn_qkv",
+    "query_key_value": Stored("attn_qkv", rows=_gguf_qkv_rows),
     "dense": "attn_output",
     "post_attention_layernorm": "ffn_norm",
     "dense_h_to_4h": "ffn_up",
@@ -170,6 +174,6 @@ FAMILIES = [
         default_eos=(2,),
         # transformers 4 saves these as copies of rotary_emb_base and rotary_pct.
         without_effect=("rope_theta", "partial_rotary_factor"),
-        gguf=Gguf("gptneox", _config_of_gguf, _GGUF_NAMES, _gguf_row_order),
+        gguf=Gguf("gptneox", _config_of_gguf, _GGUF_NAMES, _gguf_metadata),
     )
 ]

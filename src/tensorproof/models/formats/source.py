@@ -5,7 +5,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -156,21 +156,35 @@ def is_gguf(name: Name) -> bool:
         return file.read(len(GGUF_MAGIC)) == GGUF_MAGIC
 
 
-def find_gguf(name: Name) -> Path:
-    """A GGUF file, by its path or as OWNER/REPOSITORY/FILE on the Hub."""
+def _on_hub(name: Name) -> tuple[HubRepository, str]:
     path = Path(name).expanduser()
-    if path.is_file():
-        return path
     bare, revision = split_revision(os.fspath(path))
     parts = Path(bare).parts
     repository, filename = "/".join(parts[:2]), "/".join(parts[2:])
     looks_remote = isinstance(name, str) and filename and HUB_NAME.fullmatch(repository)
     if not looks_remote or ".." in parts or Path(parts[0]).exists():
         raise FileNotFoundError(f"the file {path} does not exist")
-    source = HubRepository(repository, revision, [glob.escape(filename)], filename)
+    return HubRepository(repository, revision, [glob.escape(filename)], filename), filename
+
+
+def find_gguf(name: Name) -> Path:
+    """A GGUF file, by its path or as OWNER/REPOSITORY/FILE on the Hub."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    source, filename = _on_hub(name)
     if found := source.find(filename):
         return found
     raise FileNotFoundError(f"the file {filename} does not exist in {source.name} on the Hub")
+
+
+def gguf_finder(name: Name) -> Callable[[str], Path | None]:
+    """Finds the files beside a GGUF file, which on the Hub are of the same commit."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return lambda other: path.with_name(other) if path.with_name(other).is_file() else None
+    source, filename = _on_hub(name)
+    return lambda other: source.find(Path(filename).with_name(other).as_posix())
 
 
 def are_same(first: Name, second: Name) -> bool:

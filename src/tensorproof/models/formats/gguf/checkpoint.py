@@ -1,49 +1,54 @@
 """A GGUF file, read into the layout that the same model's Hugging Face folder gives."""
 
+import logging
 import math
 from collections.abc import Iterator
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tensorproof import kernels as tp
-from tensorproof import nn
 from tensorproof.kernels.quantized_matrix import Weight
-from tensorproof.models.config import Config
+from tensorproof.models.families.gguf import GgufOptions
 from tensorproof.models.formats.assembly import LazyRows
 from tensorproof.models.formats.checkpoint import Checkpoint
-from tensorproof.models.formats.gguf.config import config_of, with_divisors
-from tensorproof.models.formats.gguf.header import GgufTensor, read_header
+from tensorproof.models.formats.gguf.config import config_of, family_for
+from tensorproof.models.formats.gguf.parts import open_files
+from tensorproof.models.formats.gguf.placement import placements
+from tensorproof.models.formats.gguf.tensors import match
 from tensorproof.models.formats.gguf.tokenizer import KEY, vocabulary_of
+from tensorproof.models.formats.source import Name
+from tensorproof.models.language_model import LanguageModel
 from tensorproof.models.text.chat_template import ChatTemplate
-from tensorproof.nn.state import converted, refuse_faults
-from tensorproof.serialization.pinned import PinnedFile
+from tensorproof.nn.roles import Roles
+from tensorproof.nn.state import converted
 from tensorproof.serialization.reader import CHUNK_ELEMENTS
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-ROPE_FACTORS = "rope_freqs.weight"
-
-
-def rotary_of(module: nn.Module) -> nn.RotaryEmbedding | None:
-    return next((m for m in module.modules() if isinstance(m, nn.RotaryEmbedding)), None)
-
 
 class GgufCheckpoint(Checkpoint):
-    def __init__(self, path: Path) -> None:
-        self.name = str(path)
-        self._file = PinnedFile(path)
-        values, tensors = read_header(self._file)
-        metadata = Config(path, values)
-        self.family, self.config = config_of(metadata, {n: t.shape for n, t in tensors.items()})
+    def __init__(self, name: Name) -> None:
+        metadata, tensors, self._files = open_files(name)
+        path, self.name = metadata.path, str(metadata.path)
+
+        def numbers(tensor: str) -> list[float]:
+            found: list[float] = tensors[tensor].floats_at(0, tensors[tensor].shape[0]).tolist()
+            return found
+
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        options_for = partial(GgufOptions, metadata, shapes=shapes, numbers=numbers)
+        self.family = family_for(metadata, options_for)
         assert self.family.gguf is not None
-        self._gguf = self.family.gguf
+        options = options_for(self.family.gguf.architecture)
+        self.config = config_of(self.family, options)
         self.describe()
-        if (rotary := rotary_of(self.skeleton)) and (tensor := tensors.pop(ROPE_FACTORS, None)):
-            divisors = self._divisors(tensor, len(rotary.frequencies))
-            self.config = with_divisors(self.config, rotary, divisors)
-            self.describe()
-        self._stored = self._match(tensors)
+        places = placements(self.family.gguf, self.skeleton, self.tensors)
+        tensors = {name: t for name, t in tensors.items() if options.is_for_module(name)}
+        self.stored = match(self.name, places, tensors)
+        self._matrices = Roles.of(self.skeleton).matrices
 
         self.bos = self.eos = ()
         self._tokenizer = self._template = None
@@ -61,55 +66,54 @@ class GgufCheckpoint(Checkpoint):
         ids = {"bos_token_id": next(iter(self.bos), None), "eos_token_id": list(self.eos) or None}
         self.config = self.config.with_defaults(ids)
 
-    def _match(self, tensors: dict[str, GgufTensor]) -> dict[str, GgufTensor]:
-        """The stored tensors, by the module's names."""
-        expected = {self._gguf.name_of(name): name for name in self.tensors}
-        present = {own: tensors[name] for name, own in expected.items() if name in tensors}
-        shapes = {own: self.tensors[own].parameter.shape for own in present}
-        faults = {
-            "missing": [name for name in expected if name not in tensors],
-            "unexpected": [name for name in tensors if name not in expected],
-            "misshapen": [
-                f"{tensor.name} is {list(tensor.shape)} and not {list(shapes[own])}"
-                for own, tensor in present.items()
-                if tensor.shape != shapes[own]
-            ],
-            "of an unsupported type": [
-                f"{tensor.name} is a vector of {tensor.type.name}"
-                for own, tensor in present.items()
-                if len(shapes[own]) == 1 and tensor.type.repack
-            ],
-        }
-        refuse_faults(f"the tensors of {self.name} do not fit its metadata", faults)
-        return present
-
-    def _divisors(self, tensor: GgufTensor, pairs: int) -> list[float]:
-        divisors: list[float] = []
-        if tensor.shape == (pairs,) and tensor.type.dtype:
-            divisors = tensor.rows(0, pairs).view(tensor.type.dtype.numpy)[:, 0].tolist()
-        if not divisors or not all(1e-10 < divisor < 1e20 for divisor in divisors):
-            raise ValueError(f"{self.name}: {ROPE_FACTORS} must hold {pairs} positive numbers")
-        return divisors
+    def _keeps_codes(self, name: str) -> bool:
+        is_matrix = self.tensors[name].parameter in self._matrices
+        return is_matrix and self.stored[name].type.repack is not None
 
     def stored_dtype(self, name: str) -> tp.DType:
-        return self._stored[name].type.dtype or tp.float32
+        return self.stored[name].type.dtype or tp.float32
 
     def rows(self, name: str, device: str, dtype: tp.DType) -> LazyRows:
-        tensor = self._stored[name]
-        return LazyRows(tensor.shape, tensor.type.form or dtype, self._runs(tensor, device, dtype))
+        stored, shape = self.stored[name], self.tensors[name].parameter.shape or (1,)
+        if self._keeps_codes(name):
+            runs = stored.runs(max(1, CHUNK_ELEMENTS // shape[-1]))
+            codes = (stored.type.read(run, device) for run in runs)
+            return LazyRows((math.prod(shape[:-1]), shape[-1]), stored.type.form, codes)
+        return LazyRows(shape, dtype, self._floats(name, shape[1:], device, dtype))
 
-    def _runs(self, tensor: GgufTensor, device: str, dtype: tp.DType) -> Iterator[Weight]:
-        count, whole = tensor.shape[0], None
-        if axes := self._gguf.row_order(self.skeleton, tensor.name.split(".")[-2]):
-            whole = tensor.rows(0, count).reshape(*axes, -1).swapaxes(1, 2).reshape(count, -1)
-        step = max(1, CHUNK_ELEMENTS // math.prod(tensor.shape[1:]))
-        for start in range(0, count, step):
-            stop = min(start + step, count)
-            data = tensor.rows(start, stop) if whole is None else whole[start:stop]
-            run = tensor.type.read(data, device)
-            if isinstance(run, tp.Tensor):
-                run = converted(tp.reshape(run, (-1, *tensor.shape[1:])), dtype, tensor.name)
-            yield run
+    def _floats(
+        self, name: str, rest: tuple[int, ...], device: str, dtype: tp.DType
+    ) -> Iterator[Weight]:
+        stored = self.stored[name]
+        place, kind = stored.place, stored.type
+        # A run is some entries of the first axis, which in a stack are whole matrices.
+        rows = place.count if place.axis else max(1, CHUNK_ELEMENTS // place.width)
+        for run in stored.runs(rows):
+            floats = run.view(kind.dtype.numpy) if kind.dtype else kind.floats(run)
+            tensor = tp.asarray(np.reshape(floats, (-1, *rest)), device=device)
+            yield converted(tensor, dtype, place.names[0])
+
+    def load(self, device: str, dtype: tp.DType | None, compute: tp.DType | None) -> LanguageModel:
+        self._tell_of_widening(dtype or tp.float32)
+        return super().load(device, dtype, compute)
+
+    def _tell_of_widening(self, dtype: tp.DType) -> None:
+        kinds, weights, size = set(), 0, 0
+        for name, stored in self.stored.items():
+            if self.tensors[name].parameter in self._matrices and not self._keeps_codes(name):
+                for piece in stored.pieces:
+                    if not (kind := piece.tensor.type).dtype:
+                        count = stored.place.stack * piece.count * stored.place.width
+                        kinds.add(kind.name)
+                        weights, size = weights + count, size + kind.bytes_of(count)
+        if kinds:
+            from rich.filesize import decimal
+
+            logging.getLogger(__name__).warning(
+                f"Note: {', '.join(sorted(kinds))} weights of {self.name} are widened to "
+                f"{dtype.name}, and take {decimal(weights * dtype.itemsize)} of memory "
+                f"for {decimal(size)} in the file"
+            )
 
     def tokenizer(self) -> "Tokenizer | None":
         return self._tokenizer
@@ -121,4 +125,5 @@ class GgufCheckpoint(Checkpoint):
         return dict(self._special_tokens)
 
     def close(self) -> None:
-        self._file.close()
+        for file in self._files:
+            file.close()

@@ -1,19 +1,23 @@
 """From a GGUF file's metadata to the config.json of the same model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tensorproof import kernels as tp
 from tensorproof import nn
-from tensorproof.kernels.spec import Shape
 from tensorproof.models.config import Config
 from tensorproof.models.families import gguf_families
 from tensorproof.models.families.family import ACTIVATIONS, Family
-from tensorproof.models.families.gguf import GgufOptions
+from tensorproof.models.families.gguf_options import ROPE_FREQS, GgufOptions
 from tensorproof.models.families.rope import SCALINGS, Rotary
+from tensorproof.models.formats.checkpoint import HOST
+from tensorproof.nn.init import seeded
 
 
-def with_divisors(config: Config, rotary: nn.RotaryEmbedding, divisors: Sequence[float]) -> Config:
+def with_divisors(
+    config: Config, rotary: nn.RotaryEmbedding, divisors: Sequence[float], magnitude: float
+) -> Config:
     """The same model with each frequency divided, which is how a file holds Llama 3's scaling."""
     rope = dict(config.values["rope_parameters"])
     context, pairs = config.values["max_position_embeddings"], len(divisors)
@@ -24,26 +28,36 @@ def with_divisors(config: Config, rotary: nn.RotaryEmbedding, divisors: Sequence
     llama3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
     plain = Rotary.geometric(2 * pairs, rope["rope_theta"])
     found = SCALINGS["llama3"](Config(config.path, llama3), plain, rope["rope_theta"], context)
-    if rotary.magnitude == 1 and np.allclose(found.frequencies, wanted, rtol=2e-6, atol=0):
+    if magnitude == 1 and np.allclose(found.frequencies, wanted, rtol=2e-6, atol=0):
         rope = llama3
     else:
         divisors = [f / slowed for f, slowed in zip(plain.frequencies, wanted, strict=True)]
         rope |= {"rope_type": "longrope", "short_factor": divisors, "long_factor": divisors}
-        rope |= {"factor": 1.0, "attention_factor": rotary.magnitude}
+        rope |= {"factor": 1.0, "attention_factor": magnitude}
         rope |= {"original_max_position_embeddings": context}
     return Config(config.path, {**config.values, "rope_parameters": rope})
 
 
-def config_of(metadata: Config, shapes: Mapping[str, Shape]) -> tuple[Family, Config]:
+def rotary_of(module: nn.Module) -> nn.RotaryEmbedding | None:
+    return next((m for m in module.modules() if isinstance(m, nn.RotaryEmbedding)), None)
+
+
+def family_for(metadata: Config, options: Callable[[str], GgufOptions]) -> Family:
     metadata.choice("general.type", {"model": None}, "model")
-    if metadata.number("split.count", 0) > 1:  # A file that was joined has 0.
-        raise ValueError(
-            f"{metadata.path} is one part of a split GGUF file, which is not supported; "
-            "join the parts with llama-gguf-split --merge"
-        )
-    family = metadata.choice("general.architecture", gguf_families())
+    families = metadata.choice("general.architecture", gguf_families())
+    usual = []
+    for family in families:
+        assert family.gguf is not None
+        if family.gguf.claims is None:
+            usual.append(family)
+        elif family.gguf.claims(options(family.gguf.architecture)):
+            return family
+    return (usual or families)[0]
+
+
+def config_of(family: Family, options: GgufOptions) -> Config:
     assert family.gguf is not None
-    options = GgufOptions(metadata, family.gguf.architecture, shapes)
+    metadata, shapes = options.metadata, options.shapes
     values: dict[str, object] = {
         "model_type": family.model_type,
         **({"architectures": [family.architecture]} if family.architecture else {}),
@@ -54,5 +68,14 @@ def config_of(metadata: Config, shapes: Mapping[str, Shape]) -> tuple[Family, Co
     if (key := options.key("hidden_activation")) in metadata.values:
         metadata.choice(key, ACTIVATIONS)
         values[family.gguf.activation_key] = metadata.values[key]
+    config = Config(metadata.path, values)
+    if ROPE_FREQS in shapes and ROPE_FREQS not in options.asked:
+        with tp.default_device(HOST), nn.without_weights(), seeded(0):
+            rotary = rotary_of(family.built(config))
+        if rotary and (divisors := options.factors(ROPE_FREQS, len(rotary.frequencies))):
+            more = metadata.positive(options.key("rope.scaling.attn_factor"), 1)
+            config = with_divisors(
+                config, rotary, divisors, more if rotary.magnitude == 1 else rotary.magnitude
+            )
     options.refuse_the_rest()
-    return family, Config(metadata.path, values)
+    return config

@@ -41,18 +41,20 @@ class GgufTensor:
     offset: int
 
     @property
-    def row_bytes(self) -> int:
-        return self.type.bytes_of(math.prod(self.shape[1:]))
-
-    @property
     def end(self) -> int:
         return self.offset + self.type.bytes_of(math.prod(self.shape))
 
-    def rows(self, start: int, stop: int) -> NDArray[np.uint8]:
-        """The bytes of these rows."""
-        data = np.empty((stop - start, self.row_bytes), np.uint8)
-        self.file.read_into(data.reshape(-1).data, self.offset + start * self.row_bytes)
+    def bytes_at(self, start: int, count: int) -> NDArray[np.uint8]:
+        """Those of `count` weights from `start`, which must be whole blocks."""
+        data = np.empty(self.type.bytes_of(count), np.uint8)
+        self.file.read_into(data.data, self.offset + self.type.bytes_of(start))
         return data
+
+    def floats_at(self, start: int, count: int) -> NDArray[np.float32]:
+        block = self.type.block_weights
+        before, after = start % block, -(start + count) % block
+        data = self.bytes_at(start - before, before + count + after)
+        return self.type.floats(data.reshape(1, -1))[0, before : before + count]
 
 
 class _Cursor:

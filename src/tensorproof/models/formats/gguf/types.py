@@ -171,8 +171,17 @@ class TensorType(NamedTuple):
     def read(self, rows: Bytes, device: str) -> tp.Tensor | Quantized:
         if self.repack:
             return self.repack(_Blocks(rows, self.block_bytes, device))
-        assert self.dtype is not None
-        return tp.asarray(rows.view(self.dtype.numpy), device=device)
+        floats = rows.view(self.dtype.numpy) if self.dtype else self.floats(rows)
+        return tp.asarray(floats, device=device)
+
+    def floats(self, rows: Bytes) -> NDArray[np.float32]:
+        """Exact, but for F64. This is how a type without `repack` is read."""
+        if self.dtype:
+            return rows.view(self.dtype.numpy).astype(np.float32)
+        from gguf import GGMLQuantizationType, dequantize
+
+        with np.errstate(all="ignore"):
+            return dequantize(rows, GGMLQuantizationType[self.name])
 
 
 # By their numbers in the file.
@@ -192,7 +201,19 @@ TYPES = {
     14: TensorType("Q6_K", 256, 210, None, _q6_k, "Q6_K"),
     20: TensorType("IQ4_NL", 32, 18, None, _iq4_nl, "Q8_0"),
     23: TensorType("IQ4_XS", 256, 136, None, _iq4_xs, "IQ4_XS"),
+    28: TensorType("F64", 1, 8, tp.float64),
+    16: TensorType("IQ2_XXS", 256, 66),
+    17: TensorType("IQ2_XS", 256, 74),
+    18: TensorType("IQ3_XXS", 256, 98),
+    19: TensorType("IQ1_S", 256, 50),
+    21: TensorType("IQ3_S", 256, 110),
+    22: TensorType("IQ2_S", 256, 82),
+    29: TensorType("IQ1_M", 256, 56),
+    34: TensorType("TQ1_0", 256, 54),
+    35: TensorType("TQ2_0", 256, 66),
+    40: TensorType("NVFP4", 64, 36),
 }
+F32 = TYPES[0]
 
 
 def type_name(code: int) -> str:
