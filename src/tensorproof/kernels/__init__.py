@@ -30,6 +30,7 @@ from tensorproof.kernels.layers import layer
 from tensorproof.kernels.limits import finfo, iinfo
 from tensorproof.kernels.ops.activations import gelu, relu, sigmoid, silu, tanh
 from tensorproof.kernels.ops.attention import attention
+from tensorproof.kernels.ops.blocks import block_matmul, block_select
 from tensorproof.kernels.ops.casting import cast
 from tensorproof.kernels.ops.creation import (
     arange,
@@ -180,6 +181,8 @@ __all__ = [
     "bitwise_or",
     "bitwise_right_shift",
     "bitwise_xor",
+    "block_matmul",
+    "block_select",
     "bool",
     "broadcast_to",
     "capture",

@@ -178,7 +178,7 @@ class Parameter(Variable, Stateful):
         if callable(self._source):
             return f"{kind}(<{self._spec}, without weights>)"
         if isinstance(stored := self._stored(), Quantized):
-            return f"{kind}(<{list(self.shape)} in {stored.bits}-bit codes on {self.device}>)"
+            return f"{kind}(<{list(self.shape)} in {stored.kind} codes on {self.device}>)"
         return f"{kind}({stored!r}{'' if self._requires_grad else ', requires_grad=False'})"
 
 

@@ -1,47 +1,118 @@
-"""A matrix of 4- or 8-bit codes, as one value."""
+"""A matrix of codes, in any of the layouts that the ops take, as one value."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from tensorproof.kernels import dtypes
 from tensorproof.kernels.dtypes import DType
+from tensorproof.kernels.ops.block_formats import FLOAT8_GROUP, FORMATS
+from tensorproof.kernels.ops.blocks import block_matmul, block_select, check_blocks
+from tensorproof.kernels.ops.casting import cast
 from tensorproof.kernels.ops.creation import arange
-from tensorproof.kernels.ops.quantized import quantized_select
+from tensorproof.kernels.ops.indexing import index_select
+from tensorproof.kernels.ops.quantized import quantized_matmul, quantized_select
 from tensorproof.kernels.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """The operands of `tp.quantized_matmul`."""
+    """The operands of `tp.quantized_matmul`, or with a `format` those of `tp.block_matmul`.
+
+    Each of its tensors has a row for each row of the matrix.
+    """
 
     codes: Tensor
-    scales: Tensor
+    scales: Tensor | None
     biases: Tensor | None
     bits: int
+    format: str | None = None
+
+    @classmethod
+    def of_blocks(cls, format: str, blocks: Tensor, scales: Tensor | None = None) -> "Quantized":
+        check_blocks(blocks._spec, None if scales is None else scales._spec, format)
+        return cls(blocks, scales, None, FORMATS[format].bits, format)
+
+    @classmethod
+    def of_float8(
+        cls, codes: Tensor, scales: Tensor, block: tuple[int, int], first_row: int = 0
+    ) -> "Quantized":
+        """Rows, from `first_row` on, of an e4m3 matrix that has a scale for each `block` of it."""
+        (height, span), (count, width) = block, codes.shape
+        if span < width and span % FLOAT8_GROUP:
+            raise ValueError(
+                f"a float8 scale must serve a whole row or a multiple of {FLOAT8_GROUP} weights "
+                f"of one, and these serve {span}"
+            )
+        rows = arange(first_row, first_row + count, device=codes.device) // height
+        scales = index_select(cast(scales, dtypes.float32), rows)
+        if FLOAT8_GROUP < span < width:
+            columns = arange(0, width, FLOAT8_GROUP, device=codes.device) // span
+            scales = index_select(scales, columns, 1)
+        return cls.of_blocks("e4m3", codes, scales)
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.codes.shape[0], self.codes.shape[1] * 32 // self.bits
+        count, size = self.codes.shape
+        return count, FORMATS[self.format].width_of(size) if self.format else size * 32 // self.bits
 
     @property
     def device(self) -> str:
         return self.codes.device
 
     @property
+    def kind(self) -> str:
+        """As a person would say it."""
+        return self.format or f"{self.bits}-bit"
+
+    @property
+    def form(self) -> Hashable:
+        """Equal for matrices whose rows can lie in one."""
+        return self.kind, *((x.dtype, x.shape[1]) for x in self.tensors.values())
+
+    @property
     def tensors(self) -> dict[str, Tensor]:
-        biases = {} if self.biases is None else {"biases": self.biases}
-        return {"codes": self.codes, "scales": self.scales, **biases}
+        """By their names in a state dict, where that of the bytes says what format they are in."""
+        named = {self.format or "codes": self.codes, "scales": self.scales, "biases": self.biases}
+        return {name: tensor for name, tensor in named.items() if tensor is not None}
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Quantized":
+        """The same layout over others, which are in the order of `tensors`."""
+        codes, scales, biases = (*tensors, None, None)[:3]
+        assert codes is not None
+        return replace(self, codes=codes, scales=scales, biases=biases)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
-        biases = None if self.biases is None else change(self.biases)
-        return Quantized(change(self.codes), change(self.scales), biases, self.bits)
+        return self.with_tensors([change(tensor) for tensor in self.tensors.values()])
 
     def __getitem__(self, rows: slice) -> "Quantized":
         return self.map(lambda tensor: tensor[rows])
 
     def select(self, rows: Tensor, dtype: DType | None = None) -> Tensor:
+        if self.format:
+            return block_select(rows, self.codes, self.scales, format=self.format, out_dtype=dtype)
+        assert self.scales is not None
         operands = (self.codes, self.scales, self.biases)
         return quantized_select(rows, *operands, bits=self.bits, out_dtype=dtype)
+
+    def project(
+        self, x: Tensor, dtype: DType | None = None, activation_bits: int | None = None
+    ) -> Tensor:
+        """`x @ self.T`."""
+        if self.format:
+            return block_matmul(
+                x,
+                self.codes,
+                self.scales,
+                format=self.format,
+                out_dtype=dtype,
+                activation_bits=activation_bits,
+            )
+        assert self.scales is not None
+        operands = (self.codes, self.scales, self.biases)
+        return quantized_matmul(
+            x, *operands, bits=self.bits, out_dtype=dtype, activation_bits=activation_bits
+        )
 
 
 Weight: TypeAlias = Tensor | Quantized

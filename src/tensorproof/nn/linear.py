@@ -123,7 +123,9 @@ class Linear(Module):
 
 def bits_text(weight: Parameter) -> str:
     stored = weight._stored() if weight.is_quantized else None
-    return f", bits={stored.bits}" if isinstance(stored, Quantized) else ""
+    if not isinstance(stored, Quantized):
+        return ""
+    return f", format={stored.format}" if stored.format else f", bits={stored.bits}"
 
 
 def _project(x: tp.Tensor, weight: Weight, compute: tp.DType | None) -> tp.Tensor:
@@ -140,15 +142,7 @@ def _project(x: tp.Tensor, weight: Weight, compute: tp.DType | None) -> tp.Tenso
 def _product(x: tp.Tensor, weight: Weight, compute: tp.DType | None, dtype: tp.DType) -> tp.Tensor:
     if not isinstance(weight, Quantized):
         return tp.matmul(x, weight.T, out_dtype=dtype)
-    return tp.quantized_matmul(
-        x,
-        weight.codes,
-        weight.scales,
-        weight.biases,
-        bits=weight.bits,
-        out_dtype=dtype,
-        activation_bits=8 if compute is tp.int8 else None,
-    )
+    return weight.project(x, dtype, 8 if compute is tp.int8 else None)
 
 
 def joined_linear(x: tp.Tensor, layers: Sequence[Module]) -> list[tp.Tensor]:

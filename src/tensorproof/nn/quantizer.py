@@ -85,7 +85,7 @@ def quantized_runs(
     for start in range(0, count, step):
         run = matrix[start : start + step]
         quantized = _quantize_run(run, importance, bits, group)
-        if not (tp.all(tp.isfinite(run)) and tp.all(tp.isfinite(quantized.scales))):
+        if not (tp.all(tp.isfinite(run)) and tp.all(tp.isfinite(quantized.tensors["scales"]))):
             raise ValueError(
                 f"cannot quantize {name}: it holds {tp.max(tp.abs(run)).item():g}, "
                 f"which {bits}-bit codes with {SCALE_DTYPE} scales cannot reach"
@@ -97,7 +97,10 @@ def quantized(
     matrix: tp.Tensor, bits: int, importance: tp.Tensor | None = None, name: str = "the matrix"
 ) -> Quantized:
     runs = list(quantized_runs(matrix, bits, importance, name))
-    codes, scales = tp.concat([r.codes for r in runs]), tp.concat([r.scales for r in runs])
+    codes, scales = (
+        tp.concat([r.codes for r in runs]),
+        tp.concat([r.tensors["scales"] for r in runs]),
+    )
     return Quantized(codes, scales, None, bits)
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tensorproof import kernels as tp
 from tensorproof.kernels.convert import TensorLike
+from tensorproof.kernels.ops.block_formats import FORMATS
 from tensorproof.kernels.ops.quantized import GROUPS
 from tensorproof.kernels.parameter import Parameter, owned
 from tensorproof.kernels.quantized_matrix import Quantized, Weight, tensors_of
@@ -28,7 +29,10 @@ class IncompatibleKeys(NamedTuple):
 
 
 def packed_name(name: str, part: str) -> str:
-    """A quantized NAME.weight is NAME.codes, NAME.scales and perhaps NAME.biases."""
+    """A quantized NAME.weight is NAME.codes, NAME.scales and perhaps NAME.biases.
+
+    Stored blocks have their format's name in the place of `codes`, as in NAME.q4_k.
+    """
     return name.removesuffix("weight") + part if name.endswith("weight") else f"{name}.{part}"
 
 
@@ -104,6 +108,9 @@ def load_slots(
         elif packed_name(name, "codes") in unused and parameter.ndim == 2:
             if (weight := _packed(name, unused, parameter)) is None:
                 misshapen.append(f"the codes and scales of {name}")
+        elif (format := _format_of(name, unused)) and parameter.ndim == 2:
+            if (weight := _blocks(name, format, unused, parameter)) is None:
+                misshapen.append(f"the {format} blocks of {name}")
         else:
             continue
         first, earlier = found.setdefault(parameter, (name, weight))  # type: ignore[arg-type]
@@ -148,6 +155,23 @@ def _packed(name: str, unused: dict[str, TensorLike], parameter: Parameter) -> Q
     bits = next((n for n in (4, 8) if codes.shape == (rows, width * n // 32)), None)
     are_alike = biases is None or (biases.shape, biases.dtype) == (scales.shape, scales.dtype)
     return Quantized(codes, scales, biases, bits) if bits and has_groups and are_alike else None
+
+
+def _format_of(name: str, state: Mapping[str, TensorLike]) -> str | None:
+    return next((format for format in FORMATS if packed_name(name, format) in state), None)
+
+
+def _blocks(
+    name: str, format: str, unused: dict[str, TensorLike], parameter: Parameter
+) -> Quantized | None:
+    """None if the tensors are not those of a matrix of the parameter's shape."""
+    keys = [key for part in (format, "scales") if (key := packed_name(name, part)) in unused]
+    tensors = [_as_tensor(key, unused.pop(key), parameter.device) for key in keys]
+    try:
+        weight = Quantized.of_blocks(format, *tensors)
+    except (TypeError, ValueError):
+        return None
+    return weight if weight.shape == parameter.shape else None
 
 
 def _are_equal(first: Weight, second: Weight) -> bool:

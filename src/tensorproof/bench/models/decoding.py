@@ -87,7 +87,7 @@ def _weights_of(model: LanguageModel) -> str:
     """The form of the largest matrix but the head."""
     weights = [layer.weight for layer in model.roles.inner_linears.values()]
     stored = max(weights or model.module.parameters(), key=lambda weight: weight.size)._stored()
-    return f"{stored.bits}-bit" if isinstance(stored, Quantized) else stored.dtype.name
+    return stored.kind if isinstance(stored, Quantized) else stored.dtype.name
 
 
 def _interleaved(

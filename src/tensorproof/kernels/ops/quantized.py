@@ -4,6 +4,8 @@ The layout is MLX's. For a matrix `W` of shape `[N, K]`, `codes` is uint32 `[N, 
 and each word holds its elements from the low bits up. `scales` and `biases` are `[N, K / group]`.
 """
 
+from collections.abc import Callable
+
 from tensorproof.kernels import dtypes, rules
 from tensorproof.kernels.autograd.rule import (
     Forward,
@@ -15,7 +17,7 @@ from tensorproof.kernels.dtypes import DType, DTypeLike
 from tensorproof.kernels.op import Result, result
 from tensorproof.kernels.ops import elementwise, layout, reductions
 from tensorproof.kernels.ops.casting import cast
-from tensorproof.kernels.ops.creation import arange
+from tensorproof.kernels.ops.creation import arange, zeros
 from tensorproof.kernels.ops.indexing import index_select
 from tensorproof.kernels.ops.layout import concat, reshape
 from tensorproof.kernels.ops.linalg import matmul
@@ -24,7 +26,7 @@ from tensorproof.kernels.tensor import Tensor
 
 GROUPS = (16, 32, 64, 128)
 _WEIGHTS_AT_ONCE = 1 << 20
-"""How many weights the body of `quantized_matmul` expands at a time."""
+"""How many weights the body of a product expands at a time."""
 
 
 def _width_and_group(codes: Spec, scales: Spec, bits: int) -> tuple[int, int]:
@@ -55,7 +57,7 @@ def _check_matrix(codes: Spec, scales: Spec, biases: Spec | None, bits: int) -> 
     return width, group
 
 
-def _widest(*floats: DType) -> DType:
+def widest(*floats: DType) -> DType:
     return dtypes.float64 if dtypes.float64 in floats else dtypes.float32
 
 
@@ -76,13 +78,56 @@ def _expanded(
     return reshape(weights, (*rows, width))
 
 
-def _on_int8_levels(x: Tensor, group: int) -> Tensor:
-    """Each element at the nearest of 255 levels that span its group."""
+def on_int8_levels(x: Tensor, group: int) -> Tensor:
+    """Each element at the nearest of 255 levels that span its group. The last may be short."""
+    if missing := -x.shape[-1] % group:
+        padding = zeros((*x.shape[:-1], missing), x.dtype, x.device)
+        return on_int8_levels(concat([x, padding], -1), group)[..., : x.shape[-1]]
     grouped = reshape(x, (*x.shape[:-1], x.shape[-1] // group, group))
     step = reductions.max(elementwise.abs(grouped), -1, keepdims=True) / 127
     levels = elementwise.round(grouped / elementwise.where(step == 0, 1, step))
     # A subnormal step is coarse, and can put the peak past the last level.
     return reshape(elementwise.clip(levels, -127, 127) * step, x.shape)
+
+
+def check_activation_bits(activation_bits: int | None) -> int | None:
+    if activation_bits is not None and rules.as_integer(activation_bits, "activation_bits") != 8:
+        raise ValueError(f"`activation_bits` is 8 or None, got {activation_bits}")
+    return None if activation_bits is None else 8
+
+
+def product_by_parts(
+    x: Tensor, count: int, weights: Callable[[slice], Tensor], dtype: DType
+) -> Tensor:
+    """`x @ W.T`, where `weights` expands a few of the `count` rows of `W` at a time."""
+    step = max(_WEIGHTS_AT_ONCE // max(x.shape[-1], 1), 1)
+    parts = [
+        matmul(x, weights(slice(first, first + step)).T, dtype)
+        for first in range(0, max(count, 1), step)
+    ]
+    return parts[0] if len(parts) == 1 else concat(parts, -1)
+
+
+def pullback_by_parts(
+    count: int, width: int, weights: Callable[[Tensor], Tensor]
+) -> Callable[[Tensor], Tensor | None]:
+    """`g @ W`, where `weights` selects rows of `W`.
+
+    Rounding to `activation_bits` counts as exact: its derivative is zero almost everywhere.
+    """
+    rows_at_once = max(2 * _WEIGHTS_AT_ONCE // max(width, 1), 1)
+
+    def of_x(g: Tensor) -> Tensor | None:
+        total = None
+        rows = arange(count, device=g.device)
+        for start in range(0, count, rows_at_once):
+            stop = start + rows_at_once
+            block = weights(layout.slice(rows, start, stop))
+            share = matmul(layout.slice(g, start, stop, axis=-1), block)
+            total = share if total is None else total + share
+        return total
+
+    return of_x
 
 
 def _matmul_rule(
@@ -101,15 +146,13 @@ def _matmul_rule(
             f"the last axis of {x} must match the {width} weights that a row of {codes} holds "
             f"at {bits} bits"
         )
-    if activation_bits is not None and rules.as_integer(activation_bits, "activation_bits") != 8:
-        raise ValueError(f"`activation_bits` is 8 or None, got {activation_bits}")
     dtype = rules.choose_dtype(out_dtype, x.dtype, dtypes.FLOATS)
     return result(
         x.like((*x.shape[:-1], codes.shape[0]), dtype),
         bits=int(bits),
         group=group,
-        activation_bits=None if activation_bits is None else 8,
-        accumulator=_widest(x.dtype, scales.dtype, dtype),
+        activation_bits=check_activation_bits(activation_bits),
+        accumulator=widest(x.dtype, scales.dtype, dtype),
     )
 
 
@@ -130,18 +173,17 @@ def quantized_matmul(
     largest magnitude, so that the products can be summed as integers.
     """
     dtype, bits = rules.choose_dtype(out_dtype, x.dtype), int(bits)
-    wide = _widest(x.dtype, scales.dtype, dtype)
-    width, group = _width_and_group(codes._spec, scales._spec, bits)
+    wide = widest(x.dtype, scales.dtype, dtype)
+    _, group = _width_and_group(codes._spec, scales._spec, bits)
     x = cast(x, wide)
     if activation_bits is not None:
-        x = _on_int8_levels(x, group)
-    step = max(_WEIGHTS_AT_ONCE // max(width, 1), 1)
-    parts = []
-    for first in range(0, max(codes.shape[0], 1), step):
-        rows = slice(first, first + step)
+        x = on_int8_levels(x, group)
+
+    def weights(rows: slice) -> Tensor:
         offsets = None if biases is None else biases[rows]
-        parts.append(matmul(x, _expanded(codes[rows], scales[rows], offsets, bits, wide).T, dtype))
-    return parts[0] if len(parts) == 1 else concat(parts, -1)
+        return _expanded(codes[rows], scales[rows], offsets, bits, wide)
+
+    return product_by_parts(x, codes.shape[0], weights, dtype)
 
 
 @gradient_of("quantized_matmul")
@@ -153,23 +195,12 @@ def _quantized_matmul_gradient(
     biases: Tensor | None,
     *options: object,
 ) -> Pullbacks:
-    """Rounding to `activation_bits` counts as exact: its derivative is zero almost everywhere."""
     bits, dtype = forward.call.attributes["bits"], forward.call.attributes["accumulator"]
-    count, rows_at_once = codes.shape[0], max(2 * _WEIGHTS_AT_ONCE // max(x.shape[-1], 1), 1)
 
-    def of_x(g: Tensor) -> Tensor | None:
-        total = None
-        rows = arange(count, device=g.device)
-        for start in range(0, count, rows_at_once):
-            stop = start + rows_at_once
-            block = quantized_select(
-                layout.slice(rows, start, stop), codes, scales, biases, bits=bits, out_dtype=dtype
-            )
-            share = matmul(layout.slice(g, start, stop, axis=-1), block)
-            total = share if total is None else total + share
-        return total
+    def weights(rows: Tensor) -> Tensor:
+        return quantized_select(rows, codes, scales, biases, bits=bits, out_dtype=dtype)
 
-    return {"x": of_x}
+    return {"x": pullback_by_parts(codes.shape[0], x.shape[-1], weights)}
 
 
 def _select_rule(
@@ -187,7 +218,7 @@ def _select_rule(
         index.like((*index.shape, width), dtype),
         bits=int(bits),
         group=group,
-        accumulator=_widest(dtype, scales.dtype),
+        accumulator=widest(dtype, scales.dtype),
     )
 
 
@@ -213,7 +244,7 @@ def quantized_select(
         index_select(scales, index),
         None if biases is None else index_select(biases, index),
         int(bits),
-        _widest(dtype, scales.dtype),
+        widest(dtype, scales.dtype),
     )
     return cast(weights, dtype)
 

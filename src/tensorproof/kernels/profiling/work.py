@@ -14,6 +14,7 @@ _GATHERED = {
     "take": ("x",),
     "take_along_axis": ("x",),
     "quantized_select": ("codes", "scales", "biases"),
+    "block_select": ("blocks", "scales"),
 }
 
 
@@ -34,7 +35,7 @@ def work_of(plan: Plan, key_lengths: Sequence[int] | None = None) -> Work:
         return Work(0, 0)
     shares: dict[str, float] = {}
     flops = 0
-    if call.op in ("matmul", "quantized_matmul"):
+    if call.op in ("matmul", "quantized_matmul", "block_matmul"):
         flops = 2 * call.output.size * call.operands[0].shape[-1]
     elif call.op in ("attention", "attention_backward"):
         q, k, v = (operands[name] for name in "qkv")
@@ -61,8 +62,8 @@ def _stored_bytes(spec: Spec) -> int:
 
 
 def _gathered_share(call: Call, operands: dict[str, Spec]) -> float:
-    if call.op == "quantized_select":
-        taken, whole = operands["index"].size, operands["codes"].shape[0]
+    if call.op in ("quantized_select", "block_select"):
+        taken, whole = operands["index"].size, call.operands[1].shape[0]
     else:
         taken, whole = call.output.nbytes, _stored_bytes(operands["x"])
     return min(taken / max(whole, 1), 1)

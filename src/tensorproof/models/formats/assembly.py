@@ -38,7 +38,5 @@ def assemble(pieces: Sequence[LazyRows]) -> Weight:
                 whole.write(tensor, at, axis)
             at += tensors[0].shape[axis]
         top += piece.shape[0]
-    first, *others = map(final_value, wholes)
-    if not isinstance(run, Quantized):
-        return first
-    return Quantized(first, others[0], None if run.biases is None else others[1], run.bits)
+    finished = [final_value(whole) for whole in wholes]
+    return run.with_tensors(finished) if isinstance(run, Quantized) else finished[0]

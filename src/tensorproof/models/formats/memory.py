@@ -75,8 +75,7 @@ class MemoryCheckpoint(Checkpoint):
     def rows(self, name: str, device: str, dtype: tp.DType) -> LazyRows:
         weight = self.tensors[name].parameter._stored()
         if isinstance(weight, Quantized):
-            form = (weight.bits, *((x.dtype, x.shape[1]) for x in weight.tensors.values()))
-            return LazyRows(weight.shape, form, [weight.map(lambda x: x.to(device))])
+            return LazyRows(weight.shape, weight.form, [weight.map(lambda x: x.to(device))])
         rows = converted(weight.to(device), dtype, name)
         return LazyRows(rows.shape or (1,), dtype, [rows if rows.ndim else rows[None]])
 

@@ -63,7 +63,7 @@ class _Writer:
         importance = self._importance.get(name) if bits == 4 else None
         scales = []
         for run in quantized_runs(self._read(name), bits, importance, name):
-            scales.append(run.scales)
+            scales.append(run.tensors["scales"])
             yield run.codes
         self._scales[name] = tp.concat(scales)
 

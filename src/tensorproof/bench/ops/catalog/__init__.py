@@ -17,6 +17,8 @@ CATALOG: dict[str, Entry] = {
 _OTHER_FORMATS = "PyTorch has no public call that reads our codes and scales"
 _NO_KEYS = "PyTorch draws from a generator's state, and has no keys"
 NO_COUNTERPART = {
+    "block_matmul": f"{_OTHER_FORMATS}; --model with a GGUF file times it beside llama.cpp",
+    "block_select": _OTHER_FORMATS,
     "quantized_matmul": f"{_OTHER_FORMATS}; --model with --bits times it beside llama.cpp",
     "quantized_select": _OTHER_FORMATS,
     "random.key": _NO_KEYS,
