@@ -27,6 +27,9 @@ class _Blocks:
         # As one item, a field is copied several times faster than byte by byte.
         return self._data[:, start:stop].view(f"V{stop - start}").copy().view(np.uint8)
 
+    def rows(self) -> tp.Tensor:
+        return tp.asarray(self._data.reshape(self._rows, -1), device=self.device)
+
     def half(self, start: int) -> tp.Tensor:
         return tp.asarray(self.field(start, start + 2).view("<f2"), device=self.device)
 
@@ -81,10 +84,6 @@ def _five_bits(blocks: _Blocks, start: int) -> Bytes:
     return codes
 
 
-def _q5_0(blocks: _Blocks) -> Quantized:
-    return blocks.matrix(8, _five_bits(blocks, 2) + np.uint8(128 - 16), blocks.half(0))
-
-
 def _q5_1(blocks: _Blocks) -> Quantized:
     return blocks.matrix(8, _five_bits(blocks, 4), blocks.half(0), blocks.half(2))
 
@@ -113,31 +112,9 @@ def _q3_k(blocks: _Blocks) -> Quantized:
     return blocks.matrix(4, _paired(codes + np.uint8(8 - 4)), scales)
 
 
-def _scales_and_biases(blocks: _Blocks) -> tuple[tp.Tensor, tp.Tensor]:
-    # Eight scales and eight minimums of six bits. The first four of each lie in a byte, whose two
-    # spare bits top the nibbles of the last four.
-    scales, minimums, nibbles = (blocks.field(at, at + 4) for at in (4, 8, 12))
-    scales = np.hstack([scales & 63, nibbles & 15 | scales >> 6 << 4])
-    minimums = np.hstack([minimums & 63, nibbles >> 4 | minimums >> 6 << 4])
-    return blocks.scaled(0, scales), -blocks.scaled(2, minimums)
-
-
-def _q4_k(blocks: _Blocks) -> Quantized:
-    codes = _nibbles_in_order(blocks.field(16, 144), 32)
-    return blocks.matrix(4, codes, *_scales_and_biases(blocks))
-
-
-def _q5_k(blocks: _Blocks) -> Quantized:
-    fifth = _planes(blocks.field(16, 48), 1)
-    codes = _nibbles_as_bytes(blocks.field(48, 176), 32) | fifth * np.uint8(16)
-    return blocks.matrix(8, codes, *_scales_and_biases(blocks))
-
-
-def _q6_k(blocks: _Blocks) -> Quantized:
-    high = _planes(blocks.field(128, 192), 2)
-    codes = _nibbles_as_bytes(blocks.field(0, 128), 64) | high * np.uint8(16)
-    scales = blocks.scaled(208, blocks.field(192, 208).view(np.int8))
-    return blocks.matrix(8, codes + np.uint8(128 - 32), scales)
+def _as_stored(format: str) -> Callable[[_Blocks], Quantized]:
+    """For the types that `tp.block_matmul` takes as they are."""
+    return lambda blocks: Quantized.of_blocks(format, blocks.rows())
 
 
 def _levels(packed: Bytes) -> Bytes:
@@ -192,13 +169,14 @@ TYPES = {
     8: TensorType("Q8_0", 32, 34, None, _q8_0, "Q8_0"),
     2: TensorType("Q4_0", 32, 18, None, _q4_0, "Q4_0"),
     3: TensorType("Q4_1", 32, 20, None, _q4_1, "Q4_1"),
-    6: TensorType("Q5_0", 32, 22, None, _q5_0, "Q8_0"),
+    6: TensorType("Q5_0", 32, 22, None, _as_stored("q5_0"), "Q5_0"),
     7: TensorType("Q5_1", 32, 24, None, _q5_1, "Q5_1"),
     10: TensorType("Q2_K", 256, 84, None, _q2_k, "Q2_K"),
     11: TensorType("Q3_K", 256, 110, None, _q3_k, "Q3_K"),
-    12: TensorType("Q4_K", 256, 144, None, _q4_k, "Q4_K"),
-    13: TensorType("Q5_K", 256, 176, None, _q5_k, "Q5_K"),
-    14: TensorType("Q6_K", 256, 210, None, _q6_k, "Q6_K"),
+    12: TensorType("Q4_K", 256, 144, None, _as_stored("q4_k"), "Q4_K"),
+    13: TensorType("Q5_K", 256, 176, None, _as_stored("q5_k"), "Q5_K"),
+    14: TensorType("Q6_K", 256, 210, None, _as_stored("q6_k"), "Q6_K"),
+    39: TensorType("MXFP4", 32, 17, None, _as_stored("mxfp4"), "MXFP4"),
     20: TensorType("IQ4_NL", 32, 18, None, _iq4_nl, "Q8_0"),
     23: TensorType("IQ4_XS", 256, 136, None, _iq4_xs, "IQ4_XS"),
     28: TensorType("F64", 1, 8, tp.float64),
