@@ -92,6 +92,11 @@ from tensorproof.kernels.ops.elementwise import (
     subtract,
     where,
 )
+from tensorproof.kernels.ops.experts import (
+    block_expert_matmul,
+    expert_matmul,
+    quantized_expert_matmul,
+)
 from tensorproof.kernels.ops.indexing import (
     index_add,
     index_select,
@@ -181,6 +186,7 @@ __all__ = [
     "bitwise_or",
     "bitwise_right_shift",
     "bitwise_xor",
+    "block_expert_matmul",
     "block_matmul",
     "block_select",
     "bool",
@@ -204,6 +210,7 @@ __all__ = [
     "erf",
     "exp",
     "expand_dims",
+    "expert_matmul",
     "explain",
     "expm1",
     "eye",
@@ -262,6 +269,7 @@ __all__ = [
     "pow",
     "prod",
     "profile",
+    "quantized_expert_matmul",
     "quantized_matmul",
     "quantized_select",
     "random",

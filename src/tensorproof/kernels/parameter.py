@@ -1,5 +1,6 @@
 """A module's weight: a variable that costs no more than a tensor until it is trained."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self, TypeAlias
 
@@ -9,7 +10,7 @@ from tensorproof.kernels.dtypes import DType, DTypeLike
 from tensorproof.kernels.ops import layout
 from tensorproof.kernels.quantized_matrix import Quantized, Weight, dequantized, tensors_of
 from tensorproof.kernels.rules import ShapeLike
-from tensorproof.kernels.spec import Spec, dense
+from tensorproof.kernels.spec import Shape, Spec, dense
 from tensorproof.kernels.state import Stateful, latest_change
 from tensorproof.kernels.tensor import Lease, Tensor
 from tensorproof.kernels.variable import Variable, initial_value
@@ -93,7 +94,8 @@ class Parameter(Variable, Stateful):
     @property
     def value(self) -> Tensor:
         """The contents. Quantized ones are expanded each time."""
-        return dequantized(self._stored(), self.dtype)
+        contents = dequantized(self._stored(), self.dtype)
+        return contents if contents.ndim == self.ndim else layout.reshape(contents, self.shape)
 
     def _stored(self) -> Weight:
         """The contents as they are kept."""
@@ -123,10 +125,14 @@ class Parameter(Variable, Stateful):
         return layout.copy(self.value) if self._source is None else self._stored()
 
     def _hold(self, weight: Weight, block: Block | None = None, dtype: DType | None = None) -> None:
-        """Take tensors that nothing writes to, of any dtype and device. Codes read as `dtype`."""
+        """Take tensors that nothing writes to, of any dtype and device. Codes read as `dtype`.
+
+        The codes of a stack of matrices are those of one matrix, with all their rows.
+        """
         if isinstance(weight, Quantized):
             self.requires_grad = False
-            spec = dense(weight.shape, dtype or dtypes.accumulator(self.dtype), weight.device)
+            shape = self.shape if as_matrix(self.shape) == weight.shape else weight.shape
+            spec = dense(shape, dtype or dtypes.accumulator(self.dtype), weight.device)
         else:
             spec = weight._spec
         self._become(spec, _Fixed(weight, block))
@@ -180,6 +186,11 @@ class Parameter(Variable, Stateful):
         if isinstance(stored := self._stored(), Quantized):
             return f"{kind}(<{list(self.shape)} in {stored.kind} codes on {self.device}>)"
         return f"{kind}({stored!r}{'' if self._requires_grad else ', requires_grad=False'})"
+
+
+def as_matrix(shape: Shape) -> Shape:
+    """The shape of a stack's matrices, one below the other."""
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 2 else shape
 
 
 def _owned(x: Tensor) -> Tensor:

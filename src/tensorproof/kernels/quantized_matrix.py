@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeAlias
 
 from tensorproof.kernels import dtypes
@@ -10,6 +11,7 @@ from tensorproof.kernels.ops.block_formats import FLOAT8_GROUP, FORMATS
 from tensorproof.kernels.ops.blocks import block_matmul, block_select, check_blocks
 from tensorproof.kernels.ops.casting import cast
 from tensorproof.kernels.ops.creation import arange
+from tensorproof.kernels.ops.experts import block_expert_matmul, quantized_expert_matmul
 from tensorproof.kernels.ops.indexing import index_select
 from tensorproof.kernels.ops.quantized import quantized_matmul, quantized_select
 from tensorproof.kernels.tensor import Tensor
@@ -112,6 +114,31 @@ class Quantized:
         operands = (self.codes, self.scales, self.biases)
         return quantized_matmul(
             x, *operands, bits=self.bits, out_dtype=dtype, activation_bits=activation_bits
+        )
+
+    def project_by_experts(
+        self,
+        x: Tensor,
+        experts: Tensor,
+        num_experts: int,
+        dtype: DType | None = None,
+        activation_bits: int | None = None,
+    ) -> Tensor:
+        """`expert_matmul`, where this is the experts' matrices, one below the other."""
+        if self.format:
+            product = partial(block_expert_matmul, scales=self.scales, format=self.format)
+        else:
+            assert self.scales is not None
+            product = partial(
+                quantized_expert_matmul, scales=self.scales, biases=self.biases, bits=self.bits
+            )
+        return product(
+            x,
+            experts,
+            self.codes,
+            num_experts=num_experts,
+            out_dtype=dtype,
+            activation_bits=activation_bits,
         )
 
 

@@ -15,6 +15,7 @@ from tensorproof.nn.attention import (
 from tensorproof.nn.cache import Cache, CacheSize, CacheStep, LayerCache, positions
 from tensorproof.nn.dropout import Dropout
 from tensorproof.nn.embedding import Embedding
+from tensorproof.nn.experts import ExpertLinear, GatedExperts, Routing, route
 from tensorproof.nn.gradients import value_and_grad
 from tensorproof.nn.init import seed, without_weights
 from tensorproof.nn.kv_cache import KVCache
@@ -37,6 +38,8 @@ __all__ = [
     "DotProductAttention",
     "Dropout",
     "Embedding",
+    "ExpertLinear",
+    "GatedExperts",
     "GatedMLP",
     "Identity",
     "KVCache",
@@ -48,6 +51,7 @@ __all__ = [
     "RMSNorm",
     "ReLU",
     "RotaryEmbedding",
+    "Routing",
     "Sequential",
     "SiLU",
     "add_lora",
@@ -59,6 +63,7 @@ __all__ = [
     "mixed_precision",
     "positions",
     "quantize",
+    "route",
     "seed",
     "split_heads",
     "value_and_grad",

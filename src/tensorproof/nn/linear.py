@@ -1,6 +1,6 @@
 """The linear layer, with its precision, its quantized weight and its LoRA adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, groupby
 
@@ -33,11 +33,44 @@ class LoraFactor(Module):
         return f"in_features={self.weight.shape[1]}, out_features={self.weight.shape[0]}"
 
 
-class Linear(Module):
-    """`x @ weight.T + bias`, in the dtype of `x` whatever the weight's. The weight is [out, in]."""
+class Projection(Module):
+    """What a linear layer shares with a stack of them."""
 
+    in_features: int
+    out_features: int
+    weight: Parameter
+    bias: Parameter | None
     compute: tp.DType | None = None
     """The dtype in which `x` enters the product. `mixed_precision` sets it."""
+
+    def _check_input(self, x: tp.Tensor, user: str = "Linear") -> None:
+        if type(x) is tp.Tensor and x.shape[-1:] == (self.in_features,) and x.dtype.is_float:
+            return
+        with rules.errors_of(user):
+            rules.require_dtype(spec := rules.spec_of(x), FLOATS, "x")
+            if spec.shape[-1:] != (self.in_features,):
+                raise ValueError(f"the last axis must have {self.in_features} features, got {spec}")
+
+    @property
+    def _rounds_weight(self) -> bool:
+        """Training gains by two narrow operands. A frozen weight would be rounded for nothing."""
+        is_narrow = self.compute is not None and self.compute.itemsize == 2
+        return is_narrow and self.training and self.weight.requires_grad
+
+    def _operand(self, weight: Weight) -> Weight:
+        if self.compute and self._rounds_weight and isinstance(weight, tp.Tensor):
+            return as_dtype_of(weight, self.compute)
+        return weight
+
+    def extra_repr(self) -> str:
+        text = f"in_features={self.in_features}, out_features={self.out_features}"
+        text += f", bias={self.bias is not None}{bits_text(self.weight)}"
+        return text + (f", compute={self.compute}" if self.compute else "")
+
+
+class Linear(Projection):
+    """`x @ weight.T + bias`, in the dtype of `x` whatever the weight's. The weight is [out, in]."""
+
     lora_A: LoraFactor | None = None
     lora_B: LoraFactor | None = None
     lora_scale = 1.0
@@ -62,25 +95,6 @@ class Linear(Module):
         return self._adapted(
             x, y if self.bias is None else y + as_dtype_of(self.bias.value, y.dtype)
         )
-
-    def _check_input(self, x: tp.Tensor) -> None:
-        if type(x) is tp.Tensor and x.shape[-1:] == (self.in_features,) and x.dtype.is_float:
-            return
-        with rules.errors_of("Linear"):
-            rules.require_dtype(spec := rules.spec_of(x), FLOATS, "x")
-            if spec.shape[-1:] != (self.in_features,):
-                raise ValueError(f"the last axis must have {self.in_features} features, got {spec}")
-
-    @property
-    def _rounds_weight(self) -> bool:
-        """Training gains by two narrow operands. A frozen weight would be rounded for nothing."""
-        is_narrow = self.compute is not None and self.compute.itemsize == 2
-        return is_narrow and self.training and self.weight.requires_grad
-
-    def _operand(self, weight: Weight) -> Weight:
-        if self.compute and self._rounds_weight and isinstance(weight, tp.Tensor):
-            return as_dtype_of(weight, self.compute)
-        return weight
 
     def _adapted(self, x: tp.Tensor, y: tp.Tensor) -> tp.Tensor:
         if self.lora_A is None or self.lora_B is None:
@@ -115,11 +129,6 @@ class Linear(Module):
         self.weight = Parameter(tp.cast(self.weight, wide) + update, self.weight.requires_grad)
         self.lora_A = self.lora_B = None
 
-    def extra_repr(self) -> str:
-        text = f"in_features={self.in_features}, out_features={self.out_features}"
-        text += f", bias={self.bias is not None}{bits_text(self.weight)}"
-        return text + (f", compute={self.compute}" if self.compute else "")
-
 
 def bits_text(weight: Parameter) -> str:
     stored = weight._stored() if weight.is_quantized else None
@@ -128,15 +137,23 @@ def bits_text(weight: Parameter) -> str:
     return f", format={stored.format}" if stored.format else f", bits={stored.bits}"
 
 
-def _project(x: tp.Tensor, weight: Weight, compute: tp.DType | None) -> tp.Tensor:
+def in_precision(
+    x: tp.Tensor, compute: tp.DType | None, product: Callable[[tp.Tensor], tp.Tensor]
+) -> tp.Tensor:
+    """`product` of `x` rounded to `compute`."""
     if compute is not tp.float16:
-        operand = x if compute is None or compute is tp.int8 else as_dtype_of(x, compute)
-        return _product(operand, weight, compute, x.dtype)
+        return product(x if compute is None or compute is tp.int8 else as_dtype_of(x, compute))
     # A row that float16 cannot hold is scaled down first. The factor is a whole number, so it is 1
     # for an ordinary row and has no gradient.
     peak = tp.max(tp.abs(x), axis=-1, keepdims=True)
     factor = tp.cast(tp.cast(peak / _FLOAT16_HEADROOM, tp.int64), x.dtype) + 1
-    return _product(tp.cast(x / factor, compute), weight, compute, x.dtype) * factor
+    y = product(tp.cast(x / factor, compute))
+    is_shared = y.ndim > x.ndim  # by several experts
+    return y * (factor[..., None] if is_shared else factor)
+
+
+def _project(x: tp.Tensor, weight: Weight, compute: tp.DType | None) -> tp.Tensor:
+    return in_precision(x, compute, lambda operand: _product(operand, weight, compute, x.dtype))
 
 
 def _product(x: tp.Tensor, weight: Weight, compute: tp.DType | None, dtype: tp.DType) -> tp.Tensor:
@@ -208,5 +225,5 @@ def mixed_precision(module: Module, compute: DTypeLike | None) -> None:
     if dtype is not None and not dtype.is_float and dtype is not tp.int8:
         raise TypeError(f"compute must be a float dtype, or int8, not {dtype.name}")
     for layer in module.modules():
-        if isinstance(layer, Linear):
+        if isinstance(layer, Projection):
             layer.compute = dtype

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from tensorproof.kernels.parameter import Parameter
 from tensorproof.nn.embedding import Embedding
+from tensorproof.nn.experts import ExpertLinear
 from tensorproof.nn.linear import Linear
 from tensorproof.nn.module import Module
 
@@ -13,6 +14,7 @@ class Roles(NamedTuple):
     head: Linear | None
     linears: dict[str, Linear]  # by their names, the head included
     tables: list[Embedding]
+    stacks: dict[str, ExpertLinear]
 
     @classmethod
     def of(cls, module: Module, vocab_size: int | None = None) -> "Roles":
@@ -25,12 +27,13 @@ class Roles(NamedTuple):
         # One in a list of blocks may have that size by chance.
         unlisted = (m for name, m in linears.items() if not any(map(str.isdigit, name.split("."))))
         heads = [layer for layer in unlisted if layer.out_features == size]
-        return cls(tokens, heads[-1] if heads else None, linears, tables)
+        stacks = {name: m for name, m in modules.items() if isinstance(m, ExpertLinear)}
+        return cls(tokens, heads[-1] if heads else None, linears, tables, stacks)
 
     @property
     def matrices(self) -> set[Parameter]:
         """Those that may be narrower than the activations."""
-        weights = {layer.weight for layer in self.linears.values()}
+        weights = {layer.weight for layer in (*self.linears.values(), *self.stacks.values())}
         return weights | {table.weight for table in self.tables}
 
     @property

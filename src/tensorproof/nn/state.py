@@ -7,7 +7,7 @@ from tensorproof import kernels as tp
 from tensorproof.kernels.convert import TensorLike
 from tensorproof.kernels.ops.block_formats import FORMATS
 from tensorproof.kernels.ops.quantized import GROUPS
-from tensorproof.kernels.parameter import Parameter, owned
+from tensorproof.kernels.parameter import Parameter, as_matrix, owned
 from tensorproof.kernels.quantized_matrix import Quantized, Weight, tensors_of
 from tensorproof.kernels.spec import Shape
 
@@ -105,10 +105,10 @@ def load_slots(
             weight: Weight | None = _in_dtype(
                 name, tensor.T if slot.transposed else tensor, parameter
             )
-        elif packed_name(name, "codes") in unused and parameter.ndim == 2:
+        elif packed_name(name, "codes") in unused and parameter.ndim >= 2:
             if (weight := _packed(name, unused, parameter)) is None:
                 misshapen.append(f"the codes and scales of {name}")
-        elif (format := _format_of(name, unused)) and parameter.ndim == 2:
+        elif (format := _format_of(name, unused)) and parameter.ndim >= 2:
             if (weight := _blocks(name, format, unused, parameter)) is None:
                 misshapen.append(f"the {format} blocks of {name}")
         else:
@@ -150,7 +150,7 @@ def _packed(name: str, unused: dict[str, TensorLike], parameter: Parameter) -> Q
     )
     if codes is None or scales is None or codes.dtype is not tp.uint32 or not scales.dtype.is_float:
         return None
-    rows, width = parameter.shape
+    rows, width = as_matrix(parameter.shape)
     has_groups = any(width % n == 0 and scales.shape == (rows, width // n) for n in GROUPS)
     bits = next((n for n in (4, 8) if codes.shape == (rows, width * n // 32)), None)
     are_alike = biases is None or (biases.shape, biases.dtype) == (scales.shape, scales.dtype)
@@ -171,7 +171,7 @@ def _blocks(
         weight = Quantized.of_blocks(format, *tensors)
     except (TypeError, ValueError):
         return None
-    return weight if weight.shape == parameter.shape else None
+    return weight if weight.shape == as_matrix(parameter.shape) else None
 
 
 def _are_equal(first: Weight, second: Weight) -> bool:
