@@ -13,8 +13,8 @@ from safetensors.numpy import load_file
 from tensorproof import kernels as tp
 from tensorproof.cli.main import main
 from tensorproof.models import load
+from tensorproof.models.formats import writing
 from tensorproof.models.loading import open_checkpoint
-from tensorproof.models.quantization import conversion
 from tensorproof.models.quantization.conversion import write_folder
 from tensorproof.models.quantization.importance import measure_importance
 from tensorproof.serialization import reader
@@ -198,7 +198,7 @@ def test_the_configs_dtype_holds_every_tensor_or_is_the_sources(folder, tmp_path
 def test_sigterm_removes_the_draft_and_dot_is_then_filled(tiny, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(conversion, "converted", lambda *_: signal.raise_signal(signal.SIGTERM))
+        patch.setattr(writing, "converted", lambda *_: signal.raise_signal(signal.SIGTERM))
         assert command(tiny, "--out", ".") == (143, "", "")
     assert not os.listdir()
 

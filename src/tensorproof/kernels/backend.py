@@ -9,7 +9,7 @@ from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.dispatch import KernelTable
 from tensorproof.kernels.dlpack import HOST_DEVICE
 from tensorproof.kernels.dtypes import DType
-from tensorproof.kernels.spec import Spec
+from tensorproof.kernels.spec import Shape, Spec
 
 if TYPE_CHECKING:
     from tensorproof.kernels.capturing.recording import Recording, Replay
@@ -59,6 +59,14 @@ class Backend(ABC):
     def share_numpy(self, array: HostArray) -> Any:
         """A device array over the memory of `array`, with its strides."""
         raise ValueError(f"{self.device} cannot share host memory; leave out copy=False")
+
+    def filling_threads(self) -> int:
+        """How many threads of the host may fill arrays from `unfilled`. With 0 there are none."""
+        return 0
+
+    def unfilled(self, shape: Shape, dtype: DType) -> HostArray:
+        """Dense memory for a loader to read a weight into, and then to give to `share_numpy`."""
+        raise NotImplementedError
 
     def to_producer(self, array: Any) -> Any:
         """A DLPack producer over the memory of a device array."""

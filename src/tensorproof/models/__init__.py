@@ -7,6 +7,7 @@ from tensorproof.models.config import Config
 from tensorproof.models.conversion import convert, merge
 from tensorproof.models.families import register
 from tensorproof.models.families.family import Family, Sizes
+from tensorproof.models.families.layout import Layout
 from tensorproof.models.generation.chat import Chat
 from tensorproof.models.generation.loop import BatchError, Generation
 from tensorproof.models.model import Model, load
@@ -37,6 +38,7 @@ __all__ = [
     "Config",
     "Family",
     "Generation",
+    "Layout",
     "Model",
     "Sizes",
     "TrainingInterrupted",

@@ -25,7 +25,11 @@ DTYPES = FLOAT_DTYPES | {
     f"{dtype.name[0].upper()}{8 * dtype.itemsize}": dtype for dtype in dtypes.INTEGERS
 }
 DTYPES["BOOL"] = tp.bool
+# We have no such dtypes, and read their bytes as the codes and scales of a quantized matrix.
+FLOAT8, EXPONENT8 = "F8_E4M3", "F8_E8M0"
+_READ_AS = DTYPES | dict.fromkeys((FLOAT8, EXPONENT8), tp.uint8)
 CHUNK_ELEMENTS = 2**20
+_SKIPPING_BYTES = 2**19  # of a buffer that stays in a core's cache
 MOST_HEADER_BYTES = 10**8  # the format's own limit
 _LENGTH_BYTES = 8
 
@@ -43,10 +47,35 @@ class StoredTensor:
     dtype_code: str
     offset: int
 
+    @property
+    def dtype(self) -> tp.DType:
+        return _READ_AS[self.dtype_code]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def entry(self, index: int) -> "StoredTensor":
+        """`self[index]`."""
+        offset = self.offset + index * self.row_bytes
+        return StoredTensor(self.file, self.name, self.shape[1:], self.dtype_code, offset)
+
+    def read_into(self, rows: range, out: HostArray) -> None:
+        """The bytes of these rows, into a dense array of as many bytes."""
+        data, width = out.reshape(-1).view(np.uint8), self.row_bytes
+        if rows.step == 1:
+            return self.file.read_into(data.data, self.offset + rows.start * width)
+        count = max(1, _SKIPPING_BYTES // (width * rows.step))
+        data, buffer = data.reshape(-1, width), np.empty((count * rows.step, width), np.uint8)
+        for top in range(0, len(rows), count):
+            some = rows[top : top + count]
+            span = buffer[: some[-1] + 1 - some[0]]
+            self.read_into(range(some[0], some[-1] + 1), span)
+            data[top : top + count] = span[:: rows.step]
+
     def rows(self, start: int, stop: int) -> HostArray:
-        rows = np.empty((stop - start, *self.shape[1:]), DTYPES[self.dtype_code].numpy)
-        offset = self.offset + start * math.prod(self.shape[1:]) * rows.itemsize
-        self.file.read_into(rows.reshape(-1).view(np.uint8).data, offset)
+        rows = np.empty((stop - start, *self.shape[1:]), self.dtype.numpy)
+        self.read_into(range(start, stop), rows)
         return rows
 
     def chunks(self) -> Iterator[tuple[int, HostArray]]:
@@ -132,7 +161,7 @@ def _place(name: str, entry: dict[str, Any]) -> int:
     """Where a tensor begins. One of another dtype than ours is never read, so it has any size."""
     span: list[int] = entry["data_offsets"]
     size = span[1] - span[0] if len(span) == 2 else -1
-    dtype, shape = DTYPES.get(entry["dtype"]), entry["shape"]
+    dtype, shape = _READ_AS.get(entry["dtype"]), entry["shape"]
     if size < 0 or len(shape) > 64 or (dtype and size != math.prod(shape) * dtype.itemsize):
         raise ValueError(f"the place of {name} does not fit its shape")
     return span[0]

@@ -15,6 +15,7 @@ from tensorproof.kernels.capturing.recording import Recording, Replay
 from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.errors import DeviceError
+from tensorproof.kernels.spec import Shape
 
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
 
@@ -33,6 +34,12 @@ class CpuBackend(NumpyBackend):
         aligned = _native.empty(array.shape, array.dtype)
         aligned[...] = array
         return aligned
+
+    def filling_threads(self) -> int:
+        return _native.get_threads()
+
+    def unfilled(self, shape: Shape, dtype: DType) -> HostArray:
+        return _native.empty(shape, dtype.numpy)
 
     def describe(self) -> dict[str, str | int]:
         native: dict[str, str | int] = {

@@ -10,6 +10,7 @@ from tensorproof import kernels as tp
 from tensorproof import nn
 from tensorproof.models.config import Config
 from tensorproof.models.families.gguf import Gguf
+from tensorproof.models.families.layout import Layout
 from tensorproof.nn.state import fill
 
 _GELU_TANH = partial(tp.gelu, approximate=True)
@@ -147,6 +148,8 @@ class Family:
         default_bos, default_eos: The token ids of a config that names none.
         without_effect: Patterns for config keys that leave the logits as they are.
         gguf: How llama.cpp stores it.
+        layouts: The stored tensors that join, stack or transpose the module's. A folder may have
+            any that holds a tensor, and the first is written.
     """
 
     model_type: str
@@ -161,6 +164,7 @@ class Family:
     default_eos: tuple[int, ...] = ()
     without_effect: tuple[str, ...] = ()
     gguf: Gguf | None = None
+    layouts: tuple[Layout, ...] = ()
 
     def short_name(self, stored: str) -> str:
         name = stored.removeprefix(self.prefix)

@@ -7,6 +7,7 @@ from tensorproof import kernels as tp
 from tensorproof.kernels.quantized_matrix import Quantized, Weight, tensors_of
 from tensorproof.kernels.spec import Shape
 from tensorproof.kernels.variable import final_value
+from tensorproof.models.formats.filling import HostRuns, can_fill, filled
 from tensorproof.serialization.reader import blank
 
 
@@ -21,6 +22,20 @@ class LazyRows(NamedTuple):
 
 def assemble(pieces: Sequence[LazyRows]) -> Weight:
     """The pieces, which have one form, one below the other."""
+    return assemble_all([pieces])[0]
+
+
+def assemble_all(weights: Sequence[Sequence[LazyRows]]) -> list[Weight]:
+    direct = {
+        place: [piece.runs for piece in pieces if isinstance(piece.runs, HostRuns)]
+        for place, pieces in enumerate(weights)
+        if all(can_fill(piece.runs) for piece in pieces)
+    }
+    done = dict(zip(direct, filled(list(direct.values())), strict=True))
+    return [done[at] if at in done else _written(pieces) for at, pieces in enumerate(weights)]
+
+
+def _written(pieces: Sequence[LazyRows]) -> Weight:
     total, top = sum(piece.shape[0] for piece in pieces), 0
     wholes: list[tp.Variable] = []
     for piece in pieces:

@@ -15,7 +15,7 @@ from tensorproof.kernels.parameter import Block
 from tensorproof.kernels.quantized_matrix import Weight
 from tensorproof.models.config import Config
 from tensorproof.models.families.family import Family, limits_of
-from tensorproof.models.formats.assembly import LazyRows, assemble
+from tensorproof.models.formats.assembly import LazyRows, assemble, assemble_all
 from tensorproof.models.formats.source import Source
 from tensorproof.models.formats.tokenizer_files import (
     texts_of_ids,
@@ -174,19 +174,26 @@ class Checkpoint(ABC):
         module = self.new_module(device).eval()
         names = {slot.parameter: name for name, slot in named_once(module)[0].items()}
         matrices = Roles.of(module).matrices
+        joined: list[tuple[tuple[nn.Parameter, ...], tuple[LazyRows, ...]]] = []
         for group in _groups(module, names):
             wanted = dtype if group[0] in matrices else activations
-            if len(group) == 1:
+            if not (group[0].size and group[0].ndim):
                 group[0]._hold(self.read(names[group[0]], device, wanted), dtype=activations)
                 continue
             pieces = [(p, self._rows_as(names[p], device, wanted)) for p in group]
             for _, alike in groupby(pieces, lambda piece: (piece[1].form, piece[1].shape[1:])):
                 parameters, rows = zip(*alike, strict=True)
-                whole, start = assemble(rows), 0
-                for parameter in parameters:
-                    stop = start + parameter.shape[0]
-                    parameter._hold(whole[start:stop], Block(whole, start), activations)
-                    start = stop
+                joined.append((parameters, rows))
+        wholes = assemble_all([rows for _, rows in joined])
+        for (parameters, _), whole in zip(joined, wholes, strict=True):
+            if len(parameters) == 1:
+                parameters[0]._hold(whole, dtype=activations)
+                continue
+            start = 0
+            for parameter in parameters:
+                stop = start + parameter.shape[0]
+                parameter._hold(whole[start:stop], Block(whole, start), activations)
+                start = stop
         if compute is tp.int8 and not any(parameter.is_quantized for parameter in names):
             raise ValueError(
                 f"compute int8 needs quantized weights, and {self.name} has none; "

@@ -1,7 +1,6 @@
 """A Hugging Face folder: matches its tensors to its config, and reads them."""
 
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,9 +9,11 @@ from tensorproof.kernels.spec import Shape
 from tensorproof.models.config import Config
 from tensorproof.models.families import family_of
 from tensorproof.models.families.family import WITHOUT_EFFECT
+from tensorproof.models.families.layout import Placement, placements
 from tensorproof.models.formats.assembly import LazyRows
 from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.shards import list_tensors
+from tensorproof.models.formats.slabs import plain_rows, slabs_of
 from tensorproof.models.formats.source import Source, read_config
 from tensorproof.models.formats.tokenizer_files import (
     COMPANION_FILES,
@@ -25,7 +26,7 @@ from tensorproof.models.formats.tokenizer_files import (
     read_tokenizer,
 )
 from tensorproof.models.text.chat_template import ChatTemplate
-from tensorproof.nn.state import converted, packed_name, refuse_faults
+from tensorproof.nn.state import packed_name, refuse_faults
 from tensorproof.serialization.reader import DTYPES, FLOAT_DTYPES, StoredTensor
 
 if TYPE_CHECKING:
@@ -33,6 +34,9 @@ if TYPE_CHECKING:
 
 
 Ids = tuple[int, ...]
+Expected = dict[str, tuple[Shape, Collection[str]]]
+"""The shape that each stored tensor must have, and the dtypes that it may."""
+_OTHER_DTYPES = DTYPES.keys() - FLOAT_DTYPES
 
 
 def hold_companions(source: Source) -> None:
@@ -99,10 +103,19 @@ class FolderCheckpoint(Checkpoint):
         if untied := tuple(name for name in self.ties if self._has_come_apart(name)):
             self.untied = untied
             self.describe()
+        self.places = placements(family.layouts, self.tensors, self.holds)
         self._check_tensors()
 
     def find(self, name: str) -> StoredTensor | None:
         return self.stored.get(self.family.short_name(name))
+
+    def holds(self, name: str) -> bool:
+        """Whether it has this stored tensor, quantized or not."""
+        return self.find(name) is not None
+
+    def slabs(self, place: Placement, suffix: str = "") -> list[StoredTensor]:
+        names = (self.family.short_name(name + suffix) for name in place.names)
+        return slabs_of(place, [self.stored[name] for name in names])
 
     def _has_come_apart(self, name: str) -> bool:
         """A tied pair may be saved under either name or both, or have come apart in training."""
@@ -116,16 +129,22 @@ class FolderCheckpoint(Checkpoint):
         del self.stored[self.family.short_name(name)]
         return False
 
-    def expected_tensors(self) -> dict[str, tuple[Shape, Collection[str]]]:
-        """The shape that each tensor must have, and the dtypes that it may."""
-        others = DTYPES.keys() - FLOAT_DTYPES
-        return {
-            name: (slot.stored_shape, FLOAT_DTYPES if slot.parameter.dtype.is_float else others)
-            for name, slot in self.tensors.items()
-        }
+    def expected_for(self, name: str) -> Expected:
+        """The stored tensors that hold one of the module's."""
+        place, is_float = self.places[name], self.tensors[name].parameter.dtype.is_float
+        # A stack's entries must agree in dtype, since one array holds them.
+        first = self.find(place.names[0]) if place.slabs > 1 else None
+        dtypes: Collection[str] = FLOAT_DTYPES if is_float else _OTHER_DTYPES
+        if first and first.dtype_code in dtypes:
+            dtypes = [first.dtype_code]
+        return dict.fromkeys(place.names, (place.stored_shape, dtypes))
 
     def _check_tensors(self) -> None:
-        expected = {self.family.short_name(n): form for n, form in self.expected_tensors().items()}
+        expected = {
+            self.family.short_name(stored): form
+            for name in self.tensors
+            for stored, form in self.expected_for(name).items()
+        }
         present = [(n, self.stored[n], *expected[n]) for n in expected if n in self.stored]
         faults = {
             "missing": [name for name in expected if name not in self.stored],
@@ -144,18 +163,12 @@ class FolderCheckpoint(Checkpoint):
         refuse_faults(f"the tensors of {self.name} do not fit its config.json", faults)
 
     def stored_dtype(self, name: str) -> tp.DType:
-        return DTYPES[tensor.dtype_code] if (tensor := self.find(name)) else tp.float32
+        tensor = self.find(self.places[name].names[0])
+        return DTYPES.get(tensor.dtype_code, tp.float32) if tensor else tp.float32
 
     def rows(self, name: str, device: str, dtype: tp.DType) -> LazyRows:
-        short, (parameter, transposed) = self.family.short_name(name), self.tensors[name]
-        tensor = replace(self.stored[short], shape=self.stored[short].shape or (1,))
-
-        def runs() -> Iterator[tp.Tensor]:
-            for _, chunk in tensor.chunks():
-                run = converted(tp.asarray(chunk, device=device), dtype, short)
-                yield run.T if transposed else run
-
-        return LazyRows(parameter.shape or (1,), dtype, runs(), are_columns=transposed)
+        place, shape = self.places[name], self.tensors[name].parameter.shape or (1,)
+        return plain_rows(place, name, shape, self.slabs(place), device, dtype)
 
     def tokenizer(self) -> "Tokenizer | None":
         return read_tokenizer(self.source)

@@ -5,15 +5,17 @@ NAME.scales, the operands of `tp.quantized_matmul`. Those are [out, ...] in ever
 shapes give the bits and the size of a group.
 """
 
-from collections.abc import Collection, Iterator
+from functools import partial
 
 from tensorproof import kernels as tp
+from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.ops.quantized import GROUPS
 from tensorproof.kernels.quantized_matrix import Quantized
 from tensorproof.kernels.spec import Shape
 from tensorproof.models.config import Config
 from tensorproof.models.formats.assembly import LazyRows
-from tensorproof.models.formats.folder import FolderCheckpoint
+from tensorproof.models.formats.filling import Fill, HostRuns, spans
+from tensorproof.models.formats.folder import Expected, FolderCheckpoint
 from tensorproof.models.formats.source import Source
 from tensorproof.nn.state import packed_name
 
@@ -63,27 +65,30 @@ class QuantizedCheckpoint(FolderCheckpoint):
     def _is_quantized(self, name: str) -> bool:
         """Whether a parameter is stored as codes, or would be if it were not missing."""
         shape = self.tensors[name].parameter.shape
-        return len(shape) == 2 and shape[1] % GROUPS[0] == 0 and self.find(name) is None
+        is_stored = any(map(self.find, self.places[name].names))
+        return len(shape) == 2 and shape[1] % GROUPS[0] == 0 and not is_stored
 
-    def expected_tensors(self) -> dict[str, tuple[Shape, Collection[str]]]:
-        expected = super().expected_tensors()
-        for name in filter(self._is_quantized, self.tensors):
-            del expected[name]
-            codes, scales = packed_names(name)
-            shapes = packed_shapes(self.tensors[name].parameter.shape, *self._form(name))
-            expected |= {codes: (shapes[0], ["U32"]), scales: (shapes[1], ["F16"])}
-        return expected
+    def holds(self, name: str) -> bool:
+        return super().holds(name) or super().holds(packed_name(name, "codes"))
+
+    def expected_for(self, name: str) -> Expected:
+        if not self._is_quantized(name):
+            return super().expected_for(name)
+        codes, scales = packed_names(name)
+        shapes = packed_shapes(self.tensors[name].parameter.shape, *self._form(name))
+        return {codes: (shapes[0], ["U32"]), scales: (shapes[1], ["F16"])}
 
     def rows(self, name: str, device: str, dtype: tp.DType) -> LazyRows:
         if not self._is_quantized(name):
             return super().rows(name, device, dtype)
-        return LazyRows(
-            self.tensors[name].parameter.shape, self._form(name), self._runs(name, device)
-        )
-
-    def _runs(self, name: str, device: str) -> Iterator[Quantized]:
         codes, scales = (self.stored[self.family.short_name(part)] for part in packed_names(name))
-        bits, _ = self._form(name)
-        for start, chunk in codes.chunks():
-            steps = tp.asarray(scales.rows(start, start + len(chunk)), device=device)
-            yield Quantized(tp.asarray(chunk, device=device), steps, None, bits)
+        form, count = self._form(name), codes.shape[0]
+
+        def read(rows: range, *arrays: HostArray) -> None:
+            for stored, out in zip((codes, scales), arrays, strict=True):
+                stored.read_into(rows, out)
+
+        fills = (Fill(b - a, partial(read, range(a, b))) for a, b in spans(count, codes.row_bytes))
+        row = [(stored.shape[1:], stored.dtype) for stored in (codes, scales)]
+        runs = HostRuns(device, row, count, fills, partial(Quantized, biases=None, bits=form[0]))
+        return LazyRows(self.tensors[name].parameter.shape, form, runs)

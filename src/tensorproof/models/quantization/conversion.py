@@ -7,8 +7,9 @@ from pathlib import Path
 
 from tensorproof import kernels as tp
 from tensorproof.files import new_folder
-from tensorproof.kernels.quantized_matrix import dequantized
+from tensorproof.kernels.quantized_matrix import Weight, dequantized
 from tensorproof.lazy import cached_property
+from tensorproof.models.families.layout import placements
 from tensorproof.models.formats.checkpoint import HOST, Checkpoint, named_once
 from tensorproof.models.formats.quantized_folder import (
     SECTION,
@@ -18,12 +19,10 @@ from tensorproof.models.formats.quantized_folder import (
 )
 from tensorproof.models.formats.shards import WEIGHTS_FILE
 from tensorproof.models.formats.source import CONFIG_FILE
-from tensorproof.models.formats.writing import write_config
+from tensorproof.models.formats.writing import FloatEntries, is_first, write_config
 from tensorproof.models.quantization.importance import measure_importance
 from tensorproof.nn.quantizer import GROUPS, SCALE_DTYPE, bits_by_matrix, group_for, quantized_runs
 from tensorproof.nn.roles import Roles
-from tensorproof.nn.state import converted
-from tensorproof.serialization.reader import CHUNK_ELEMENTS
 from tensorproof.serialization.writer import Entry, write_safetensors
 
 Change = Callable[[str, tp.Tensor], tp.Tensor]
@@ -46,17 +45,16 @@ class _Writer:
         """A head that is being untied begins as the embedding."""
         return self._checkpoint.ties.get(name, name)
 
-    def _read(self, name: str) -> tp.Tensor:
+    def _stored(self, name: str) -> Weight:
         checkpoint, source = self._checkpoint, self._source(name)
-        weight = dequantized(checkpoint.read(source, self._device, checkpoint.stored_dtype(source)))
-        return self._change(name, weight) if self._change else weight
+        weight = checkpoint.read(source, self._device, checkpoint.stored_dtype(source))
+        # A stack stays in codes, which are expanded an expert at a time.
+        if self._change and checkpoint.tensors[source].parameter.ndim < 3:
+            return self._change(name, dequantized(weight))
+        return weight
 
-    def floats(self, name: str, transposed: bool, dtype: tp.DType) -> Iterator[tp.Tensor]:
-        tensor = self._read(name)
-        rows = tensor.T if transposed else tensor if tensor.ndim else tensor[None]
-        step = max(1, CHUNK_ELEMENTS * len(rows) // max(rows.size, 1))
-        for start in range(0, len(rows), step):
-            yield converted(rows[start : start + step], dtype, name)
+    def _read(self, name: str) -> tp.Tensor:
+        return dequantized(self._stored(name))
 
     def codes(self, name: str, bits: int) -> Iterator[tp.Tensor]:
         # At 8 bits the error is too small to repay a pass through the model.
@@ -76,17 +74,25 @@ class _Writer:
         checkpoint = self._checkpoint
         module = checkpoint.new_module(HOST, untie) if untie else checkpoint.skeleton
         quantized = bits_by_matrix(Roles.of(module, checkpoint.vocab_size), bits) if bits else {}
-        for name, slot in named_once(module)[0].items():
+        slots, floats = named_once(module)[0], FloatEntries(self._stored)
+        in_floats = {name: slot for name, slot in slots.items() if slot.parameter not in quantized}
+        places = placements(checkpoint.family.layouts, in_floats)
+        for name, slot in slots.items():
             if (own_bits := quantized.get(slot.parameter)) is None:
-                stored = checkpoint.stored_dtype(self._source(name))
-                held = dtype if dtype and stored.is_float else stored
-                rows = partial(self.floats, name, slot.transposed, held)
-                yield Entry(name, slot.stored_shape, held, rows)
+                if is_first(name, place := places[name]):
+                    stored = _widest({checkpoint.stored_dtype(self._source(n)) for n in place.rows})
+                    yield from floats.of(place, dtype if dtype and stored.is_float else stored)
                 continue
             (codes, scales), shape = packed_names(name), slot.parameter.shape
             shapes = packed_shapes(shape, own_bits, group_for(shape[1]) or 0)
             yield Entry(codes, shapes[0], tp.uint32, partial(self.codes, name, own_bits))
             yield Entry(scales, shapes[1], SCALE_DTYPE, partial(self.scales, name))
+
+
+def _widest(dtypes: set[tp.DType]) -> tp.DType:
+    """One that holds them all."""
+    wide = tp.float64 if tp.float64 in dtypes else tp.float32
+    return next(iter(dtypes)) if len(dtypes) == 1 else wide
 
 
 def _config(
@@ -98,10 +104,7 @@ def _config(
     keys = [key for key in ("dtype", "torch_dtype") if key in values]
     if not (is_copy and any(values[key] for key in keys)):
         floats = {e.dtype for e in entries if e.dtype.is_float and not e.name.endswith(".scales")}
-        wide = tp.float64 if tp.float64 in floats else tp.float32
-        values |= dict.fromkeys(
-            keys or ["dtype"], (floats.pop() if len(floats) == 1 else wide).name
-        )
+        values |= dict.fromkeys(keys or ["dtype"], _widest(floats).name)
     return values if bits is None else values | {SECTION: section_for(bits)}
 
 
@@ -120,8 +123,8 @@ def write_folder(
     """Write the model to a new folder, with its tokenizer and chat template.
 
     With `bits` the matrices are quantized. Whatever is not has `dtype`, or else its own, or float32
-    if it was quantized before. `change(name, floats)` may replace each parameter on its way. The
-    tied tensors that `untie` names become parameters of their own. `finish(draft)` comes last.
+    if it was quantized before. `change(name, floats)` may replace each vector or matrix on its way.
+    The tied tensors that `untie` names become parameters of their own. `finish(draft)` comes last.
     An adapter comes along unmerged, so that rounding cannot erase it.
     """
     base = checkpoint.bare()

@@ -105,7 +105,7 @@ class NewModel:
         if self.family.architecture:
             names = {"architectures": [self.family.architecture], **names}
         ids = token_ids(bos, tokenizer.eos)
-        write_weights(folder, model.module, self._skeleton, model.dtype)
+        write_weights(folder, self.family, model.module, self._skeleton, model.dtype)
         write_config(folder, names | self.values | ids | {"dtype": model.dtype.name})
         write_generation_ids(folder, bos, tokenizer.eos)
         write_tokenizer(

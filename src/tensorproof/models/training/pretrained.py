@@ -73,4 +73,4 @@ def write_trained(
     if template is not None and base.chat_template() is None:
         (folder / TEMPLATE_FILE).write_bytes(template.encode())
     write_config(folder, values)
-    write_weights(folder, model.module, model.module, model.dtype)
+    write_weights(folder, base.family, model.module, model.module, model.dtype)

@@ -1,0 +1,76 @@
+"""Reads a module's tensor out of the stored ones in which its placement has it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from tensorproof import kernels as tp
+from tensorproof.kernels.convert import HostArray
+from tensorproof.kernels.quantized_matrix import Weight
+from tensorproof.kernels.spec import Shape
+from tensorproof.models.families.layout import Placement
+from tensorproof.models.formats.assembly import LazyRows
+from tensorproof.models.formats.filling import Fill, HostRuns, spans
+from tensorproof.nn.state import converted
+from tensorproof.serialization.reader import StoredTensor
+
+
+def slabs_of(place: Placement, stored: Sequence[StoredTensor]) -> list[StoredTensor]:
+    if place.is_apart:
+        return [tensor if tensor.shape else replace(tensor, shape=(1,)) for tensor in stored]
+    return [stored[0].entry(index) for index in range(place.slabs)]
+
+
+def as_slice(rows: range) -> slice:
+    return slice(rows.start, rows.stop, rows.step)
+
+
+def _read_slabs(slabs: Sequence[StoredTensor], rows: range, out: HostArray) -> None:
+    for index, slab in enumerate(slabs):
+        slab.read_into(rows, out[index : index + 1])
+
+
+def _fills(slabs: Sequence[StoredTensor], rows: range, is_stack: bool) -> Iterator[Fill]:
+    first = slabs[0]
+    if is_stack:
+        for start, stop in spans(len(slabs), len(rows) * first.row_bytes):
+            yield Fill(stop - start, partial(_read_slabs, slabs[start:stop], rows))
+        return
+    for start, stop in spans(len(rows), first.row_bytes):
+        yield Fill(stop - start, partial(first.read_into, rows[start:stop]))
+
+
+def _columns(
+    slabs: Sequence[StoredTensor], rows: range, is_stack: bool, device: str
+) -> Iterator[tp.Tensor]:
+    for slab in slabs:
+        if is_stack:
+            yield tp.asarray(slab.rows(0, slab.shape[0]), device=device).T[as_slice(rows)][None]
+            continue
+        for _, chunk in slab.chunks():
+            yield tp.asarray(chunk, device=device).T[as_slice(rows)]
+
+
+def plain_rows(
+    place: Placement,
+    name: str,
+    shape: Shape,
+    slabs: Sequence[StoredTensor],
+    device: str,
+    dtype: tp.DType,
+) -> LazyRows:
+    """The tensor `name`, of `shape`, from slabs that are not quantized."""
+    rows, is_stack, stored = place.rows[name], place.layout.stacked, slabs[0].dtype
+
+    def as_wanted(runs: Iterator[Weight]) -> Iterator[Weight]:
+        for run in runs:
+            assert isinstance(run, tp.Tensor)
+            yield converted(run, dtype, place.stored)
+
+    if place.layout.transposed:
+        runs = as_wanted(_columns(slabs, rows, is_stack, device))
+        return LazyRows(shape, dtype, runs, are_columns=not is_stack)
+    host = HostRuns(device, [(shape[1:], stored)], shape[0], _fills(slabs, rows, is_stack))
+    # An upload makes 0 or 1 of a bool's byte.
+    is_ready = stored is dtype and dtype is not tp.bool
+    return LazyRows(shape, dtype, host if is_ready else as_wanted(iter(host)))
