@@ -43,11 +43,11 @@ def test_weights_equal_the_gguf_packages_dequantization(path, kind, device, monk
     ("kinds", "parts"),
     [
         ("Q4_K Q4_K Q6_K", 2),
-        ("Q5_0 Q5_0 Q8_0", 1),
+        ("Q5_0 Q5_0 Q8_0", 2),
         ("Q4_0 F16 Q4_1", 3),
         ("F16 BF16 F32", 3),
         ("Q2_K Q3_K Q5_K", 3),
-        ("IQ4_NL Q5_0 Q5_1", 2),
+        ("IQ4_NL Q8_0 Q5_1", 2),
     ],
 )
 def test_q_k_and_v_may_differ_in_type(path, tmp_path, kinds, parts):
