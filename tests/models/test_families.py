@@ -131,7 +131,7 @@ def test_neox_takes_either_name_of_its_head_and_skips_its_buffers(made, tmp_path
         ("llama", {"sliding_window": 8}, "not run: sliding_window;"),
         ("llama", {"rope_scaling": {"factor": 2}}, "not run: rope_scaling.factor;"),
         ("qwen3", {"rope_parameters": LLAMA3 | {"mscale": 2}}, "not run: rope_parameters.mscale;"),
-        ("qwen2", {"use_sliding_window": True}, "use_sliding_window is not supported"),
+        ("llama", {"use_sliding_window": True}, "not run: use_sliding_window;"),
         ("qwen3", {"layer_types": ["sliding_attention"] * 2}, "layer_types must be full_att"),
         ("gpt_neox", {"rope_parameters": None, "rotary_pct": 0.4}, "rotary_pct 0.4 does not give"),
     ],

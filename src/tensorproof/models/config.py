@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -52,6 +52,10 @@ class Config:
         self._within = within
         self._heeded: set[str] = set()
 
+    @property
+    def is_section(self) -> bool:
+        return bool(self._within)
+
     def get(self, key: str, default: object = None) -> Any:
         self._heeded.add(key)
         return self.values.get(key, default)
@@ -92,6 +96,10 @@ class Config:
         if type(value) not in (int, float) or not 1e-30 <= value <= 1e30:
             raise self.invalid(key, "a positive number")
         return float(value)
+
+    def optional(self, key: str, read: Callable[[str], T]) -> T | None:
+        """What one of the readers gives, or None if the key is missing or null."""
+        return None if self.get(key) is None else read(key)
 
     def number(self, key: str, default: float) -> float:
         value = self.get(key, default)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tensorproof import kernels as tp
 from tensorproof.files import require_vacant
 from tensorproof.kernels.dtypes import DTypeLike, as_dtype
+from tensorproof.models.families import text_config
 from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.folder import FolderCheckpoint
 from tensorproof.models.formats.shards import INDEX_FILE, WEIGHTS_FILE
@@ -138,7 +139,7 @@ def _open_folder(source: Source) -> Checkpoint:
         from tensorproof.models.formats.microgpt import MicrogptCheckpoint
 
         return MicrogptCheckpoint(source)
-    config = read_config(config_path)
+    config = text_config(read_config(config_path))
     quantization = config.section("quantization_config")
     if quantization.values.get("quant_method") == "tensorproof":
         from tensorproof.models.formats.quantized_folder import QuantizedCheckpoint

@@ -10,6 +10,7 @@ from tensorproof.kernels import rules
 from tensorproof.kernels.dtypes import DTypeLike, accumulator
 from tensorproof.kernels.parameter import Parameter
 from tensorproof.nn import arguments, init
+from tensorproof.nn.linear import as_dtype_of
 from tensorproof.nn.module import Module
 
 
@@ -79,7 +80,12 @@ class LayerNorm(_Norm):
 
 
 class RMSNorm(_Norm):
-    """Without `eps` it takes the epsilon of float32, or of float64, as PyTorch does."""
+    """Without `eps` it takes the epsilon of float32, or of float64, as PyTorch does.
+
+    If `zero_centered`, its gain is `1 + weight`, summed in float32 or wider, as Gemma's is.
+    """
+
+    zero_centered = False
 
     def __init__(
         self,
@@ -88,8 +94,19 @@ class RMSNorm(_Norm):
         elementwise_affine: bool = True,
         device: str | None = None,
         dtype: DTypeLike | None = None,
+        *,
+        zero_centered: bool = False,
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
+        if zero_centered and elementwise_affine:
+            self.zero_centered = True
+            self.weight = init.new_parameter(self.normalized_shape, dtype, device, init.zeros_)
 
     def _of_rows(self, x: tp.Tensor, eps: float) -> tp.Tensor:
-        return tp.rms_norm(x, _row(self.weight), eps)
+        gain = _row(self.weight)
+        if self.zero_centered and gain is not None:
+            gain = as_dtype_of(gain, accumulator(gain.dtype)) + 1
+        return tp.rms_norm(x, gain, eps)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ", zero_centered=True" * self.zero_centered

@@ -8,7 +8,8 @@ from importlib import import_module
 from pkgutil import iter_modules
 
 from tensorproof.models.config import Config
-from tensorproof.models.families.family import Family
+from tensorproof.models.families.family import WITHOUT_EFFECT, Family
+from tensorproof.models.families.multimodal import SECTION
 
 ENTRY_POINT_GROUP = "tensorproof.families"
 
@@ -63,6 +64,23 @@ def family_of(config: Config) -> Family:
         f"{error}; an architecture of your own must be registered first, "
         "by `register` or `tensorproof --plugin FILE`"
     )
+
+
+def text_config(config: Config) -> Config:
+    """Of a multimodal checkpoint, the config that its text model would have alone. Else itself."""
+    held = {
+        family.model_type: (family, family.multimodal)
+        for family in (BUILT_IN | _registered).values()
+        if family.multimodal and family.multimodal.model_type == config.get("model_type")
+    }
+    if not held:
+        return config
+    default = next((name for name, (_, whole) in held.items() if whole.is_default), None)
+    family, whole = config.section(SECTION).choice("model_type", held, default)
+    values = whole.text_values(config, WITHOUT_EFFECT) | {"model_type": family.model_type}
+    if family.architecture:
+        values["architectures"] = [family.architecture]
+    return Config(config.path, values, f"{SECTION}.")
 
 
 def gguf_families() -> dict[str, list[Family]]:

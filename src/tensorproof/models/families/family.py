@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from tensorproof import kernels as tp
 from tensorproof import nn
 from tensorproof.models.config import Config
 from tensorproof.models.families.gguf import Gguf
 from tensorproof.models.families.layout import Layout
+from tensorproof.models.families.multimodal import TEXT_PREFIX, Multimodal
 from tensorproof.nn.state import fill
 
 _GELU_TANH = partial(tp.gelu, approximate=True)
@@ -90,6 +92,7 @@ def initialize_normal(
     The layers whose names end in `residual` add to the residual stream, and share that variance.
     """
     draws = _draws(module, residual)
+    offsets = {m.weight for m in module.modules() if isinstance(m, nn.RMSNorm) and m.zero_centered}
     endings = tuple(f".{name}.weight" for name in residual)
     sharers = sum(name.endswith(endings) for name in draws)
     for (name, parameters), own in zip(
@@ -98,7 +101,7 @@ def initialize_normal(
         first, top = parameters[0], 0
         if first.ndim == 1:
             for parameter in parameters:
-                nn.init.constant_(parameter, int(name.endswith(".weight")))
+                nn.init.constant_(parameter, int(name.endswith(".weight") and first not in offsets))
             continue
         shape = (sum(parameter.shape[0] for parameter in parameters), *first.shape[1:])
         spread = std / math.sqrt(sharers if name.endswith(endings) else 1)
@@ -144,12 +147,14 @@ class Family:
         architecture: Its class in transformers, if it has one.
         prefix: The start of the tensors' names that a file may leave out.
         aliases: Other names that a file may have for tensors, to the module's without the prefix.
-        unused_tensors: A pattern for those that a file may hold besides, without the prefix.
+        unused_tensors: A pattern for those that a file may hold besides, without the prefix, or a
+            function that gives one for a module.
         default_bos, default_eos: The token ids of a config that names none.
         without_effect: Patterns for config keys that leave the logits as they are.
         gguf: How llama.cpp stores it.
         layouts: The stored tensors that join, stack or transpose the module's. A folder may have
             any that holds a tensor, and the first is written.
+        multimodal: The checkpoints that hold it as their text model.
     """
 
     model_type: str
@@ -159,20 +164,26 @@ class Family:
     architecture: str | None = None
     prefix: str = ""
     aliases: Mapping[str, str] = field(default_factory=dict)
-    unused_tensors: str | None = None
+    unused_tensors: str | Callable[[Any], str] | None = None
     default_bos: tuple[int, ...] = ()
     default_eos: tuple[int, ...] = ()
     without_effect: tuple[str, ...] = ()
     gguf: Gguf | None = None
     layouts: tuple[Layout, ...] = ()
+    multimodal: Multimodal | None = None
 
     def short_name(self, stored: str) -> str:
+        if self.multimodal and (outer := TEXT_PREFIX.match(stored)):
+            stored = stored[outer.end() :]
         name = stored.removeprefix(self.prefix)
         return self.aliases.get(name, name)
 
-    def is_unused(self, stored: str) -> bool:
-        pattern = self.unused_tensors
-        return pattern is not None and re.fullmatch(pattern, self.short_name(stored)) is not None
+    def is_unused(self, stored: str, module: nn.Module) -> bool:
+        name, own = self.short_name(stored), self.unused_tensors
+        if self.multimodal and re.fullmatch(self.multimodal.other_tensors, name.partition(".")[0]):
+            return True
+        pattern = own(module) if callable(own) else own
+        return pattern is not None and re.fullmatch(pattern, name) is not None
 
     def built(self, config: Config) -> nn.Module:
         module = self.build(config)

@@ -3,129 +3,91 @@
 A missing config key has the default that transformers gives it.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from tensorproof import kernels as tp
 from tensorproof import nn
-from tensorproof.models.config import MOST_LAYERS, Config
-from tensorproof.models.families.family import (
-    ACTIVATIONS,
-    Family,
-    Sizes,
-    initialize_normal,
-    usual_config,
+from tensorproof.models.config import Config
+from tensorproof.models.families.blocks import (
+    FULL,
+    SLIDING,
+    Block,
+    Body,
+    CausalLM,
+    initialize,
+    new_config,
+    read_head_dim,
+    read_layer_types,
+    read_mlp,
+    read_norm,
+    read_sizes,
+    read_windows,
 )
+from tensorproof.models.families.family import Family
 from tensorproof.models.families.gguf import PAIRED_NAMES, USUAL_NAMES, Gguf, GgufOptions
-from tensorproof.models.families.rope import read_rotary
-from tensorproof.models.transformer import Transformer
+from tensorproof.models.families.rope import read_whole_rotary
 
-_QWEN_DEFAULTS = {
+_DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+}
+_QWEN_DEFAULTS = _DEFAULTS | {
     "vocab_size": 151936,
     "intermediate_size": 22016,
     "max_position_embeddings": 32768,
     "num_key_value_heads": 32,
+    "sliding_window": 4096,
+}
+_DEFAULTS_OF = {
+    "llama": _DEFAULTS,
+    "qwen2": _QWEN_DEFAULTS,
+    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
 }
 
 
-def _eps(config: Config) -> float:
-    return config.number("rms_norm_eps", 1e-6)
+def _qwen_windows(config: Config, layers: int) -> list[int | None]:
+    """The layers from `max_window_layers` on slide, if any do."""
+    slides = config.flag("use_sliding_window", False) and config.get("sliding_window") is not None
+    if not slides:
+        return read_windows(config, read_layer_types(config, [FULL] * layers, [FULL]))
+    first = config.number("max_window_layers", 28)
+    default = [FULL if layer < first else SLIDING for layer in range(layers)]
+    return read_windows(config, read_layer_types(config, default))
 
 
-class Block(nn.Module):
-    def __init__(self, config: Config, sizes: Sizes, rotary: nn.RotaryEmbedding, kind: str) -> None:
-        has_bias = kind != "qwen2" and config.flag("attention_bias", False)
-        self.input_layernorm = nn.RMSNorm(sizes.width, _eps(config))
-        self.self_attn = nn.Attention(
-            sizes.width,
-            sizes.heads,
-            sizes.key_heads,
-            head_dim=rotary.dim,
-            bias=has_bias or kind == "qwen2",
-            out_bias=has_bias,
-            rotary=rotary,
-            qk_norm_eps=_eps(config) if kind == "qwen3" else None,
-        )
-        self.post_attention_layernorm = nn.RMSNorm(sizes.width, _eps(config))
-        self.mlp = nn.GatedMLP(
-            sizes.width,
-            sizes.mlp_width or 4 * sizes.width,
-            bias=kind == "llama" and config.flag("mlp_bias", False),
-            activation=config.choice("hidden_act", ACTIVATIONS, "silu"),
-        )
-        self.dropout = nn.Dropout(0)
-
-    def forward(self, x: tp.Tensor, cache: nn.CacheStep, last_only: bool = False) -> tp.Tensor:
-        with tp.layer("attention"):
-            normed = self.input_layernorm(x)
-            attended = self.dropout(self.self_attn(normed, cache, last_only=last_only))
-        x = (x[:, -1:] if last_only else x) + attended
-        with tp.layer("mlp"):
-            mixed = self.dropout(self.mlp(self.post_attention_layernorm(x)))
-        y: tp.Tensor = x + mixed
-        return y
-
-
-class Body(nn.Module):
-    def __init__(self, config: Config, sizes: Sizes, kind: str) -> None:
-        if config.values.get("head_dim") is None:
-            config.divisor("num_attention_heads", sizes.heads, "the width", sizes.width)
-        head_dim = config.size("head_dim", sizes.width // sizes.heads)
-        rotary = read_rotary(config, head_dim, sizes.context)
-        if rotary.dim != head_dim:
-            raise ValueError(f"{config.path}: partial_rotary_factor is not supported for {kind}")
-        self.embed_tokens, self.dropout = nn.Embedding(sizes.vocab_size, sizes.width), nn.Dropout(0)
-        self.layers = [Block(config, sizes, rotary, kind) for _ in range(sizes.layers)]
-        self.norm = nn.RMSNorm(sizes.width, _eps(config))
-
-
-class Llama(Transformer):
+class Llama(CausalLM):
     def __init__(self, config: Config, kind: str = "llama") -> None:
-        if kind != "llama":
-            config = config.with_defaults(
-                _QWEN_DEFAULTS | ({"head_dim": 128} if kind == "qwen3" else {})
+        config = config.with_defaults(_DEFAULTS_OF[kind])
+        config.refuse("rope_interleaved")
+        sizes, norm = read_sizes(config), read_norm(config)
+        if kind == "llama":
+            windows: list[int | None] = [None] * sizes.layers
+            read_layer_types(config, [FULL] * sizes.layers, [FULL])
+        else:
+            windows = _qwen_windows(config, sizes.layers)
+        rotary = read_whole_rotary(config, read_head_dim(config, sizes), sizes.context)
+        has_bias = kind != "qwen2" and config.flag("attention_bias", False)
+
+        def block(window: int | None) -> Block:
+            attention = nn.Attention(
+                sizes.width,
+                sizes.heads,
+                sizes.key_heads,
+                head_dim=rotary.dim,
+                bias=has_bias or kind == "qwen2",
+                out_bias=has_bias,
+                rotary=rotary,
+                qk_norm_eps=config.number("rms_norm_eps", 1e-6) if kind == "qwen3" else None,
+                window=window,
             )
-        config.refuse("use_sliding_window", "rope_interleaved")
-        layer_types = config.get("layer_types") or []
-        if not isinstance(layer_types, list) or any(t != "full_attention" for t in layer_types):
-            raise config.invalid("layer_types", "full_attention throughout")
-        heads = config.size("num_attention_heads", 32)
-        self.sizes = sizes = Sizes(
-            vocab_size=config.size("vocab_size", 32000),
-            context=config.size("max_position_embeddings", 2048),
-            width=config.size("hidden_size", 4096),
-            layers=config.size("num_hidden_layers", 32, at_most=MOST_LAYERS),
-            heads=heads,
-            key_heads=config.divisor("num_key_value_heads", heads, "the heads", heads),
-            mlp_width=config.size("intermediate_size", 11008),
-        )
-        self.vocab_size, self.context = sizes.vocab_size, sizes.context
-        self.model = Body(config, sizes, kind)
-        self.lm_head = nn.Linear(sizes.width, sizes.vocab_size, bias=False)
-        if config.flag("tie_word_embeddings", False):
-            self.lm_head.weight = self.model.embed_tokens.weight
+            mlp = read_mlp(config, sizes, bias=kind == "llama" and config.flag("mlp_bias", False))
+            return Block(sizes.width, norm, attention, mlp)
 
-    def embed(self, ids: tp.Tensor, cache: nn.CacheStep) -> tp.Tensor:
-        x: tp.Tensor = self.model.dropout(self.model.embed_tokens(ids))
-        return x
-
-    def blocks(self) -> Sequence[nn.Module]:
-        return self.model.layers
-
-    def head(self, hidden: tp.Tensor) -> tp.Tensor:
-        logits: tp.Tensor = self.lm_head(self.model.norm(hidden))
-        return logits
-
-
-def _new_config(kind: str, sizes: Sizes) -> dict[str, object]:
-    sizes.require_head_multiple(kind, 2)  # Rotary positions turn pairs.
-    return usual_config(sizes) | {
-        # A gated MLP has three matrices, and at 8/3 of the width as many weights as two at 4.
-        "intermediate_size": sizes.mlp_width or 32 * -(-sizes.width // 12),
-        "head_dim": sizes.width // sizes.heads,
-        "tie_word_embeddings": True,
-    }
+        super().__init__(config, sizes, Body(sizes, [*map(block, windows)], norm(sizes.width)))
 
 
 def _config_of_gguf(kind: str, options: GgufOptions) -> dict[str, object]:
@@ -154,8 +116,8 @@ def _family(kind: str, architecture: str) -> Family:
     family = Family(
         kind,
         partial(Llama, kind=kind),
-        partial(_new_config, kind),
-        partial(initialize_normal, residual=["o_proj", "down_proj"]),
+        partial(new_config, kind),
+        initialize,
         architecture,
         prefix="model.",
         unused_tensors=r".*rotary_emb\.inv_freq",
@@ -163,8 +125,7 @@ def _family(kind: str, architecture: str) -> Family:
     )
     if kind == "llama":
         return replace(family, default_bos=(1,), default_eos=(2,))
-    # These wait on use_sliding_window, which is refused.
-    return replace(family, without_effect=("sliding_window", "max_window_layers"))
+    return replace(family, without_effect=("max_window_layers",))  # unless layers slide
 
 
 FAMILIES = [

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorproof import nn
 from tensorproof.models.config import Config
@@ -56,7 +56,12 @@ def _yarn(rope: Config, plain: Rotary, base: float, context: int) -> Rotary:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     kept = (1 - (pair - low) / (high - low or 0.001) for pair in range(pairs))
-    magnitude = rope.positive("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    growth = 0.1 * math.log(max(factor, 1))
+    usual = 1 + growth
+    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):  # One alone has no meaning.
+        above, below = (1 + growth * rope.positive(key) for key in ("mscale", "mscale_all_dim"))
+        usual = above / below
+    magnitude = rope.positive("attention_factor", usual)
     return Rotary(_blended(plain, factor, kept), magnitude)
 
 
@@ -73,13 +78,47 @@ def _longrope(rope: Config, plain: Rotary, base: float, context: int) -> Rotary:
     return Rotary(tuple(f / d for f, d in zip(plain.frequencies, divisors, strict=True)), magnitude)
 
 
+def _proportional(rope: Config, plain: Rotary, base: float, context: int) -> Rotary:
+    """The pairs are those of the whole head, and all but a share of them stand still."""
+    factor = rope.positive("factor", 1)
+    turning = int(rope.positive("partial_rotary_factor", 1) * len(plain.frequencies))
+    if turning > len(plain.frequencies):
+        raise rope.invalid("partial_rotary_factor", "1 at most")
+    return Rotary(tuple(f / factor * (i < turning) for i, f in enumerate(plain.frequencies)))
+
+
 SCALINGS: dict[str, Callable[[Config, Rotary, float, int], Rotary]] = {
     "default": lambda rope, plain, base, context: plain,
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }
+
+
+def rope_section(config: Config, layer_type: str = "full_attention") -> Config:
+    """The keys of the rotary positions, which a config may give apart for each type of layer."""
+    older, newer = config.section("rope_scaling"), config.section("rope_parameters")
+    rope = older if older.values else newer
+    return rope.section(layer_type) if is_by_layer_type(rope) else rope
+
+
+def is_by_layer_type(rope: Config) -> bool:
+    return bool(rope.values) and all(key.endswith("_attention") for key in rope.values)
+
+
+def scaling_key(rope: Config) -> str:
+    return "rope_type" if "rope_type" in rope.values else "type"
+
+
+def extended_context(config: Config, context: int) -> int:
+    """YaRN is turned on by adding its section to a config, whose context then stays behind."""
+    rope = rope_section(config)
+    if rope.get(scaling_key(rope)) != "yarn":
+        return context
+    first = rope.size("original_max_position_embeddings", context)
+    return max(context, min(int(first * rope.positive("factor", 1)), 2**31))
 
 
 def read_rotary(
@@ -87,25 +126,38 @@ def read_rotary(
     head_width: int,
     context: int,
     *,
+    rope: Config | None = None,
     base_key: str = "rope_theta",
+    base: float = 10_000.0,
     share_key: str = "partial_rotary_factor",
     share: float = 1.0,
+    without_effect: Iterable[str] = (),
 ) -> nn.RotaryEmbedding:
-    older, newer = config.section("rope_scaling"), config.section("rope_parameters")
-    rope = older if older.values else newer
-    scaling = rope.choice(
-        "rope_type" if "rope_type" in rope.values else "type", SCALINGS, "default"
-    )
-    base = rope.positive("rope_theta", config.positive(base_key, 10_000.0))
+    """`base` and `share` are the family's defaults, and `rope` is by default `rope_section`'s."""
+    rope = rope or rope_section(config)
+    scaling = rope.choice(scaling_key(rope), SCALINGS, "default")
+    base = rope.positive("rope_theta", config.positive(base_key, base))
     share = rope.positive("partial_rotary_factor", config.positive(share_key, share))
-    features = int(head_width * min(share, 2))
+    features = head_width if scaling is _proportional else int(head_width * min(share, 2))
     if features % 2 or not 0 < features <= min(head_width, WIDEST_HEAD):
         raise ValueError(
             f"{config.path}: rotary positions turn pairs of a head's {head_width} features, "
             f"which {share_key} {share:g} does not give"
         )
-    rotary = scaling(rope, Rotary.geometric(features, base), base, context)
-    rope.refuse_unheeded("type", "finetuned", "original_max_position_embeddings")
+    filled = rope.with_defaults({"partial_rotary_factor": share})
+    rotary = scaling(filled, Rotary.geometric(features, base), base, context)
+    rope.refuse_unheeded("type", "finetuned", "original_max_position_embeddings", *without_effect)
     return nn.RotaryEmbedding(
         features, base, frequencies=rotary.frequencies, magnitude=rotary.magnitude
     )
+
+
+def read_whole_rotary(
+    config: Config, head_width: int, context: int, **options: Any
+) -> nn.RotaryEmbedding:
+    """For a family that in transformers turns all of a head, whatever share the config names."""
+    rotary = read_rotary(config, head_width, context, **options)
+    if rotary.dim != head_width:
+        family = config.values.get("model_type", "this family")
+        raise ValueError(f"{config.path}: partial_rotary_factor is not supported for {family}")
+    return rotary

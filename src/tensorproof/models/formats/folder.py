@@ -98,7 +98,7 @@ class FolderCheckpoint(Checkpoint):
             name = family.short_name(tensor.name)
             if name in self.stored:
                 raise ValueError(f"{self.name} holds the tensor {name} twice")
-            if not family.is_unused(tensor.name):
+            if not family.is_unused(tensor.name, self.skeleton):
                 self.stored[name] = tensor
         if untied := tuple(name for name in self.ties if self._has_come_apart(name)):
             self.untied = untied
