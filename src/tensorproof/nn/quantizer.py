@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from tensorproof import kernels as tp
-from tensorproof.kernels.parameter import Parameter
-from tensorproof.kernels.quantized_matrix import Quantized
+from tensorproof.kernels.parameter import Parameter, as_matrix
+from tensorproof.kernels.quantized_matrix import Quantized, Weight, dequantized
 from tensorproof.nn.embedding import Embedding
-from tensorproof.nn.linear import Linear
+from tensorproof.nn.linear import Projection
 from tensorproof.nn.module import Module
 from tensorproof.nn.roles import Roles
 
@@ -68,12 +68,14 @@ def _quantize_run(run: tp.Tensor, importance: tp.Tensor | None, bits: int, group
 
 
 def quantized_runs(
-    matrix: tp.Tensor, bits: int, importance: tp.Tensor | None = None, name: str = "the matrix"
+    matrix: Weight, bits: int, importance: tp.Tensor | None = None, name: str = "the matrix"
 ) -> Iterator[Quantized]:
-    """The codes of a matrix [out, in], a few rows at a time.
+    """The codes of a matrix [out, in], or of a stack's one below the other, a few rows at a time.
 
     `importance` [in] weighs the squared error of each column: the mean square of its input.
     """
+    if not isinstance(matrix, Quantized):
+        matrix = tp.reshape(matrix, as_matrix(matrix.shape))
     count, width = matrix.shape
     group = group_for(width)
     if bits not in BITS or group is None:
@@ -83,7 +85,7 @@ def quantized_runs(
         )
     step = max(1, RUN_ELEMENTS // width)
     for start in range(0, count, step):
-        run = matrix[start : start + step]
+        run = dequantized(matrix[start : start + step])
         quantized = _quantize_run(run, importance, bits, group)
         if not (tp.all(tp.isfinite(run)) and tp.all(tp.isfinite(quantized.tensors["scales"]))):
             raise ValueError(
@@ -106,20 +108,24 @@ def quantized(
 
 def bits_by_matrix(roles: Roles, bits: int) -> dict[Parameter, int]:
     """The matrices to quantize. Of other tables than the tokens', a token reads only a row."""
-    layers: list[Linear | Embedding] = [roles.tokens] if roles.tokens else []
-    layers += roles.linears.values()
+    layers: list[Projection | Embedding] = [roles.tokens] if roles.tokens else []
+    # A router is small, and an error in it sends a token to another expert.
+    routers = roles.routers
+    layers += [layer for layer in roles.linears.values() if layer not in routers]
+    layers += roles.stacks.values()
     # At 4 bits, the head alone can multiply the perplexity by twenty.
     return {
         layer.weight: 8 if layer.weight is roles.output_weight else bits
         for layer in layers
-        if group_for(layer.weight.shape[1])
+        if group_for(layer.weight.shape[-1])
     }
 
 
 def quantize(module: Module, bits: int = 8) -> None:
     """Store the linear layers' weights and the tokens' table in 4 or 8 bits, and freeze them.
 
-    The matrix that gives the logits keeps 8. One whose rows are no multiple of 16 stays in floats.
+    The matrix that gives the logits keeps 8. The experts' routers stay in floats, and so does a
+    matrix whose rows are no multiple of 16.
     """
     if bits not in BITS:
         raise ValueError(f"quantize: `bits` is 4 or 8, got {bits!r}")

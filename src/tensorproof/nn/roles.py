@@ -45,3 +45,16 @@ class Roles(NamedTuple):
     @property
     def inner_linears(self) -> dict[str, Linear]:
         return {name: layer for name, layer in self.linears.items() if layer is not self.head}
+
+    @property
+    def routers(self) -> set[Linear]:
+        """For each stack, the nearest layers that give a number for each of its experts."""
+        found: set[Linear] = set()
+        for name, stack in self.stacks.items():
+            fitting = {n: m for n, m in self.linears.items() if m.out_features == stack.num_experts}
+            owner, near = name, set[Linear]()
+            while owner and not near:
+                owner = owner.rpartition(".")[0]
+                near = {m for n, m in fitting.items() if not owner or n.startswith(f"{owner}.")}
+            found |= near
+        return found

@@ -15,7 +15,8 @@ _ADJUSTMENTS = (None, "original", "match_rms_adamw")
 class Muon(Optimizer):
     """For the matrices inside a model. Give its embedding, head, gains and biases to AdamW.
 
-    The iterations run in float32 or wider, where PyTorch's run in bfloat16.
+    Each matrix of a stack [experts, out, in] is orthogonalized by itself. The iterations run in
+    float32 or wider, where PyTorch's run in bfloat16.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class Muon(Optimizer):
             raise ValueError(f"Muon: `adjust_lr_fn` is one of {_ADJUSTMENTS}")
 
     def slots(self, name: str, parameter: tp.Variable, group: ParamGroup) -> Sequence[str]:
-        if parameter.ndim != 2:
+        if parameter.ndim not in (2, 3):
             raise ValueError(
                 f"Muon takes only matrices, and {name} is {list(parameter.shape)}; choose them "
                 "with `params=`, and give the others to AdamW"
@@ -66,7 +67,7 @@ class Muon(Optimizer):
         kept, rest = group.momentum, 1 - group.momentum
         buffer = state["momentum_buffer"] * kept + gradient * rest
         direction = buffer * kept + gradient * rest if group.nesterov else buffer
-        rows, columns = weight.shape
+        rows, columns = weight.shape[-2:]
         gain = math.sqrt(max(1, rows / columns))
         if group.adjust_lr_fn == "match_rms_adamw":
             gain = 0.2 * math.sqrt(max(rows, columns))
@@ -76,11 +77,18 @@ class Muon(Optimizer):
 
 def _orthogonalized(matrix: tp.Tensor, group: ParamGroup) -> tp.Tensor:
     """With its singular values near 1. The Gram matrix is taken on the shorter side."""
-    is_tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if is_tall else matrix
-    x = x / tp.maximum(global_norm(x), group.eps)
+    is_tall = matrix.shape[-2] > matrix.shape[-1]
+    x = matrix.mT if is_tall else matrix
+    x = x / tp.maximum(global_norm(x) if x.ndim == 2 else _norm_of_each(x), group.eps)
     a, b, c = group.ns_coefficients
     for _ in range(group.ns_steps):
-        gram = x @ x.T
+        gram = x @ x.mT
         x = x * a + (gram * b + (gram @ gram) * c) @ x
-    return x.T if is_tall else x
+    return x.mT if is_tall else x
+
+
+def _norm_of_each(stack: tp.Tensor) -> tp.Tensor:
+    """In units of its largest element, so that no square overflows or vanishes."""
+    peak = tp.max(tp.abs(stack), (1, 2), keepdims=True)
+    unit = tp.where(tp.isfinite(peak) & (peak > 0), peak, 1)
+    return unit * tp.sqrt(tp.sum(tp.square(stack / unit), (1, 2), keepdims=True))

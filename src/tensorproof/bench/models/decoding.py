@@ -85,7 +85,8 @@ def bytes_per_step(model: LanguageModel, live_tokens: int) -> int:
 
 def _weights_of(model: LanguageModel) -> str:
     """The form of the largest matrix but the head."""
-    weights = [layer.weight for layer in model.roles.inner_linears.values()]
+    roles = model.roles
+    weights = [layer.weight for layer in (*roles.inner_linears.values(), *roles.stacks.values())]
     stored = max(weights or model.module.parameters(), key=lambda weight: weight.size)._stored()
     return stored.kind if isinstance(stored, Quantized) else stored.dtype.name
 

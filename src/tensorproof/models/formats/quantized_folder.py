@@ -2,7 +2,7 @@
 
 It is a Hugging Face folder in which a matrix NAME.weight may be replaced by NAME.codes and
 NAME.scales, the operands of `tp.quantized_matmul`. Those are [out, ...] in every family, and their
-shapes give the bits and the size of a group.
+shapes give the bits and the size of a group. A stack [experts, out, in] is [experts * out, ...].
 """
 
 from functools import partial
@@ -10,6 +10,7 @@ from functools import partial
 from tensorproof import kernels as tp
 from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.ops.quantized import GROUPS
+from tensorproof.kernels.parameter import as_matrix
 from tensorproof.kernels.quantized_matrix import Quantized
 from tensorproof.kernels.spec import Shape
 from tensorproof.models.config import Config
@@ -32,7 +33,7 @@ def packed_names(name: str) -> tuple[str, str]:
 
 
 def packed_shapes(shape: Shape, bits: int, group: int) -> tuple[Shape, Shape]:
-    rows, width = shape
+    rows, width = as_matrix(shape)
     return (rows, width * bits // 32), (rows, width // group)
 
 
@@ -56,7 +57,7 @@ class QuantizedCheckpoint(FolderCheckpoint):
     def _form(self, name: str) -> tuple[int, int]:
         """The bits and the group that the stored shapes give, or else the usual ones."""
         codes, scales = map(self.find, packed_names(name))
-        width = self.tensors[name].parameter.shape[1]
+        width = self.tensors[name].parameter.shape[-1]
         groups = [group for group in GROUPS if width % group == 0]
         bits = (n for n in (4, 8) if codes and codes.shape[1:] == (width * n // 32,))
         stored = (n for n in groups if scales and scales.shape[1:] == (width // n,))
@@ -66,7 +67,7 @@ class QuantizedCheckpoint(FolderCheckpoint):
         """Whether a parameter is stored as codes, or would be if it were not missing."""
         shape = self.tensors[name].parameter.shape
         is_stored = any(map(self.find, self.places[name].names))
-        return len(shape) == 2 and shape[1] % GROUPS[0] == 0 and not is_stored
+        return len(shape) in (2, 3) and shape[-1] % GROUPS[0] == 0 and not is_stored
 
     def holds(self, name: str) -> bool:
         return super().holds(name) or super().holds(packed_name(name, "codes"))
@@ -91,4 +92,4 @@ class QuantizedCheckpoint(FolderCheckpoint):
         fills = (Fill(b - a, partial(read, range(a, b))) for a, b in spans(count, codes.row_bytes))
         row = [(stored.shape[1:], stored.dtype) for stored in (codes, scales)]
         runs = HostRuns(device, row, count, fills, partial(Quantized, biases=None, bits=form[0]))
-        return LazyRows(self.tensors[name].parameter.shape, form, runs)
+        return LazyRows(as_matrix(self.tensors[name].parameter.shape), form, runs)

@@ -53,14 +53,11 @@ class _Writer:
             return self._change(name, dequantized(weight))
         return weight
 
-    def _read(self, name: str) -> tp.Tensor:
-        return dequantized(self._stored(name))
-
     def codes(self, name: str, bits: int) -> Iterator[tp.Tensor]:
         # At 8 bits the error is too small to repay a pass through the model.
         importance = self._importance.get(name) if bits == 4 else None
         scales = []
-        for run in quantized_runs(self._read(name), bits, importance, name):
+        for run in quantized_runs(self._stored(name), bits, importance, name):
             scales.append(run.tensors["scales"])
             yield run.codes
         self._scales[name] = tp.concat(scales)
@@ -84,7 +81,7 @@ class _Writer:
                     yield from floats.of(place, dtype if dtype and stored.is_float else stored)
                 continue
             (codes, scales), shape = packed_names(name), slot.parameter.shape
-            shapes = packed_shapes(shape, own_bits, group_for(shape[1]) or 0)
+            shapes = packed_shapes(shape, own_bits, group_for(shape[-1]) or 0)
             yield Entry(codes, shapes[0], tp.uint32, partial(self.codes, name, own_bits))
             yield Entry(scales, shapes[1], SCALE_DTYPE, partial(self.scales, name))
 

@@ -41,6 +41,15 @@ def measure_importance(checkpoint: Checkpoint, device: str) -> dict[str, tp.Tens
         importance[f"{name}.weight"] = tp.where(tp.isfinite(relative), relative, 1)
         return forward(x)
 
+    def observed_stack(
+        name: str, forward: Callable[..., tp.Tensor], x: tp.Tensor, experts: tp.Tensor
+    ) -> tp.Tensor:
+        # An expert's own features are seen by too few of these tokens to be weighed.
+        is_shared, run = x.ndim == experts.ndim, partial(forward, experts=experts)
+        return observed(name, run, x) if is_shared else run(x)
+
+    for name, stack in model.roles.stacks.items():
+        vars(stack)["forward"] = partial(observed_stack, name, stack.forward)
     for name, layer in model.roles.inner_linears.items():
         vars(layer)["forward"] = partial(observed, name, layer.forward)
     size = model.vocab_size

@@ -72,9 +72,11 @@ class Trainer:
                 weight._hold(tp.cast(weight, self._dtype))
         self._buffers = dict(module.named_buffers())
         self._has_dropout = _set_dropout(module, hyper.dropout)
+        biases = {stack.bias for stack in model.roles.stacks.values()}
+        matrices = {w for w in self._weights.values() if w.ndim > 1 and w not in biases}
         groups = [
             {
-                "params": [w for w in self._weights.values() if (w.ndim > 1) == decays],
+                "params": [w for w in self._weights.values() if (w in matrices) == decays],
                 "weight_decay": hyper.decay * decays,
             }
             for decays in (True, False)
