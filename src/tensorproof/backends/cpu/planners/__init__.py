@@ -2,6 +2,7 @@
 
 from tensorproof.backends.cpu.planners import (  # noqa: F401
     backward,
+    blocks,
     elementwise,
     indexing,
     layout,

@@ -8,8 +8,8 @@ from tensorproof.kernels.dispatch import Decline, Kernel
 # Up to here, turning the codes into panels would cost more than reading them in place loses.
 _MOST_FEW_ROWS = 8
 _MOST_FEW_INT8_ROWS = 4
-_NARROW_FLOATS = (dtypes.float16, dtypes.bfloat16, dtypes.float32)
-_IN_FLOAT64 = Decline("the quantized kernels compute in float32")
+NARROW_FLOATS = (dtypes.float16, dtypes.bfloat16, dtypes.float32)
+IN_FLOAT64 = Decline("the quantized kernels compute in float32")
 
 
 def _matrix(program: Program, depth: int) -> dict[str, object]:
@@ -22,7 +22,7 @@ def _matrix(program: Program, depth: int) -> dict[str, object]:
     }
 
 
-def _as_dtype(program: Program, view: View, dtype: dtypes.DType) -> View:
+def as_dtype(program: Program, view: View, dtype: dtypes.DType) -> View:
     if view.spec.dtype is dtype:
         return program.dense(view)
     program.note(f"casts {view.spec} to {dtype}")
@@ -38,12 +38,12 @@ def _as_plain_product(depth: int, columns: int) -> dict[str, object]:
     return {"batches": [], "c_down": columns, "c_across": 1, **steps, **operands}
 
 
-@planner("quantized_matmul", _NARROW_FLOATS)
+@planner("quantized_matmul", NARROW_FLOATS)
 def quantized_matmul(program: Program) -> Kernel | Decline:
     call = program.call
     if call.attributes["accumulator"] is dtypes.float64:
-        return _IN_FLOAT64
-    x = _as_dtype(program, program.inputs[0], dtypes.float32)
+        return IN_FLOAT64
+    x = as_dtype(program, program.inputs[0], dtypes.float32)
     codes, *per_group = map(program.dense, program.inputs[1:])
     out = program.buffer(call.output.like(dtype=dtypes.float32))
     depth, columns = x.spec.shape[-1], codes.spec.shape[0]
@@ -60,15 +60,15 @@ def quantized_matmul(program: Program) -> Kernel | Decline:
         **_matrix(program, depth),
         **_as_plain_product(depth, columns),
     )
-    return program.finish(_as_dtype(program, out, call.output.dtype))
+    return program.finish(as_dtype(program, out, call.output.dtype))
 
 
-@planner("quantized_select", _NARROW_FLOATS)
+@planner("quantized_select", NARROW_FLOATS)
 def quantized_select(program: Program) -> Kernel | Decline:
     call = program.call
     index, codes, *per_group = program.inputs
     if call.attributes["accumulator"] is dtypes.float64:
-        return _IN_FLOAT64
+        return IN_FLOAT64
     if any(view.spec.shape[1] > 1 and view.spec.strides[1] != 1 for view in (codes, *per_group)):
         return Decline("the rows are not dense, and the body copies only those that it selects")
     index = program.indices(index, codes.spec.shape[0])
@@ -83,4 +83,4 @@ def quantized_select(program: Program) -> Kernel | Decline:
         biases_down=biases.spec.strides[0],
         **_matrix(program, out.spec.shape[-1]),
     )
-    return program.finish(_as_dtype(program, out, call.output.dtype))
+    return program.finish(as_dtype(program, out, call.output.dtype))

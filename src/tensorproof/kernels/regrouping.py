@@ -1,0 +1,44 @@
+"""Stored blocks in the layouts of MLX's own kernels, for a device that has none for the blocks.
+
+No weight changes: bits only move, and the products of a block's scales are exact in float32.
+"""
+
+from tensorproof.kernels import dtypes
+from tensorproof.kernels.ops.block_formats import FORMATS, each_block, mxfp4_parts
+from tensorproof.kernels.ops.casting import cast
+from tensorproof.kernels.ops.layout import reshape
+from tensorproof.kernels.quantized_matrix import Quantized
+from tensorproof.kernels.tensor import Tensor
+
+
+def _packed(codes: Tensor, bits: int, dtype: dtypes.DType) -> Tensor:
+    """Neighbours in one element of `dtype`, from its low bits up."""
+    fields = reshape(codes, (-1, 8 * dtype.itemsize // bits))
+    words = cast(fields[:, 0], dtype)
+    for place in range(1, fields.shape[1]):
+        words = words | cast(fields[:, place], dtype) << place * bits
+    return words
+
+
+def regrouped(weight: Quantized) -> Quantized:
+    """GGUF's MXFP4 becomes `e2m1`, and its other blocks 4- or 8-bit codes with float scales."""
+    if weight.format is None or weight.scales is not None or not weight.codes.size:
+        return weight
+    by_row, layout = (weight.shape[0], -1), FORMATS[weight.format]
+    if layout.groups is None:
+        codes, scales = mxfp4_parts(weight.codes)
+        pairs = reshape(_packed(codes, 4, dtypes.uint8), by_row)
+        # A copy, since a view would keep the blocks alive.
+        return Quantized.of_blocks("e2m1", pairs, reshape(scales + 0, by_row))
+    codes, scales, biases, zero = layout.groups(each_block(weight.codes, weight.format))
+    bits = 4 if layout.bits == 4 else 8
+    if biases is None:
+        codes = codes + (2 ** (bits - 1) - zero)
+    if scales.shape[1] == 1:  # The block's own float16, with no factor.
+        scales = cast(scales, dtypes.float16)
+    return Quantized(
+        reshape(_packed(codes, bits, dtypes.uint32), by_row),
+        reshape(scales, by_row),
+        None if biases is None else reshape(biases, by_row),
+        bits,
+    )
