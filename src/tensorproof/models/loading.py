@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tensorproof import kernels as tp
 from tensorproof.files import require_vacant
 from tensorproof.kernels.dtypes import DTypeLike, as_dtype
+from tensorproof.models.config import Config
 from tensorproof.models.families import text_config
 from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.folder import FolderCheckpoint
@@ -140,15 +141,30 @@ def _open_folder(source: Source) -> Checkpoint:
 
         return MicrogptCheckpoint(source)
     config = text_config(read_config(config_path))
-    quantization = config.section("quantization_config")
-    if quantization.values.get("quant_method") == "tensorproof":
-        from tensorproof.models.formats.quantized_folder import QuantizedCheckpoint
-
-        return QuantizedCheckpoint(source, config)
-    if method := quantization.values.get("quant_method"):
-        raise ValueError(f"{config_path}: the quantization method {method!r} is not supported")
+    if config.section("quantization_config").values.get("quant_method"):
+        return _open_quantized(source, config)
     config.refuse("quantization_config", "quantization")
     return FolderCheckpoint(source, config)
+
+
+def _open_quantized(source: Source, config: Config) -> Checkpoint:
+    from tensorproof.models.formats.float8_config import SCHEMES
+    from tensorproof.models.formats.float8_folder import Float8Checkpoint
+    from tensorproof.models.formats.mxfp4_folder import Mxfp4Checkpoint
+    from tensorproof.models.formats.quantized_folder import SECTION, QuantizedCheckpoint
+
+    kinds: dict[str, type[FolderCheckpoint]] = {
+        "tensorproof": QuantizedCheckpoint,
+        "mxfp4": Mxfp4Checkpoint,
+        **dict.fromkeys(SCHEMES, Float8Checkpoint),
+    }
+    method = config.section(SECTION).values["quant_method"]
+    if not isinstance(method, str) or method not in kinds:
+        raise ValueError(
+            f"{config.path}: the quantization method {method!r} is not supported; "
+            f"these are: {', '.join(kinds)}"
+        )
+    return kinds[method](source, config)
 
 
 def load_checkpoint(

@@ -98,13 +98,16 @@ class FolderCheckpoint(Checkpoint):
             name = family.short_name(tensor.name)
             if name in self.stored:
                 raise ValueError(f"{self.name} holds the tensor {name} twice")
-            if not family.is_unused(tensor.name, self.skeleton):
+            if not self.is_unused(tensor.name):
                 self.stored[name] = tensor
         if untied := tuple(name for name in self.ties if self._has_come_apart(name)):
             self.untied = untied
             self.describe()
         self.places = placements(family.layouts, self.tensors, self.holds)
         self._check_tensors()
+
+    def is_unused(self, stored: str) -> bool:
+        return self.family.is_unused(stored, self.skeleton)
 
     def find(self, name: str) -> StoredTensor | None:
         return self.stored.get(self.family.short_name(name))

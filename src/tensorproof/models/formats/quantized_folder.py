@@ -8,15 +8,15 @@ shapes give the bits and the size of a group. A stack [experts, out, in] is [exp
 from functools import partial
 
 from tensorproof import kernels as tp
-from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.ops.quantized import GROUPS
 from tensorproof.kernels.parameter import as_matrix
 from tensorproof.kernels.quantized_matrix import Quantized
 from tensorproof.kernels.spec import Shape
 from tensorproof.models.config import Config
 from tensorproof.models.formats.assembly import LazyRows
-from tensorproof.models.formats.filling import Fill, HostRuns, spans
+from tensorproof.models.formats.filling import HostRuns
 from tensorproof.models.formats.folder import Expected, FolderCheckpoint
+from tensorproof.models.formats.slabs import row_fills
 from tensorproof.models.formats.source import Source
 from tensorproof.nn.state import packed_name
 
@@ -84,12 +84,7 @@ class QuantizedCheckpoint(FolderCheckpoint):
             return super().rows(name, device, dtype)
         codes, scales = (self.stored[self.family.short_name(part)] for part in packed_names(name))
         form, count = self._form(name), codes.shape[0]
-
-        def read(rows: range, *arrays: HostArray) -> None:
-            for stored, out in zip((codes, scales), arrays, strict=True):
-                stored.read_into(rows, out)
-
-        fills = (Fill(b - a, partial(read, range(a, b))) for a, b in spans(count, codes.row_bytes))
+        fills = row_fills([(codes.read_into, scales.read_into)], range(count), codes.row_bytes)
         row = [(stored.shape[1:], stored.dtype) for stored in (codes, scales)]
         runs = HostRuns(device, row, count, fills, partial(Quantized, biases=None, bits=form[0]))
         return LazyRows(as_matrix(self.tensors[name].parameter.shape), form, runs)

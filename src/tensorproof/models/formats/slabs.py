@@ -1,6 +1,6 @@
 """Reads a module's tensor out of the stored ones in which its placement has it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,15 +14,28 @@ from tensorproof.models.formats.filling import Fill, HostRuns, spans
 from tensorproof.nn.state import converted
 from tensorproof.serialization.reader import StoredTensor
 
+Reader = Callable[[range, HostArray], None]
+
 
 def slabs_of(place: Placement, stored: Sequence[StoredTensor]) -> list[StoredTensor]:
-    if place.is_apart:
-        return [tensor if tensor.shape else replace(tensor, shape=(1,)) for tensor in stored]
-    return [stored[0].entry(index) for index in range(place.slabs)]
+    slabs = stored if place.is_apart else map(stored[0].entry, range(place.slabs))
+    return [slab if slab.shape else replace(slab, shape=(1,)) for slab in slabs]
 
 
-def as_slice(rows: range) -> slice:
+def _as_slice(rows: range) -> slice:
     return slice(rows.start, rows.stop, rows.step)
+
+
+def row_fills(slabs: Sequence[Sequence[Reader]], rows: range, row_bytes: int) -> Iterator[Fill]:
+    """These rows of one slab after another. A slab has a reader for each tensor of the weight."""
+
+    def read(readers: Sequence[Reader], some: range, *arrays: HostArray) -> None:
+        for reader, out in zip(readers, arrays, strict=True):
+            reader(some, out)
+
+    for readers in slabs:
+        for start, stop in spans(len(rows), row_bytes):
+            yield Fill(stop - start, partial(read, readers, rows[start:stop]))
 
 
 def _read_slabs(slabs: Sequence[StoredTensor], rows: range, out: HostArray) -> None:
@@ -30,14 +43,14 @@ def _read_slabs(slabs: Sequence[StoredTensor], rows: range, out: HostArray) -> N
         slab.read_into(rows, out[index : index + 1])
 
 
-def _fills(slabs: Sequence[StoredTensor], rows: range, is_stack: bool) -> Iterator[Fill]:
+def _fills(slabs: Sequence[StoredTensor], rows: range, is_stack: bool) -> Iterable[Fill]:
     first = slabs[0]
-    if is_stack:
-        for start, stop in spans(len(slabs), len(rows) * first.row_bytes):
-            yield Fill(stop - start, partial(_read_slabs, slabs[start:stop], rows))
-        return
-    for start, stop in spans(len(rows), first.row_bytes):
-        yield Fill(stop - start, partial(first.read_into, rows[start:stop]))
+    if not is_stack:
+        return row_fills([[first.read_into]], rows, first.row_bytes)
+    return (
+        Fill(stop - start, partial(_read_slabs, slabs[start:stop], rows))
+        for start, stop in spans(len(slabs), len(rows) * first.row_bytes)
+    )
 
 
 def _columns(
@@ -45,10 +58,10 @@ def _columns(
 ) -> Iterator[tp.Tensor]:
     for slab in slabs:
         if is_stack:
-            yield tp.asarray(slab.rows(0, slab.shape[0]), device=device).T[as_slice(rows)][None]
+            yield tp.asarray(slab.rows(0, slab.shape[0]), device=device).T[_as_slice(rows)][None]
             continue
         for _, chunk in slab.chunks():
-            yield tp.asarray(chunk, device=device).T[as_slice(rows)]
+            yield tp.asarray(chunk, device=device).T[_as_slice(rows)]
 
 
 def plain_rows(

@@ -1,0 +1,53 @@
+"""The config keys and the GGUF names that mixtures of experts share."""
+
+from tensorproof import nn
+from tensorproof.models.config import Config
+from tensorproof.models.families.family import Sizes
+from tensorproof.models.families.gguf import GgufOptions
+
+COUNT_KEYS = ("num_experts", "num_local_experts")  # transformers takes either
+MOST_EXPERTS = 2**12
+WITHOUT_EFFECT = ("output_router_logits", "router_aux_loss_coef")  # of a loss in training
+GGUF_NAMES = {f"experts.{kind}_proj": f"ffn_{kind}_exps" for kind in ("gate", "up", "down")}
+
+
+def read_experts(config: Config, count: int, top_k: int) -> tuple[int, int]:
+    """How many a layer has, and how many a token takes. The arguments are the defaults."""
+    key, other = COUNT_KEYS
+    count = config.size(key, config.size(other, count, at_most=MOST_EXPERTS), at_most=MOST_EXPERTS)
+    if config.size(other, count) != count:
+        raise config.invalid(other, f"{count}, as {key} is")
+    if (top_k := config.size("num_experts_per_tok", top_k)) > count:
+        raise config.invalid("num_experts_per_tok", f"at most the {count} experts")
+    return count, top_k
+
+
+def new_config(sizes: Sizes) -> dict[str, object]:
+    """Two of eight experts, each half as wide as a Llama's MLP, cost a token what that does."""
+    width = sizes.mlp_width or 32 * -(-sizes.width // 24)
+    return dict.fromkeys(COUNT_KEYS, 8) | {"num_experts_per_tok": 2, "intermediate_size": width}
+
+
+def config_of_gguf(options: GgufOptions) -> dict[str, object]:
+    sizes = options.sizes()
+    heads = sizes["num_attention_heads"]
+    head_dim = options.size("attention.key_length", sizes["hidden_size"] // heads)
+    for option in ("attention.value_length", "rope.dimension_count"):
+        options.require(option, head_dim, "the width of a key")
+    return {
+        **sizes,
+        "num_key_value_heads": options.size("attention.head_count_kv", heads),
+        "head_dim": head_dim,
+        "rope_parameters": options.rope_parameters(),
+        "rms_norm_eps": options.epsilon("layer_norm_rms"),
+        **dict.fromkeys(COUNT_KEYS, options.size("expert_count")),
+        "num_experts_per_tok": options.size("expert_used_count"),
+    }
+
+
+def gguf_metadata(experts: nn.GatedExperts, top_k: int) -> dict[str, object]:
+    return {
+        "expert_count": experts.up_proj.num_experts,
+        "expert_used_count": top_k,
+        "expert_feed_forward_length": experts.up_proj.out_features,
+    }
