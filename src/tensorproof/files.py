@@ -71,6 +71,28 @@ def new_folder(path: Path, last: str | None = None) -> Iterator[Path]:
         _move_all(draft, target, last)
 
 
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """A path to write, which becomes `path` if nothing fails and nothing else has come there."""
+    require_absent(path)
+    target = Path(os.path.realpath(path))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with _draft_in(target.parent) as drafts:
+        yield (draft := drafts / target.name)
+        sync(draft)
+        try:
+            os.link(draft, target)  # which, unlike a rename, replaces nothing
+        except OSError:  # Something is there, or the file system has no links.
+            require_absent(path)
+            draft.rename(target)
+        _sync_folder(target.parent)
+
+
+def require_absent(path: Path) -> None:
+    if path.exists():
+        raise FileExistsError(f"{path} already exists; choose another name, or remove it")
+
+
 def require_vacant(path: Path) -> None:
     """Refuse a place that holds something. Ask before the work, and not only after it."""
     for folder in (path, Path(os.path.realpath(path)).parent):

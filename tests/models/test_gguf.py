@@ -84,7 +84,7 @@ def test_keys_that_leave_the_logits_alone_are_let_pass(path):
 def test_a_header_of_several_reads_is_whole(path):
     metadata, tensors = tiny_llama()
     lists = {"a.words": [f"é{i}" * (i % 7) for i in range(9000)], "a.numbers": [*range(40000)]}
-    values, _ = read_header(PinnedFile(write(path, metadata | lists, tensors)))
+    values = read_header(PinnedFile(write(path, metadata | lists, tensors))).metadata
     assert values == metadata | lists
 
 

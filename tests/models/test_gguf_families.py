@@ -1,13 +1,13 @@
 """A GGUF file against the folder that it was made from."""
 
+import gguf
 import numpy as np
 import pytest
 from models.checkpoints import make_checkpoint, reference_logits, reference_model
 from models.families import make_family
 from models.gguf_files import tiny_llama, write
 
-from tensorproof.bench.models.llama_files import write_floats
-from tensorproof.models import load
+from tensorproof.models import convert, load
 from tensorproof.models.loading import open_checkpoint
 from tensorproof.models.quantization.conversion import write_folder
 
@@ -15,6 +15,15 @@ IDS = [list(range(3, 250, 7))]
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 TEMPLATE = "{% for m in messages %}{{ bos_token }}{{ m.content }}é{% endfor %}"
+
+
+def assert_names_are_the_gguf_packages(path, own_names):
+    reader = gguf.GGUFReader(path)
+    name = reader.fields["general.architecture"].contents()
+    [architecture] = [key for key, known in gguf.MODEL_ARCH_NAMES.items() if known == name]
+    names = gguf.get_tensor_name_map(architecture, 2)
+    expected = [names.get_name(own, (".weight", ".bias")) for own in own_names]
+    assert [tensor.name for tensor in reader.tensors] == expected
 
 
 @pytest.mark.parametrize(
@@ -32,7 +41,8 @@ def test_a_file_runs_as_its_folder_and_converts_back(tmp_path, kind, options):
     folder = tmp_path / "folder"
     make_checkpoint(folder) if kind == "gpt2" else make_family(folder, kind, **options)
     (folder / "chat_template.jinja").write_text(TEMPLATE, encoding="utf-8")
-    path = write_floats(folder, tmp_path / "model.gguf", "F32")
+    convert(folder, path := tmp_path / "model.gguf")
+    assert_names_are_the_gguf_packages(path, open_checkpoint(folder).tensors)
     original, checkpoint, back = load(folder), open_checkpoint(path), tmp_path / "back"
     expected = original(IDS).numpy()
     write_folder(checkpoint, back, device="cpu")
@@ -49,7 +59,8 @@ def test_a_file_runs_as_its_folder_and_converts_back(tmp_path, kind, options):
 def test_a_file_with_rope_freqs_converts_to_a_folder(tmp_path, first_context, written):
     rope = LLAMA3 | {"original_max_position_embeddings": first_context, "rope_theta": 5e5}
     folder = make_family(tmp_path / "folder", "llama", head_dim=32, rope_parameters=rope)
-    path, back = write_floats(folder, tmp_path / "model.gguf", "F32"), tmp_path / "back"
+    path, back = tmp_path / "model.gguf", tmp_path / "back"
+    convert(folder, path)
     write_folder(open_checkpoint(path), back, device="cpu")
     assert open_checkpoint(back).config.values["rope_parameters"]["rope_type"] == written
     logits = load(path)(IDS).numpy()

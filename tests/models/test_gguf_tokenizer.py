@@ -63,7 +63,7 @@ def test_sentencepiece_joins_by_score_and_falls_back_on_bytes(tmp_path):
     ("change", "message"),
     [
         ({"model": "bert"}, 'tokenizer.ggml.model must be .* but is "bert"'),
-        ({"pre": "tekken"}, 'tokenizer.ggml.pre must be .* but is "tekken"'),
+        ({"pre": "viking"}, 'tokenizer.ggml.pre must be .* but is "viking"'),
         ({"pre": None}, "tokenizer.ggml.pre must be .* but is missing"),
         ({"merges": None}, "lacks tokenizer.ggml.merges"),
         ({"merges": ["1 3"]}, "the merge '1 3'"),
@@ -71,7 +71,7 @@ def test_sentencepiece_joins_by_score_and_falls_back_on_bytes(tmp_path):
         ({"tokens": [1, 2]}, "tokens must be an array of strings"),
         ({"tokens": list(map(str, range(301))), "token_type": None}, "301 tokens, but the model"),
         ({"metaspace.prepend_scheme": "first"}, "prepend_scheme must be absent from byte pairs"),
-        ({"suppress_tokens": [1]}, "suppress_tokens is not supported"),
+        ({"remove_extra_whitespaces": True}, "remove_extra_whitespaces is not supported"),
         ({"metaspace.prepend_scheme": "last"}, "prepend_scheme must be one that is supported"),
         ({"eos_token_id": "2"}, "eos_token_id must be a token id"),
     ],

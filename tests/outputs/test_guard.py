@@ -223,9 +223,7 @@ def test_an_open_descriptor_is_written_to_and_not_replaced():
         assert json.load(file)["changes"] == []
 
 
-@pytest.mark.parametrize(
-    "line", ["convert model", "merge model a", "train text.txt", "finetune model text.txt"]
-)
+@pytest.mark.parametrize("line", ["train text.txt", "finetune model text.txt"])
 def test_a_folder_is_never_named_as_a_gguf_file(line):
     assert "does not write" in refusal(f"{line} --out small.GGUF")
 

@@ -13,7 +13,7 @@ from tensorproof.cli.outputs import vacant_folder
 
 def convert(
     model: ModelArgument,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The new folder.")],
+    out: Annotated[Path, typer.Option(metavar="DIR|FILE.gguf", help="The new folder or file.")],
     bits: Annotated[
         int | None, typer.Option(metavar="4|8", help="Quantize the matrices to this many bits.")
     ] = None,
@@ -23,7 +23,7 @@ def convert(
     ] = None,
     device: DeviceOption = "auto",
 ) -> None:
-    """Write a model to a new folder, with 4- or 8-bit weights or in another dtype."""
+    """Write a model to a new folder or GGUF file, with 4- or 8-bit weights or in another dtype."""
     from rich import filesize
     from rich.progress import Progress
 
@@ -49,5 +49,5 @@ def convert(
             device=device,
             progress=lambda done, total: shown.update(task, completed=done, total=total),
         )
-    size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
+    size = sum(file.stat().st_size for file in (out, *out.rglob("*")) if file.is_file())
     results.print(f"Wrote {out}: {filesize.decimal(size)}", soft_wrap=True)

@@ -38,7 +38,7 @@ def merge(
     call: typer.Context,
     model: ModelArgument,
     adapter: Annotated[str, typer.Argument(help="A LoRA adapter in PEFT's format.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the merged model.")],
+    out: Annotated[Path, typer.Option(metavar="DIR|FILE.gguf", help="The new folder or file.")],
     dtype: Annotated[
         str | None,
         typer.Option(

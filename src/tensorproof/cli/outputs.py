@@ -18,11 +18,12 @@ from typing import Any
 from tensorproof.cli.earlier_outputs import is_earlier_output
 from tensorproof.cli.errors import UsageError
 from tensorproof.cli.streams import was_closed, write_all
-from tensorproof.files import replacing, require_vacant
+from tensorproof.files import replacing, require_absent, require_vacant
 
 # The commands' parameters by name. Any other whose value is a Path names an input.
 FILE_OUTPUTS = ("json", "html", "junit", "plot", "script", "profile_trace")
 FOLDER_OUTPUTS = ("out", "scripts")
+GGUF_WRITERS = ("convert", "merge")
 NAMED_INPUTS = (
     "model",
     "adapter",
@@ -112,7 +113,7 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
         given = {name: value for name, value in options.items() if value is not None}
         _refuse_shared_names(given)
         if "out" in given:
-            _refuse_file_name(given["out"], given.get("resume", False))
+            _refuse_file_name(command.__name__, given["out"], given.get("resume", False))
         outputs = list(_outputs(command.__name__, given))
         for output in outputs:
             if obstacle := output.obstacle():
@@ -137,7 +138,7 @@ def vacant_folder(out: Path) -> Path:
     """The place for a new model, which is refused now and not after a download."""
     out = out.expanduser()
     try:
-        require_vacant(out)
+        (require_absent if _names_gguf(out) else require_vacant)(out)
     except FileExistsError as error:
         raise UsageError(str(error)) from error
     nearest = next(path for path in (_real(out), *_real(out).parents) if os.path.lexists(path))
@@ -170,13 +171,17 @@ def _refuse_shared_names(given: Mapping[str, Any]) -> None:
             raise UsageError(f"{_flag(first[_real(path)])} and {_flag(name)} both name {path}")
 
 
-def _refuse_file_name(out: Path, resume: bool) -> None:
+def _names_gguf(out: Path) -> bool:
+    return out.suffix.lower() == ".gguf"
+
+
+def _refuse_file_name(command: str, out: Path, resume: bool) -> None:
     if resume and out.expanduser().is_dir():
         return
-    if out.name.lower().endswith(".gguf"):
+    if _names_gguf(out) and command not in GGUF_WRITERS:
         raise UsageError(
-            f"--out names a folder, and {out} is the name of a GGUF file, which tensorproof does "
-            "not write; llama.cpp's convert_hf_to_gguf.py makes one from a model's folder"
+            f"--out names a folder, and {out} is the name of a GGUF file, which {command} does "
+            "not write; `tensorproof convert` or `merge` makes one from the folder"
         )
     if str(out) == "-":
         raise UsageError("--out names a folder, which cannot go to standard output")

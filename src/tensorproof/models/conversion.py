@@ -1,4 +1,4 @@
-"""`convert` and `merge`: a model, written again to a new folder."""
+"""`convert` and `merge`: a model, written again to a new folder or GGUF file."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from tensorproof.models.loading import conversion_options
 from tensorproof.models.lora.checkpoint import AdaptedCheckpoint
 from tensorproof.models.lora.merging import MergeReport, write_merged
 from tensorproof.models.model import Model, as_checkpoint
-from tensorproof.models.quantization.conversion import write_folder
+from tensorproof.models.quantization.output import write_model
 
 
 def convert(
@@ -21,14 +21,14 @@ def convert(
     device: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> None:
-    """Write a model to the new folder `out`, a tensor at a time.
+    """Write a model to the new folder `out`, or to a GGUF file by that name, a tensor at a time.
 
     `bits` quantizes its matrices to 4 or 8 bits, and `dtype` converts all else. `progress` gets the
     count of the tensors that are written, and of all.
     """
     path, floats = conversion_options(out, bits, dtype)
     device, checkpoint = resolve_device(device), as_checkpoint(model)
-    write_folder(checkpoint, path, bits=bits, dtype=floats, device=device, progress=progress)
+    write_model(checkpoint, path, bits=bits, dtype=floats, device=device, progress=progress)
 
 
 def merge(
@@ -39,7 +39,7 @@ def merge(
     dtype: DTypeLike | None = None,
     device: str | None = None,
 ) -> MergeReport:
-    """Write a model to the new folder `out`, with a LoRA adapter added to its weights.
+    """Write a model to the new folder or GGUF file `out`, with a LoRA adapter in its weights.
 
     Without `dtype`, the weights keep their own if it holds the update, and are widened if not. The
     result says what rounding left of the update.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorproof import kernels as tp
-from tensorproof.files import require_vacant
+from tensorproof.files import require_absent, require_vacant
 from tensorproof.kernels.dtypes import DTypeLike, as_dtype
 from tensorproof.models.config import Config
 from tensorproof.models.families import text_config
@@ -20,6 +20,7 @@ from tensorproof.models.formats.source import (
     Source,
     are_same,
     is_gguf,
+    names_gguf,
     open_source,
     read_config,
     with_revision,
@@ -75,9 +76,12 @@ def conversion_options(
     if bits is not None and (type(bits) is not int or bits not in BITS):
         raise ValueError(f"bits is 4 or 8, not {bits!r}; for 16 bits give a dtype")
     floats, path = float_dtype("dtype", dtype), Path(out).expanduser()
-    if path.suffix.lower() == ".gguf":
-        raise ValueError(f"{path} would be a folder and no GGUF file; choose another name")
-    require_vacant(path)
+    if not names_gguf(path):
+        require_vacant(path)
+    elif floats is tp.float64:
+        raise ValueError("llama.cpp runs no float64 weights; for a GGUF file choose float32")
+    else:
+        require_absent(path)
     return path, floats
 
 

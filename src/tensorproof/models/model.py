@@ -35,7 +35,7 @@ from tensorproof.models.loading import (
     open_checkpoint,
     open_tokenizer,
 )
-from tensorproof.models.quantization.conversion import write_folder
+from tensorproof.models.quantization.output import write_model
 from tensorproof.models.text.chat_template import ChatTemplate
 from tensorproof.models.text.encoding import check_size, check_text, encode, lines_of
 from tensorproof.models.tracing.comparison import Trace, trace
@@ -350,12 +350,12 @@ class Model:
         return self._generator.checked(ids)
 
     def save(self, out: Name, *, bits: int | None = None, dtype: DTypeLike | None = None) -> None:
-        """Write the module as it is now, with its config and tokenizer, to a new folder.
+        """Write the module as it is now, with its config and tokenizer, to a new folder or .gguf.
 
         `bits` quantizes its matrices to 4 or 8 bits, and `dtype` converts all else.
         """
         path, floats = conversion_options(out, bits, dtype)
-        write_folder(self._as_checkpoint(), path, bits=bits, dtype=floats, device=self.device)
+        write_model(self._as_checkpoint(), path, bits=bits, dtype=floats, device=self.device)
 
 
 def as_checkpoint(model: Name | Model, adapter: Name | None = None) -> Checkpoint:

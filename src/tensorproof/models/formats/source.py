@@ -145,10 +145,14 @@ def open_source(name_or_folder: Name, sought: Collection[str] = _TOKENIZERS) -> 
     raise FileNotFoundError(f"the model folder {path} does not exist")
 
 
+def names_gguf(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf"
+
+
 def is_gguf(name: Name) -> bool:
     """By its name or else by its first bytes, since some programs store one under its hash."""
     path = Path(split_revision(name)[0] if isinstance(name, str) else name).expanduser()
-    if path.suffix.lower() == ".gguf":
+    if names_gguf(path):
         return not path.is_dir()
     if not path.is_file():
         return False

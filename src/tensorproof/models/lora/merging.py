@@ -4,12 +4,15 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from tensorproof import kernels as tp
+from tensorproof.models.formats.source import names_gguf
 from tensorproof.models.lora.checkpoint import AdaptedCheckpoint
 from tensorproof.models.quantization.conversion import write_folder
+from tensorproof.models.quantization.gguf_conversion import write_gguf
 
 MOST_ERROR = 0.1  # of the update's size
 
@@ -60,7 +63,7 @@ class _RoundedAwayError(ValueError):
 def write_merged(
     adapted: AdaptedCheckpoint, out: Path, dtype: tp.DType | None, device: str
 ) -> MergeReport:
-    """Write a Hugging Face folder of the base, with the adapter in its weights.
+    """Write a Hugging Face folder or a GGUF file of the base, with the adapter in its weights.
 
     Without `dtype`, the weights keep their own if it holds the update, and are widened if not.
     """
@@ -112,8 +115,10 @@ def _write(
 
     def finish(draft: Path) -> None:
         require_held(roundings.values())
-        adapted.overlay_companions(draft)
+        if not names_gguf(out):
+            adapted.overlay_companions(draft)
 
     untie = adapter.tied_weights()  # An update to a tied head must not reach the embedding.
-    write_folder(base, out, dtype=dtype, device=device, change=updated, untie=untie, finish=finish)
+    write = partial(write_gguf, texts=adapted) if names_gguf(out) else write_folder
+    write(base, out, dtype=dtype, device=device, change=updated, untie=untie, finish=finish)
     return roundings.values()

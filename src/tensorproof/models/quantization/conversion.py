@@ -136,7 +136,7 @@ def write_folder(
     config = _config(base, entries, bits, is_copy)
     if untie or base.untied:
         config["tie_word_embeddings"] = False
-    with _named_in_errors(path), new_folder(path, last=CONFIG_FILE) as draft:
+    with named_in_errors(path), new_folder(path, last=CONFIG_FILE) as draft:
         base.write_companions(draft)
         write_config(draft, config)
         write_safetensors(
@@ -160,7 +160,7 @@ def _reporting(entries: list[Entry], progress: Progress) -> list[Entry]:
 
 
 @contextmanager
-def _named_in_errors(path: Path) -> Iterator[None]:
+def named_in_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

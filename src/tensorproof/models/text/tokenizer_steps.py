@@ -20,6 +20,24 @@ def llama3_words(digits: int) -> str:
     )
 
 
+def cased_words(digits: int, contractions: bool) -> str:
+    """A word ends where a capital follows a small letter, as in o200k and in Mistral's Tekken."""
+    number = r"\p{N}" if digits == 1 else rf"\p{{N}}{{1,{digits}}}"
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    start, end = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?" * contractions
+    return (
+        f"{start}{upper}*{lower}+{end}|{start}{upper}+{lower}*{end}|{number}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+# Qwen2's, but that combining marks stay with their letters.
+QWEN35_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
 class Splitting(NamedTuple):
     """How a byte-level tokenizer prepares a text."""
 
@@ -68,8 +86,6 @@ def sentencepiece(
     ids: Mapping[str, int], best_first: Iterable[str], unknown: str | None
 ) -> "Tokenizer":
     """SentencePiece's BPE joins the neighbours that make the best token."""
-    from tokenizers import Tokenizer, models
-
     merges = [
         (token[:cut], token[cut:])
         for token in best_first
@@ -77,6 +93,15 @@ def sentencepiece(
         for cut in range(len(token) - 1, 0, -1)
         if token[:cut] in ids and token[cut:] in ids
     ]
+    return character_pairs(ids, merges, unknown)
+
+
+def character_pairs(
+    ids: Mapping[str, int], merges: list[tuple[str, str]], unknown: str | None
+) -> "Tokenizer":
+    """BPE on characters, which spells one that it lacks in bytes."""
+    from tokenizers import Tokenizer, models
+
     options: dict[str, Any] = {"unk_token": unknown} if unknown in ids else {}
     return Tokenizer(models.BPE(dict(ids), merges, fuse_unk=True, byte_fallback=True, **options))
 

@@ -16,6 +16,7 @@ from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.gguf.config import config_of, family_for
 from tensorproof.models.formats.gguf.parts import open_files
 from tensorproof.models.formats.gguf.placement import placements
+from tensorproof.models.formats.gguf.sampling import generation_config_of
 from tensorproof.models.formats.gguf.tensors import match
 from tensorproof.models.formats.gguf.tokenizer import KEY, vocabulary_of
 from tensorproof.models.formats.source import Name
@@ -31,7 +32,8 @@ if TYPE_CHECKING:
 
 class GgufCheckpoint(Checkpoint):
     def __init__(self, name: Name) -> None:
-        metadata, tensors, self._files = open_files(name)
+        metadata, tensors, self._files, self._spans = open_files(name)
+        self.file_tensors = tensors
         path, self.name = metadata.path, str(metadata.path)
 
         def numbers(tensor: str) -> list[float]:
@@ -62,9 +64,15 @@ class GgufCheckpoint(Checkpoint):
             # Now, so that the metadata's many small strings are gone before the weights come.
             self._tokenizer = vocabulary.tokenizer()
             self._template = vocabulary.chat_template()
+        self.generation_config = generation_config_of(metadata)
         self._special_tokens = vocabulary.special_tokens() if vocabulary else {}
         ids = {"bos_token_id": next(iter(self.bos), None), "eos_token_id": list(self.eos) or None}
         self.config = self.config.with_defaults(ids)
+
+    def stored_values(self, *prefixes: str) -> dict[str, bytes]:
+        """Of the keys that begin with one of these, each after its type as in the file."""
+        spans = {key: span for key, span in self._spans.items() if key.startswith(prefixes)}
+        return {key: bytes(self._files[0].read(*span)) for key, span in spans.items()}
 
     def _keeps_codes(self, name: str) -> bool:
         is_matrix = self.tensors[name].parameter in self._matrices

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Container
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,9 +25,9 @@ MOST_ENTRIES = 2**17  # of metadata, and of tensors
 MOST_ITEMS = 2**22  # in all arrays together
 MOST_AXES = 4
 
-_U32, _U64, _FLOAT32, _STRING, _ARRAY = 4, 10, 6, 8, 9
-_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q"}
-_NUMBERS[12] = "d"
+U32, U64, FLOAT32, STRING, ARRAY = 4, 10, 6, 8, 9
+NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q"}
+NUMBERS[12] = "d"
 _LENGTH = struct.Struct("<Q")
 _READ_AHEAD = 2**16
 
@@ -57,6 +57,12 @@ class GgufTensor:
         return self.type.floats(data.reshape(1, -1))[0, before : before + count]
 
 
+class Header(NamedTuple):
+    metadata: dict[str, Any]
+    tensors: dict[str, GgufTensor]
+    spans: dict[str, tuple[int, int]]  # the offset and the size of each key's type and value
+
+
 class _Cursor:
     def __init__(self, file: PinnedFile) -> None:
         self.file, self.path = file, file.path
@@ -83,13 +89,13 @@ class _Cursor:
         return len(self._data)
 
     def numbers(self, kind: int, count: int) -> list[Any]:
-        if kind not in _NUMBERS:
-            what = "an array of arrays" if kind == _ARRAY else f"of the unknown type {kind}"
+        if kind not in NUMBERS:
+            what = "an array of arrays" if kind == ARRAY else f"of the unknown type {kind}"
             raise ValueError(f"{self.path}: {self.within} is {what}, which is not supported")
-        size = count * struct.calcsize(f"<{_NUMBERS[kind]}")
+        size = count * struct.calcsize(f"<{NUMBERS[kind]}")
         self._fetch(self.at + size)
         self.at += size
-        return list(struct.unpack_from(f"<{count}{_NUMBERS[kind]}", self._data, self.at - size))
+        return list(struct.unpack_from(f"<{count}{NUMBERS[kind]}", self._data, self.at - size))
 
     def number(self, kind: int) -> Any:
         return self.numbers(kind, 1)[0]
@@ -109,21 +115,21 @@ class _Cursor:
         return found
 
     def value(self) -> Any:
-        kind = self.number(_U32)
-        if kind == _STRING:
+        kind = self.number(U32)
+        if kind == STRING:
             return self.strings(1)[0]
-        if kind == _FLOAT32:  # as the decimal that it was rounded from, such as 1e-5
+        if kind == FLOAT32:  # as the decimal that it was rounded from, such as 1e-5
             return float(str(np.float32(self.number(kind))))
-        if kind != _ARRAY:
+        if kind != ARRAY:
             return self.number(kind)
-        kind, count = self.number(_U32), self.number(_U64)
+        kind, count = self.number(U32), self.number(U64)
         self.require(count)
         self._items += count
         if self._items > MOST_ITEMS:
             raise ValueError(
                 f"{self.path}: {self.within} passes the limit of {MOST_ITEMS:,} items in arrays"
             )
-        return self.strings(count) if kind == _STRING else self.numbers(kind, count)
+        return self.strings(count) if kind == STRING else self.numbers(kind, count)
 
     def name(self, taken: Container[str]) -> str:
         self.within = "the header"
@@ -134,11 +140,11 @@ class _Cursor:
         return name
 
     def tensor(self) -> tuple[Shape, TensorType, int]:
-        axes = self.number(_U32)
+        axes = self.number(U32)
         if not 1 <= axes <= MOST_AXES:
             raise ValueError(f"{self.path} is damaged: {self.within} has {axes} axes")
-        shape = tuple(reversed(self.numbers(_U64, axes)))
-        code = self.number(_U32)
+        shape = tuple(reversed(self.numbers(U64, axes)))
+        code = self.number(U32)
         if code not in TYPES:
             raise ValueError(
                 f"{self.path}: {self.within} has the type {type_name(code)}, which is not "
@@ -149,24 +155,25 @@ class _Cursor:
                 f"{self.path} is damaged: the rows of {self.within} hold {shape[-1]} weights, "
                 f"which are no whole blocks of {TYPES[code].name}"
             )
-        return shape, TYPES[code], self.number(_U64)
+        return shape, TYPES[code], self.number(U64)
 
 
-def _parse(cursor: _Cursor) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
-    path, version = cursor.path, cursor.number(_U32)
+def _parse(cursor: _Cursor) -> Header:
+    path, version = cursor.path, cursor.number(U32)
     if version and version % 2**24 == 0:
         raise ValueError(f"{path} is a big-endian GGUF file, which is not supported")
     if version not in VERSIONS:
         raise ValueError(f"{path} is in GGUF version {version}; versions 2 and 3 are supported")
-    tensor_count, key_count = cursor.numbers(_U64, 2)
+    tensor_count, key_count = cursor.numbers(U64, 2)
     cursor.require(_LENGTH.size * (tensor_count + key_count))
     if max(tensor_count, key_count) > MOST_ENTRIES:
         raise ValueError(f"{path} is over the limit of {MOST_ENTRIES:,} tensors or metadata keys")
 
     metadata: dict[str, Any] = {}
+    spans = {}
     for _ in range(key_count):
-        key = cursor.name(metadata)
-        metadata[key] = cursor.value()
+        key, at = cursor.name(metadata), cursor.at
+        metadata[key], spans[key] = cursor.value(), (at, cursor.at - at)
     listed: dict[str, tuple[Shape, TensorType, int]] = {}
     for _ in range(tensor_count):
         name = cursor.name(listed)
@@ -176,19 +183,20 @@ def _parse(cursor: _Cursor) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
     if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
         raise ValueError(f"{path}: general.alignment must be a power of two")
     start = cursor.at + -cursor.at % alignment
-    return metadata, {
+    tensors = {
         name: GgufTensor(cursor.file, name, shape, kind, start + offset)
         for name, (shape, kind, offset) in listed.items()
     }
+    return Header(metadata, tensors, spans)
 
 
-def read_header(file: PinnedFile) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
+def read_header(file: PinnedFile) -> Header:
     """The metadata, and the tensors, each of which has bytes of its own within the file."""
     path, size = file.path, file.size
     if file.read(0, min(len(GGUF_MAGIC), size)) != GGUF_MAGIC:
         raise ValueError(f"{path} is not a GGUF file: it does not begin with GGUF")
-    metadata, tensors = _parse(_Cursor(file))
-    in_order = sorted(tensors.values(), key=lambda tensor: tensor.offset)
+    header = _parse(_Cursor(file))
+    in_order = sorted(header.tensors.values(), key=lambda tensor: tensor.offset)
     for tensor in in_order:
         if tensor.end > size:
             raise ValueError(
@@ -198,4 +206,4 @@ def read_header(file: PinnedFile) -> tuple[dict[str, Any], dict[str, GgufTensor]
     for first, second in pairwise(in_order):
         if first.end > second.offset:
             raise ValueError(f"{path} is damaged: {first.name} and {second.name} overlap")
-    return metadata, tensors
+    return header

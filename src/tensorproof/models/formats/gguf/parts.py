@@ -17,6 +17,7 @@ class GgufFiles(NamedTuple):
     metadata: Config  # which is all in the first
     tensors: dict[str, GgufTensor]
     files: list[PinnedFile]
+    spans: dict[str, tuple[int, int]]  # of the keys' values
 
 
 def _position(values: Mapping[str, Any]) -> tuple[object, ...]:
@@ -43,10 +44,10 @@ def open_files(name: Name) -> GgufFiles:
     """The file of this name, and the other parts beside it if it is the first of several."""
     path = find_gguf(name)
     files = [PinnedFile(path)]
-    values, tensors = read_header(files[0])
+    values, tensors, spans = read_header(files[0])
     metadata = Config(path, values)
     if metadata.number("split.count", 0) <= 1:  # A file that was joined has 0.
-        return GgufFiles(metadata, tensors, files)
+        return GgufFiles(metadata, tensors, files, spans)
     count = metadata.size("split.count", at_most=MOST_PARTS)
     names, find = _part_names(metadata, count), gguf_finder(name)
     total = metadata.size("split.tensors.count", at_most=MOST_ENTRIES)
@@ -54,7 +55,7 @@ def open_files(name: Name) -> GgufFiles:
         if (found := find(part)) is None:
             raise FileNotFoundError(f"{name} is in {count} parts, and {part} is missing")
         files.append(PinnedFile(found))
-        own_values, own = read_header(files[-1])
+        own_values, own, _ = read_header(files[-1])
         if _position(own_values) != (number, count, total):
             raise ValueError(f"{found} is not part {number + 1} of {path.name}, by its own header")
         if twice := next((tensor for tensor in own if tensor in tensors), None):
@@ -68,4 +69,4 @@ def open_files(name: Name) -> GgufFiles:
             f"the parts of {path} hold {len(tensors)} tensors and not {total}, "
             "so one of them is a part of another file"
         )
-    return GgufFiles(metadata, tensors, files)
+    return GgufFiles(metadata, tensors, files, spans)

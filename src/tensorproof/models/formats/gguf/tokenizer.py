@@ -8,8 +8,10 @@ from tensorproof.models.text import tokenizer_steps as steps
 from tensorproof.models.text.chat_template import ChatTemplate
 from tensorproof.models.text.tokenizer_steps import (
     GPT2_WORDS,
+    QWEN35_WORDS,
     QWEN_SPLITTING,
     Splitting,
+    cased_words,
     llama3_words,
 )
 
@@ -32,11 +34,12 @@ _CODE_ENDS = {
 }
 # Beside either pair, <|end|> closes only a part of an answer.
 _LATER_ENDS = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})
-_UNSUPPORTED = ("precompiled_charsmap", "remove_extra_whitespaces", "suppress_tokens")
-_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_UNSUPPORTED = ("precompiled_charsmap", "remove_extra_whitespaces")
+PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
+ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SCHEMES = {name: name for name in ("always", "first", "never")}
 
-_LLAMA3 = "llama-bpe llama3 llama-v3"
+_LLAMA3, _TEKKEN = "llama-bpe llama3 llama-v3", "tekken pixtral"
 SPLITTINGS = {
     name: splitting
     for names, splitting in {
@@ -46,12 +49,20 @@ SPLITTINGS = {
         _LLAMA3: Splitting((llama3_words(3),), whole_words=True),
         "smaug-bpe dbrx": Splitting((llama3_words(3),)),
         "qwen2 deepseek-r1-qwen": QWEN_SPLITTING,
+        "qwen35": Splitting((QWEN35_WORDS,), composes=True),
+        _TEKKEN: Splitting((cased_words(1, contractions=False),), whole_words=True),
+        "gpt-4o": Splitting((cased_words(3, contractions=True),)),
         "default": Splitting((r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", "[0-9]{3}")),
     }.items()
     for name in names.split()
 }
 # Files from before the key existed are safe to read only where the architecture has one tokenizer.
 _IMPLIED = {"gpt2": "gpt-2", "gptneox": "olmo", "qwen2": "qwen2", "qwen3": "qwen2"}
+
+
+def names_phi3(name: str) -> bool:
+    """By this alone llama.cpp knows that most special tokens take the white space after them."""
+    return "phi3" in name.lower() or "phi-3" in name.lower()
 
 
 def _array(metadata: Config, name: str, kinds: set[type], length: int | None = None) -> list[Any]:
@@ -66,8 +77,9 @@ def _array(metadata: Config, name: str, kinds: set[type], length: int | None = N
 class GgufVocabulary:
     def __init__(self, metadata: Config) -> None:
         self._metadata = metadata
-        models = {"gpt2": False, "llama": True}
-        self._is_sentencepiece = metadata.choice(f"{KEY}model", models)
+        models = {"gpt2": self._byte_pairs, "llama": self._sentencepiece, "gemma4": self._pairs}
+        self._build = metadata.choice(f"{KEY}model", models)
+        self._is_sentencepiece = metadata.get(f"{KEY}model") == "llama"
         self.tokens: list[str] = _array(metadata, "tokens", {str})
         self._types = [NORMAL] * len(self.tokens)
         if f"{KEY}token_type" in metadata.values:
@@ -92,8 +104,9 @@ class GgufVocabulary:
         absent = (texts for role, texts in _CODE_ENDS.items() if not self.ids(role))
         names = ENDS.union(*absent)
         found = {text: i for i, text in enumerate(self.tokens) if text in names}
-        if "</s>" in found and self._types[found["</s>"]] == NORMAL:
-            del found["</s>"]  # In Qwen2's vocabulary it is HTML.
+        is_gemma = not found.keys().isdisjoint({"<end_of_turn>", "<|tool_response>"})
+        if "</s>" in found and (is_gemma or self._types[found["</s>"]] == NORMAL):
+            del found["</s>"]  # In Gemma's and Qwen2's vocabularies it is HTML.
         if any(pair <= found.keys() for pair in _LATER_ENDS):
             found.pop("<|end|>", None)
         return list(found.values())
@@ -106,7 +119,7 @@ class GgufVocabulary:
     def special_tokens(self) -> dict[str, str]:
         return {
             f"{name}_token": self.tokens[token]
-            for name, role in _ROLES.items()
+            for name, role in ROLES.items()
             for token in self.ids(role)
         }
 
@@ -125,18 +138,24 @@ class GgufVocabulary:
         metadata = self._metadata
         metadata.refuse(*(KEY + key for key in _UNSUPPORTED))
         ids = {token: i for i, token in enumerate(self.tokens) if self._types[i] != UNUSED}
-        build = self._sentencepiece if self._is_sentencepiece else self._byte_pairs
-        tokenizer = build(ids)
+        tokenizer = self._build(ids)
         self._add_normalizers(tokenizer)
         special = {*self._of_type(UNKNOWN, CONTROL), *self._ends_by_text()}
+        is_phi3 = self._is_sentencepiece and names_phi3(str(metadata.get("general.name", "")))
         tokenizer.add_tokens(
             [
-                AddedToken(self.tokens[i], normalized=False, special=i in special)
+                AddedToken(
+                    self.tokens[i],
+                    normalized=False,
+                    special=i in special,
+                    rstrip=is_phi3 and self.tokens[i] not in PHI3_UNSTRIPPED,
+                )
                 for i in sorted({*special, *self._of_type(USER_DEFINED)})
                 if self._types[i] != UNUSED
             ]
         )
-        adds_bos = self._is_sentencepiece or metadata.get(f"{KEY}pre") in _LLAMA3.split()
+        is_framed = metadata.get(f"{KEY}pre") in f"{_LLAMA3} {_TEKKEN}".split()
+        adds_bos = is_framed or metadata.get(f"{KEY}model") != "gpt2"
         before = self.ids("bos") if metadata.flag(f"{KEY}add_bos_token", adds_bos) else ()
         after = self.ids("eos") if metadata.flag(f"{KEY}add_eos_token", False) else ()
         if before or after:
@@ -149,7 +168,7 @@ class GgufVocabulary:
         options: dict[str, list[Any]] = {
             "strip_accents": [normalizers.NFD(), normalizers.StripAccents()],
             "lowercase": [normalizers.Lowercase()],
-            "nfc": [normalizers.NFC()] if self._is_sentencepiece else [],
+            "nfc": [normalizers.NFC()] if self._metadata.get(f"{KEY}model") != "gpt2" else [],
         }
         flagged = (
             name for name in options if self._metadata.flag(f"{KEY}normalizer.{name}", False)
@@ -168,7 +187,18 @@ class GgufVocabulary:
         splitting = metadata.choice(f"{KEY}pre", SPLITTINGS, implied)
         if self._prepend_scheme() == "first":  # which is for pairs of characters, not of bytes
             raise metadata.invalid(f"{KEY}metaspace.prepend_scheme", "absent from byte pairs")
-        merges = []
+        composes = metadata.flag(f"{KEY}normalizer.nfc", splitting.composes)
+        return steps.byte_level(ids, self._merges(ids), splitting._replace(composes=composes))
+
+    def _pairs(self, ids: dict[str, int]) -> "Tokenizer":
+        """Gemma 4's: merges of characters, with SentencePiece's spaces and bytes."""
+        unknown = self.special_tokens().get("unk_token")
+        tokenizer = steps.character_pairs(ids, self._merges(ids), unknown)
+        steps.mark_spaces(tokenizer, "first" if self._prepend_scheme() == "first" else "never")
+        return tokenizer
+
+    def _merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
+        metadata, merges = self._metadata, []
         # The gguf package leaves an empty array out.
         for merge in _array(metadata, "merges", {str}) if f"{KEY}merges" in metadata.values else ():
             left, _, right = merge.partition(" ")
@@ -177,8 +207,7 @@ class GgufVocabulary:
             merges.append((left, right))
         if not merges and any(len(self.tokens[i]) > 1 for i in self._of_type(NORMAL)):
             raise ValueError(f"{metadata.path} lacks {KEY}merges, which its tokens need")
-        composes = metadata.flag(f"{KEY}normalizer.nfc", splitting.composes)
-        return steps.byte_level(ids, merges, splitting._replace(composes=composes))
+        return merges
 
     def _sentencepiece(self, ids: dict[str, int]) -> "Tokenizer":
         scores = _array(self._metadata, "scores", {int, float}, len(self.tokens))

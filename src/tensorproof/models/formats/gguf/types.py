@@ -191,7 +191,8 @@ TYPES = {
     35: TensorType("TQ2_0", 256, 66),
     40: TensorType("NVFP4", 64, 36),
 }
-F32 = TYPES[0]
+BY_NAME = {kind.name: kind for kind in TYPES.values()}
+F32 = BY_NAME["F32"]
 
 
 def type_name(code: int) -> str:
