@@ -46,13 +46,14 @@ def test_a_file_runs_as_its_folder_and_converts_back(tmp_path, kind, options):
     original, checkpoint, back = load(folder), open_checkpoint(path), tmp_path / "back"
     expected = original(IDS).numpy()
     write_folder(checkpoint, back, device="cpu")
+    special = {"bos_token": "<|endoftext|>"} | original._generator.chat_template().special_tokens
     text = "It's 1984, café<|endoftext|> 🦙"
     for model in (load(path), load(back)):
         np.testing.assert_array_equal(model(IDS).numpy(), expected)
         assert model.encode(text) == original.encode(text)
         assert model.decode(model.encode(text)) == text.replace("<|endoftext|>", "")
         assert model._generator.bos == (256,)
-        assert model._generator.chat_template()[:2] == (TEMPLATE, {"bos_token": "<|endoftext|>"})
+        assert model._generator.chat_template()[:2] == (TEMPLATE, special)
 
 
 @pytest.mark.parametrize(("first_context", "written"), [(8192, "llama3"), (32, "longrope")])

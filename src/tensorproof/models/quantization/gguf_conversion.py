@@ -74,7 +74,7 @@ class _Writer:
         self._matrices = roles.matrices
         chosen = bits_by_matrix(roles, bits) if bits else {}
         self.bits = {p: own for p, own in chosen.items() if p.shape[-1] % GROUP == 0}
-        self._keeps_codes = not (bits or dtype or change)
+        self._keeps_codes = not (bits or dtype)
         self.widened: set[str] = set()
 
     @cached_property
@@ -92,9 +92,8 @@ class _Writer:
         checkpoint = self._checkpoint
         source = checkpoint.ties.get(name, name)
         weight = checkpoint.read(source, self._device, checkpoint.stored_dtype(source))
-        if self._change:
-            floats = tp.reshape(dequantized(weight), self._slots[name].parameter.shape)
-            weight = self._change(name, floats)
+        if self._change and self._slots[name].parameter.ndim < 3:
+            weight = self._change(name, dequantized(weight))
         return weight if isinstance(weight, Quantized) else tp.reshape(weight, (-1, place.width))
 
     def _runs(self, name: str, place: Placement, part: int) -> Runs:
