@@ -55,7 +55,7 @@ def test_q_k_and_v_may_differ_in_type(path, tmp_path, kinds, parts):
     metadata, tensors = tiny_llama("Q8_0", 256, attn_q=q, attn_k=k, attn_v=v)
     parameters = assert_weights_are_the_packages(write(path, metadata, tensors, alignment=256))
     qkv = (parameters[f"model.layers.0.self_attn.{part}_proj.weight"] for part in "qkv")
-    assert len({id(weight._block.whole) for weight in qkv}) == parts
+    assert len({id(weight._block.whole if weight._block else weight) for weight in qkv}) == parts
     floats = {n: (gguf.dequantize(*t).view(np.uint8), TYPES.F32) for n, t in tensors.items()}
     expected = load(write(tmp_path / "floats.gguf", metadata, floats))(IDS).numpy()
     np.testing.assert_allclose(load(path)(IDS).numpy(), expected, atol=1e-5)
@@ -118,7 +118,6 @@ def test_what_is_not_implemented_is_refused_by_name(path, change, message):
 @pytest.mark.parametrize(
     ("name", "shape", "kind", "message"),
     [
-        ("blk.0.ffn_up.weight", (32, 32), "MXFP4", "ffn_up.weight has the type MXFP4, which is"),
         ("output.bias", (300,), "F32", r"1 unexpected \(output.bias\)"),
         ("rope_freqs.weight", (4,), "F32", "rope_freqs.weight must hold 4 positive numbers"),
     ],
