@@ -14,8 +14,10 @@ from collections.abc import Sequence
 import numpy as np
 
 import tensorproof as tp
+from tensorproof.backends import set_threads
 from tensorproof.kernels.devices import backend_for
 from tensorproof.kernels.ops.block_formats import FORMATS
+from tensorproof.kernels.ops.layout import copy
 from tensorproof.kernels.quantized_matrix import Quantized, bytes_of
 from tensorproof.kernels.regrouping import regrouped
 
@@ -68,7 +70,10 @@ def main() -> None:
     parser.add_argument("--shape", type=int, nargs=2, default=(1024, 2048), metavar=("N", "K"))
     parser.add_argument("--weights", type=float, default=256, help="millions, for decoding")
     parser.add_argument("--rows", type=int, nargs="+", default=(1, 4, 256))
+    parser.add_argument("--threads", type=int)
     options = parser.parse_args()
+    if options.threads:
+        set_threads(options.threads)
     size = math.prod(options.shape)
     columns = [(rows, bits) for rows in options.rows for bits in (None, 8)]
     print("Billions of products a second, as stored / regrouped. GB/s is of the first column.")
@@ -78,7 +83,7 @@ def main() -> None:
         weight, in_file = random_matrix(format, *options.shape, options.device)
         forms = [weight] + [other for other in [regrouped(weight)] if other.format is None]
         copies = max(1, round(options.weights * 1e6 / size))
-        rivals = [[form.map(tp.copy) for _ in range(copies)] for form in forms]
+        rivals = [[form.map(copy) for _ in range(copies)] for form in forms]
         rates = [
             best_rates([m[: 4 if rows > 8 else None] for m in rivals], rows, bits, 4 + 40 // copies)
             for rows, bits in columns
