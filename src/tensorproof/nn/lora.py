@@ -19,10 +19,11 @@ def add_lora(
 ) -> None:
     """Freeze `module`, and give linear layers adapters that are not frozen.
 
-    `targets` holds the ends of their names, such as "q_proj". By default it is all but the head.
+    `targets` holds the ends of their names, such as "q_proj". By default it is all but the head
+    and the routers of experts. The experts themselves take none.
     """
     roles, targets = Roles.of(module), [targets] if isinstance(targets, str) else targets
-    chosen = {} if targets else roles.inner_linears
+    chosen = {} if targets else roles.usual_targets
     for target in targets:
         found = {n: m for n, m in roles.linears.items() if f".{n}".endswith(f".{target}")}
         if not found:

@@ -47,6 +47,12 @@ class Roles(NamedTuple):
         return {name: layer for name, layer in self.linears.items() if layer is not self.head}
 
     @property
+    def usual_targets(self) -> dict[str, Linear]:
+        """Of an adapter. A router is no linear layer to PEFT, and is best left as it was trained."""
+        routers = self.routers
+        return {name: layer for name, layer in self.inner_linears.items() if layer not in routers}
+
+    @property
     def routers(self) -> set[Linear]:
         """For each stack, the nearest layers that give a number for each of its experts."""
         found: set[Linear] = set()

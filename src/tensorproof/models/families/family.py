@@ -99,7 +99,7 @@ def initialize_normal(
         draws.items(), tp.random.split(key, len(draws)), strict=True
     ):
         first, top = parameters[0], 0
-        if first.ndim == 1:
+        if first.ndim == 1 or name.endswith(".bias"):
             for parameter in parameters:
                 nn.init.constant_(parameter, int(name.endswith(".weight") and first not in offsets))
             continue

@@ -74,6 +74,8 @@ class Adapter:
     def _refuse_other_kinds(self) -> None:
         others = [name for name in self._stored if not name.endswith((DOWN, UP))]
         faults: dict[str, list[str]] = defaultdict(list)
+        if Roles.of(self._base.skeleton).stacks:
+            faults["for experts"] = [name for name in self._stored if ".experts." in name]
         for name in others:
             if ".lora_embedding_" in name:
                 faults["for an embedding"].append(name)

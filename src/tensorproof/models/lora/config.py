@@ -80,6 +80,7 @@ class AdapterConfig:
             raise settings.invalid("task_type", "CAUSAL_LM")
         if settings.values.get("init_lora_weights", True) not in _PLAIN_STARTS:
             raise settings.invalid("init_lora_weights", "one that leaves the base's weights alone")
+        settings.refuse("target_parameters")  # a list of names, which would pass for a note
         others = sorted(settings.values.keys() - _HONOURED - _WITHOUT_EFFECT)
         settings.refuse(*(key for key in others if not is_note(key, settings.values[key])))
 

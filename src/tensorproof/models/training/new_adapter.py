@@ -20,26 +20,28 @@ ADAPTER_DEFAULTS = Hyperparameters(
 )
 
 
-def _inner_linears(base: Checkpoint) -> dict[str, nn.Linear]:
+def _adaptable(base: Checkpoint) -> dict[str, nn.Linear]:
     base.require_bare()
-    return Roles.of(base.skeleton, base.vocab_size).inner_linears
+    return Roles.of(base.skeleton, base.vocab_size).usual_targets
 
 
 def all_targets(base: Checkpoint) -> list[str]:
-    return list(dict.fromkeys(map(target_of, _inner_linears(base))))
+    return list(dict.fromkeys(map(target_of, _adaptable(base))))
 
 
 class NewAdapter:
     """It changes the linear layers that `targets` names, such as q_proj, or all but the head."""
 
     def __init__(self, base: Checkpoint, rank: int, alpha: float, targets: Collection[str]) -> None:
-        layers, known = _inner_linears(base), all_targets(base)
+        layers, known = _adaptable(base), all_targets(base)
         if not layers:
             raise ValueError(f"{base.name} has no nn.Linear but its head, so it takes no adapter")
         if unknown := [name for name in targets if name not in known]:
+            has_experts = bool(Roles.of(base.skeleton).stacks)
             raise ValueError(
-                f"the blocks of {base.name} have no linear layer {unknown[0]!r}; "
-                f"choose among {', '.join(known)}"
+                f"the blocks of {base.name} have no linear layer {unknown[0]!r}"
+                + " that takes an adapter (experts and routers take none)" * has_experts
+                + f"; choose among {', '.join(known)}"
             )
         chosen = set(targets or known)
         layers = {name: layer for name, layer in layers.items() if target_of(name) in chosen}
@@ -47,8 +49,9 @@ class NewAdapter:
             raise ValueError(f"the rank {rank} is past the {most} that these layers can have")
         self._names, self._rank, self._alpha = list(layers), rank, alpha
         self._metadata = base_record(base)
-        # A head that has the name of a target must not count as one.
-        others = Roles.of(base.skeleton).linears.keys() - layers.keys()
+        # A head or experts that have the name of a target must not count as one.
+        roles = Roles.of(base.skeleton)
+        others = {*roles.linears, *roles.stacks} - layers.keys()
         are_short = chosen.isdisjoint(map(target_of, others))
         transposed = any(layer.transposed for layer in layers.values())
         self._config = plain_config(
