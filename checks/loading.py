@@ -97,7 +97,8 @@ def built(config: dict[str, Any]) -> tuple[nn.Module, dict[str, Slot]]:
 def folder_tensors(config: dict[str, Any]) -> Iterator[Stored]:
     method = config.get("quantization_config", {}).get("quant_method")
     places = placements(BUILT_IN[config["model_type"]].layouts, built(config)[1]).values()
-    for name, place in {name: place for place in places for name in place.names}.items():
+    by_name = {name: place for place in places for name in place.names}
+    for name, place in by_name.items():
         if method == "mxfp4" and name.endswith("_proj"):
             blocks = place.shape_with((place.slab[0], place.slab[1] // 32))
             yield stored(f"{name}_blocks", "U8", (*blocks, 16))

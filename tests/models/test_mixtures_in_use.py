@@ -1,4 +1,4 @@
-"""Mixtures of experts under training, adapters and `trace`, with transformers and PEFT as judges."""
+"""Mixtures of experts under training, adapters and `trace`, judged by transformers and PEFT."""
 
 import json
 import warnings

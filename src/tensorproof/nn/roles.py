@@ -48,7 +48,7 @@ class Roles(NamedTuple):
 
     @property
     def usual_targets(self) -> dict[str, Linear]:
-        """Of an adapter. A router is no linear layer to PEFT, and is best left as it was trained."""
+        """Of an adapter. A router is no linear layer to PEFT, and is best left alone."""
         routers = self.routers
         return {name: layer for name, layer in self.inner_linears.items() if layer not in routers}
 
