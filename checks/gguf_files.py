@@ -1,61 +1,66 @@
-"""Loads GGUF files that llama.cpp's own converter and quantizer made.
+"""Compares our GGUF files and tokenizers with llama.cpp's, on published models.
 
-python checks/gguf_files.py LLAMA_CPP_SOURCE FOLDER [--models NAME...]
+python checks/gguf_files.py LLAMA_CPP_SOURCE FOLDER [--checks NAME...]
 
-It needs llama-cpp-python, whose source package has llama.cpp under vendor/, sentencepiece,
-and the `dev` extra.
-FOLDER keeps the files between runs. SmolLM2 is read in every type. The other families, and
-Llama 3's scaling, are small random models with SmolLM2's tokenizer.
+It needs what gguf_families.py needs, and llama-gguf-split on the PATH. FOLDER keeps llama.cpp's
+files between runs.
+
+  read          SmolLM2 in each type, from llama.cpp's converter and quantizer
+  split         SmolLM2 in parts, from llama-gguf-split
+  written       Our files of GPT-2, Pythia and SmolLM2, in llama.cpp
+  vocabularies  The real tokenizers that llama.cpp tests itself with, read and written again
 """
 
 import argparse
-import logging
-import runpy
+import subprocess
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
+import llama_cpp_runs as llama_cpp
 import numpy as np
+from gguf_families import converted, our_logits, use_converter
 
 from tensorproof import kernels as tp
+from tensorproof import nn
 from tensorproof.bench.models.llama_files import write_quantized
 from tensorproof.files import replacing
-from tensorproof.models import Model, load
+from tensorproof.models import Model, convert, load
+from tensorproof.models.formats.gguf.parts import open_files
+from tensorproof.models.formats.gguf.tokenizer import GgufVocabulary
+from tensorproof.models.formats.gguf.tokenizer_keys import tokenizer_keys
+from tensorproof.models.formats.gguf.writer import write_file
 from tensorproof.models.formats.source import open_source
-from tensorproof.models.formats.tokenizer_files import copy_companions
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PUBLISHED = ("openai-community/gpt2", "EleutherAI/pythia-70m", SMOLLM)
 KINDS = ("F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q4_K_M", "Q6_K")
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
-LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
-FAMILIES: dict[str, dict[str, Any]] = {
-    "gpt2": {"n_ctx": 128},
-    "gpt_neox": {"intermediate_size": 256},
-    "llama": {"intermediate_size": 256, "num_key_value_heads": 2, "rope_parameters": LLAMA3},
-    "qwen2": {"intermediate_size": 256, "num_key_value_heads": 2},
-    "qwen3": {"intermediate_size": 256, "num_key_value_heads": 2, "head_dim": 32},
-}
+FORMS: dict[str, dict[str, Any]] = {name: {"dtype": name} for name in ("float32", "float16")}
+FORMS |= {"bfloat16": {"dtype": "bfloat16"}, "8 bits": {"bits": 8}, "4 bits": {"bits": 4}}
+VOCABULARIES = ["gpt-2", "llama-spm", "llama-bpe", "phi-3", "qwen2", "qwen35", "gemma-4"]
+VOCABULARIES += ["mpt", "refact", "starcoder"]
 TEXT = "It's 1984: 12345 naïve cafés,\r\n\tthey'll say  猫 🦙<|im_end|> x  = 3.14159\n\n"
+PROSE = (
+    "The river rose for three days, and on the fourth the town moved its market up the hill. "
+    "Nobody had planned it. The baker carried his trays, the others followed, and by noon "
+    "there were stalls along the old wall where the goats used to graze."
+)
 QUESTION = "What is the capital of France?"
 
 
-def converted(source: Path, model: Path, path: Path, kind: str) -> Path:
-    if not path.exists():
-        script = str(source / "convert_hf_to_gguf.py")
-        neox = import_module("transformers").GPTNeoXConfig
-        to_dict = neox.to_dict
-        # The converter asks for a key of transformers 4, which 5 drops.
-        with_old_key = mock.patch.object(
-            neox, "to_dict", lambda c: to_dict(c) | {"rotary_pct": 0.25}
-        )
-        with replacing(path) as draft, with_old_key:
-            arguments = [script, str(model), "--outfile", str(draft), "--outtype", kind.lower()]
-            with mock.patch.object(sys, "argv", arguments):
-                runpy.run_path(script, run_name="__main__")
+def llama_cpps_file(source: Path, folder: Path, kind: str, model: str = SMOLLM) -> Path:
+    if not (path := folder / f"{model.partition('/')[2]}-{kind}.gguf").exists():
+        config = open_source(model).find("config.json")
+        assert config is not None
+        with replacing(path) as draft:
+            if kind in ("F32", "F16", "BF16"):
+                converted(source, config.parent, draft, kind)
+            else:
+                write_quantized(llama_cpps_file(source, folder, "F16", model), draft, kind)
     return path
 
 
@@ -71,19 +76,11 @@ def compare_weights(path: Path, model: Model) -> Counter[str]:
     return Counter(t.tensor_type.name for t in reader.tensors if len(t.shape) == 2)
 
 
-def smollm(source: Path, folder: Path) -> Iterator[str]:
+def read(source: Path, folder: Path) -> Iterator[str]:
     original = load(SMOLLM)
     prompt = original.chat().stream(TEXT).prompt_tokens
-    config = open_source(SMOLLM).find("config.json")
-    assert config is not None
     for kind in KINDS:
-        path = folder / f"{kind}.gguf"
-        if kind in ("F16", "BF16"):
-            converted(source, config.parent, path, kind)
-        elif not path.exists():
-            with replacing(path) as draft:
-                write_quantized(folder / "F16.gguf", draft, kind)
-        model = load(path)
+        model = load(path := llama_cpps_file(source, folder, kind))
         types = compare_weights(path, model)
         assert vars(model.module)["sizes"] == vars(original.module)["sizes"]
         assert model.encode(TEXT) == original.encode(TEXT)
@@ -93,46 +90,99 @@ def smollm(source: Path, folder: Path) -> Iterator[str]:
         yield f"SmolLM2 {kind}: {dict(types)} equal; ids equal; {answer.text!r}"
 
 
-def random_model(kind: str, folder: Path) -> Path:
-    torch, transformers = import_module("torch"), import_module("transformers")
-    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-    sizes |= {"vocab_size": 49152, "max_position_embeddings": 128}
-    ends = {"bos_token_id": 1, "eos_token_id": 2}
-    config = transformers.AutoConfig.for_model(kind, **sizes, **ends, **FAMILIES[kind])
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    torch.manual_seed(0)
-    for parameter in model.parameters():
-        parameter.data += 0.2 * torch.randn(parameter.shape)
-    model.save_pretrained(folder)
-    copy_companions(open_source(SMOLLM), folder)
-    return folder
+def split(source: Path, folder: Path) -> Iterator[str]:
+    whole, ids = llama_cpps_file(source, folder, "Q4_K_M"), load(SMOLLM).encode(PROSE)
+    for options in ("--split-max-tensors 100", "--split-max-size 40M --no-tensor-first-split"):
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            command = ["llama-gguf-split", *options.split(), str(whole), f"{scratch}/part"]
+            subprocess.run(command, check=True, capture_output=True)
+            parts = sorted(Path(scratch).iterdir())
+            assert np.array_equal(our_logits(parts[0], ids), our_logits(whole, ids))
+            convert(parts[0], joined := Path(scratch, "joined.gguf"))
+            assert np.array_equal(llama_cpp.logits(joined, ids), llama_cpp.logits(whole, ids))
+        yield f"{options}: {len(parts)} parts give the whole's logits, and joined in llama.cpp too"
 
 
-def families(source: Path, folder: Path) -> Iterator[str]:
-    for kind in FAMILIES:
-        made = folder / kind if (folder / kind).exists() else random_model(kind, folder / kind)
-        # The converter would guess the splitting from the family's usual tokenizer.
-        with mock.patch("conversion.base.TextModel.get_vocab_base_pre", return_value="smollm"):
-            path = converted(source, made, folder / f"{kind}.gguf", "F32")
-        original, model = load(made), load(path)
-        ids = original.encode(TEXT)
-        assert model.encode(TEXT) == ids
-        error = np.abs(model([ids]).numpy() - original([ids]).numpy()).max()
-        assert error < 1e-4, (kind, error)
-        yield f"{kind}: ids equal; logits within {error:.1e} of the folder's"
+def written(source: Path, folder: Path) -> Iterator[str]:
+    """The mean KL of llama.cpp's logits from ours on the same file."""
+    for name in PUBLISHED:
+        original, figures = load(name), []
+        texts = [TEXT, PROSE, " e\u0301  "]
+        ids = [original.encode(text) for text in texts]
+        for form, options in FORMS.items():
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                convert(name, path := Path(scratch, "model.gguf"), device="cpu", **options)
+                found, ends = llama_cpp.tokens(path, texts)
+                assert found == ids == [*map(load(path).encode, texts)]
+                assert {*original._generator.eos} <= {*ends}
+                ours, theirs = our_logits(path, ids[1]), llama_cpp.logits(path, ids[1])
+            if form == "float32":
+                assert np.array_equal(ours, load(name, dtype=form)([ids[1]]).numpy()[0])
+                peer = llama_cpp.logits(llama_cpps_file(source, folder, "F32", name), ids[1])
+                figures.append(f"{np.abs(peer - theirs).max():g} from its converter's file")
+            agreement = np.mean(ours.argmax(-1) == theirs.argmax(-1))
+            figures.append(f"{form} {llama_cpp.mean_kl(ours, theirs):.0e} ({agreement:.0%})")
+        yield f"{name}: ids equal; {', '.join(figures)}"
+
+
+class _Table(nn.Module):
+    context = 8
+
+    def __init__(self, size: int) -> None:
+        self.vocab_size, self.embed = size, nn.Embedding(size, 1)
+
+    def forward(self, ids: tp.Tensor) -> tp.Tensor:
+        logits: tp.Tensor = self.embed(ids) @ self.embed.weight.T
+        return logits
+
+
+def vocabularies(source: Path, folder: Path) -> Iterator[str]:
+    for name in VOCABULARIES:
+        path = source / "models" / f"ggml-vocab-{name}.gguf"
+        texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+        lines = Path(f"{path}.out").read_text().splitlines()
+        metadata = open_files(path).metadata
+        vocabulary = GgufVocabulary(metadata)
+        tokenizer = vocabulary.tokenizer()
+        bare = [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
+        right = sum(own == [*map(int, line.split())] for own, line in zip(bare, lines, strict=True))
+        marks = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
+        texts += [TEXT, *(f"a{mark}\n b {mark}c" for mark in marks[:40])]
+        ours = [tokenizer.encode(text).ids for text in texts]
+        theirs, ends = llama_cpp.tokens(path, texts)
+
+        bos, eos = vocabulary.ids("bos"), vocabulary.ends()
+        model = Model(
+            _Table(len(vocabulary.tokens)),
+            tokenizer,
+            bos_token_id=bos[0] if bos else None,
+            eos_token_id=list(eos),
+        )
+        architecture = metadata.values["general.architecture"]
+        keys = {"general.architecture": architecture}
+        keys |= tokenizer_keys(model._as_checkpoint(), architecture)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            write_file(again := Path(scratch, "vocabulary.gguf"), keys, [])
+            rewritten, _ = llama_cpp.tokens(again, texts)
+        same = [sum(map(list.__eq__, ours, others)) for others in (theirs, rewritten)]
+        assert right == len(lines), name
+        assert same == [len(texts)] * 2, (name, same, len(texts))
+        assert {*eos} == {*ends}, (name, eos, ends)
+        yield f"{name}: its {right} cases; {len(texts)} texts and {len(ends)} ends as in llama.cpp"
 
 
 if __name__ == "__main__":
-    checks = {check.__name__: check for check in (smollm, families)}
-    parser = argparse.ArgumentParser(description=__doc__)
+    checks = {check.__name__: check for check in (read, split, written, vocabularies)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("source", type=Path)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--models", nargs="+", choices=checks, default=list(checks))
+    parser.add_argument("--checks", nargs="+", choices=checks, default=list(checks))
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    sys.path[:1] = map(str, (options.source, Path(__file__).parents[1] / "tests"))
-    sys.path.insert(0, str(options.source / "gguf-py"))  # which the converter needs
-    logging.disable(logging.INFO)
-    for name in options.models:
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    use_converter(options.source)
+    for name in options.checks:
         for line in checks[name](options.source, options.folder):
             print(line, flush=True)

@@ -9,18 +9,28 @@ HALVES = {"Q8_0": [0], "Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q4_K": [0, 2],
 HALVES |= {"Q5_1": [0, 2], "Q2_K": [80, 82], "Q3_K": [108], "Q5_K": [0, 2]}
 HALVES |= {"IQ4_NL": [0], "IQ4_XS": [0]}
 
+# Those that only the `gguf` package takes apart. IQ1_M spreads its float16 over four bytes.
+RARE = {kind: [0] for kind in "IQ1_S IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S".split()}  # noqa: SIM905
+RARE |= {"IQ1_M": [], "TQ1_0": [52], "TQ2_0": [64], "NVFP4": []}
+
 
 def random_tensor(random, shape, kind):
     """(bytes, type). Every bit of a block is random, but for the size of its scales."""
-    if kind not in HALVES:
+    if kind == "F64":
+        return random.normal(0, 0.1, shape).view(np.uint8), TYPES.F64
+    if kind not in HALVES | RARE:
         floats = random.normal(0, 0.1, shape).astype(np.float32)
         return gguf.quantize(floats, TYPES[kind]).view(np.uint8), TYPES[kind]
     weights, size = gguf.GGML_QUANT_SIZES[TYPES[kind]]
     blocks = random.integers(0, 256, (np.prod(shape) // weights, size), np.uint8)
-    for at in HALVES[kind]:
+    for at in (HALVES | RARE)[kind]:
         halves = random.normal(0, 1e-4 if weights == 256 else 3e-3, (len(blocks), 1))
         blocks[:, at : at + 2] = halves.astype(np.float16).view(np.uint8)
-    return blocks.reshape(shape[0], -1), TYPES[kind]
+    if kind == "IQ1_M":
+        blocks[:, 55] = blocks[:, 55] & 0x8F | 0x10
+    if kind == "NVFP4":
+        blocks[:, :4] &= 0x1F
+    return blocks.reshape(*shape[:-1], -1), TYPES[kind]
 
 
 def write(path, metadata, tensors, alignment=None):

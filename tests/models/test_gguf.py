@@ -4,13 +4,15 @@ import tracemalloc
 import gguf
 import numpy as np
 import pytest
-from models.gguf_files import HALVES, TYPES, llama_weights, random_tensor, tiny_llama, write
+from models.gguf_files import HALVES, RARE, TYPES, llama_weights, random_tensor, tiny_llama, write
 
 from tensorproof import kernels as tp
 from tensorproof.models import load
 from tensorproof.models.formats.gguf import checkpoint as gguf_file
 from tensorproof.models.formats.gguf.config import rotary_of
 from tensorproof.models.formats.gguf.header import read_header
+from tensorproof.models.formats.gguf.types import BY_NAME
+from tensorproof.models.formats.gguf.types import TYPES as OUR_TYPES
 from tensorproof.models.loading import open_checkpoint
 from tensorproof.serialization.pinned import PinnedFile
 
@@ -37,6 +39,54 @@ def test_weights_equal_the_gguf_packages_dequantization(path, kind, device, monk
     write(path, *tiny_llama(kind, width=512 if kind.endswith(("K", "XS")) else 96))
     parameters = assert_weights_are_the_packages(path, device)
     assert parameters["model.layers.0.self_attn.k_proj.weight"].is_quantized == (kind in HALVES)
+
+
+def test_every_type_that_the_package_dequantizes_is_tested_and_has_its_size():
+    known = {kind.name for kind in gguf.quants._type_traits}
+    assert known == {*HALVES, *RARE, "BF16", "MXFP4"}
+    assert known <= BY_NAME.keys()
+    for code, kind in OUR_TYPES.items():
+        assert TYPES(code).name == kind.name
+        assert gguf.GGML_QUANT_SIZES[code] == (kind.block_weights, kind.block_bytes)
+
+
+@pytest.mark.parametrize("kind", RARE)
+def test_a_rare_type_is_widened_exactly_and_one_line_says_so(path, kind, caplog, monkeypatch):
+    monkeypatch.setattr(gguf_file, "CHUNK_ELEMENTS", 256 * 100)
+    metadata, tensors = tiny_llama("Q8_0", 256, attn_q=kind, ffn_up=kind)
+    assert_weights_are_the_packages(write(path, metadata, tensors))
+    size = 2 * tensors["blk.0.attn_q.weight"][0].size / 1000
+    assert caplog.messages == [
+        f"Note: {kind} weights of {path} are widened to float32, and take 524.3 kB of memory for "
+        f"{size:.1f} kB in the file"
+    ]
+
+
+def test_float64_and_quantized_vectors_open_without_a_word(path, caplog):
+    metadata, tensors = tiny_llama("F64")
+    norm = tensors["output_norm.weight"] = random_tensor(np.random.default_rng(0), (32,), "Q4_1")
+    parameters = dict(load(write(path, metadata, tensors), dtype="float64").named_parameters())
+    table = tensors["token_embd.weight"][0].view(np.float64)
+    np.testing.assert_array_equal(parameters["model.embed_tokens.weight"].numpy(), table)
+    np.testing.assert_array_equal(parameters["model.norm.weight"].numpy(), gguf.dequantize(*norm))
+    assert not caplog.messages
+
+
+def test_nvfp4_has_a_scale_for_the_whole_matrix_too(path):
+    metadata, tensors = tiny_llama(width=64, ffn_up="NVFP4")
+    for name, scale in (("scale", 0.375), ("input_scale", 9)):
+        tensors[f"blk.0.ffn_up.{name}"] = np.float32([scale]).view(np.uint8), TYPES.F32
+    found = load(write(path, metadata, tensors)).module.model.layers[0].mlp.up_proj.weight
+    expected = 0.375 * gguf.dequantize(*tensors["blk.0.ffn_up.weight"])
+    np.testing.assert_array_equal(found.numpy(), expected)
+
+
+def test_q_k_and_v_may_be_one_tensor(path):
+    metadata, tensors = tiny_llama("Q4_0")
+    expected = load(write(path, metadata, tensors))(IDS).numpy()
+    parts = [tensors.pop(f"blk.0.attn_{part}.weight")[0] for part in "qkv"]
+    tensors["blk.0.attn_qkv.weight"] = np.concatenate(parts), TYPES.Q4_0
+    np.testing.assert_array_equal(load(write(path, metadata, tensors))(IDS).numpy(), expected)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +168,7 @@ def test_what_is_not_implemented_is_refused_by_name(path, change, message):
 @pytest.mark.parametrize(
     ("name", "shape", "kind", "message"),
     [
+        ("blk.0.ffn_up.scale", (2,), "F32", r"1 unexpected \(blk.0.ffn_up.scale\)"),
         ("output.bias", (300,), "F32", r"1 unexpected \(output.bias\)"),
         ("rope_freqs.weight", (4,), "F32", "rope_freqs.weight must hold 4 positive numbers"),
     ],

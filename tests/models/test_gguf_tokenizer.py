@@ -1,6 +1,8 @@
+import gguf
 import pytest
 from models.gguf_files import tiny_llama, write
 from processes import run_here
+from tokenizers import normalizers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from tensorproof.models import load
@@ -158,3 +160,105 @@ def test_a_converted_file_gives_its_ids_and_templates_in_transformers(tmp_path):
     theirs, text = transformers.AutoTokenizer.from_pretrained(tmp_path / "out"), "1234<think>é"
     assert theirs(text).input_ids == load(tmp_path / "out").encode(text) == load(path).encode(text)
     assert theirs.chat_template == {"default": "plain", "tool_use": "tools"}
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("qwen2", "camelCase|'s| |1|2|3|4|!/|x|\u0334y"),
+        ("qwen35", "camelCase|'s| |1|2|3|4|!/|x\u0334y"),
+        ("tekken", "camel|Case|'s| |1|2|3|4|!/|x\u0334y"),
+        ("gpt-4o", "camel|Case's| |123|4|!/|x\u0334y"),
+    ],
+)
+def test_the_newer_splittings_differ_in_case_marks_and_digits(tmp_path, pre, words):
+    tokenizer = model_with(tmp_path, BYTE_PAIRS | {"pre": pre}).tokenizer
+    text = words.replace("|", "")
+    found = [
+        text[start:stop] for _, (start, stop) in tokenizer.pre_tokenizer.pre_tokenize_str(text)
+    ]
+    assert "|".join(found) == words
+
+
+GEMMA4 = SENTENCEPIECE | {"model": "gemma4", "merges": ["a b", "b c", "▁ a"], "scores": None}
+GEMMA4 |= {"bos_token_id": 1, "eos_token_id": 2, "add_space_prefix": False}
+
+
+def test_gemma_4_joins_characters_by_its_merges(tmp_path):
+    model = model_with(tmp_path, GEMMA4)
+    assert pieces(model, GEMMA4, "abc aé") == "<s> ab c ▁a <0xC3> <0xA9>"
+    assert model.decode(model.encode(" abc aé")) == " abc aé"
+
+
+@pytest.mark.parametrize("end", ["<end_of_turn>", "<|tool_response>"])
+def test_gemma_does_not_stop_at_a_tag_of_html(tmp_path, end):
+    keys = with_tokens(user="</s>", control=end)
+    assert [keys["tokens"][i] for i in model_with(tmp_path, keys)._generator.eos] == ["<s:>", end]
+
+
+def with_phi3_marks(tmp_path, name):
+    keys = SENTENCEPIECE | {
+        "tokens": [*SENTENCEPIECE["tokens"], "<|endoftext|>", "<|user|>"],
+        "token_type": [*SENTENCEPIECE["token_type"], CONTROL, CONTROL],
+        "scores": [*SENTENCEPIECE["scores"], 0.0, 0.0],
+    }
+    metadata, tensors = tiny_llama()
+    metadata |= {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    return keys, load(write(tmp_path / f"{name}.gguf", metadata | {"general.name": name}, tensors))
+
+
+def test_the_marks_of_phi_3_take_the_white_space_after_them(tmp_path):
+    text = "<|user|>\na<|endoftext|>\n"
+    for name, middle in (("Phi-3 Mini", "▁a"), ("Other", "▁ <0x0A> a")):
+        keys, model = with_phi3_marks(tmp_path, name)
+        model.save(saved := tmp_path / f"{name} again.gguf")
+        for each in (model, load(saved)):
+            assert pieces(each, keys, text) == f"<s> <|user|> {middle} <|endoftext|> ▁ <0x0A>"
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        *(BYTE_PAIRS | {"pre": pre} for pre in "gpt-2 olmo smollm llama-bpe smaug-bpe".split()),  # noqa: SIM905
+        *(BYTE_PAIRS | {"pre": pre} for pre in ("qwen2", "qwen35", "tekken", "gpt-4o")),
+        BYTE_PAIRS | {"add_eos_token": True, "add_bos_token": True},
+        SENTENCEPIECE,
+        SENTENCEPIECE | {"add_space_prefix": False, "add_bos_token": False},
+    ],
+)
+def test_a_tokenizer_is_written_as_it_was_read(tmp_path, keys, caplog):
+    model = model_with(tmp_path, keys)
+    model.save(path := tmp_path / "again.gguf")
+    fields = gguf.GGUFReader(path).fields
+    for key in keys.keys() - {"scores", "tokens", "token_type"}:
+        assert fields[f"tokenizer.ggml.{key}"].contents() == keys[key]
+    for key in ("tokens", "token_type"):
+        used = sum(kind != UNUSED for kind in keys["token_type"])
+        assert fields[f"tokenizer.ggml.{key}"].contents()[:used] == keys[key][:used]
+    text = " abc ab1234</s>a<think>e\u0301"
+    assert load(path).encode(text) == model.encode(text)
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("part", "value", "message"),
+    [
+        ("normalizer", normalizers.NFKC(), "byte pairs and the normalizer NFKC"),
+        ("pre_tokenizer", ByteLevel(add_prefix_space=True), "byte pairs and add_prefix_space"),
+        ("pre_tokenizer", ByteLevel(add_prefix_space=False, use_regex=False), "the splitting of n"),
+        ("pre_tokenizer", None, "characters that it cannot spell in bytes"),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_lacks_is_not_written(tmp_path, part, value, message):
+    model = model_with(tmp_path, BYTE_PAIRS)
+    setattr(model.tokenizer, part, value)
+    with pytest.raises(ValueError, match=f"as GGUF: llama.cpp has no tokenizer with {message}"):
+        model.save(tmp_path / "again.gguf")
+
+
+def test_one_line_says_where_llama_cpp_will_put_other_spaces(tmp_path, caplog):
+    model = model_with(tmp_path, SENTENCEPIECE | {"metaspace.prepend_scheme": "first"})
+    model.save(path := tmp_path / "again.gguf")
+    assert load(path).encode(" a</s>b") == model.encode(" a</s>b")
+    [note] = caplog.messages
+    assert "llama.cpp puts one more space after a special token" in note

@@ -1,12 +1,25 @@
-"""From the codes of a `Quantized` back to GGUF's blocks. No weight changes."""
+"""Moves a `Quantized`'s codes into another order, or into GGUF's blocks. No weight changes."""
 
 import numpy as np
 
 from tensorproof import kernels as tp
 from tensorproof.kernels.quantized_matrix import Quantized
+from tensorproof.kernels.regrouping import regrouped
+from tensorproof.models.families.gguf import Order
 from tensorproof.models.formats.gguf.types import BY_NAME, Bytes, TensorType
 
 GROUP = 32
+
+
+def in_order(weight: Quantized, columns: Order) -> Quantized:
+    """With its columns in an order that keeps each `GROUP` of them together."""
+    groups = tp.asarray(columns[::GROUP] // GROUP, device=weight.device)
+
+    def moved(x: tp.Tensor) -> tp.Tensor:
+        by_group = tp.reshape(x, (x.shape[0], len(groups), -1))
+        return tp.reshape(tp.index_select(by_group, groups, 1), x.shape)
+
+    return regrouped(weight).map(moved)
 
 
 def type_for(weight: Quantized) -> TensorType | None:

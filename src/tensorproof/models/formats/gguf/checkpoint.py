@@ -1,7 +1,6 @@
 """A GGUF file, read into the layout that the same model's Hugging Face folder gives."""
 
 import logging
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
@@ -9,15 +8,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tensorproof import kernels as tp
-from tensorproof.kernels.quantized_matrix import Weight
+from tensorproof.kernels.ops.block_formats import FORMATS
+from tensorproof.kernels.quantized_matrix import Quantized, Weight
 from tensorproof.models.families.gguf import GgufOptions
 from tensorproof.models.formats.assembly import LazyRows
 from tensorproof.models.formats.checkpoint import Checkpoint
+from tensorproof.models.formats.filling import FILL_BYTES, Fill, HostRuns
+from tensorproof.models.formats.gguf.blocks import in_order
 from tensorproof.models.formats.gguf.config import config_of, family_for
 from tensorproof.models.formats.gguf.parts import open_files
 from tensorproof.models.formats.gguf.placement import placements
 from tensorproof.models.formats.gguf.sampling import generation_config_of
-from tensorproof.models.formats.gguf.tensors import match
+from tensorproof.models.formats.gguf.tensors import StoredTensor, match
 from tensorproof.models.formats.gguf.tokenizer import KEY, vocabulary_of
 from tensorproof.models.formats.source import Name
 from tensorproof.models.language_model import LanguageModel
@@ -83,21 +85,51 @@ class GgufCheckpoint(Checkpoint):
 
     def rows(self, name: str, device: str, dtype: tp.DType) -> LazyRows:
         stored, shape = self.stored[name], self.tensors[name].parameter.shape or (1,)
-        if self._keeps_codes(name):
-            runs = stored.runs(max(1, CHUNK_ELEMENTS // shape[-1]))
-            codes = (stored.type.read(run, device) for run in runs)
-            return LazyRows((math.prod(shape[:-1]), shape[-1]), stored.type.form, codes)
-        return LazyRows(shape, dtype, self._floats(name, shape[1:], device, dtype))
+        kind, place = stored.type, stored.place
+        # A run is some entries of the first axis, which in a stack of floats are whole matrices.
+        if kind.dtype is dtype:
+            spans = stored.spans(place.count if place.axis else self._rows_to_fill(stored))
+            fills = (
+                Fill(1 if place.axis else stop - start, partial(stored.read_into, at, start, stop))
+                for at, start, stop in spans
+            )
+            return LazyRows(shape, dtype, HostRuns(device, [(shape[1:], dtype)], shape[0], fills))
+        if not self._keeps_codes(name):
+            return LazyRows(shape, dtype, self._floats(stored, shape[1:], device, dtype))
+        shape = (place.stack * place.count, place.width)
+        if stored.columns_left is not None:
+            return LazyRows(shape, (kind.form, "regrouped"), self._codes(stored, device))
+        if (format := kind.name.lower()) not in FORMATS:
+            return LazyRows(shape, kind.form, self._codes(stored, device))
+        fills = (
+            Fill(stop - start, partial(stored.read_into, matrix, start, stop))
+            for matrix, start, stop in stored.spans(self._rows_to_fill(stored))
+        )
+        row, weight = [((stored.row_bytes,), tp.uint8)], partial(Quantized.of_blocks, format)
+        return LazyRows(shape, kind.form, HostRuns(device, row, shape[0], fills, weight))
 
+    @staticmethod
+    def _rows_to_fill(stored: StoredTensor) -> int:
+        return max(1, FILL_BYTES // stored.row_bytes)
+
+    @staticmethod
+    def _codes(stored: StoredTensor, device: str) -> Iterator[Weight]:
+        for data in stored.runs(max(1, CHUNK_ELEMENTS // stored.place.width)):
+            run = stored.type.read(data, device)
+            assert isinstance(run, Quantized)
+            yield run if stored.columns_left is None else in_order(run, stored.columns_left)
+
+    @staticmethod
     def _floats(
-        self, name: str, rest: tuple[int, ...], device: str, dtype: tp.DType
+        stored: StoredTensor, rest: tuple[int, ...], device: str, dtype: tp.DType
     ) -> Iterator[Weight]:
-        stored = self.stored[name]
         place, kind = stored.place, stored.type
-        # A run is some entries of the first axis, which in a stack are whole matrices.
-        rows = place.count if place.axis else max(1, CHUNK_ELEMENTS // place.width)
-        for run in stored.runs(rows):
+        for run in stored.runs(
+            place.count if place.axis else max(1, CHUNK_ELEMENTS // place.width)
+        ):
             floats = run.view(kind.dtype.numpy) if kind.dtype else kind.floats(run)
+            if stored.columns_left is not None:
+                floats = floats[:, stored.columns_left]
             tensor = tp.asarray(np.reshape(floats, (-1, *rest)), device=device)
             yield converted(tensor, dtype, place.names[0])
 

@@ -1,15 +1,18 @@
 """Reads a module's tensors out of a GGUF file's, which may be fused, split or in another order."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorproof.models.families.gguf import Order
+from tensorproof.models.formats.gguf.blocks import GROUP
 from tensorproof.models.formats.gguf.header import GgufTensor
 from tensorproof.models.formats.gguf.placement import Placement
 from tensorproof.models.formats.gguf.types import F32, Bytes, TensorType
 from tensorproof.nn.state import refuse_faults
+from tensorproof.serialization.reader import CHUNK_ELEMENTS
 
 # llama.cpp takes either the first or its parts, and converters write both.
 FUSED = {
@@ -27,6 +30,7 @@ class Piece(NamedTuple):
     start: int
     count: int  # type: ignore[assignment]
     of: int
+    scales: GgufTensor | None = None  # a factor for each matrix, as NVFP4 has beside its blocks'
 
 
 class StoredTensor:
@@ -38,49 +42,69 @@ class StoredTensor:
     def __init__(self, place: Placement, pieces: list[Piece]) -> None:
         self.place, self.pieces = place, pieces
         kind, *others = {piece.tensor.type.name: piece.tensor.type for piece in pieces}.values()
-        is_kept = not others and not place.values and place.width % kind.block_weights == 0
-        if is_kept and place.columns is not None:
-            is_kept = moves_whole(place.columns, kind.block_weights)
+        is_changed = place.values or any(piece.scales for piece in pieces)
+        is_kept = not (others or is_changed or place.width % kind.block_weights)
+        self._columns = None if place.columns is None else np.argsort(place.columns)
+        self.columns_left: Order | None = None
+        """An order that cuts through the blocks, and so waits until they are taken apart."""
+        if is_kept and not (
+            self._columns is None or moves_whole(self._columns, kind.block_weights)
+        ):
+            is_kept = kind.repack is not None and moves_whole(self._columns, GROUP)
+            if is_kept:
+                self.columns_left, self._columns = self._columns, None
         self.type: TensorType = kind if is_kept else F32
+        self.row_bytes = self.type.bytes_of(place.width)
+
+    def spans(self, rows: int) -> Iterator[tuple[int, int, int]]:
+        """Runs of so many rows, each as its matrix, its start and its stop.
+
+        A matrix whose rows are in another order is one run.
+        """
+        count = self.place.count
+        step = rows if self.place.rows is None else count
+        for matrix in range(self.place.stack):
+            yield from ((matrix, at, min(at + step, count)) for at in range(0, count, step))
 
     def runs(self, rows: int) -> Iterator[Bytes]:
         """At most so many at a time, and all of one matrix."""
-        place = self.place
-        for matrix in range(place.stack):
-            whole = None
-            if place.rows is not None:
-                whole = self._rows(matrix, 0, place.count)[np.argsort(place.rows)]
-            for start in range(0, place.count, rows):
-                stop = min(start + rows, place.count)
-                yield self._mended(
-                    self._rows(matrix, start, stop) if whole is None else whole[start:stop]
-                )
+        for matrix, start, stop in self.spans(rows):
+            data = np.empty((stop - start, self.row_bytes), np.uint8)
+            self.read_into(matrix, start, stop, data)
+            yield from (data[at : at + rows] for at in range(0, len(data), rows))
 
-    def _rows(self, matrix: int, start: int, stop: int) -> Bytes:
-        found, top, width = [], 0, self.place.width
-        for tensor, first, count, of in self.pieces:
-            low, high = max(start - top, 0), min(stop - top, count)
+    def read_into(self, matrix: int, start: int, stop: int, out: NDArray[Any]) -> None:
+        """One of the `spans`. It calls no op, so it may run on any thread."""
+        place, data = self.place, out.reshape(stop - start, -1).view(np.uint8)
+        stored, top = data if place.rows is None else np.empty_like(data), 0
+        for piece in self.pieces:
+            low, high = max(start - top, 0), min(stop - top, piece.count)
             if low < high:
-                at = (matrix * of + first + low) * width
-                size = (high - low) * width
-                is_kept = tensor.type is self.type
-                data = tensor.bytes_at(at, size) if is_kept else tensor.floats_at(at, size)
-                found.append(data.view(np.uint8).reshape(high - low, -1))
-            top += count
-        return found[0] if len(found) == 1 else np.concatenate(found)
-
-    def _mended(self, rows: Bytes) -> Bytes:
-        place = self.place
-        if place.columns is not None:
-            rows = with_columns(rows, np.argsort(place.columns), self.type)
+                self._read_piece(piece, matrix, low, stored[top + low - start : top + high - start])
+            top += piece.count
+        if place.rows is not None:
+            data[place.rows] = stored
+        if self._columns is not None:
+            data[...] = with_columns(data, self._columns, self.type)
         if place.values:
+            floats = data.view(np.float32)
             with np.errstate(all="ignore"):
-                floats = place.values.from_file(rows.view(np.float32).astype(np.float64))
+                floats[...] = place.values.from_file(floats.astype(np.float64))
             if np.isnan(floats).any():
                 tensor = self.pieces[0].tensor
                 raise ValueError(f"{tensor.file.path}: {tensor.name} holds a number out of range")
-            rows = floats.astype(np.float32).view(np.uint8)
-        return rows
+
+    def _read_piece(self, piece: Piece, matrix: int, row: int, out: Bytes) -> None:
+        tensor, at = piece.tensor, (matrix * piece.of + piece.start + row) * self.place.width
+        if tensor.type is self.type:
+            tensor.file.read_into(out.reshape(-1).data, tensor.offset + self.type.bytes_of(at))
+        else:
+            floats = out.reshape(-1).view(np.float32)
+            for first in range(0, len(floats), CHUNK_ELEMENTS):
+                run = floats[first : first + CHUNK_ELEMENTS]
+                run[...] = tensor.floats_at(at + first, len(run))
+        if piece.scales:
+            out.view(np.float32)[...] *= piece.scales.floats_at(matrix, 1)
 
 
 def moves_whole(order: Order, block: int) -> bool:
@@ -113,6 +137,15 @@ class _Matching:
         if tensor.shape != shape and name not in self.used:
             self.misshapen.append(f"{name} is {list(tensor.shape)} and not {list(shape)}")
         self.used.add(name)
+        # These are for activations and caches in few bits, and here those stay in floats.
+        layer = name.removesuffix(".weight")
+        self.used |= {f"{layer}.{kind}" for kind in ("input_scale", "k_scale", "v_scale")}
+        scales = (
+            self._tensors.get(f"{layer}.scale") if f"{layer}.scale" not in self._counts else None
+        )
+        if scales and scales.shape == (place.stack,) and layer != name:
+            self.used.add(scales.name)
+            return Piece(tensor, start, count, of, scales)
         return Piece(tensor, start, count, of)
 
     def pieces(self, place: Placement, name: str) -> list[Piece]:
