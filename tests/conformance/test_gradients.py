@@ -42,7 +42,9 @@ def test_every_op_from_floats_to_floats_has_the_check():
 
     found = {op for op, contract in CONTRACTS.items() if takes_and_gives_floats(contract)}
 
-    assert found - {"bitcast", "adamw", "quantized_select", *BACKWARD_OPS} == set(DIFFERENTIABLE)
+    assert found - {"bitcast", "adamw", "quantized_select", "block_select", *BACKWARD_OPS} == set(
+        DIFFERENTIABLE
+    )
 
 
 class Skewed(DeviceSubject):

@@ -7,6 +7,7 @@ judges, and narrowing an op cannot shrink the matrix.
 from tensorproof.conformance.contracts import (
     activations,
     attention,
+    blocks,
     casts,
     creation,
     cross_entropy,
@@ -44,6 +45,7 @@ _FAMILIES = (
     matmul,
     einsum,
     quantized,
+    blocks,
     softmax,
     cross_entropy,
     norms,

@@ -51,7 +51,7 @@ _K = 4
 
 
 @dataclass(frozen=True, slots=True)
-class _Factored(Bounded):
+class Factored(Bounded):
     """A kernel may take a group's scale and bias out of its sum, which can turn inf into NaN.
 
     So where the reference is NaN, any result that is not finite is right.
@@ -73,11 +73,11 @@ def _for_each_weight(per_group: Array, width: int) -> Array:
     return np.repeat(wide(per_group), width // max(per_group.shape[-1], 1), -1)
 
 
-def _computed_in(*dtypes: str) -> str:
+def computed_in(*dtypes: str) -> str:
     return "float64" if "float64" in dtypes else "float32"
 
 
-def _on_levels(x: Array, groups: int, dtype: str) -> tuple[Array, Array, Array]:
+def on_levels(x: Array, groups: int, dtype: str) -> tuple[Array, Array, Array]:
     """x rounded to its levels, how far a kernel's rounding may be from that, and where it is lost.
 
     Only an element within a few roundings of a tie may go either way. A subnormal step is too
@@ -104,7 +104,7 @@ def _quantized_matmul(
     activation_bits: int | None = None,
 ) -> Bounded:
     dtype, n = out_dtype or name_of(x), x.shape[-1]
-    summed_in = _computed_in(name_of(x), name_of(scales), dtype)
+    summed_in = computed_in(name_of(x), name_of(scales), dtype)
     levels, steps = _unpacked(codes, bits), _for_each_weight(scales, n)
     if biases is None:
         offsets, weights = -(2 ** (bits - 1)) * steps, steps * (levels - 2 ** (bits - 1))
@@ -113,7 +113,7 @@ def _quantized_matmul(
         weights = steps * levels + offsets
     left, slack, is_coarse = wide(x), np.zeros(x.shape), np.zeros(x.shape)
     if activation_bits is not None:
-        left, slack, is_coarse = _on_levels(left, scales.shape[1], summed_in)
+        left, slack, is_coarse = on_levels(left, scales.shape[1], summed_in)
     # Each weight counts as its two terms, since a kernel may sum them apart.
     terms = np.abs(steps) * levels + np.abs(offsets)
     size, leeway = (np.abs(left) + slack) @ terms.T, slack @ np.abs(weights).T
@@ -125,7 +125,7 @@ def _quantized_matmul(
         rounding = c(n + _K) * (unit(summed_in) * size + underflow)
         return np.asarray(rounding + leeway + underflows * underflow)
 
-    return _Factored(np.where(is_finite, left @ weights.T, np.nan), dtype, error)
+    return Factored(np.where(is_finite, left @ weights.T, np.nan), dtype, error)
 
 
 def _quantized_select(
@@ -138,12 +138,12 @@ def _quantized_select(
     out_dtype: str | None = None,
 ) -> Exact:
     dtype, rows = out_dtype or "float32", index.astype(np.int64).ravel()
-    computed_in = _computed_in(name_of(scales), dtype)
+    accumulator = computed_in(name_of(scales), dtype)
     levels = _unpacked(codes[rows], bits) - (2 ** (bits - 1) if biases is None else 0)
     width = levels.shape[1]
-    weights = round_to(_for_each_weight(scales[rows], width) * levels, computed_in)
+    weights = round_to(_for_each_weight(scales[rows], width) * levels, accumulator)
     if biases is not None:
-        weights = round_to(wide(weights) + _for_each_weight(biases[rows], width), computed_in)
+        weights = round_to(wide(weights) + _for_each_weight(biases[rows], width), accumulator)
     return Exact(round_to(weights, dtype).reshape(*index.shape, width), "number")
 
 
@@ -173,7 +173,7 @@ def _plain_matmul(
     if activation_bits is not None:
         # They are whole numbers times a step, which is rounded before their product is.
         rows = plain.again(
-            Interval(x.roundings, _on_levels(rows.value, scales.shape[1], "float32")[0])
+            Interval(x.roundings, on_levels(rows.value, scales.shape[1], "float32")[0])
         )
     return rows @ _plain_weights(codes, scales, biases, bits).swapaxes(0, 1)
 

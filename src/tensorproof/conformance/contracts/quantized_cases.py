@@ -79,7 +79,7 @@ def _call(cell: Cell, name: object, form: _Form, *operands: Input, **options: ob
     return case(f"{name}-{form}", *operands, bits=form.bits, **options)
 
 
-def _changed(call: Case, name: str, position: int | str, value: object) -> Case:
+def changed(call: Case, name: str, position: int | str, value: object) -> Case:
     """The call with one argument replaced."""
     args, kwargs = list(call.inputs.args), dict(call.inputs.kwargs)
     if isinstance(position, str):
@@ -197,20 +197,20 @@ def _matrix_errors(sound: Case) -> Cases:
         ("ragged-groups", 2, replace(scales, shape=(5, 3)), ValueError, "scale"),
         ("integer-result", "out_dtype", "int32", TypeError, ""),
     ):
-        yield _changed(unbiased, name, position, value).raises(error, cause)
+        yield changed(unbiased, name, position, value).raises(error, cause)
     other = neighbour(scales.dtype, FLOATS)
-    yield _changed(sound, "mixed-biases", 3, replace(scales, dtype=other)).raises(TypeError)
-    yield _changed(sound, "fewer-biases", 3, replace(scales, shape=(5, 1))).raises(ValueError)
+    yield changed(sound, "mixed-biases", 3, replace(scales, dtype=other)).raises(TypeError)
+    yield changed(sound, "fewer-biases", 3, replace(scales, shape=(5, 1))).raises(ValueError)
 
 
 def _matmul_errors(cell: Cell) -> Cases:
     sound, _ = _products(cell, "sound", (3, 64), 5, _Form())
-    yield _changed(sound, "inner-mismatch", 0, Input(cell.dtype, (3, 32))).raises(ValueError, 64)
+    yield changed(sound, "inner-mismatch", 0, Input(cell.dtype, (3, 32))).raises(ValueError, 64)
     if cell.is_plain:
         yield from _matrix_errors(sound)
-        yield _changed(sound, "0d", 0, Input(cell.dtype, ())).raises(ValueError)
-        yield _changed(sound, "integer-x", 0, Input("int8", (3, 64))).raises(TypeError)
-        yield _changed(sound, "4-bit-x", "activation_bits", 4).raises(ValueError, "activation_bits")
+        yield changed(sound, "0d", 0, Input(cell.dtype, ())).raises(ValueError)
+        yield changed(sound, "integer-x", 0, Input("int8", (3, 64))).raises(TypeError)
+        yield changed(sound, "4-bit-x", "activation_bits", 4).raises(ValueError, "activation_bits")
 
 
 def _selection(
@@ -272,7 +272,7 @@ def _select_errors(cell: Cell) -> Cases:
         yield _selection(cell, "no-rows", (2,), (0, 32), _Form()).raises(IndexError, 0)
         for wrong in ("bool", "float32"):
             mask = Input(wrong, (5,), constant(1))
-            yield _changed(sound, f"{wrong}-index", 0, mask).raises(TypeError)
+            yield changed(sound, f"{wrong}-index", 0, mask).raises(TypeError)
 
 
 MATMUL = checks(

@@ -9,6 +9,7 @@ from math import inf, log2, prod
 
 import numpy as np
 
+from tensorproof.conformance.contracts.block_layouts import largest_factor
 from tensorproof.conformance.contracts.common.dtypes import FORMATS, Array, is_float, wide
 from tensorproof.conformance.matrix.actual_references import Named
 from tensorproof.kernels.dispatch import Call
@@ -30,12 +31,14 @@ INDEX_LIMITS: dict[str, Callable[[Named], int]] = {
     "index_select_backward": lambda named: named["length"],
     "one_hot": lambda named: named["num_classes"],
     "quantized_select": lambda named: len(named["codes"]),
+    "block_select": lambda named: len(named["blocks"]),
 }
 """For each op that takes indices, the first that is too large."""
 
 _DEGREES = {
     **dict.fromkeys(("sum", "cumsum", "mean", "index_add", "index_select_backward"), 1),
     **dict.fromkeys(("cross_entropy", "rope", "matmul", "quantized_matmul", "attention"), 1),
+    "block_matmul": 1,
     **dict.fromkeys(("cross_entropy_backward", "silu_backward", "gelu_backward"), 1),
     **dict.fromkeys(("var", "std", "rms_norm", "layer_norm", "adamw", "attention_backward"), 2),
     **dict.fromkeys(("rms_norm_backward", "layer_norm_backward"), 2),
@@ -89,6 +92,8 @@ def may_overflow(call: Call, named: Named) -> bool:
     factors = [max(_peak(x), 1.0) for x in floats.values()] * _DEGREES[call.op]
     factors.append(max(abs(named.get("scale") or 1), 1))
     factors.append(_LARGEST_CODE if "codes" in named else 1)
+    if "blocks" in named:
+        factors.append(largest_factor(named["blocks"], named["scales"], named["format"]))
     terms = max(spec.size for spec in call.operands)
     return 4.0 * terms * prod(factors) + added >= form.largest
 

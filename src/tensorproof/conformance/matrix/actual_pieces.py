@@ -61,6 +61,8 @@ def _cut(call: Call, named: Named) -> _Cut | None:
         return _Cut(shape[-1], -1, {"b": -1})
     if op == "quantized_matmul":
         return _Cut(shape[-1], -1, dict.fromkeys(("codes", "scales", "biases"), -2))
+    if op == "block_matmul":
+        return _Cut(shape[-1], -1, dict.fromkeys(("blocks", "scales"), -2))
     if op.startswith("attention"):
         heads = dict.fromkeys(("gradient", "q", "k", "v", "mask"), -3)
         return _Cut(named["k"].shape[1], -3, heads)
@@ -76,6 +78,8 @@ def _elements(call: Call, named: Named) -> int:
         sizes.append(named["q"][..., :1].size * named["k"].shape[2])
     if call.op == "quantized_matmul":
         sizes.append(named["codes"].size * 32 // named["bits"])
+    if call.op == "block_matmul":
+        sizes.append(len(named["blocks"]) * named["x"].shape[-1])
     return max(sizes)
 
 

@@ -42,7 +42,10 @@ def _small_floats(exponent_bits: int, fraction_bits: int) -> list[float]:
 
 _E2M1 = _small_floats(2, 1)
 _E4M3 = [math.nan if abs(value) == 480 else value for value in _small_floats(4, 3)]
-_E8M0 = [*(math.ldexp(1, code - 127) for code in range(255)), math.nan]
+# Two factors of each e8m0 scale, since the least is subnormal and a device may flush it.
+_E8M0_ROOTS = [
+    [*(math.ldexp(1, (code - 127 + odd) // 2) for code in range(255)), math.nan] for odd in (0, 1)
+]
 
 
 def _looked_up(values: list[float], codes: Tensor, dtype: DType = dtypes.float32) -> Tensor:
@@ -144,10 +147,13 @@ def mxfp4_parts(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _float8(rows: Tensor, scales: Tensor, dtype: DType) -> Tensor:
-    if scales.shape[-1] != 1:
+    levels, steps = _looked_up(_E4M3, rows, dtype), cast(scales, dtype)
+    if scales.shape[-1] == 1:
+        return levels * steps
+    if rows.shape[-1] % FLOAT8_GROUP:
         columns = arange(rows.shape[-1], device=rows.device)
-        scales = index_select(scales, columns // FLOAT8_GROUP, -1)
-    return _looked_up(_E4M3, rows, dtype) * cast(scales, dtype)
+        return levels * index_select(steps, columns // FLOAT8_GROUP, -1)
+    return reshape(reshape(levels, (*scales.shape, FLOAT8_GROUP)) * steps[..., None], rows.shape)
 
 
 def expanded(rows: Tensor, scales: Tensor | None, format: str, dtype: DType) -> Tensor:
@@ -171,5 +177,6 @@ def expanded(rows: Tensor, scales: Tensor | None, format: str, dtype: DType) -> 
                 _planes(each_block(rows, format), 4, 1),
                 reshape(scales, (scales.size, 1)),
             )
-        weights = _looked_up(_E2M1, codes, dtype) * _looked_up(_E8M0, scales, dtype)
+        first, second = (_looked_up(roots, scales, dtype) for roots in _E8M0_ROOTS)
+        weights = _looked_up(_E2M1, codes, dtype) * first * second
     return reshape(weights, (*rows.shape[:-1], layout.width_of(rows.shape[-1])))
