@@ -3,6 +3,7 @@
 `write_random` makes a folder, `exact_logits` asks transformers, and `assert_agrees` compares.
 """
 
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +63,7 @@ def write_random(folder, config, dtype="float32", auto=None, **saving) -> Path:
 def odd_config(kind, **options):
     """An option of `...` leaves that key out."""
     values = {key: value for key, value in (ODD | options).items() if value is not ...}
-    return transformers.AutoConfig.for_model(kind, **values)
+    return transformers.AutoConfig.for_model(kind, **copy.deepcopy(values))  # which it fills in
 
 
 class InFloat64(TorchFunctionMode):

@@ -118,7 +118,6 @@ def test_neox_takes_either_name_of_its_head_and_skips_its_buffers(made, tmp_path
     ("kind", "changes", "message"),
     [
         ("llama", {"rope_scaling": {"type": "dynamic"}}, 'rope_scaling.type .* is "dynamic"'),
-        ("llama", {"rope_parameters": LONGROPE | {"long_factor": [1] * 4}}, "the same as short_"),
         ("qwen2", {"rope_parameters": YARN | {"mscale": 2}}, "not run: rope_parameters.mscale;"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "rope_scaling.factor must be a positive"),
         ("llama", {"rope_scaling": "linear"}, "rope_scaling must be an object"),

@@ -72,6 +72,11 @@ class Config:
         filled._heeded = self._heeded
         return filled
 
+    def with_values(self, values: Mapping[str, object]) -> "Config":
+        changed = self.with_defaults({})
+        changed.values = {**self.values, **values}
+        return changed
+
     def invalid(self, key: str, needed: str) -> ValueError:
         found = json.dumps(self.values[key]) if key in self.values else "missing"
         return ValueError(f"{self.path}: {self._within}{key} must be {needed}, but is {found}")
@@ -83,6 +88,13 @@ class Config:
         if type(value) is not int or not 0 < value <= at_most:
             raise self.invalid(key, f"an integer from 1 to {at_most}")
         return value
+
+    def count(self, key: str, default: int = 0) -> int:
+        """As `size`, but it may be zero."""
+        value = self.get(key)
+        if value is not None and (type(value) is not int or not 0 <= value <= 2**31):
+            raise self.invalid(key, f"an integer from 0 to {2**31}")
+        return default if value is None else value
 
     def divisor(self, key: str, default: int, what: str, whole: int) -> int:
         value = self.size(key, default)

@@ -9,7 +9,7 @@ from tensorproof import kernels as tp
 from tensorproof.files import require_absent, require_vacant
 from tensorproof.kernels.dtypes import DTypeLike, as_dtype
 from tensorproof.models.config import Config
-from tensorproof.models.families import text_config
+from tensorproof.models.families import own_config
 from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.folder import FolderCheckpoint
 from tensorproof.models.formats.shards import INDEX_FILE, WEIGHTS_FILE
@@ -144,7 +144,7 @@ def _open_folder(source: Source) -> Checkpoint:
         from tensorproof.models.formats.microgpt import MicrogptCheckpoint
 
         return MicrogptCheckpoint(source)
-    config = text_config(read_config(config_path))
+    config = own_config(read_config(config_path))
     if config.section("quantization_config").values.get("quant_method"):
         return _open_quantized(source, config)
     config.refuse("quantization_config", "quantization")

@@ -123,7 +123,8 @@ class DotProductAttention(Module):
     ) -> tp.Tensor:
         """The second half: `q` attends to what `extend` gave in this step."""
         if self.rotary is not None:
-            q = self.rotary(q, cache)
+            is_cut = last_only and cache is not None and q.shape[2] < cache.time
+            q = self.rotary(q, cache, last_only=True) if is_cut else self.rotary(q, cache)
         k, v, mask, key_length, sinks = keys
         q = q[:, :, -1:] if last_only else q
         if last_only and mask is not None and mask.ndim > 1 and mask.shape[-2] > 1:

@@ -42,6 +42,8 @@ class LayerCache(Stateful):
     """Whether the layer heeds `is_token` or `mask`. If not, no batch mixes lengths of prompts."""
     is_shared: ClassVar[bool] = False
     """Whether it holds only tables, which any number of layers may read in one step."""
+    switch: int | None = None
+    """A length past which the layer treats all of a text in another way, its start included."""
     _is_in_use = False
 
     def __init__(self, **initial: tp.Tensor) -> None:
@@ -121,6 +123,12 @@ class CacheStep:
         if self._cache is None or self._cache._padding is None:
             return None
         return self._slots >= self._cache._padding
+
+    def _text_length(self) -> tp.Tensor:
+        """What the text is known to reach, for each row if any is padded. It needs a cache."""
+        assert self._cache is not None
+        length = tp.maximum(self._end, self._cache._expected)
+        return length if self._cache._padding is None else length - self._cache._padding
 
     def _first_token(self) -> tuple[tp.Tensor, tp.Tensor | None]:
         """Whether each row's first token was still to come, and if any is padded, its place here.
@@ -220,6 +228,7 @@ class Cache(Stateful):
         with tp.default_device(size.device):
             self._layers = {id(layer): _new_cache(layer, size) for layer in self._owners}
             self._length = tp.Variable(tp.zeros((), tp.int64))
+            self._expected = tp.Variable(tp.zeros((), tp.int64))
         self._snapshots: WeakSet[Snapshot] = WeakSet()
         self._last_position = min(context or capacity, capacity) - 1
         self._pads = tuple(padding) if any(padding) else ()
@@ -234,7 +243,7 @@ class Cache(Stateful):
 
     def _state(self) -> Sequence[object]:
         """All that a step reads and that can change is in variables."""
-        return (self._length,)
+        return (self._length, self._expected)
 
     @property
     def length(self) -> int:
@@ -252,6 +261,21 @@ class Cache(Stateful):
     def has_state(self) -> bool:
         """Whether any layer remembers tokens."""
         return not all(state.is_shared for state in self._layers.values())
+
+    @property
+    def switches(self) -> list[int]:
+        """The lengths, padding included, past which all that the cache holds is out of date."""
+        own = {state.switch for state in self._layers.values() if state.switch}
+        return sorted({switch + pad for switch in own for pad in self._pads or [0]})
+
+    def expect(self, length: int) -> None:
+        """Say how long a text that comes in parts will be, so that all know its side of a switch.
+
+        It holds until the cache goes back.
+        """
+        if arguments.size("expect", "length", length, 0) > self.size.capacity:
+            raise ValueError(f"expect: {length} is past the capacity of {self.size.capacity}")
+        self._expected.assign(tp.asarray(length, tp.int64, self.size.device))
 
     @contextmanager
     def step(self, time: int) -> Iterator[CacheStep]:
@@ -307,6 +331,7 @@ class Cache(Stateful):
         for layer, state in zip(self._layers.values(), states, strict=True):
             layer.restore(state)
         self._length.assign(tp.asarray(length, tp.int64, self.size.device))
+        self._expected.assign(self._length)
 
     def take_over(self, smaller: "Cache") -> None:
         """Hold all that a cache of the same module and of less capacity holds."""

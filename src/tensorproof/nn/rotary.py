@@ -40,6 +40,7 @@ def _angles_on_host(
 class _Tables(LayerCache):
     can_rewind = skips_padding = is_shared = True
     angles: Angles
+    long_start = 0  # the row at which a long text's angles begin, if the cache can hold one
 
 
 class RotaryEmbedding(Module):
@@ -47,6 +48,7 @@ class RotaryEmbedding(Module):
 
     Feature `i` pairs with `i + dim / 2`, or with its neighbour if `interleaved`. `frequencies`
     replaces those angles, and `magnitude` multiplies the turned features, as RoPE scalings need.
+    `long` is a length, and the frequencies for all the tokens of a longer text, as in LongRoPE.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class RotaryEmbedding(Module):
         interleaved: bool = False,
         frequencies: Sequence[float] | None = None,
         magnitude: float = 1.0,
+        long: tuple[int, Sequence[float]] | None = None,
     ) -> None:
         user = "RotaryEmbedding"
         arguments.size(user, "dim", dim)
@@ -69,6 +72,9 @@ class RotaryEmbedding(Module):
             geometric_frequencies(dim, base) if frequencies is None else map(float, frequencies)
         )
         self.interleaved, self.magnitude = interleaved, magnitude
+        self.long = long and (arguments.size(user, "long", long[0]), tuple(map(float, long[1])))
+        if self.long and 2 * len(self.long[1]) != dim:
+            raise ValueError(f"{user}: `long` needs a length, and a frequency a pair")
 
     @property
     def dim(self) -> int:
@@ -85,30 +91,42 @@ class RotaryEmbedding(Module):
         self._base, self.frequencies = base, RotaryEmbedding(self.dim, base).frequencies
 
     def new_cache(self, size: CacheSize) -> LayerCache:
-        tables = _Tables()
-        tables.angles = _angles(
-            self.frequencies, self.magnitude, size.capacity, size.dtype, size.device
-        )
+        tables, rest = _Tables(), (self.magnitude, size.capacity, size.dtype, size.device)
+        cos, sin = _angles(self.frequencies, *rest)
+        if self.long:
+            tables.switch = self.long[0]
+        if self.long and self.long[0] < size.capacity:
+            tables.long_start, (long_cos, long_sin) = size.capacity, _angles(self.long[1], *rest)
+            cos, sin = tp.concat([cos, long_cos]), tp.concat([sin, long_sin])
+        tables.angles = cos, sin
         return tables
 
-    def forward(self, x: tp.Tensor, cache: CacheStep | None = None) -> tp.Tensor:
-        """`x` is [batch, heads, time, features]."""
-        step = step_for(cache, x.shape[-2], x.device)
+    def forward(
+        self, x: tp.Tensor, cache: CacheStep | None = None, *, last_only: bool = False
+    ) -> tp.Tensor:
+        """`x` is [batch, heads, time, features]. With `last_only` it is the step's last token."""
+        step = cache if last_only and cache else step_for(cache, x.shape[-2], x.device)
         tables = step[self]
-        key = (self.frequencies, self.magnitude, x.dtype)
-        angles = step.shared(key, partial(self._of_step, step, tables, x.dtype))
-        return tp.rope(x, *angles, interleaved=self.interleaved)
+        key = (self.frequencies, self.magnitude, self.long, x.dtype)
+        cos, sin = step.shared(key, partial(self._of_step, step, tables, x.dtype))
+        if last_only:
+            cos, sin = cos[..., -1:, :], sin[..., -1:, :]
+        return tp.rope(x, cos, sin, interleaved=self.interleaved)
 
     def _of_step(self, step: CacheStep, tables: _Tables | None, dtype: tp.DType) -> Angles:
         if tables is None:
-            device = step.positions.device
-            found = _angles_on_host(self.frequencies, self.magnitude, step.time, dtype, device)
+            device, long = step.positions.device, self.long
+            frequencies = long[1] if long and step.time > long[0] else self.frequencies
+            found = _angles_on_host(frequencies, self.magnitude, step.time, dtype, device)
             return tp.asarray(found[0], device=device), tp.asarray(found[1], device=device)
-        by_head = step.positions if step.positions.ndim == 1 else step.positions[:, None]
+        rows = step.positions
+        if tables.switch and tables.long_start:
+            rows = tp.where(step._text_length() > tables.switch, rows + tables.long_start, rows)
+        by_head = rows if rows.ndim == 1 else rows[:, None]
         cos, sin = (tp.index_select(table, by_head) for table in tables.angles)
         return cos, sin
 
     def extra_repr(self) -> str:
         is_scaled = self.frequencies != geometric_frequencies(self.dim, self.base)
         text = f"{self.dim}, base={self.base:g}" + ", interleaved=True" * self.interleaved
-        return text + ", scaled" * (is_scaled or self.magnitude != 1)
+        return text + ", scaled" * (is_scaled or self.magnitude != 1 or self.long is not None)

@@ -4,6 +4,7 @@ A checkpoint only names its family. The code is ours, or the user's: by `registe
 point of a package that the user has installed.
 """
 
+import re
 from importlib import import_module
 from pkgutil import iter_modules
 
@@ -66,7 +67,24 @@ def family_of(config: Config) -> Family:
     )
 
 
-def text_config(config: Config) -> Config:
+def own_config(config: Config) -> Config:
+    """What a family is to read of a folder's config.json, and what a copy of the model gets."""
+    return _without_published_code(_of_text_model(config))
+
+
+def _without_published_code(config: Config) -> Config:
+    """Any other `auto_map` stays, and is refused."""
+    classes = config.values.get("auto_map")
+    family = find_family(config.values.get("model_type")) if isinstance(classes, dict) else None
+    if not (classes and family and family.published_code):
+        return config
+    known = re.compile(f"(.*--)?({family.published_code})")  # after the name of a repository
+    if not all(k == "AutoTokenizer" or known.fullmatch(str(name)) for k, name in classes.items()):
+        return config
+    return Config(config.path, {k: value for k, value in config.values.items() if k != "auto_map"})
+
+
+def _of_text_model(config: Config) -> Config:
     """Of a multimodal checkpoint, the config that its text model would have alone. Else itself."""
     held = {
         family.model_type: (family, family.multimodal)

@@ -7,10 +7,12 @@ from tensorproof import kernels as tp
 from tensorproof import nn
 from tensorproof.models.config import MOST_LAYERS, Config
 from tensorproof.models.families.family import ACTIVATIONS, Sizes, initialize_normal, usual_config
-from tensorproof.models.families.rope import extended_context
+from tensorproof.models.families.gguf import GgufOptions
+from tensorproof.models.families.rope import extended_context, share_of
 from tensorproof.models.transformer import Transformer
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+STORED_FREQUENCIES = r".*rotary_emb\.inv_freq"  # which older transformers saved
 
 initialize = partial(initialize_normal, residual=["o_proj", "down_proj"])
 
@@ -54,6 +56,12 @@ def every_nth_full(layers: int, period: int, others: str = SLIDING) -> list[str]
 def read_windows(config: Config, layer_types: Sequence[str]) -> list[int | None]:
     config.get("sliding_window")  # which is idle if no layer slides
     return [config.size("sliding_window") if kind == SLIDING else None for kind in layer_types]
+
+
+def read_window(config: Config, sizes: Sizes) -> int | None:
+    """That of a family without types of layers. One that holds the whole context is none."""
+    window = config.optional("sliding_window", config.size)
+    return window if window and window < extended_context(config, sizes.context) else None
 
 
 def read_norm(config: Config, *, zero_centered: bool = False) -> Callable[[int], nn.RMSNorm]:
@@ -140,3 +148,34 @@ def new_config(family: str, sizes: Sizes) -> dict[str, object]:
         "head_dim": sizes.width // sizes.heads,
         "tie_word_embeddings": True,
     }
+
+
+def config_of_gguf(options: GgufOptions, *, turns_all: bool = True) -> dict[str, object]:
+    """Llama's keys, but for its biases. `turns_all` refuses partial rotary positions."""
+    sizes = options.sizes()
+    heads = sizes["num_attention_heads"]
+    head_dim = options.size("attention.key_length", sizes["hidden_size"] // heads)
+    options.require("attention.value_length", head_dim, "the width of a key")
+    rope = options.rope_parameters()
+    if turns_all:
+        options.require("rope.dimension_count", head_dim, "the width of a key")
+    else:
+        turned = options.size("rope.dimension_count", head_dim, at_most=head_dim)
+        rope["partial_rotary_factor"] = share_of(turned, head_dim)
+    return sizes | {
+        "num_key_value_heads": options.size("attention.head_count_kv", heads),
+        "head_dim": head_dim,
+        "rope_parameters": rope,
+        "rms_norm_eps": options.epsilon("layer_norm_rms"),
+    }
+
+
+def refuse_windows_in_gguf(module: nn.Module) -> dict[str, object]:
+    """The `metadata` of an architecture in which no layer of llama.cpp's slides."""
+    for layer in module.modules():
+        if isinstance(layer, nn.DotProductAttention) and layer.window:
+            raise ValueError(
+                f"llama.cpp would ignore its sliding_window of {layer.window}, and give other "
+                "logits past that"
+            )
+    return {}

@@ -155,6 +155,8 @@ class Family:
         layouts: The stored tensors that join, stack or transpose the module's. A folder may have
             any that holds a tensor, and the first is written.
         multimodal: The checkpoints that hold it as their text model.
+        published_code: A pattern for the classes in an `auto_map` that are the family itself, as
+            it was published before transformers had it. They are never run.
     """
 
     model_type: str
@@ -171,6 +173,7 @@ class Family:
     gguf: Gguf | None = None
     layouts: tuple[Layout, ...] = ()
     multimodal: Multimodal | None = None
+    published_code: str | None = None
 
     def short_name(self, stored: str) -> str:
         if self.multimodal and (outer := TEXT_PREFIX.match(stored)):

@@ -11,9 +11,11 @@ from tensorproof.models.config import Config
 from tensorproof.models.families.blocks import (
     FULL,
     SLIDING,
+    STORED_FREQUENCIES,
     Block,
     Body,
     CausalLM,
+    config_of_gguf,
     initialize,
     new_config,
     read_head_dim,
@@ -54,7 +56,7 @@ def _qwen_windows(config: Config, layers: int) -> list[int | None]:
     slides = config.flag("use_sliding_window", False) and config.get("sliding_window") is not None
     if not slides:
         return read_windows(config, read_layer_types(config, [FULL] * layers, [FULL]))
-    first = config.number("max_window_layers", 28)
+    first = config.count("max_window_layers", 28)
     default = [FULL if layer < first else SLIDING for layer in range(layers)]
     return read_windows(config, read_layer_types(config, default))
 
@@ -91,17 +93,7 @@ class Llama(CausalLM):
 
 
 def _config_of_gguf(kind: str, options: GgufOptions) -> dict[str, object]:
-    sizes = options.sizes()
-    heads = sizes["num_attention_heads"]
-    head_dim = options.size("attention.key_length", sizes["hidden_size"] // heads)
-    for option in ("attention.value_length", "rope.dimension_count"):
-        options.require(option, head_dim, "the width of a key")
-    config: dict[str, object] = sizes | {
-        "num_key_value_heads": options.size("attention.head_count_kv", heads),
-        "head_dim": head_dim,
-        "rope_parameters": options.rope_parameters(),
-        "rms_norm_eps": options.epsilon("layer_norm_rms"),
-    }
+    config = config_of_gguf(options)
     if kind != "qwen2":
         config["attention_bias"] = "blk.0.attn_output.bias" in options.shapes
     if kind == "llama":
@@ -120,7 +112,7 @@ def _family(kind: str, architecture: str) -> Family:
         initialize,
         architecture,
         prefix="model.",
-        unused_tensors=r".*rotary_emb\.inv_freq",
+        unused_tensors=STORED_FREQUENCIES,
         gguf=gguf,
     )
     if kind == "llama":

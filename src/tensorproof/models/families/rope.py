@@ -16,6 +16,7 @@ class Rotary(NamedTuple):
 
     frequencies: tuple[float, ...]
     magnitude: float = 1.0  # by which the turned features of queries and keys are multiplied
+    long: tuple[int, tuple[float, ...]] | None = None  # a length, and the frequencies past it
 
     @classmethod
     def geometric(cls, features: int, base: float) -> "Rotary":
@@ -65,17 +66,22 @@ def _yarn(rope: Config, plain: Rotary, base: float, context: int) -> Rotary:
     return Rotary(_blended(plain, factor, kept), magnitude)
 
 
-def _longrope(rope: Config, plain: Rotary, base: float, context: int) -> Rotary:
-    """A divisor for each pair. Two lists would move the cached keys as a text grew long."""
-    divisors, pairs = rope.get("short_factor"), len(plain.frequencies)
+def _divided(rope: Config, key: str, plain: Rotary) -> tuple[float, ...]:
+    divisors, pairs = rope.get(key), len(plain.frequencies)
     is_list = isinstance(divisors, list) and len(divisors) == pairs
     if not (is_list and all(type(d) in (int, float) and 1e-30 < d < 1e30 for d in divisors)):
-        raise rope.invalid("short_factor", f"{pairs} positive numbers")
-    if rope.get("long_factor") != divisors:
-        raise rope.invalid("long_factor", "the same as short_factor")
-    rope.get("factor")  # which only gives the next its default
-    magnitude = rope.positive("attention_factor")
-    return Rotary(tuple(f / d for f, d in zip(plain.frequencies, divisors, strict=True)), magnitude)
+        raise rope.invalid(key, f"{pairs} positive numbers")
+    return tuple(f / d for f, d in zip(plain.frequencies, divisors, strict=True))
+
+
+def _longrope(rope: Config, plain: Rotary, base: float, context: int) -> Rotary:
+    """A divisor for each pair, and others for a text that is longer than the first context."""
+    short, long = (_divided(rope, f"{length}_factor", plain) for length in ("short", "long"))
+    first = rope.size("original_max_position_embeddings", context)
+    factor = max(rope.positive("factor", context / first), 1)
+    usual = math.sqrt(1 + math.log(factor, max(first, 2)))
+    magnitude = rope.positive("attention_factor", usual)
+    return Rotary(short, magnitude, None if long == short else (first, long))
 
 
 def _proportional(rope: Config, plain: Rotary, base: float, context: int) -> Rotary:
@@ -148,7 +154,7 @@ def read_rotary(
     rotary = scaling(filled, Rotary.geometric(features, base), base, context)
     rope.refuse_unheeded("type", "finetuned", "original_max_position_embeddings", *without_effect)
     return nn.RotaryEmbedding(
-        features, base, frequencies=rotary.frequencies, magnitude=rotary.magnitude
+        features, base, frequencies=rotary.frequencies, magnitude=rotary.magnitude, long=rotary.long
     )
 
 
@@ -161,3 +167,9 @@ def read_whole_rotary(
         family = config.values.get("model_type", "this family")
         raise ValueError(f"{config.path}: partial_rotary_factor is not supported for {family}")
     return rotary
+
+
+def share_of(part: int, whole: int) -> float:
+    """The `partial_rotary_factor` that gives `part`, though the product is rounded down."""
+    share = part / whole
+    return share if int(share * whole) == part else math.nextafter(share, 1)

@@ -1,6 +1,7 @@
 """A model with its cache: ids go in, and the logits of the next token come out."""
 
 import weakref
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -56,7 +57,8 @@ class Decoder:
     """Starts with a cache for `tokens` in each row, and doubles it when that is full.
 
     Row `i` begins with `padding[i]` ids that are ignored. `length` counts those too. A module
-    without a cache reads the whole text again for each token.
+    without a cache reads the whole text again for each token. One with LongRoPE does so once, when
+    a row grows past its switch.
     """
 
     def __init__(
@@ -70,6 +72,12 @@ class Decoder:
         self._withdraw_offer: Callable[[], object] = lambda: None
         self._use(self._step_for(tokens))
         self._has_state = self._step.cache.has_state
+        self._switches = self._step.cache.switches
+        # How many switches the cached text was read as past. None while it is being read again.
+        self._passed: int | None = 0
+        if self._switches:
+            room = model.context + max(self._padding, default=0)
+            self._ids = tp.Variable(tp.zeros((batch, room), tp.int64, model.device))
         self.rewind(0)
 
     def _step_for(self, tokens: int) -> _CachedStep:
@@ -112,14 +120,29 @@ class Decoder:
             self._grow(length + time)
         step = self._step
         step.is_changing = True
-        if time <= PREFILL_TOKENS:
+        passed = bisect_left(self._switches, length + time)
+        if self._switches:
+            ids = self._with_outdated(ids, passed)
+        if ids.shape[1] <= PREFILL_TOKENS:
             logits = step.run(ids)
         else:
-            for start in range(0, time, PREFILL_TOKENS):
+            for start in range(0, ids.shape[1], PREFILL_TOKENS):
                 logits = step.run(ids[:, start : start + PREFILL_TOKENS])
-        self.length += time
+        self.length, self._passed = length + time, passed
         step.is_changing = False
         return logits
+
+    def _with_outdated(self, ids: tp.Tensor, passed: int) -> tp.Tensor:
+        """The new ids, after all the earlier ones if those were read across a switch."""
+        cache, end = self._step.cache, self.length + ids.shape[1]
+        self._ids.write(tp.cast(ids, tp.int64), self.length, axis=1)
+        if passed != self._passed:
+            self._passed, self._snapshots = None, []
+            cache.rewind(0)
+            ids = tp.asarray(self._ids[:, :end])
+        if ids.shape[1] > PREFILL_TOKENS:
+            cache.expect(end)
+        return ids
 
     def _read_again(self, ids: tp.Tensor) -> tp.Tensor:
         before = [self._text[:, : self.length]] if self._text is not None else []
@@ -131,7 +154,7 @@ class Decoder:
 
     def mark(self) -> None:
         """Note a place that `rewind` may be asked for, if the cache cannot go back by then."""
-        if self._has_state:
+        if self._has_state and self._passed is not None:
             self._snapshots = [*self._snapshots, self._step.cache.snapshot()][-MOST_SNAPSHOTS:]
 
     def rewind(self, length: int) -> int:
@@ -142,7 +165,9 @@ class Decoder:
         step.is_changing = True
         self._snapshots = [snapshot for snapshot in self._snapshots if snapshot.length <= length]
         can_rewind = step.cache.can_rewind  # until it grows past a window
-        if self._snapshots and not can_rewind:
+        if self._passed is None:  # The next feed reads them all again.
+            self.length = length
+        elif self._snapshots and not can_rewind:
             self.length = self._snapshots[-1].length
             step.cache.restore(self._snapshots[-1])
         else:
