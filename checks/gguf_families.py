@@ -43,6 +43,7 @@ LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_f
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}
 YARN |= {"original_max_position_embeddings": 128}
+SHARPENING = {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
 WINDOW = {"sliding_window": 7}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.75}
 LONGROPE |= {"short_factor": [1, 1.1, 1.3, 1.5, 2, 3], "long_factor": [1, 2, 3, 5, 8, 9]}
@@ -60,6 +61,9 @@ CASES: dict[str, dict[str, Any]] = {
     "qwen3": GROUPED | {"head_dim": 32},
     "qwen3:yarn": GROUPED | {"head_dim": 32, "rope_parameters": YARN},
     "mistral": GROUPED | {"head_dim": 32, "sliding_window": None},
+    "ministral3": GROUPED
+    | {"head_dim": 32}
+    | {"rope_parameters": YARN | SHARPENING | {"original_max_position_embeddings": 16}},
     "phi3": GROUPED | {"original_max_position_embeddings": 512},
     "phi3:longrope": GROUPED
     | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 256},

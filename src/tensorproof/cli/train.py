@@ -36,7 +36,8 @@ def train(
     family: Annotated[
         str | None,
         run_option(
-            "gpt2, gpt_neox, llama, qwen2, qwen3, a plugin's, or microgpt with its own defaults.",
+            "A model_type such as gpt2, llama or qwen3, a plugin's, or microgpt with its own "
+            "defaults.",
             "gpt2",
             "F",
         ),

@@ -22,6 +22,7 @@ from tensorproof.models.families.layout import Layout
 from tensorproof.models.families.multimodal import Multimodal
 from tensorproof.models.families.rope import read_whole_rotary, share_of
 from tensorproof.nn.kv_cache import Keys
+from tensorproof.nn.roles import Roles
 
 _DEFAULTS = gemma3.DEFAULTS | {
     "vocab_size": 262144,
@@ -38,6 +39,7 @@ _UNIFIED_DEFAULTS = _DEFAULTS | {
     "sliding_window": 1024,
     "hidden_size_per_layer_input": 0,
 }
+_STANDING = 1e30  # in a GGUF file, the divisor of a frequency of zero
 
 
 class Heads(NamedTuple):
@@ -313,53 +315,53 @@ def _turning_share(options: GgufOptions, width: int) -> float:
     """A file holds a divisor of each frequency, which is 1, or so large that the pair stands."""
     divisors = options.factors(ROPE_FREQS, width // 2) or [1.0] * (width // 2)
     turning = divisors.count(1)
-    if not turning or any(divisor < 1e20 for divisor in divisors[turning:]):
+    if not turning or any(divisor < _STANDING / 2 for divisor in divisors[turning:]):
         raise ValueError(f"{options.metadata.path}: {ROPE_FREQS} is not of proportional RoPE")
     return share_of(turning, len(divisors))
 
 
-def _config_of_gguf(options: GgufOptions) -> dict[str, object]:
-    sizes, types = options.sizes(mlp_varies=True), options.layer_types(PERIOD)
-    widths = {}
+def _heads_of_gguf(options: GgufOptions, types: Sequence[str]) -> dict[str, object]:
+    """One layer of each type is read. The tensors' shapes hold the others to it."""
+    widths: dict[str, int] = {}
     for kind, end in ((FULL, ""), (SLIDING, "_swa")):
         widths[kind] = options.size(f"attention.key_length{end}", widths.get(FULL, 0))
         for option in ("attention.value_length", "rope.dimension_count"):
             options.require(option + end, widths[kind], "the width of a key")
-    first = len(types) - options.count("attention.shared_kv_layers")
-    options.pass_over(
-        rf"blk\.({'|'.join(map(str, range(max(first, 0), len(types))))})\.attn_[kv](_norm)?\.weight"
-    )
-    # The tensors' shapes are held to these, and so to the keys of the layers that are not read.
-    key_heads = dict(
-        zip(
-            types,
-            options.per_layer("attention.head_count_kv", sizes["num_attention_heads"]),
-            strict=True,
-        )
-    )
-    full = f"blk.{types.index(FULL) if FULL in types else 0}"
-    keys_are_values = (
-        f"{full}.attn_k.weight" in options.shapes and f"{full}.attn_v.weight" not in options.shapes
-    )
-    rope = {
-        "rope_type": "proportional",
-        "partial_rotary_factor": _turning_share(options, widths[FULL]),
-    }
-    config = sizes | gemma3.ends_of_gguf(
-        options, types, rope | {"rope_theta": options.number("rope.freq_base", 1e4)}
-    )
-    config |= {
+    counts = options.per_layer("attention.head_count_kv", options.size("attention.head_count"))
+    key_heads = dict(zip(types, counts, strict=True))
+    first_full = f"blk.{types.index(FULL)}"
+    values = {f"{first_full}.attn_{name}.weight" for name in ("v", "qkv")}
+    return {
         "head_dim": widths[SLIDING],
         "global_head_dim": widths[FULL],
-        "num_key_value_heads": key_heads.get(SLIDING) or key_heads[FULL],
-        "num_global_key_value_heads": key_heads.get(FULL),
-        "attention_k_eq_v": keys_are_values,
-        "num_kv_shared_layers": len(types) - first,
+        "num_key_value_heads": key_heads.get(SLIDING, key_heads[FULL]),
+        "num_global_key_value_heads": key_heads[FULL],
+        "attention_k_eq_v": values.isdisjoint(options.shapes),
+    }
+
+
+def _config_of_gguf(options: GgufOptions) -> dict[str, object]:
+    types, shared = options.layer_types(PERIOD), options.count("attention.shared_kv_layers")
+    if types[-1] != FULL:
+        raise ValueError(f"{options.metadata.path}: the last layer of a Gemma 4 has no window")
+    sharing = "|".join(map(str, range(max(len(types) - shared, 0), len(types))))
+    options.pass_over(rf"blk\.({sharing})\.attn_[kv](_norm)?\.(weight|bias)")
+    rope = {
+        "rope_type": "proportional",
+        "rope_theta": options.number("rope.freq_base", 1e4),
+        "partial_rotary_factor": _turning_share(options, options.size("attention.key_length")),
+    }
+    config = {
+        **options.sizes(mlp_varies=True),
+        **gemma3.ends_of_gguf(options, types, rope),
+        **_heads_of_gguf(options, types),
+        "num_kv_shared_layers": shared,
         "use_double_wide_mlp": len(set(options.per_layer("feed_forward_length"))) > 1,
         "hidden_size_per_layer_input": options.count("embedding_length_per_layer_input"),
-        "vocab_size_per_layer_input": options.shapes.get("per_layer_token_embd.weight", (None,))[0],
         "rms_norm_eps": options.epsilon("layer_norm_rms"),
     }
+    if table := options.shapes.get("per_layer_token_embd.weight"):
+        config["vocab_size_per_layer_input"] = table[0]
     if experts := options.count("expert_count"):
         config |= {"enable_moe_block": True, "num_experts": experts}
         config["top_k_experts"] = options.size("expert_used_count")
@@ -368,7 +370,32 @@ def _config_of_gguf(options: GgufOptions) -> dict[str, object]:
 
 
 def _gguf_metadata(module: Gemma4) -> dict[str, object]:
-    return gemma3.gguf_metadata(module)
+    layers = [layer for layer in module.modules() if isinstance(layer, Block)]
+    attends, sharing = [layer.self_attn.attend for layer in layers], _sharing_layers(module)
+    # Whatever the types are, llama.cpp takes the last two layers with keys for the sources.
+    first = len(layers) - len(sharing)
+    if first < 2 or any(module.sources[n] != first - 1 - bool(attends[n].window) for n in sharing):
+        raise ValueError("llama.cpp needs the layers with keys to end in a sliding and a full one")
+    tables = {module.vocab_size, *(t.num_embeddings for t in Roles.of(module).tables)}
+    if len(tables) > 1:
+        raise ValueError("llama.cpp needs vocab_size_per_layer_input to be vocab_size")
+    full, local = attends[-1], next((attend for attend in attends if attend.window), attends[-1])
+    assert full.rotary is not None
+    keys = gemma3.gguf_metadata(module) | {
+        "attention.shared_kv_layers": len(sharing),
+        "attention.sliding_window": local.window or module.context,
+        "attention.sliding_window_pattern": [bool(attend.window) for attend in attends],
+        "attention.head_count_kv": [attend.num_kv_heads for attend in attends],
+        "attention.key_length_swa": local.head_dim,
+        "attention.value_length_swa": local.head_dim,
+        "feed_forward_length": [layer.mlp.down_proj.in_features for layer in layers],
+        "embedding_length_per_layer_input": module.model.own_width,
+        ROPE_FREQS: [1.0 if frequency else _STANDING for frequency in full.rotary.frequencies],
+    }
+    if router := layers[0].router:
+        keys |= {"expert_count": router.proj.out_features, "expert_used_count": router.top_k}
+        keys["expert_feed_forward_length"] = layers[0].experts.down_proj.in_features
+    return keys
 
 
 _GGUF_NAMES = {
