@@ -123,7 +123,7 @@ def test_damaged_weights_raise_and_write_nothing(folder):
     [
         ({"prompt": "a" * (CONTEXT + 1)}, ValueError, f"81 tokens.*context holds {CONTEXT}"),
         ({"prompt": "caf\udce9"}, ValueError, "not valid UTF-8 at character 3"),
-        ({"prompt": b"a"}, TypeError, "must be a str, not bytes"),
+        ({"prompt": b"a"}, TypeError, "a list of messages, not bytes"),
         ({"max_tokens": -1}, ValueError, "max_tokens must be 0 or more"),
         ({"max_tokens": 2.5}, TypeError, "max_tokens must be an integer"),
         ({"temperature": -0.1}, ValueError, "temperature must be"),

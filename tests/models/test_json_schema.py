@@ -55,7 +55,7 @@ def written(schema, choose, count=1, **options):
         for _ in range(count)
     ]
 
-    def sampler(_, masks):
+    def sampler(_, masks, tallies):
         bits = np.unpackbits(np.frombuffer(masks[0], np.uint8), bitorder="little")
         return None, [choose(np.flatnonzero(bits).tolist())]
 

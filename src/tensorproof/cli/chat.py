@@ -12,6 +12,7 @@ import typer
 from tensorproof.cli import model_options as shared
 from tensorproof.cli import writing
 from tensorproof.cli.common import DeviceOption, JsonOption, err, write_json
+from tensorproof.cli.outputs import is_report_due
 from tensorproof.cli.streams import stdout_failure
 
 if TYPE_CHECKING:
@@ -78,7 +79,10 @@ def _answer(conversation: "Chat", message: str) -> dict[str, object]:
         err.print(f"To fit the context, the oldest {conversation.dropped} messages are left out.")
     if answer.stop_reason in _CUT_SHORT:
         err.print(_CUT_SHORT[answer.stop_reason])
-    return {"message": message, "text": answer.text} | writing.figures_of(answer)
+    if not is_report_due():
+        writing.show_logprobs(answer)
+    turn: dict[str, object] = {"message": message, "text": answer.text}
+    return turn | writing.figures_of(answer) | writing.details_of(answer)
 
 
 def _converse(conversation: "Chat", turns: list[dict[str, object]]) -> None:
@@ -111,12 +115,23 @@ def chat(
         str | None,
         typer.Option(metavar="TEXT", help="The system prompt.", show_default="the template's"),
     ] = None,
+    chat_template_kwargs: writing.VariablesOption = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")] = 1024,
     temperature: writing.TemperatureOption = 1.0,
     top_k: writing.TopKOption = None,
     top_p: writing.TopPOption = 1.0,
+    min_p: writing.MinPOption = 0.0,
+    repetition_penalty: writing.RepetitionOption = 1.0,
+    presence_penalty: writing.PresenceOption = 0.0,
+    frequency_penalty: writing.FrequencyOption = 0.0,
+    logit_bias: writing.BiasOption = None,
+    checkpoint_sampling: writing.CheckpointSamplingOption = False,
     seed: writing.SeedOption = None,
     stop: writing.StopOption = None,
+    eos_token_id: writing.EosOption = None,
+    ignore_eos: writing.IgnoreEosOption = False,
+    skip_special_tokens: writing.SpecialOption = None,
+    logprobs: writing.LogprobsOption = None,
     json_schema: writing.SchemaOption = None,
     free_whitespace: writing.WhitespaceOption = False,
     regex: writing.RegexOption = None,
@@ -131,6 +146,8 @@ def chat(
     """Talk with a model. Each line of standard input is a message, or /clear, /help or /exit."""
     options = writing.options_in(context)
     loaded = shared.load_model(model, device, dtype, compute, adapter, cache_dtype)
+    if checkpoint_sampling:
+        options = writing.with_own_settings(loaded, options)
     conversation = loaded.chat(system, **options)
     if sys.stdin.isatty():
         err.print(f"Chatting with {model} on {loaded.device}. {HELP}", soft_wrap=True)

@@ -30,6 +30,9 @@ NAMED_INPUTS = (
     "init",
     "tokenizer",
     "json_schema",
+    "messages",
+    "tools",
+    "chat_template_kwargs",
     "reference_file",
     "kernel_file",
 )

@@ -9,7 +9,9 @@ from tensorproof.models.families import register
 from tensorproof.models.families.family import Family, Sizes
 from tensorproof.models.families.layout import Layout
 from tensorproof.models.generation.chat import Chat
-from tensorproof.models.generation.loop import BatchError, Generation
+from tensorproof.models.generation.logprobs import Alternative, TokenLogprob
+from tensorproof.models.generation.loop import BatchError, Completion, Generation
+from tensorproof.models.generation.options import Options
 from tensorproof.models.model import Model, load
 from tensorproof.models.text.characters import character_tokenizer
 from tensorproof.models.transformer import Transformer
@@ -33,14 +35,18 @@ _OF_TRAINING = {
 }
 
 __all__ = [
+    "Alternative",
     "BatchError",
     "Chat",
+    "Completion",
     "Config",
     "Family",
     "Generation",
     "Layout",
     "Model",
+    "Options",
     "Sizes",
+    "TokenLogprob",
     "TrainingInterrupted",
     "TrainingProgress",
     "TrainingResult",

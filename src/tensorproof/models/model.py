@@ -5,14 +5,13 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from tensorproof import kernels as tp
 from tensorproof import nn
 from tensorproof.kernels.convert import TensorLike
 from tensorproof.kernels.devices import resolve_device, why_unusable
 from tensorproof.kernels.dtypes import DTypeLike, as_dtype
-from tensorproof.kernels.interchange import nested_array
 from tensorproof.models.config import Config
 from tensorproof.models.families import BUILT_IN, find_family
 from tensorproof.models.formats.checkpoint import Checkpoint
@@ -20,10 +19,19 @@ from tensorproof.models.formats.memory import MemoryCheckpoint
 from tensorproof.models.formats.source import CONFIG_FILE, Name
 from tensorproof.models.formats.tokenizer_files import token_ids
 from tensorproof.models.generation.chat import Chat
+from tensorproof.models.generation.checkpoint_settings import settings_of
 from tensorproof.models.generation.generator import DEFAULT_BATCH_SIZE, Generator
-from tensorproof.models.generation.loop import BatchError, Generation
-from tensorproof.models.generation.options import Options, Request
+from tensorproof.models.generation.loop import Completion, Generation
+from tensorproof.models.generation.options import (
+    BatchOptions,
+    Options,
+    Request,
+    as_ids,
+    refuse_logprobs,
+)
+from tensorproof.models.generation.padding import ids_on, padded_logits
 from tensorproof.models.generation.perplexity import Score, score
+from tensorproof.models.generation.prompts import Prompt, Prompts, listed
 from tensorproof.models.generation.sampling import check_integer
 from tensorproof.models.language_model import LanguageModel, evaluating, logits_of
 from tensorproof.models.loading import (
@@ -44,18 +52,11 @@ from tensorproof.nn.cache import activations_of
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
+Completions = Completion | list[Completion]
+
 
 def _given(template: ChatTemplate | None) -> ChatTemplate | None:
     return template
-
-
-def _as_ids(
-    name: str, value: int | Sequence[int] | None, default: tuple[int, ...]
-) -> tuple[int, ...]:
-    ids = default if value is None else value if isinstance(value, Sequence) else (value,)
-    for token in ids:
-        check_integer(name, token, 0)
-    return tuple(map(int, ids))
 
 
 class Model:
@@ -98,11 +99,12 @@ class Model:
             probe = logits_of(module, tp.zeros((1, 1), tp.int64, activations_of(module)[1]))
         found = open_tokenizer(tokenizer)
         given = Config(Path(name, CONFIG_FILE), values)
-        bos = _as_ids(
-            "bos_token_id", bos_token_id, found.bos or given.token_ids("bos_token_id", ())
-        )
-        eos = _as_ids(
-            "eos_token_id", eos_token_id, found.eos or given.token_ids("eos_token_id", ())
+        bos, eos = (
+            as_ids(key, own or given.token_ids(key, ()) if value is None else value)
+            for key, value, own in (
+                ("bos_token_id", bos_token_id, found.bos),
+                ("eos_token_id", eos_token_id, found.eos),
+            )
         )
         template = found.template
         if chat_template is not None:
@@ -178,6 +180,11 @@ class Model:
         """The most tokens that a prompt and its continuation can have together."""
         return self._model.context
 
+    @property
+    def eos_token_ids(self) -> tuple[int, ...]:
+        """The tokens that end a text, unless a call gives `eos_token_id`."""
+        return self._generator.eos
+
     def encode(self, text: str) -> list[int]:
         """The token ids of `text`."""
         return encode(self._generator.required_tokenizer(), text)
@@ -190,88 +197,82 @@ class Model:
         text: str = self._generator.required_tokenizer().decode([int(token) for token in tokens])
         return text
 
-    def __call__(self, ids: TensorLike) -> tp.Tensor:
-        """Logits [batch, time, vocabulary] for ids [batch, time]: a tensor, array or list."""
-        if isinstance(ids, list | tuple):
-            try:
-                nested_array([row for row in ids if not isinstance(row, tp.Tensor)])
-            except ValueError as error:
-                raise ValueError(f"ids: {error}; give texts of other lengths one by one") from None
-        tensor = (
-            ids.to(self.device)
-            if isinstance(ids, tp.Tensor)
-            else tp.asarray(ids, device=self.device)
-        )
-        if tensor.ndim != 2:
-            raise ValueError(f"ids must have the shape [batch, time], not {list(tensor.shape)}")
-        if not tensor.dtype.is_integer:
-            raise TypeError(f"ids must be integers, not {tensor.dtype.name}")
+    def __call__(self, ids: TensorLike, attention_mask: TensorLike | None = None) -> tp.Tensor:
+        """Logits [batch, time, vocabulary] for ids [batch, time]: a tensor, array or list.
+
+        `attention_mask` is 0 at padding, on either side. Each row then has the logits that it has
+        alone, and zeros at its padding.
+        """
+        tensor = ids_on(self.device, ids)
         self._generator.check_fits("the input", tensor.shape[1])
         with evaluating(self.module):
-            return self._model(tensor)
+            if attention_mask is None:
+                return self._model(tensor)
+            return padded_logits(self._model, tensor, attention_mask)
 
     @overload
-    def generate(self, prompt: str, **options: Unpack[Options]) -> str: ...
+    def generate(self, prompt: Prompt, **options: Unpack[BatchOptions]) -> str: ...
 
     @overload
-    def generate(
-        self,
-        prompt: list[str] | tuple[str, ...],
-        *,
-        batch_size: int = ...,
-        **options: Unpack[Options],
-    ) -> list[str]: ...
+    def generate(self, prompt: Prompts, **options: Unpack[BatchOptions]) -> list[str]: ...
 
-    def generate(
-        self,
-        prompt: str | list[str] | tuple[str, ...],
-        *,
-        batch_size: int = DEFAULT_BATCH_SIZE,
-        **options: Unpack[Options],
-    ) -> str | list[str]:
+    @overload
+    def generate(self, prompt: TensorLike, **options: Unpack[BatchOptions]) -> str | list[str]: ...
+
+    def generate(self, prompt: object, **options: Unpack[BatchOptions]) -> str | list[str]:
         """The text that follows `prompt`, without the prompt. A list of prompts gives a list.
 
-        It ends at the end-of-text token, or where the context is full, or as these say:
-
-        Args:
-            max_tokens: The most new tokens: 128, or 1,024 under a schema, regex or grammar.
-            temperature: Divides the logits. 0 is greedy.
-            top_k: Then keeps this many of the likeliest tokens.
-            top_p: Then keeps the fewest of those that hold this share of their probability.
-            seed: Makes the draws repeat.
-            stop: A string, or several. The text ends before the first to appear.
-            json_schema: A dict. The text is JSON that meets it, or else ValueError is raised.
-            free_whitespace: Lets the model lay that JSON out, in place of ", " and ": ".
-            regex: A regular expression that the whole text matches.
-            grammar: A grammar in Lark or GBNF that the text follows.
-            batch_size: The most prompts that go through the model together.
+        A prompt is a text, a list of token ids, or a list of messages to answer. `Options` has
+        what may be asked, and `BatchOptions` what only a batch needs.
 
         Raises:
             BatchError: A ValueError, if some of a list failed. It holds the texts of the others.
         """
-        check_integer("batch_size", batch_size, 1)
-        if not isinstance(prompt, list | tuple):
-            return "".join(self.stream(prompt, **options))
-        texts: list[str | None] = [None] * len(prompt)
-        errors: dict[int, ValueError] = {}
-        try:
-            for i, outcome in self._generator.continuations(
-                prompt, Request.of(options), batch_size
-            ):
-                if isinstance(outcome, str):
-                    texts[i] = outcome
-                else:
-                    errors[i] = outcome
-        except BaseException as error:
-            vars(error)["texts"] = texts  # Ctrl-C, or a lack of memory, loses none either.
-            raise
-        if errors:
-            raise BatchError(texts, dict(sorted(errors.items()))) from errors[min(errors)]
-        return cast(list[str], texts)
+        refuse_logprobs(options, "generate", "`complete` or `stream`")
+        self._generator.required_tokenizer("; `complete` gives the ids that follow ids")
+        done = self._complete(prompt, options)
+        return done.text if isinstance(done, Completion) else [each.text for each in done]
 
-    def stream(self, prompt: str, **options: Unpack[Options]) -> Generation:
+    @overload
+    def complete(self, prompt: Prompt, **options: Unpack[BatchOptions]) -> Completion: ...
+
+    @overload
+    def complete(self, prompt: Prompts, **options: Unpack[BatchOptions]) -> list[Completion]: ...
+
+    @overload
+    def complete(self, prompt: TensorLike, **options: Unpack[BatchOptions]) -> Completions: ...
+
+    def complete(self, prompt: object, **options: Unpack[BatchOptions]) -> Completions:
+        """As `generate`, but with each text come its ids, log-probabilities and reason to stop."""
+        return self._complete(prompt, options)
+
+    def _complete(self, prompt: object, options: BatchOptions) -> Completions:
+        check_integer("batch_size", size := options.pop("batch_size", DEFAULT_BATCH_SIZE), 1)
+        prompts, is_batch = listed(prompt, options.pop("attention_mask", None))
+        if is_batch:
+            return self._generator.completions(prompts, Request.of(options), size)
+        return self._generator.completion(prompts[0], Request.of(options))
+
+    def stream(
+        self,
+        prompt: Prompt | TensorLike,
+        *,
+        attention_mask: TensorLike | None = None,
+        **options: Unpack[Options],
+    ) -> Generation:
         """As `generate` for one prompt, but an iterator over the text as it is written."""
-        return self._generator.stream(prompt, Request.of(options))
+        prompts, is_batch = listed(prompt, attention_mask)
+        if is_batch and (len(prompts) != 1 or isinstance(prompts[0], str)):
+            raise TypeError("`stream` takes one prompt; give a batch to `generate` or `complete`")
+        return self._generator.stream(prompts[0], Request.of(options))
+
+    def sampling_settings(self, **overrides: Unpack[Options]) -> Options:
+        """The checkpoint's own options, as transformers would take them, and then `overrides`.
+
+        Raises:
+            ValueError: It has a setting that is not implemented here, such as `num_beams`.
+        """
+        return settings_of(self._generator.name, self._generation_config, overrides)
 
     def chat(
         self,

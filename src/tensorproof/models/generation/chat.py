@@ -6,13 +6,15 @@ from typing import Any, Unpack
 
 from tensorproof import kernels as tp
 from tensorproof.models.generation.decoder import Decoder
-from tensorproof.models.generation.generator import Generator
+from tensorproof.models.generation.generator import Generator, Start
 from tensorproof.models.generation.loop import FIRST_NEW_TOKENS, Generation
-from tensorproof.models.generation.options import Options, Request
+from tensorproof.models.generation.options import Options, Request, refuse_logprobs
+from tensorproof.models.generation.prompts import Conversation
 from tensorproof.models.language_model import LanguageModel, Version
 from tensorproof.models.text.conversations import SYSTEM_ROLES, checked_messages
-from tensorproof.models.text.encoding import check_ids, check_text
-from tensorproof.models.text.template import Message, Template
+from tensorproof.models.text.encoding import check_text
+from tensorproof.models.text.omissions import require_places
+from tensorproof.models.text.template import Message, Variables
 
 # Dropping a turn means reading all the others again, so enough go to leave this share in use.
 KEPT_SHARE = 0.75
@@ -57,18 +59,21 @@ class Chat:
     """
 
     def __init__(self, generator: Generator, messages: Sequence[Message], options: Options) -> None:
-        Request.of(options)
+        request = Request.of(options)
         self._generator, self._model = generator, generator.model
         self._options = options
-        self._template = Template.of(generator.chat_template(), generator.tokenizer, generator.name)
+        self._template = generator.template(request.variables)
+        generator.check(request)
         history = checked_messages(messages)
         roles = [message["role"] in SYSTEM_ROLES for message in history]
         self._system = history[: [*roles, False].index(False)]
-        self._open: tuple[dict[str, Any], Generation] | None = None
+        self._open: tuple[list[dict[str, Any]], Generation] | None = None
         self.clear()
         self._turns = history[len(self._system) :]
-        if self._system:  # A template that takes no system prompt says so now.
-            self._template.prompt([*self._system, {"role": "user", "content": ""}])
+        if self._system or request.variables:  # A template that does not take them says so now.
+            probe = [*self._system, {"role": "user", "content": ""}]
+            self._template.prompt(probe, request.variables)
+            require_places(self._template, probe, request.variables)
 
     def __repr__(self) -> str:
         return f"<Chat with {self._generator.name}: {len(self.messages)} messages>"
@@ -76,7 +81,7 @@ class Chat:
     @property
     def messages(self) -> list[dict[str, Any]]:
         """A copy of the conversation so far, with the turns that the model no longer sees."""
-        return [dict(message) for message in (*self._system, *self._turns, *self._open_turn())]
+        return [dict(message) for message in (*self._system, *self._kept_turns())]
 
     @property
     def dropped(self) -> int:
@@ -91,72 +96,89 @@ class Chat:
         self._dropped_before = 0  # the open turn, whose own drops count only if it is kept
         self._cache = _PrefixCache(self._model)
 
-    def send(self, text: str, **options: Unpack[Options]) -> str:
-        """The answer to `text`. The options are `Model.generate`'s, for this turn alone."""
+    def send(self, text: str | Sequence[Message], **options: Unpack[Options]) -> str:
+        """The answer to `text`, or to a list of messages such as the results of tools.
+
+        If the first of those is the assistant's, it takes the place of the last answer: that is how
+        to give it "tool_calls". The options are `Model.generate`'s, for this turn alone.
+        """
+        refuse_logprobs(options, "send", "`stream`")
         return "".join(self.stream(text, **options))
 
-    def stream(self, text: str, **options: Unpack[Options]) -> Generation:
+    def stream(self, text: str | Sequence[Message], **options: Unpack[Options]) -> Generation:
         """As `send`, but an iterator. The conversation keeps as much of the answer as is read."""
-        check_text(text, "the message")
-        request = Request.of(self._options | options, has_end=True)
+        sent, generator = _as_messages(text), self._generator
+        request = Request.of(self._options | options)
+        generator.check(request)
         if self._open:
             self._open[1].close()
-            finished = self._open_turn()
-            dropped = self._dropped if finished else self._dropped_before
+            dropped = self._dropped if self._is_answered() else self._dropped_before
             # In one statement, or a Ctrl-C in between would leave the turn there twice.
-            self._turns, self._dropped_before, self._open = self._turns + finished, dropped, None
+            self._turns, self._dropped_before, self._open = self._kept_turns(), dropped, None
         self._dropped = self._dropped_before
         if request.seed is not None and "seed" not in options:
             request = request._replace(seed=(request.seed + SEED_STEP * len(self._turns)) % 2**64)
-        if not request.grammar:
-            request = request._replace(stops=request.stops + self._template.stops)
 
-        question = {"role": "user", "content": text}
-        turns, context = [*self._turns, question], self._model.context
-        shortest = self._prompt(turns, len(turns) - 1)
-        if len(shortest) >= context:
-            raise ValueError(
-                f"with its template the message has {len(shortest)} tokens, "
-                f"which leaves no room for an answer in the model's context of {context}"
-            )
-        prompt = self._prompt(turns, self._dropped)
-        if len(prompt) >= context:
-            prompt = self._drop_turns(turns, 0)
+        replaces = [m["role"] for m in (*self._turns[-1:], sent[0])] == ["assistant"] * 2
+        turns = [*self._turns[: -1 if replaces else None], *sent]
+        context, variables = self._model.context, request.variables
+        shortest = self._start(turns, self._questions(turns)[-1], variables)
+        if len(shortest.ids) >= context:
+            raise generator.no_room("the message", len(shortest.ids))
+        seen = [*self._system, *turns[self._dropped :]]
+        require_places(generator.template(variables), seen, variables)
+        start = self._start(turns, self._dropped, variables)
+        if len(start.ids) >= context:
+            start = self._drop_turns(turns, 0, variables)
         if self._cache.is_stale():
             self._cache = _PrefixCache(self._model)
-        end = self._template.frame.end_token
-        row = self._generator.continuation(prompt, request, context - len(shortest), end)
+        row = generator.continuation(start, request, context - len(shortest.ids))
 
         def read(_: list[list[int]]) -> tp.Tensor:
-            nonlocal prompt
-            if len(prompt) + len(row.tokens) > context:
-                prompt = self._drop_turns(turns, len(row.tokens))
-            return self._cache.read(prompt + row.tokens)
+            nonlocal start
+            if len(start.ids) + row.ready > context:
+                start = self._drop_turns(turns, row.ready, variables)
+            return self._cache.read(start.ids + row.tokens[: row.ready])
 
-        self._open = question, Generation(row, read, request.sampler(self._model.device))
+        sampler, rater = request.sampler(self._model.device), generator.rater(request.logprobs)
+        self._open = turns, Generation(row, read, sampler, rater)
         return self._open[1]
 
-    def _open_turn(self) -> list[dict[str, Any]]:
-        """The last question and its answer, unless that failed or never began."""
-        if self._open is None:
-            return []
-        question, answer = self._open
-        if answer._failed or not answer.tokens:
-            return []
+    def _is_answered(self) -> bool:
+        """Not if the last answer failed, or never began."""
+        return bool(self._open and self._open[1].tokens and not self._open[1]._failed)
+
+    def _kept_turns(self) -> list[dict[str, Any]]:
+        if not self._open or not self._is_answered():
+            return self._turns
+        turns, answer = self._open
         content = answer.text.removeprefix(self._template.frame.opening)
-        return [question, {"role": "assistant", "content": content}]
+        return [*turns, {"role": "assistant", "content": content}]
 
-    def _prompt(self, turns: Sequence[Message], first: int) -> list[int]:
-        ids = self._template.prompt([*self._system, *turns[first:]])
-        if not ids:
-            raise ValueError("the chat template makes no text of the message")
-        check_ids(ids, self._model.vocab_size)
-        return ids
+    def _start(self, turns: Sequence[dict[str, Any]], first: int, variables: Variables) -> Start:
+        messages = [*self._system, *turns[first:]]
+        return self._generator.start_of_answer(Conversation(messages, variables))
 
-    def _drop_turns(self, turns: Sequence[Message], written: int) -> list[int]:
+    def _questions(self, turns: Sequence[Message]) -> list[int]:
+        """The places from which the model may be given the conversation."""
+        places = range(self._dropped, len(turns))
+        return [i for i in places if turns[i]["role"] == "user"] or [self._dropped]
+
+    def _drop_turns(
+        self, turns: Sequence[dict[str, Any]], written: int, variables: Variables
+    ) -> Start:
         """The prompt from the first question on that leaves room, or else from the last."""
-        most = KEPT_SHARE * self._model.context - written
-        starts = [i for i in range(self._dropped, len(turns)) if turns[i]["role"] == "user"]
-        found = bisect_left(starts[:-1], True, key=lambda i: len(self._prompt(turns, i)) <= most)
-        self._dropped = starts[found]
-        return self._prompt(turns, self._dropped)
+        most, firsts = KEPT_SHARE * self._model.context - written, self._questions(turns)
+
+        def fits(first: int) -> bool:
+            return len(self._start(turns, first, variables).ids) <= most
+
+        self._dropped = firsts[bisect_left(firsts[:-1], True, key=fits)]
+        return self._start(turns, self._dropped, variables)
+
+
+def _as_messages(sent: object) -> list[dict[str, Any]]:
+    if isinstance(sent, list | tuple) and sent and not isinstance(sent[0], str):
+        return checked_messages(sent)
+    check_text(sent, "the message")
+    return [{"role": "user", "content": sent}]

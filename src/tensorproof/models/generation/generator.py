@@ -2,28 +2,50 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from tensorproof.models.generation.constraints import Constraint
 from tensorproof.models.generation.decoder import require_consistent, takes_padding
-from tensorproof.models.generation.loop import Continuation, Generation, new_reader, write
+from tensorproof.models.generation.logprobs import Rater
+from tensorproof.models.generation.loop import (
+    BatchError,
+    Completion,
+    Continuation,
+    Generation,
+    new_reader,
+    write,
+)
 from tensorproof.models.generation.options import Request
+from tensorproof.models.generation.penalties import Tally
+from tensorproof.models.generation.prompts import Conversation, content_of
+from tensorproof.models.generation.sampling import NotFinite
 from tensorproof.models.generation.token_bytes import TokenBytes
 from tensorproof.models.language_model import LanguageModel
 from tensorproof.models.text.chat_template import ChatTemplate
 from tensorproof.models.text.encoding import (
     TOKENIZER_FILE,
     Detokenizer,
+    NoText,
     check_ids,
     check_size,
     check_text,
     encode,
 )
+from tensorproof.models.text.omissions import require_places
+from tensorproof.models.text.template import Template, Variables, with_tool_use
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 DEFAULT_BATCH_SIZE = 16
+
+
+class Start(NamedTuple):
+    """A prompt as the model reads it, and what its template says of the text that follows."""
+
+    ids: list[int]
+    template: Template | None = None
+    has_tools: bool = False
 
 
 class Generator:
@@ -39,16 +61,17 @@ class Generator:
         self.name, self.model, self.tokenizer = name, model, tokenizer
         self.chat_template, self.bos, self.eos = chat_template, bos, eos
         self._token_bytes: dict[frozenset[int], TokenBytes] = {}  # by their end tokens
+        self._templates: dict[bool, Template] = {}  # with tools, and without
         self._is_checked = False
 
     def __getstate__(self) -> dict[str, object]:
-        """llguidance's tables cannot be copied, so a copy makes its own when it needs them."""
-        return vars(self) | {"_token_bytes": {}}
+        """llguidance's tables and Jinja's code cannot be copied, so a copy makes its own."""
+        return vars(self) | {"_token_bytes": {}, "_templates": {}}
 
-    def required_tokenizer(self) -> "Tokenizer":
+    def required_tokenizer(self, remedy: str = "") -> "Tokenizer":
         if self.tokenizer is None:
             raise FileNotFoundError(
-                f"{self.name} has no {TOKENIZER_FILE}, so it cannot read or write text"
+                f"{self.name} has no {TOKENIZER_FILE}, so it cannot read or write text{remedy}"
             )
         return self.tokenizer
 
@@ -76,59 +99,152 @@ class Generator:
         self.check_fits("the prompt", len(ids))
         return self.checked(ids)
 
-    def continuation(
-        self, ids: list[int], request: Request, room: int | None = None, end: int | None = None
-    ) -> Continuation:
-        """A text to write after `ids`, which the token `end` ends as well as the model's own."""
+    def template(self, variables: Variables) -> Template:
+        if (has_tools := "tools" in variables) not in self._templates:
+            found = self.chat_template()
+            found = with_tool_use(found) if found and has_tools else found
+            self._templates[has_tools] = Template.of(found, self.tokenizer, self.name)
+        return self._templates[has_tools]
+
+    def start_of_answer(self, conversation: Conversation) -> Start:
+        template = self.template(conversation.variables)
+        if not (ids := template.prompt(*conversation)):
+            raise ValueError("the chat template makes no text of the message")
+        return Start(self.checked(ids), template, "tools" in conversation.variables)
+
+    def start(self, prompt: object, request: Request) -> Start:
+        content = content_of(prompt, request.variables)
+        if isinstance(content, str):
+            return Start(self.prompt_ids(content))
+        if isinstance(content, Conversation):
+            start = self.start_of_answer(content)
+            require_places(self.template(content.variables), *content)
+            if len(start.ids) >= self.model.context:
+                raise self.no_room("the conversation", len(start.ids))
+            return start
+        self.check_fits("the prompt", len(content))
+        for token in (min(content), max(content)):
+            if not 0 <= token < (size := self.model.vocab_size):
+                raise ValueError(f"the prompt has the id {token}, but ids are from 0 to {size - 1}")
+        return Start(content)
+
+    def no_room(self, what: str, tokens: int) -> ValueError:
+        return ValueError(
+            f"with its template {what} has {tokens} tokens, "
+            f"which leaves no room for an answer in the model's context of {self.model.context}"
+        )
+
+    def check(self, request: Request) -> None:
+        """What would fail for every prompt."""
+        request.check_ids(self.model.vocab_size)
+        if request.stops or request.grammar:
+            self.required_tokenizer()
         if not self._is_checked:
             require_consistent(self.model)
             self._is_checked = True
-        tokenizer = self.required_tokenizer()
-        eos = {*self.eos, *(() if end is None else (end,))}
-        if request.stops:
+
+    def _ends(self, start: Start, request: Request) -> tuple[set[int], tuple[str, ...]]:
+        """The tokens and the strings that end a text."""
+        eos, stops = set(self.eos if request.eos is None else request.eos), request.stops
+        if start.template and request.eos is None:
+            eos |= {start.template.frame.end_token} - {None}  # type: ignore[arg-type]
+            stops += () if request.grammar else start.template.stops
+        if stops:
             # A special token has no text in which to find it.
-            added = tokenizer.get_added_tokens_decoder().items()
-            eos |= {i for i, token in added if token.special and token.content in request.stops}
-        detokenizer: Detokenizer | Constraint = Detokenizer(tokenizer, ids)
+            added = self.required_tokenizer().get_added_tokens_decoder().items()
+            eos |= {i for i, token in added if token.special and token.content in stops}
+        return eos, stops
+
+    def _detokenizer(
+        self, start: Start, request: Request, eos: set[int]
+    ) -> Detokenizer | NoText | Constraint:
+        if (tokenizer := self.tokenizer) is None:
+            return NoText()
         if request.grammar:
             if (key := frozenset(eos)) not in self._token_bytes:
                 self._token_bytes[key] = TokenBytes(tokenizer, self.model.vocab_size, eos)
-            detokenizer = Constraint(request.grammar, self._token_bytes[key])
+            return Constraint(request.grammar, self._token_bytes[key])
+        keeps = start.has_tools if request.skips_special is None else not request.skips_special
+        return Detokenizer(tokenizer, start.ids, keeps)
+
+    def continuation(self, start: Start, request: Request, room: int | None = None) -> Continuation:
+        """A text to write, for a request that `check` has passed."""
+        ids, (eos, stops) = start.ids, self._ends(start, request)
+        prompt_rater = self.rater(request.prompt_logprobs)
         return Continuation(
             ids,
-            max_tokens=request.max_tokens,
+            max_tokens=request.most_tokens(start.template is not None),
             room=self.model.context - len(ids) if room is None else room,
             eos=eos,
-            stops=request.stops,
-            detokenizer=detokenizer,
+            stops=stops,
+            detokenizer=self._detokenizer(start, request, eos),
+            tally=None if request.penalties.are_off else Tally(request.penalties, ids),
+            is_rated=request.logprobs is not None,
+            prompt_logprobs=prompt_rater.of_prompt(self.model, ids) if prompt_rater else None,
         )
 
-    def stream(self, prompt: str, request: Request) -> Generation:
-        row = self.continuation(self.prompt_ids(prompt), request)
-        return Generation(row, new_reader(self.model, [row]), request.sampler(self.model.device))
+    def rater(self, alternatives: int | None) -> Rater | None:
+        return None if alternatives is None else Rater(alternatives, self.tokenizer)
 
-    def continuations(
-        self, prompts: Sequence[str], request: Request, batch_size: int = DEFAULT_BATCH_SIZE
-    ) -> Iterator[tuple[int, str | ValueError]]:
+    def stream(self, prompt: object, request: Request) -> Generation:
+        start = self.start(prompt, request)
+        self.check(request)
+        row = self.continuation(start, request)
+        sampler, rater = request.sampler(self.model.device), self.rater(request.logprobs)
+        return Generation(row, new_reader(self.model, [row]), sampler, rater)
+
+    def completion(self, prompt: object, request: Request) -> Completion:
+        generation = self.stream(prompt, request)
+        for _ in generation.by_token():
+            pass
+        return cast(Completion, generation._row.outcome())
+
+    def completions(
+        self, prompts: Sequence[object], request: Request, batch_size: int
+    ) -> list[Completion]:
+        """Whatever is raised has those that were finished."""
+        done: list[Completion | None] = [None] * len(prompts)
+        errors: dict[int, ValueError] = {}
+        try:
+            for i, outcome in self.outcomes(prompts, request, batch_size):
+                if isinstance(outcome, ValueError):
+                    errors[i] = outcome
+                else:
+                    done[i] = outcome
+            if errors:
+                raise BatchError([], dict(sorted(errors.items()))) from errors[min(errors)]
+        except BaseException as error:  # Ctrl-C, or a lack of memory, loses none either.
+            vars(error).update(completions=done, texts=[each and each.text for each in done])
+            raise
+        return cast(list[Completion], done)
+
+    def outcomes(
+        self, prompts: Sequence[object], request: Request, batch_size: int = DEFAULT_BATCH_SIZE
+    ) -> Iterator[tuple[int, Completion | ValueError]]:
         """Each prompt's index, with its text or why it has none, as soon as that is known."""
-        sampler = request.sampler(self.model.device)
-        ids = {}
+        self.check(request)
+        sampler, rater = request.sampler(self.model.device), self.rater(request.logprobs)
+        starts = {}
         for i, prompt in enumerate(prompts):
             try:
-                ids[i] = self.prompt_ids(prompt)
+                starts[i] = self.start(prompt, request)
             except TypeError as error:
                 raise TypeError(f"prompts[{i}]: {error}") from error
             except ValueError as error:
                 yield i, error
-        for places in self._batches(ids, batch_size):
-            going = {i: self.continuation(ids[i], request) for i in places}
-            rows = list(going.values())
-            steps = write(rows, new_reader(self.model, rows), sampler)
+        for places in self._batches({i: start.ids for i, start in starts.items()}, batch_size):
+            going = {}
+            for i in places:
+                try:
+                    going[i] = self.continuation(starts[i], request)
+                except NotFinite as error:
+                    yield i, error
+            if rows := list(going.values()):
+                steps = write(rows, new_reader(self.model, rows), sampler, rater)
             while going:
                 next(steps, None)
-                for i in [i for i, row in going.items() if row.stop_reason]:
-                    row = going.pop(i)
-                    yield i, row.error or "".join(row.pieces)
+                for i in [i for i, row in going.items() if row.is_done]:
+                    yield i, going.pop(i).outcome()
 
     def _batches(self, ids: dict[int, list[int]], size: int) -> Iterator[list[int]]:
         """Prompts of like length need the least padding, and some layers can take none."""

@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 from tensorproof import kernels as tp
 from tensorproof.models.generation.constraints import Constraint
 from tensorproof.models.generation.decoder import Decoder
-from tensorproof.models.generation.sampling import NOT_FINITE, Sampler, not_finite
+from tensorproof.models.generation.logprobs import Rater, Rating, TokenLogprob, entry_after
+from tensorproof.models.generation.penalties import Tally
+from tensorproof.models.generation.sampling import ALL_BANNED, NOT_FINITE, Sampler, not_finite
 from tensorproof.models.language_model import LanguageModel
-from tensorproof.models.text.encoding import Detokenizer, StopStrings
+from tensorproof.models.text.encoding import Detokenizer, NoText, StopStrings
 
 StopReason = Literal["eos", "stop", "complete", "max_tokens", "context", "cancelled"]
 # Takes each row's next ids, all of one length, and gives the logits that follow them.
@@ -33,7 +36,21 @@ def continue_tokens(
 def _drawn(token: int) -> int:
     if token == NOT_FINITE:
         raise not_finite("no token was drawn")
+    if token == ALL_BANNED:
+        raise ValueError("logit_bias bans every token that could come next")
     return token
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A finished text. `Model.complete` makes one, and its attributes are a `Generation`'s."""
+
+    text: str
+    tokens: list[int]
+    prompt_tokens: list[int]
+    stop_reason: StopReason
+    logprobs: list[TokenLogprob] | None = None
+    prompt_logprobs: list[TokenLogprob] | None = None
 
 
 class Continuation:
@@ -47,7 +64,10 @@ class Continuation:
         room: int,
         eos: Collection[int],
         stops: Sequence[str],
-        detokenizer: Detokenizer | Constraint,
+        detokenizer: Detokenizer | NoText | Constraint,
+        tally: Tally | None = None,
+        is_rated: bool = False,
+        prompt_logprobs: list[TokenLogprob] | None = None,
     ) -> None:
         self.prompt = list(prompt)
         self.unread = list(prompt)  # what the model has yet to be given
@@ -58,10 +78,33 @@ class Continuation:
         self.most = min(max_tokens, room)
         self.constraint = detokenizer if isinstance(detokenizer, Constraint) else None
         self.mask = b""
+        self.tally = tally
+        self.logprobs: list[TokenLogprob] | None = [] if is_rated else None
+        self.prompt_logprobs = prompt_logprobs
+        self._spelled: list[str] = []  # as `pieces`, if there were no stop strings
         self._limit: StopReason = "max_tokens" if max_tokens <= room else "context"
         self._eos = eos
         self._stops = StopStrings(stops)
         self._detokenizer = detokenizer
+
+    @property
+    def ready(self) -> int:
+        """How many of its tokens have all that is due to them. The model reads only those."""
+        return len(self.tokens if self.logprobs is None else self.logprobs)
+
+    @property
+    def unrated(self) -> int:
+        return len(self.tokens) - self.ready
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self.error or (self.stop_reason and not self.unrated))
+
+    def outcome(self) -> Completion | ValueError:
+        assert self.stop_reason is not None
+        rated = self.logprobs, self.prompt_logprobs
+        text = "".join(self.pieces)
+        return self.error or Completion(text, self.tokens, self.prompt, self.stop_reason, *rated)
 
     def advance(self, token: int | None = None) -> None:
         """Take a drawn token, and what it forces. A failure stops this row, and not its batch."""
@@ -74,13 +117,22 @@ class Continuation:
 
     def refuses(self, token: int) -> bool:
         """Whether a drawn token cannot come after all. If so, it leaves the mask."""
-        if token == NOT_FINITE or not self.constraint or not self.constraint.repeats_key(token):
+        if token < 0 or not self.constraint or not self.constraint.repeats_key(token):
             return False
         try:
             self.mask = self.constraint.without(token, self.mask)
         except ValueError as error:
             self._fail(error)
         return True
+
+    def rate(self, rating: Rating) -> None:
+        """Of its first token that is not ready."""
+        assert self.logprobs is not None
+        token, text = self.tokens[self.ready], self._spelled[self.ready]
+        try:
+            self.logprobs.append(entry_after(self.logprobs, token, text, rating))
+        except ValueError as error:
+            self._fail(error)
 
     def _fail(self, error: ValueError) -> None:
         self.error, self.stop_reason = error, "cancelled"
@@ -89,7 +141,10 @@ class Continuation:
         self.tokens.append(token)
         self.unread.append(token)
         ends = token in self._eos
-        self.pieces.append("" if ends else self._stops.push(self._detokenizer.push(token)))
+        if self.tally:
+            self.tally.add(token)
+        self._spelled.append("" if ends else self._detokenizer.push(token))
+        self.pieces.append("" if ends else self._stops.push(self._spelled[-1]))
         if ends:
             self._end("eos")
         elif self._stops.found:
@@ -116,8 +171,9 @@ class Continuation:
             self._end(self._limit)
 
     def _end(self, reason: StopReason) -> None:
-        rest = self._stops.push(self._detokenizer.finish()) + self._stops.finish()
-        if rest:
+        if held := self._detokenizer.finish():
+            self._spelled[-1] += held
+        if rest := self._stops.push(held) + self._stops.finish():
             self.pieces[-1] += rest
         self.stop_reason = "stop" if self._stops.found else reason
 
@@ -134,25 +190,32 @@ def new_reader(model: LanguageModel, rows: Sequence[Continuation]) -> Reader:
 
 
 def write(
-    rows: Sequence[Continuation], read: Reader, sampler: Sampler
+    rows: Sequence[Continuation], read: Reader, sampler: Sampler, rater: Rater | None = None
 ) -> Generator[bool, None, None]:
     """Write the rows to their ends, pausing before each pass through the model."""
     for row in rows:
         row.advance()
-    while going := [row for row in rows if not row.stop_reason]:
+    tallies = [row.tally for row in rows if row.tally]
+    while going := [row for row in rows if not row.is_done]:
         yield True
-        # Forced tokens go in together. In a batch, as many do as every row has ready.
-        count = min(len(row.unread) for row in going)
-        logits = read([[0] * count if row.stop_reason else row.unread[:count] for row in rows])
+        # Forced tokens go in together, unless each needs the logits before it for its rating.
+        # In a batch, as many do as every row has ready.
+        count = min(len(row.unread) - row.unrated for row in going)
+        logits = read([[0] * count if row.is_done else row.unread[:count] for row in rows])
         for row in rows:
             del row.unread[:count]
         # A row that refuses its token draws again from the same logits.
         while drawing := [row for row in going if not row.unread and not row.stop_reason]:
             masks = [(row if row in drawing else drawing[0]).mask for row in rows]
-            _, tokens = sampler(logits, masks if rows[0].constraint else ())
+            _, tokens = sampler(logits, masks if rows[0].constraint else (), tallies)
             for row, token in zip(rows, tokens, strict=True):
                 if row in drawing and not row.refuses(token):
                     row.advance(token)
+        if rater and (due := [r for r in going if not r.error and 0 < r.unrated == len(r.unread)]):
+            ratings = rater(logits, [row.unread[0] if row in due else 0 for row in rows])
+            for row, rating in zip(rows, ratings, strict=True):
+                if row in due:
+                    row.rate(rating)
 
 
 class Generation:
@@ -161,20 +224,24 @@ class Generation:
     Attributes:
         prompt_tokens: The ids that the model read first.
         tokens: The ids written so far, the end-of-text token included.
+        logprobs: A `TokenLogprob` for each of `tokens`, if the option asked for them.
+        prompt_logprobs: Likewise, for each of `prompt_tokens`.
         stop_reason: None until the end. Then "eos", "stop" for a stop string, "complete" where a
             grammar allows no more, "max_tokens", "context", or "cancelled" by `close` or an error.
         prefill_seconds: The time taken to read the prompt and draw the first token.
         decode_seconds: The time taken to draw the others.
     """
 
-    def __init__(self, row: Continuation, read: Reader, sampler: Sampler) -> None:
-        self.prompt_tokens = row.prompt
+    def __init__(
+        self, row: Continuation, read: Reader, sampler: Sampler, rater: Rater | None = None
+    ) -> None:
+        self.prompt_tokens, self.prompt_logprobs = row.prompt, row.prompt_logprobs
         self.tokens: list[int] = []
         self.stop_reason: StopReason | None = None
         self.prefill_seconds = 0.0
         self.decode_seconds = 0.0
         self._row = row
-        self._steps = write([row], read, sampler)
+        self._steps = write([row], read, sampler, rater)
         self._passes = self._tokens_by_prefill = 0
         self._failed = False
 
@@ -182,6 +249,11 @@ class Generation:
     def text(self) -> str:
         """The text written so far."""
         return "".join(self._row.pieces[: len(self.tokens)])
+
+    @property
+    def logprobs(self) -> list[TokenLogprob] | None:
+        entries = self._row.logprobs
+        return None if entries is None else entries[: len(self.tokens)]
 
     def __iter__(self) -> "Generation":
         return self
@@ -211,7 +283,7 @@ class Generation:
     def _advance(self) -> bool:
         """Whether there is a token to read, once the model has had its say."""
         row = self._row
-        while not self.stop_reason and len(row.tokens) == len(self.tokens):
+        while not self.stop_reason and row.ready == len(self.tokens):
             start = time.perf_counter()
             try:
                 if not next(self._steps, False):
@@ -226,7 +298,7 @@ class Generation:
             # The first step ends before the model has run, and the second has read the prompt.
             if self._passes < 2:
                 self.prefill_seconds += time.perf_counter() - start
-                self._tokens_by_prefill = len(row.tokens)
+                self._tokens_by_prefill = row.ready
             else:
                 self.decode_seconds += time.perf_counter() - start
             self._passes += 1
@@ -239,11 +311,13 @@ class BatchError(ValueError):
     Attributes:
         texts: The text for each prompt, and None for each that failed.
         errors: Why each failed, by its index.
+        completions: As `texts`, with each `Completion` whole.
     """
 
     def __init__(self, texts: list[str | None], errors: dict[int, ValueError]) -> None:
         super().__init__(texts, errors)
         self.texts, self.errors = texts, errors
+        self.completions: list[Completion | None] = []
 
     def __str__(self) -> str:
         first, finished = min(self.errors), len(self.texts) - len(self.errors)

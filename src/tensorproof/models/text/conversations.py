@@ -9,6 +9,7 @@ from tensorproof.models.text.encoding import check_text
 ROLES = ("system", "developer", "user", "assistant", "tool")
 SYSTEM_ROLES = ("system", "developer")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+VARIABLE_KEYS = ("tools", "functions", "documents", "chat_template_kwargs")
 MOST_DEPTH = 64
 
 # As ShareGPT and older APIs have them.
@@ -20,6 +21,7 @@ _OTHER_ROLES = {
 _OTHER_KEYS = {"from": "role", "value": "content"}
 MESSAGE_KEYS = {"role", "content", "tool_calls", "function_call", *_OTHER_KEYS, *REASONING_KEYS}
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_METADATA = {"id", "idx", "index", "uuid", "source", "url", "meta", "metadata"}
 
 
 def check_json(value: object, what: str, depth: int = 0) -> None:
@@ -53,6 +55,29 @@ def fields_of(record: Mapping[str, Any], known: Collection[str]) -> dict[str, An
                 raise ValueError(f'"{name}" is given twice')
             fields[name] = value
     return fields
+
+
+def is_metadata(key: str) -> bool:
+    return key.lower() in _METADATA or key.endswith("_id")
+
+
+def take_variables(fields: dict[str, Any]) -> dict[str, Any]:
+    """Removes the `VARIABLE_KEYS`, and gives the template's variables that they stand for."""
+    variables = parsed(fields.pop("chat_template_kwargs", None) or {}, '"chat_template_kwargs"')
+    if not isinstance(variables, Mapping):
+        raise ValueError('"chat_template_kwargs" must be an object')
+    if own := sorted(variables.keys() & {"messages", "add_generation_prompt"}):
+        raise ValueError(f'"chat_template_kwargs" cannot set "{own[0]}"')
+    variables = fields_of(variables, ())
+    for key in ("tools", "functions", "documents"):
+        items = parsed(fields.pop(key, None) or [], f'"{key}"') or []
+        if not isinstance(items, list | tuple) or not all(isinstance(i, Mapping) for i in items):
+            raise ValueError(f'"{key}" must be a list of objects')
+        if key == "functions":
+            key, items = "tools", [{"type": "function", "function": item} for item in items]
+        if items and variables.setdefault(key, items) != items:
+            raise ValueError(f'"{key}" is given twice')
+    return variables
 
 
 def checked_messages(messages: object) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -67,22 +68,42 @@ def encoding_of(tokenizer: "Tokenizer", text: str, add_special_tokens: bool = Tr
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
+def spelling(tokenizer: "Tokenizer", token: int) -> str:
+    """A token's own text, also if it is special. A part of a character is `REPLACEMENT`."""
+    # The second time, since the first token of a text may lose its space.
+    once, twice = (tokenizer.decode([token] * n, skip_special_tokens=False) for n in (1, 2))
+    return str(twice[len(once) :] or once)
+
+
+class NoText:
+    """Stands for the `Detokenizer` of a model that has no tokenizer."""
+
+    def push(self, token: int) -> str:
+        return ""
+
+    def finish(self) -> str:
+        return ""
+
+
 class Detokenizer:
     """Turns tokens into text as they arrive, and holds back a character that is not yet whole."""
 
-    def __init__(self, tokenizer: "Tokenizer", prompt: Sequence[int]) -> None:
+    def __init__(
+        self, tokenizer: "Tokenizer", prompt: Sequence[int], keeps_special: bool = False
+    ) -> None:
         self._tokenizer = tokenizer
+        self._decode = partial(tokenizer.decode, skip_special_tokens=not keeps_special)
         # Some tokenizers spell a token differently at the start of a text, so each is decoded
         # after the ones before it. They must begin with a whole character, of four tokens at most:
         # one stray byte makes a decoder that falls back on bytes replace its neighbours too.
         tails = [list(prompt[-count:]) for count in range(4, 8)]
-        whole = (tail for tail in tails if not tokenizer.decode(tail).startswith(REPLACEMENT))
+        whole = (tail for tail in tails if not self._decode(tail).startswith(REPLACEMENT))
         self._before = next(whole, tails[0])
         self._held: list[int] = []
 
     def _held_text(self) -> str:
-        known = len(self._tokenizer.decode(self._before))
-        text: str = self._tokenizer.decode(self._before + self._held)
+        known = len(self._decode(self._before))
+        text: str = self._decode(self._before + self._held)
         return text[known:]
 
     def push(self, token: int) -> str:

@@ -142,9 +142,10 @@ class Template:
             raise ValueError(f"the conversation has more than {MOST_CHARACTERS:,} characters")
         return self.marks.encode(text)
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
+    def prompt(self, messages: Sequence[Message], variables: Variables = NO_VARIABLES) -> list[int]:
         """The ids that the assistant's next answer follows."""
-        return self.encode(self.render(self.prepared(messages), answer=True)).ids
+        guarded = self.prepared(messages), self.marks.guarded(variables)
+        return self.encode(self.render(*guarded, answer=True)).ids
 
     def _in_own_terms(self, message: Message) -> Message:
         given = [key for key in REASONING_KEYS if message.get(key)]

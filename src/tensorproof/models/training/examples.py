@@ -8,10 +8,10 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from tensorproof.models.text.records import blaming
 from tensorproof.models.text.template import Template
 from tensorproof.models.training.data import Corpus, Document
 from tensorproof.models.training.placement import Placement
-from tensorproof.models.training.records import blaming
 from tensorproof.models.training.schemas import Conversation, Example, Text
 from tensorproof.models.training.splitting import Encoder, fitted
 

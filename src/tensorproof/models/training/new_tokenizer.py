@@ -19,12 +19,12 @@ from tensorproof.models.text import characters
 from tensorproof.models.text.characters import BOS, END_TURN, ROLES
 from tensorproof.models.text.chat_template import ChatTemplate
 from tensorproof.models.text.encoding import TOKENIZER_FILE, encode, lines_of
+from tensorproof.models.text.records import blaming
 from tensorproof.models.text.template import Template, with_tool_use
 from tensorproof.models.training import reading
 from tensorproof.models.training.answers import labelled, learns_questions
 from tensorproof.models.training.data import Corpus, Document
 from tensorproof.models.training.examples import ExampleReader, Kept, has_first_rules
-from tensorproof.models.training.records import blaming
 from tensorproof.models.training.schemas import Conversation, Example, Text, read_examples
 from tensorproof.text import read_text
 

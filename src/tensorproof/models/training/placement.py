@@ -8,11 +8,13 @@ from tensorproof.models.text.conversations import (
     MESSAGE_KEYS,
     REASONING_KEYS,
     function_of,
+    is_metadata,
     with_function,
 )
-from tensorproof.models.text.marks import END_THINK, GUARD, THINK
+from tensorproof.models.text.marks import END_THINK, THINK
+from tensorproof.models.text.omissions import no_place, require_variables, tag
 from tensorproof.models.text.template import Message, Template
-from tensorproof.models.training.schemas import Conversation, is_metadata
+from tensorproof.models.training.schemas import Conversation
 
 
 class LeftOut(NamedTuple):
@@ -40,26 +42,22 @@ class _Shape(NamedTuple):
         return cls(message["role"], bool(message["content"].strip()), keys, calls, others)
 
 
-def _tag(number: int, part: object) -> str:
-    return f"{GUARD}{number}-{part}{GUARD}"
-
-
 _CONTENT, _REASONING = "-1", "-2"  # The other parts are tool calls, by their numbers.
 
 
 def _tagged(message: dict[str, Any], shape: _Shape, number: int) -> dict[str, Any]:
     message = dict(message)
     if "content" in shape.reasoning_keys:
-        ending = _tag(number, _REASONING) + END_THINK
+        ending = tag(number, _REASONING) + END_THINK
         message["content"] = message["content"].replace(END_THINK, ending, 1)
     for key in REASONING_KEYS if shape.reasoning_keys else ():
         if message.get(key):
-            message[key] += _tag(number, _REASONING)
+            message[key] += tag(number, _REASONING)
     if shape.has_content:
-        message["content"] += _tag(number, _CONTENT)
+        message["content"] += tag(number, _CONTENT)
     if shape.calls:
         message["tool_calls"] = [
-            with_function(call, name=function_of(call)["name"] + _tag(number, n))
+            with_function(call, name=function_of(call)["name"] + tag(number, n))
             for n, call in enumerate(message["tool_calls"])
         ]
     return message
@@ -78,32 +76,23 @@ class Placement:
             self._known[key] = self._check(conversation, shapes)
         return self._known[key]
 
-    def _lack(self, what: str) -> ValueError:
-        return ValueError(f"the chat template of {self._template.name} has no place for {what}")
-
     def _check(self, conversation: Conversation, shapes: tuple[_Shape, ...]) -> LeftOut:
         template, variables = self._template, conversation.variables
         pairs = enumerate(zip(template.prepared(conversation.messages), shapes, strict=True), 1)
         messages = [_tagged(message, shape, number) for number, (message, shape) in pairs]
         text, lost = template.render(messages, variables), 0
         for number, shape in enumerate(shapes, 1):
-            if any(_tag(number, n) not in text for n in range(shape.calls)):
-                raise self._lack(f'the "tool_calls" of message {number}')
-            if shape.has_content and _tag(number, _CONTENT) not in text:
+            if any(tag(number, n) not in text for n in range(shape.calls)):
+                raise no_place(template, f'the "tool_calls" of message {number}')
+            if shape.has_content and tag(number, _CONTENT) not in text:
                 beside = ", beside its tool calls" if shape.calls else ""
-                raise self._lack(f"the text of message {number} ({shape.role}){beside}")
-            if shape.reasoning_keys and (tag := _tag(number, _REASONING)) not in text:
-                if tag not in template.render(messages[:number], variables):
+                raise no_place(template, f"the text of message {number} ({shape.role}){beside}")
+            if shape.reasoning_keys and (mark := tag(number, _REASONING)) not in text:
+                if mark not in template.render(messages[:number], variables):
                     where = f'"{shape.reasoning_keys[0]}" of message {number}'
-                    raise self._lack(f"the reasoning in the {where}")
+                    raise no_place(template, f"the reasoning in the {where}")
                 lost += 1
-        for name in variables:
-            if name in ("tools", "documents"):
-                rest = {key: value for key, value in variables.items() if key != name}
-                if template.render(messages, rest) == text:
-                    raise self._lack(f'"{name}"')
-            elif not template.mentions(name):
-                raise self._lack(f'"{name}" of "chat_template_kwargs"')
+        require_variables(template, messages, variables, text)
         others = dict.fromkeys(key for shape in shapes for key in shape.other_keys)
         return LeftOut(lost, [key for key in others if self._ignores(key, conversation)])
 

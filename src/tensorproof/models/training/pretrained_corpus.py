@@ -21,12 +21,12 @@ from tensorproof.models.text.encoding import (
     lines_of,
 )
 from tensorproof.models.text.pieces import frame_of
+from tensorproof.models.text.records import blaming
 from tensorproof.models.text.template import Template, with_tool_use
 from tensorproof.models.training import reading
 from tensorproof.models.training.answers import labelled
 from tensorproof.models.training.data import Corpus, Document
 from tensorproof.models.training.examples import ExampleReader, Kept, has_first_rules
-from tensorproof.models.training.records import blaming
 from tensorproof.models.training.schemas import Conversation, Example, Text, read_examples
 from tensorproof.text import read_text
 

@@ -9,19 +9,22 @@ from typing import Any, NamedTuple
 from tensorproof.models.text.conversations import (
     REASONING_KEYS,
     SYSTEM_ROLES,
+    VARIABLE_KEYS,
     check_json,
     checked_messages,
     fields_of,
+    is_metadata,
     parsed,
+    take_variables,
 )
-from tensorproof.models.training.records import blaming, read_records
+from tensorproof.models.text.records import blaming, read_records
 
 _LISTS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("instruction", "prompt", "question", "query")
 _INPUTS = ("input", "context")
 _ANSWERS = ("output", "completion", "response", "answer")
 _SYSTEMS = ("system", "system_prompt")
-_SETTINGS = ("history", "tools", "functions", "documents", "chat_template_kwargs")
+_SETTINGS = ("history", *VARIABLE_KEYS)
 # Each says whether to learn, by 1 or 0. "masked" says the opposite.
 _WEIGHTS = (
     *("weight", "loss_weight", "sample_weight", "loss_scale", "loss", "loss_mask"),
@@ -52,7 +55,6 @@ _KNOWN = {
 # In a reasoning field beside the messages, these are a setting of whatever wrote the answer.
 _MODES = {"none", "", "on", "off", "true", "false", "low", "medium", "high"}
 _MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
-_METADATA = {"id", "idx", "index", "uuid", "source", "url", "meta", "metadata"}
 
 
 class Conversation(NamedTuple):
@@ -92,10 +94,6 @@ def read_examples(path: Path) -> Iterator[Example]:
         if is_learnt and not (isinstance(content, Text) and not "".join(content).strip()):
             unread = [key for key, value in fields.items() if value not in ("", [], {})]
             yield Example(place, content, [key for key in unread if not is_metadata(key)])
-
-
-def is_metadata(key: str) -> bool:
-    return key.lower() in _METADATA or key.endswith("_id")
 
 
 def _refuse_preferences(fields: Mapping[str, object]) -> None:
@@ -209,7 +207,7 @@ def _conversation(fields: dict[str, Any], listed: object, given: int = 0) -> Con
     elif system and system != messages[0]["content"]:
         raise ValueError('it has two system prompts: "system", and its first message')
     messages[at:at], learnt[at:at] = earlier, [None] * len(earlier)
-    return Conversation(messages, learnt, _take_variables(fields))
+    return Conversation(messages, learnt, take_variables(fields))
 
 
 def _history(pairs: list[Any]) -> list[dict[str, Any]]:
@@ -220,21 +218,3 @@ def _history(pairs: list[Any]) -> list[dict[str, Any]]:
         for pair in pairs
         for role, content in zip(("user", "assistant"), pair, strict=True)
     ]
-
-
-def _take_variables(fields: dict[str, Any]) -> dict[str, Any]:
-    variables = parsed(fields.pop("chat_template_kwargs", None) or {}, '"chat_template_kwargs"')
-    if not isinstance(variables, dict):
-        raise ValueError('"chat_template_kwargs" must be an object')
-    if own := sorted(variables.keys() & {"messages", "add_generation_prompt"}):
-        raise ValueError(f'"chat_template_kwargs" cannot set "{own[0]}"')
-    variables = fields_of(variables, ())
-    for key in ("tools", "functions", "documents"):
-        items = parsed(fields.pop(key, None) or [], f'"{key}"') or []
-        if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
-            raise ValueError(f'"{key}" must be a list of objects')
-        if key == "functions":
-            key, items = "tools", [{"type": "function", "function": item} for item in items]
-        if items and variables.setdefault(key, items) != items:
-            raise ValueError(f'"{key}" is given twice')
-    return variables

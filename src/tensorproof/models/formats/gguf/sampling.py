@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from tensorproof.models.config import Config
 
 _PREFIX, _SUPPRESSED = "general.sampling.", "tokenizer.ggml.suppress_tokens"
@@ -14,11 +16,25 @@ _KEYS = {
 }
 
 
+def _as_json(value: object) -> object:
+    if isinstance(value, float) and abs(value) < 1e38:
+        # The shortest decimal for a float32, so that 0.6 is the 0.6 of the model's folder.
+        return float(str(np.float32(value)))
+    return value if isinstance(value, int) else str(value)
+
+
 def generation_config_of(metadata: Config) -> dict[str, object]:
-    values = metadata.values
-    found = {name: values[_PREFIX + key] for name, key in _KEYS.items() if _PREFIX + key in values}
-    if found.keys() - {"repetition_penalty"}:  # llama.cpp samples unless it is told otherwise.
-        found["do_sample"] = found.get("temperature") != 0
+    """Any other setting keeps its name, as llama.cpp's converter has it, to be refused on use."""
+    values, names = metadata.values, {key: name for name, key in _KEYS.items()}
+    found = {
+        names.get(short := key.removeprefix(_PREFIX), short): _as_json(value)
+        for key, value in values.items()
+        if key.startswith(_PREFIX)
+    }
+    if found.keys() & (_KEYS.keys() - {"repetition_penalty"}):
+        # llama.cpp samples unless the temperature is 0 or less.
+        temperature = found.get("temperature")
+        found["do_sample"] = not isinstance(temperature, int | float) or temperature > 0
     return found | ({"suppress_tokens": values[_SUPPRESSED]} if _SUPPRESSED in values else {})
 
 

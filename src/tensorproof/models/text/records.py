@@ -37,9 +37,9 @@ def _is_message(value: object, example_keys: Collection[str]) -> bool:
 
 
 class _Reader:
-    def __init__(self, path: Path, example_keys: Collection[str]) -> None:
+    def __init__(self, path: Path, example_keys: Collection[str], text: str) -> None:
         self._example_keys = example_keys
-        self._path, self._text = path, read_text(path)
+        self._path, self._text = path, text
         self._decoder = json.JSONDecoder(object_pairs_hook=_object)
         self._line, self._counted = 1, 0
 
@@ -93,9 +93,11 @@ class _Reader:
                 yield place, value
 
 
-def read_records(path: Path, example_keys: Collection[str]) -> Iterator[tuple[str, object]]:
+def read_records(
+    path: Path, example_keys: Collection[str], text: str | None = None
+) -> Iterator[tuple[str, object]]:
     """Each value of the file, or each item where that is an array of anything but messages.
 
-    An object with one of `example_keys` is no message.
+    An object with one of `example_keys` is no message. `text` is the file's, if it has been read.
     """
-    return iter(_Reader(path, example_keys))
+    return iter(_Reader(path, example_keys, read_text(path) if text is None else text))
