@@ -77,6 +77,9 @@ _BY_SOURCE: dict[str, Iterable[Instance]] = {
     ),
     "matmul_few_rows": _all("matmul_dot matmul_outer", FLOATS, FEW_ROWS),
     "matmul_tiles": _all("matmul_tiles", (dtypes.uint64, *_WIDE)),
+    "experts": chain(
+        _all("group_singly", INTEGERS), _all("count_choices group_choices", [dtypes.uint64])
+    ),
     "quantized_few_rows": _all("quantized_dot", (4, 8), FEW_QUANTIZED_ROWS),
     "quantized_rows": _all("quantized_select quantized_expand fake_quantize", _WIDE),
 }

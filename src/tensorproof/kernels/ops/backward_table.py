@@ -6,7 +6,7 @@ from the forward pass, computes in float32 or wider, and rounds once.
 
 from collections.abc import Callable
 
-from tensorproof.kernels.ops import activations, attention, indexing, norms, softmax
+from tensorproof.kernels.ops import activations, attention, experts, indexing, norms, softmax
 from tensorproof.kernels.plan import Outputs
 
 BACKWARD_OPS: dict[str, Callable[..., Outputs]] = {
@@ -19,5 +19,6 @@ BACKWARD_OPS: dict[str, Callable[..., Outputs]] = {
         norms.rms_norm_backward,
         norms.layer_norm_backward,
         attention.attention_backward,
+        experts.expert_matmul_backward,
     )
 }

@@ -10,11 +10,13 @@ from typing import NamedTuple
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.ops import elementwise
+from tensorproof.kernels.ops.casting import cast
 from tensorproof.kernels.ops.creation import iota, ones, zeros
 from tensorproof.kernels.ops.indexing import index_add, index_select
 from tensorproof.kernels.ops.layout import concat, reshape
 from tensorproof.kernels.ops.linalg import matmul
 from tensorproof.kernels.ops.order import argsort
+from tensorproof.kernels.ops.quantized import widest
 from tensorproof.kernels.ops.reductions import cumsum
 from tensorproof.kernels.tensor import Tensor
 
@@ -79,11 +81,11 @@ class Groups(NamedTuple):
         """[experts, N, K]: for each, the sum over its choices of `g`'s row times `x`'s."""
         # Both, since zero times another row's infinity is NaN.
         left, right = (self.gathered(side, padded_with_zeros=True) for side in (g, x))
-        groups, width = self.owners.size, x.shape[1]
+        groups, width, wide = self.owners.size, x.shape[1], widest(g.dtype, x.dtype, dtype)
         step = max(4 * WEIGHTS_AT_ONCE // max(groups * width, 1), 1)
         parts = []
         for first in range(0, max(g.shape[1], 1), step):
-            sums = matmul(left[..., first : first + step].mT, right, dtype)
-            total = zeros((num_experts, *sums.shape[1:]), dtype, x.device)
-            parts.append(index_add(total, self.owners, sums))
+            sums = matmul(left[..., first : first + step].mT, right, wide)
+            total = zeros((num_experts, *sums.shape[1:]), wide, x.device)
+            parts.append(cast(index_add(total, self.owners, sums), dtype))
         return parts[0] if len(parts) == 1 else concat(parts, 1)

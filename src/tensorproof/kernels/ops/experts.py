@@ -95,14 +95,43 @@ def _gradient(
     def of_x(g: Tensor) -> Tensor:
         return _summed_to(expert_matmul(g, weights.mT, experts, wide), x_shape, experts.shape)
 
-    def of_weights(g: Tensor) -> Tensor:
-        count, sides = stack.shape[0], (_as_rows(g), _as_rows(x))
-        groups = Groups.of(experts, count)
-        if _is_transposed(stack):  # and so is dense once turned back
-            return groups.outer_products(*sides[::-1], count, wide).mT
-        return groups.outer_products(*sides, count, wide)
+    return {
+        "x": of_x,
+        "weights": lambda g: expert_matmul_backward(g, x, experts, stack.shape[0], stack.dtype),
+    }
 
-    return {"x": of_x, "weights": of_weights}
+
+def _backward_rule(
+    gradient: Spec, x: Spec, experts: Spec, num_experts: int, out_dtype: DTypeLike | None
+) -> Result:
+    _check_routing(x, experts)
+    rules.require_dtype(gradient, dtypes.FLOATS, "gradient")
+    if gradient.ndim == 0 or gradient.shape[:-1] != experts.shape:
+        raise ValueError(f"`gradient` needs a row for each of {experts}, got {gradient}")
+    count, dtype = (
+        rules.as_integer(num_experts, "num_experts"),
+        _product_dtype(gradient, x, out_dtype),
+    )
+    return result(
+        x.like(rules.as_shape((count, gradient.shape[-1], x.shape[-1])), dtype),
+        accumulator=widest(gradient.dtype, x.dtype, dtype),
+    )
+
+
+@composite(_backward_rule, index="experts")
+def expert_matmul_backward(
+    gradient: Tensor,
+    x: Tensor,
+    experts: Tensor,
+    num_experts: int,
+    out_dtype: DTypeLike | None = None,
+) -> Tensor:
+    """The gradient of `expert_matmul`'s weights. That of an expert that is not in use is 0."""
+    dtype, groups = (
+        _product_dtype(gradient._spec, x._spec, out_dtype),
+        Groups.of(experts, int(num_experts)),
+    )
+    return groups.outer_products(_as_rows(gradient), _as_rows(x), int(num_experts), dtype)
 
 
 def _stacked_rule(op: str, operands: int) -> Rule:

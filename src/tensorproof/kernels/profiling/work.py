@@ -37,6 +37,14 @@ def work_of(plan: Plan, key_lengths: Sequence[int] | None = None) -> Work:
     flops = 0
     if call.op in ("matmul", "quantized_matmul", "block_matmul"):
         flops = 2 * call.output.size * call.operands[0].shape[-1]
+    elif call.op.endswith("expert_matmul"):
+        flops = 2 * call.output.size * call.operands[0].shape[-1]
+        # Which experts are in use is not known here: each choice counts as another, up to all.
+        count = call.attributes.get("num_experts") or operands["weights"].shape[0]
+        stacks = operands.keys() - {"x", "experts"}
+        shares = dict.fromkeys(stacks, min(operands["experts"].size / max(count, 1), 1))
+    elif call.op == "expert_matmul_backward":
+        flops = 2 * operands["gradient"].size * operands["x"].shape[-1]
     elif call.op in ("attention", "attention_backward"):
         q, k, v = (operands[name] for name in "qkv")
         batch, _, keys, _ = k.shape

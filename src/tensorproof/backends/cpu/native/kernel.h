@@ -58,5 +58,6 @@ struct KernelEntry {
 [[noreturn]] void throw_out_of_range(std::uint64_t bits, bool is_signed, Index size);
 [[noreturn]] void throw_unhandled(DType dtype);
 [[noreturn]] void throw_unhandled_size(Index bytes);
+[[noreturn]] void throw_unplanned();
 
 }  // namespace tp

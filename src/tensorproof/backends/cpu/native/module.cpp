@@ -329,6 +329,11 @@ void throw_unhandled(DType dtype) {
   throw std::logic_error(std::string("this native kernel does not handle ") + name_of(dtype));
 }
 
+void throw_unplanned() {
+  throw std::logic_error(
+      "a native kernel asked, as it ran, for what it had not when it was planned");
+}
+
 void throw_unhandled_size(Index bytes) {
   throw std::logic_error("no native kernel moves elements of " + std::to_string(bytes) + " bytes");
 }

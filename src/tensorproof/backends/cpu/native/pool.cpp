@@ -28,6 +28,7 @@ constexpr int kSpinsBetweenYields = 256;
 
 std::atomic<int> wanted_threads{1};
 thread_local std::uint64_t jobs_split_here = 0;
+thread_local bool is_alone = false;
 thread_local InterruptPoller* poller = nullptr;
 // In a worker, its pool's flag.
 thread_local const std::atomic<bool>* job_is_stopping = nullptr;
@@ -258,7 +259,11 @@ void stop_if_asked() {
   if (is_asked_to_stop()) throw Stopped{};
 }
 
-int thread_count() { return wanted_threads.load(std::memory_order_relaxed); }
+WorkingAlone::WorkingAlone() : previous_(std::exchange(is_alone, true)) {}
+
+WorkingAlone::~WorkingAlone() { is_alone = previous_; }
+
+int thread_count() { return is_alone ? 1 : wanted_threads.load(std::memory_order_relaxed); }
 
 void set_thread_count(int count) { wanted_threads.store(std::clamp(count, 1, kMaxThreads)); }
 

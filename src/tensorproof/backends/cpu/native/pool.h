@@ -45,6 +45,17 @@ class InterruptPoller {
 // needs to.
 void stop_if_asked();
 
+// While one lives, kernels on this thread count on no other, and so do not cut up their work. It is
+// for a task that calls kernels.
+class WorkingAlone {
+ public:
+  WorkingAlone();
+  ~WorkingAlone();
+
+ private:
+  const bool previous_;
+};
+
 int thread_count();
 void set_thread_count(int count);
 

@@ -4,6 +4,7 @@ from tensorproof.backends.cpu.planners import (  # noqa: F401
     backward,
     blocks,
     elementwise,
+    experts,
     indexing,
     layout,
     matmul,

@@ -61,6 +61,12 @@ def _packed_kernel(product: Product, accumulator: DType, device: str) -> str:
     return "matmul_bfloat16_pairs" if in_pairs else "matmul_packed"
 
 
+def kernel_for(product: Product, accumulator: DType) -> str:
+    """For a product that may not be turned round."""
+    device = product.c.view.spec.device
+    return _few_rows_kernel(product, accumulator) or _packed_kernel(product, accumulator, device)
+
+
 def _choice(straight: Product, accumulator: DType) -> tuple[Product, str]:
     """The kernel, and the way round in which it takes the product."""
     stored = {matrix.view.spec.dtype for matrix in (straight.a, straight.b, straight.c)}
@@ -74,21 +80,24 @@ def _choice(straight: Product, accumulator: DType) -> tuple[Product, str]:
     return next(((w, k) for w, k in choices if k), (straight, packed))
 
 
-def _multiply(program: Program, straight: Product, accumulator: DType) -> None:
-    product, kernel = _choice(straight, accumulator)
+def parameters_of(product: Product, accumulator: DType) -> dict[str, object]:
     matrices = {"a": product.a, "b": product.b, "c": product.c}
-    program.step(
-        kernel,
-        [matrix.view for matrix in matrices.values()],
-        dtype=accumulator,
-        batches=product.batches,
-        rows=product.rows,
-        columns=product.columns,
-        depth=product.depth,
+    return {
+        "dtype": accumulator,
+        "batches": product.batches,
+        "rows": product.rows,
+        "columns": product.columns,
+        "depth": product.depth,
         **{f"{name}_dtype": matrix.view.spec.dtype for name, matrix in matrices.items()},
         **{f"{name}_down": matrix.down for name, matrix in matrices.items()},
         **{f"{name}_across": matrix.across for name, matrix in matrices.items()},
-    )
+    }
+
+
+def _multiply(program: Program, straight: Product, accumulator: DType) -> None:
+    product, kernel = _choice(straight, accumulator)
+    operands = [product.a.view, product.b.view, product.c.view]
+    program.step(kernel, operands, **parameters_of(product, accumulator))
 
 
 def _cuts_of_depth(product: Product) -> int:

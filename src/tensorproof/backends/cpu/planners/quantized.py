@@ -38,6 +38,21 @@ def _as_plain_product(depth: int, columns: int) -> dict[str, object]:
     return {"batches": [], "c_down": columns, "c_across": 1, **steps, **operands}
 
 
+def kernel_for(rows: int, activation_bits: int | None) -> str:
+    is_few = rows <= (_MOST_FEW_INT8_ROWS if activation_bits else _MOST_FEW_ROWS)
+    return f"quantized_{'few_rows' if is_few else 'packed'}{'_int8' if activation_bits else ''}"
+
+
+def parameters_of(program: Program, depth: int, columns: int) -> dict[str, object]:
+    """All that a product's kernel asks for but its rows."""
+    return {
+        "columns": columns,
+        "activation_bits": program.call.attributes["activation_bits"],
+        **_matrix(program, depth),
+        **_as_plain_product(depth, columns),
+    }
+
+
 @planner("quantized_matmul", NARROW_FLOATS)
 def quantized_matmul(program: Program) -> Kernel | Decline:
     call = program.call
@@ -48,17 +63,13 @@ def quantized_matmul(program: Program) -> Kernel | Decline:
     out = program.buffer(call.output.like(dtype=dtypes.float32))
     depth, columns = x.spec.shape[-1], codes.spec.shape[0]
     rows, activation_bits = x.spec.size // depth, call.attributes["activation_bits"]
-    is_few = rows <= (_MOST_FEW_INT8_ROWS if activation_bits else _MOST_FEW_ROWS)
-    if is_few or activation_bits:
+    if rows <= _MOST_FEW_ROWS or activation_bits:
         program.reserve(x.spec.nbytes)
     program.step(
-        f"quantized_{'few_rows' if is_few else 'packed'}{'_int8' if activation_bits else ''}",
+        kernel_for(rows, activation_bits),
         [x, codes, out, per_group[0], per_group[-1]],
         rows=rows,
-        columns=columns,
-        activation_bits=activation_bits,
-        **_matrix(program, depth),
-        **_as_plain_product(depth, columns),
+        **parameters_of(program, depth, columns),
     )
     return program.finish(as_dtype(program, out, call.output.dtype))
 

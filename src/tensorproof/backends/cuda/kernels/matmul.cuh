@@ -21,20 +21,33 @@ struct Product {
   StridedIndexer<3> batches;
 };
 
+// A batch of a product by experts: neighbouring rows of a and c, and their expert's b. They are the
+// last of the product's `rows`, which are one tile high, so a group with none starts past them all.
+struct Group {
+  int64 first_row, a, b, c;
+};
+
 template <int Rows, int Columns>
 struct ProductTile {
   int64 first_row, first_column, start, end;
   int64 a, b, c;  // where the batch starts
 
-  TP_DEVICE explicit ProductTile(const Product& product) {
+  TP_DEVICE explicit ProductTile(const Product& product, const Group* groups = nullptr) {
     int64 n = blockIdx.x;
     first_row = product.row_tiles.divmod(n) * Rows;
     first_column = product.column_tiles.divmod(n) * Columns;
     const int64 part = product.parts.divmod(n);
     start = part * product.part_depth;
     end = lesser(product.depth, start + product.part_depth);
-    const Offsets<3> at = product.batches.at(n);
-    a = at.of[0], b = at.of[1], c = at.of[2] + part * product.part_step;
+    if (groups) {
+      const Group own = groups[n];
+      first_row = own.first_row, a = own.a, b = own.b, c = own.c;
+      if (first_row >= product.rows) end = start;
+    } else {
+      const Offsets<3> at = product.batches.at(n);
+      a = at.of[0], b = at.of[1], c = at.of[2];
+    }
+    c += part * product.part_step;
   }
 
   // Counted from the tile's corner. A place outside c is passed over.

@@ -10,12 +10,12 @@ constexpr int kColumnsPerWarp = Rows < 4 || sizeof(B) == 8 ? 2 : 4;
 // b is dense along the depth, as weights stored [N, K] are. A warp takes a few columns.
 template <class B, int Rows>
 __global__ void __launch_bounds__(kDotThreads, kFewBlocks)
-    matmul_dot(void* out, const void* a, const B* b, Product product) {
+    matmul_dot(void* out, const void* a, const B* b, const Group* groups, Product product) {
   using F = Wide<B>;
   constexpr int V = kPack<B>, C = kColumnsPerWarp<B, Rows>, kQuads = V / 4;
   constexpr int kPacksInFlight = sizeof(B) == 8 ? 2 : 4, kChunk = kPacksInFlight * kWarp * V;
   __shared__ Pack<F, 4> staged[Rows][kPacksInFlight][kQuads][kWarp];
-  const ProductTile<Rows, C * kDotThreads / kWarp> tile(product);
+  const ProductTile<Rows, C * kDotThreads / kWarp> tile(product, groups);
   const int lane = threadIdx.x % kWarp, column = threadIdx.x / kWarp * C;
   b += tile.b + (tile.first_column + column) * product.b.across;
 
@@ -53,14 +53,14 @@ constexpr int kPacksAcross = 8;
 // and its thread groups of eight take turns along the depth.
 template <class B, int Rows>
 __global__ void __launch_bounds__(kThreads)
-    matmul_outer(void* out, const void* a, const B* b, Product product) {
+    matmul_outer(void* out, const void* a, const B* b, const Group* groups, Product product) {
   using F = Wide<B>;
   constexpr int V = kPack<B>, kStrip = kPacksAcross * V, kWarps = kThreads / kWarp;
   constexpr int kQuads = sizeof(B) == 8 ? 1 : 2, kThreadGroups = kThreads / kPacksAcross;
   constexpr int kChunk = 4 * kQuads * kThreadGroups;
   __shared__ Pack<F, 4> staged[Rows][kChunk / 4];
   __shared__ F of_warp[kWarps][Rows][kStrip];
-  const ProductTile<Rows, kStrip> tile(product);
+  const ProductTile<Rows, kStrip> tile(product, groups);
   const int group_size = threadIdx.x / kPacksAcross, column = threadIdx.x % kPacksAcross * V;
   const PackMask live = live_places<V>(tile.first_column + column, product.columns);
   b += tile.b + tile.first_column + column;

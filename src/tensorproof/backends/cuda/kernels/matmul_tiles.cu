@@ -27,10 +27,10 @@ TP_DEVICE void stage_slab(S (&slab)[kSlab][kSide + 1], const void* base, DTypeCo
 
 template <class S>
 __global__ void __launch_bounds__(kThreads, kFewBlocks)
-    matmul_tiles(void* out, const void* a, const void* b, Product product) {
+    matmul_tiles(void* out, const void* a, const void* b, const Group* groups, Product product) {
   constexpr int kSpan = kSide / kPerThread;
   __shared__ S left[kSlab][kSide + 1], right[kSlab][kSide + 1];
-  const ProductTile<kSide, kSide> tile(product);
+  const ProductTile<kSide, kSide> tile(product, groups);
   const int row = threadIdx.x / kSpan, column = threadIdx.x % kSpan;
   const bool has_work =
       tile.first_row + row < product.rows && tile.first_column + column < product.columns;

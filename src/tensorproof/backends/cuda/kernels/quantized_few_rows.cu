@@ -22,12 +22,13 @@ TP_DEVICE float level_of(uint32 word, int j, float zero) {
 template <int Bits, int Rows>
 __global__ void __launch_bounds__(kDotThreads, Rows == 1 ? 2 * kFewBlocks : kFewBlocks)
     quantized_dot(void* out, const void* a, const uint32* codes, const void* scales,
-                  const void* biases, Product product, DTypeCode scale_dtype, int64 group_shift) {
+                  const void* biases, const Group* groups, Product product, DTypeCode scale_dtype,
+                  int64 group_shift) {
   constexpr int C = kCodedColumnsPerWarp, P = kRunsInFlight, kQuads = kRunLength / 4;
   constexpr int kPerWord = 32 / Bits, kWords = kRunLength / kPerWord;
   constexpr int kChunk = P * kWarp * kRunLength;
   __shared__ Pack<float, 4> staged[Rows][P][kQuads][kWarp];
-  const ProductTile<Rows, C * kDotThreads / kWarp> tile(product);
+  const ProductTile<Rows, C * kDotThreads / kWarp> tile(product, groups);
   const int lane = threadIdx.x % kWarp, column = threadIdx.x / kWarp * C;
   const int64 own_row = tile.first_column + column;
   const float zero = biases ? 0 : 1 << (Bits - 1);
@@ -37,7 +38,7 @@ __global__ void __launch_bounds__(kDotThreads, Rows == 1 ? 2 * kFewBlocks : kFew
     // A run outside the matrix reads the nearest one inside, and meets zeros or is never written.
     const auto place = [&](int n) {
       const int64 k = lesser(first + (n / C * kWarp + lane) * kRunLength, tile.end - kRunLength);
-      return uint64(lesser(own_row + n % C, product.columns - 1) * product.depth + k);
+      return uint64(tile.b + lesser(own_row + n % C, product.columns - 1) * product.depth + k);
     };
     Pack<uint32, kWords> words[P][C];
 #pragma unroll

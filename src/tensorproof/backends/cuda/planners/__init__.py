@@ -6,6 +6,7 @@ from tensorproof.backends.cuda.gpu import Gpu
 from tensorproof.backends.cuda.planners import (  # noqa: F401
     attention,
     elementwise,
+    experts,
     indexing,
     layout,
     matmul,

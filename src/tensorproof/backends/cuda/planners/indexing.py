@@ -9,6 +9,7 @@ from tensorproof.backends.planning import View, loops_over
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Decline, Kernel
 from tensorproof.kernels.rules import replace_axis
+from tensorproof.kernels.spec import Shape
 
 
 def checked_indices(program: Program, index: View, size: int) -> View:
@@ -41,18 +42,31 @@ def gather(program: Program) -> Kernel:
         chosen = replace_axis((0,) * x.spec.ndim, axis, *index.spec.strides)
     else:
         source, chosen = replace_axis(x.spec.strides, axis, 0), index.spec.strides
-    strides = [out.spec.strides, source, chosen]
-    count, packs = pack_indexer(out.spec.shape, strides, pack_of(call.dtype))
+    _gather(program, out, (x, source), (index, chosen), axis)
+    return program.finish(out)
+
+
+def gather_rows(program: Program, out: View, x: View, index: View) -> None:
+    """`out[i] = x[index[i]]`, for matrices and a dense row of indices."""
+    _gather(program, out, (x, (0, x.spec.strides[1])), (index, (1, 0)), 0)
+
+
+def _gather(
+    program: Program, out: View, source: tuple[View, Shape], chosen: tuple[View, Shape], axis: int
+) -> None:
+    """Each operand comes with its strides along the axes of `out`."""
+    x, index, dtype = source[0], chosen[0], out.spec.dtype
+    strides = [out.spec.strides, source[1], chosen[1]]
+    count, packs = pack_indexer(out.spec.shape, strides, pack_of(dtype))
     program.launch_threads(
-        ("gather", bits_of(call.dtype), index.spec.dtype),
+        ("gather", bits_of(dtype), index.spec.dtype),
         count,
         [out, x, index],
-        size,
+        x.spec.shape[axis],
         x.spec.strides[axis],
         packs,
         checks_indices=True,
     )
-    return program.finish(out)
 
 
 @planner("index_add", dtypes.NUMERIC)

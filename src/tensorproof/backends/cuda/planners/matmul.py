@@ -48,7 +48,7 @@ def _has_few_rows(product: Product) -> bool:
     return product.rows <= (_MOST_16_BIT_ROWS if b.itemsize == 2 else FEW_ROWS[-1])
 
 
-def _few_rows_tiling(product: Product, accumulator: DType) -> Tiling | None:
+def few_rows_tiling(product: Product, accumulator: DType) -> Tiling | None:
     b, stored = product.b, product.b.view.spec.dtype
     if not (stored.is_float and dtypes.accumulator(stored) is accumulator):
         return None
@@ -61,6 +61,10 @@ def _few_rows_tiling(product: Product, accumulator: DType) -> Tiling | None:
     return None
 
 
+def square_tiling(accumulator: DType) -> Tiling:
+    return Tiling(("matmul_tiles", ignoring_sign(accumulator)), THREADS, 64, 64, 256)
+
+
 @planner("matmul", dtypes.NUMERIC)
 def matmul(program: Program) -> Kernel:
     a, b = program.inputs
@@ -69,20 +73,24 @@ def matmul(program: Program) -> Kernel:
     # The larger operand is the one to stream.
     upright = product.transposed() if product.columns < product.rows else product
     is_few = _has_few_rows(upright)
-    tiling = _few_rows_tiling(upright, accumulator) if is_few else None
+    tiling = few_rows_tiling(upright, accumulator) if is_few else None
     sizes = product.rows, product.columns, product.depth, out.spec.size // product.rows
     if tiling:
         multiply_by_tiles(program, upright, tiling, out)
     elif accumulator.is_float and not is_few and 0 < min(sizes) <= max(sizes) <= cublas.MAX_SIZE:
         multiply_in_cublas(program, out)
     else:
-        tiling = Tiling(("matmul_tiles", ignoring_sign(accumulator)), THREADS, 64, 64, 256)
-        multiply_by_tiles(program, product, tiling, out)
+        multiply_by_tiles(program, product, square_tiling(accumulator), out)
     return program.finish(out)
 
 
-def multiply_by_tiles(program: Program, product: Product, tiling: Tiling, out: View) -> None:
-    """With too few tiles to fill the chip, the depth is cut into parts that a sum joins."""
+def multiply_by_tiles(
+    program: Program, product: Product, tiling: Tiling, out: View, groups: View | None = None
+) -> None:
+    """With too few tiles to fill the chip, the depth is cut into parts that a sum joins.
+
+    `groups` holds a `Group` of matmul.cuh for each batch, which says where that lies.
+    """
     row_tiles = ceil_div(product.rows, tiling.rows)
     column_tiles = ceil_div(product.columns, tiling.columns)
     tiles = math.prod(n for n, _ in product.batches) * row_tiles * column_tiles
@@ -104,7 +112,7 @@ def multiply_by_tiles(program: Program, product: Product, tiling: Tiling, out: V
             strided_indexer(product.batches, 3),
         ),
     )
-    pointers = [target, *views[:2], *tiling.more_pointers]
+    pointers = [target, *views[:2], *tiling.more_pointers, groups]
     values = described, *tiling.more_values
     program.launch(tiling.instance, tiles * parts, pointers, *values, threads=tiling.threads)
     if parts > 1:

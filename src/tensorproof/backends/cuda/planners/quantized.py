@@ -61,7 +61,7 @@ def quantized_matmul(program: Program) -> Kernel | Decline:
     if max(rows, x.spec.shape[-1], out.spec.shape[-1]) > cublas.MAX_SIZE:
         return Decline("cuBLAS's sizes are 32-bit")
     if call.attributes["activation_bits"]:
-        x = _fake_quantized(program, program.dense(program.converted(x, wide)))
+        x = fake_quantized(program, program.dense(program.converted(x, wide)))
     if rows <= _MOST_FEW_ROWS and wide is dtypes.float32:
         _stream_codes(program, x, rows, out)
     else:
@@ -70,7 +70,7 @@ def quantized_matmul(program: Program) -> Kernel | Decline:
     return program.finish(out)
 
 
-def _fake_quantized(program: Program, x: View) -> View:
+def fake_quantized(program: Program, x: View) -> View:
     rounded, size = program.buffer(x.spec), x.spec.size
     instance = "fake_quantize", x.spec.dtype
     threads_per_group = program.call.attributes["group"] // 4
@@ -78,20 +78,24 @@ def _fake_quantized(program: Program, x: View) -> View:
     return rounded
 
 
-def _stream_codes(program: Program, x: View, rows: int, out: View) -> None:
-    codes, scales, *biases = map(program.dense, program.inputs[1:])
-    as_weights = codes.viewed_as(codes.spec.view((x.spec.shape[-1], out.spec.shape[-1]), (0, 0)))
+def few_rows_tiling(program: Program, rows: int) -> Tiling:
+    scales, biases = (view and program.dense(view) for view in _operands(program)[1:])
     height = next(n for n in FEW_QUANTIZED_ROWS if n >= min(rows, FEW_QUANTIZED_ROWS[-1]))
     group_shift = program.call.attributes["group"].bit_length() - 1
-    tiling = Tiling(
+    return Tiling(
         ("quantized_dot", program.call.attributes["bits"], height),
         threads=128,
         rows=height,
         columns=16,
         shortest_part=4096,
-        more_pointers=(scales, biases[0] if biases else None),
-        more_values=(float_code(scales.spec.dtype), group_shift),
+        more_pointers=(scales, biases),
+        more_values=(float_code(program.named["scales"].spec.dtype), group_shift),
     )
+
+
+def _stream_codes(program: Program, x: View, rows: int, out: View) -> None:
+    codes, tiling = program.dense(program.named["codes"]), few_rows_tiling(program, rows)
+    as_weights = codes.viewed_as(codes.spec.view((x.spec.shape[-1], out.spec.shape[-1]), (0, 0)))
     multiply_by_tiles(program, describe_product(x, as_weights, out), tiling, out)
 
 
