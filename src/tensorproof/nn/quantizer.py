@@ -107,8 +107,11 @@ def quantized(
 
 
 def bits_by_matrix(roles: Roles, bits: int) -> dict[Parameter, int]:
-    """The matrices to quantize. Of other tables than the tokens', a token reads only a row."""
-    layers: list[Projection | Embedding] = [roles.tokens] if roles.tokens else []
+    """The matrices to quantize. Of the tables, only those with a row for each token are large."""
+    vocab_size = roles.tokens and roles.tokens.num_embeddings
+    layers: list[Projection | Embedding] = [
+        table for table in roles.tables if table.num_embeddings == vocab_size
+    ]
     # A router is small, and an error in it sends a token to another expert.
     routers = roles.routers
     layers += [layer for layer in roles.linears.values() if layer not in routers]

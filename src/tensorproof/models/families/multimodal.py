@@ -15,6 +15,11 @@ _OF_THE_WHOLE += ("quantization_config", "quantization", "auto_map", "is_causal"
 _OF_OTHER_MODELS = r"(\w+_)?(vision|audio|image|video)(_\w+)?|\w+_token_index"
 
 
+def name_in_whole(name: str) -> str:
+    """That which a text model's layer has in transformers' module for the whole checkpoint."""
+    return re.sub(r"^model\.", "model.language_model.", name)
+
+
 @dataclass(frozen=True)
 class Multimodal:
     """A kind of checkpoint whose `text_config` is of the family.

@@ -57,7 +57,11 @@ class Adapter:
             )
         self._weights = TensorFile(weights_path)
         stored = sorted(self._weights.tensors, key=lambda tensor: tensor.name)
-        self._stored = {tensor.name.removeprefix(PREFIX): tensor for tensor in stored}
+        named = {tensor.name.removeprefix(PREFIX): tensor for tensor in stored}
+        # Factors for a part that is passed over, such as a model of images, are passed over too.
+        self._stored = {
+            n: t for n, t in named.items() if not base.family.is_unused(n, base.skeleton)
+        }
         self._refuse_other_kinds()
         # The file may leave out the family's prefix, or have another name for the head.
         in_file = (name.removesuffix(DOWN).removesuffix(UP) for name in self._stored)

@@ -1,9 +1,10 @@
 """A new LoRA adapter for a checkpoint, and the folder in which PEFT expects it."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from tensorproof import nn
+from tensorproof.models.families.multimodal import name_in_whole
 from tensorproof.models.formats.checkpoint import Checkpoint
 from tensorproof.models.formats.tokenizer_files import TEMPLATE_FILE
 from tensorproof.models.language_model import LanguageModel
@@ -54,9 +55,14 @@ class NewAdapter:
         others = {*roles.linears, *roles.stacks} - layers.keys()
         are_short = chosen.isdisjoint(map(target_of, others))
         transposed = any(layer.transposed for layer in layers.values())
+        named: Iterable[str] = chosen if are_short else layers
+        # In transformers the base is then the whole, whose other models have layers of those names.
+        self._rename: Callable[[str], str] = str
+        if base.config.is_section:
+            self._rename, named = name_in_whole, map(name_in_whole, layers)
         self._config = plain_config(
             base.name,
-            chosen if are_short else layers,
+            named,
             rank=rank,
             alpha=alpha,
             transposed=transposed,
@@ -72,7 +78,8 @@ class NewAdapter:
 
     def export(self, model: LanguageModel, template: str | None, folder: Path) -> None:
         """`template` is the chat template that it learnt under, if any."""
-        factors = {name: p.value for name, p in model.module.trainable_parameters().items()}
+        trained = model.module.trainable_parameters()
+        factors = {self._rename(name): parameter.value for name, parameter in trained.items()}
         write_adapter(folder, self._config, factors, self._metadata)
         if template is not None:
             (folder / TEMPLATE_FILE).write_bytes(template.encode())
