@@ -125,7 +125,7 @@ def additive_mask(q, k, v, mask=None, **options):
 
 
 @rule("quantized_matmul dequantize", f"{METAL}/kernels/quantized.metal")
-def quantized_group(*arrays, group_size, bits):
+def quantized_group(*arrays, group_size, **options):
     """There are kernels only for groups of 32, 64 and 128"""
     return group_size not in (32, 64, 128)
 

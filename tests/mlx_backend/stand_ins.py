@@ -80,11 +80,24 @@ def dequantize(codes, scales, biases, *, group_size, bits):
     return mx.reshape((products + biases[..., None]).astype(mx.float32), (len(codes), -1))
 
 
-def quantized_matmul(x, codes, scales, biases, *, group_size, bits):
-    """The same file: for few rows, a run's scale and bias are taken out of its sum.
+def _mxfp4_matmul(x, codes, scales):
+    """backend/metal/kernels/fp_quantized.h and fp8.h: the scale multiplies a run's sum.
+
+    It is a float32 with the code for its exponent, so 255 is infinite and 0 is flushed.
+    """
+    sizes = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    levels = mx.array(sizes + [-size for size in sizes])[_levels(codes, 32, 4)]
+    dots = flushed(mx.sum(flushed(mx.reshape(x, (len(x), 1, -1, 32)) * levels), -1))
+    return mx.sum(flushed(mx.view(scales.astype(mx.uint32) << 23, mx.float32) * dots), -1)
+
+
+def quantized_matmul(x, codes, scales, biases=None, *, group_size, bits, mode="affine"):
+    """backend/metal/kernels/quantized.h: for few rows, a run's scale and bias are taken out of its sum.
 
     At 4 bits the codes stay where they lie in 16 bits, and x is divided to make up for it.
     """
+    if mode == "mxfp4":
+        return _mxfp4_matmul(x, codes, scales)
     if len(x) > 8:
         return mx.quantized_matmul(x, codes, scales, biases, group_size=group_size, bits=bits)
     runs = mx.reshape(x, (len(x), 1, -1, group_size))

@@ -22,6 +22,8 @@ class Backend(ABC):
     """The device's name in its one canonical spelling."""
     table: KernelTable
     flushes_subnormals = False
+    keeps_gguf_blocks = True
+    """If not, `load` regroups them into the layouts of MLX, which are larger."""
     dlpack_device = HOST_DEVICE
     """Any other needs `to_producer` and `from_producer`."""
 

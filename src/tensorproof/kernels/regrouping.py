@@ -6,9 +6,11 @@ No weight changes: bits only move, and the products of a block's scales are exac
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.ops.block_formats import FORMATS, each_block, mxfp4_parts
 from tensorproof.kernels.ops.casting import cast
-from tensorproof.kernels.ops.layout import reshape
+from tensorproof.kernels.ops.layout import concat, reshape
 from tensorproof.kernels.quantized_matrix import Quantized
 from tensorproof.kernels.tensor import Tensor
+
+_WEIGHTS_AT_ONCE = 1 << 24
 
 
 def _packed(codes: Tensor, bits: int, dtype: dtypes.DType) -> Tensor:
@@ -24,13 +26,20 @@ def regrouped(weight: Quantized) -> Quantized:
     """GGUF's MXFP4 becomes `e2m1`, and its other blocks 4- or 8-bit codes with float scales."""
     if weight.format is None or weight.scales is not None or not weight.codes.size:
         return weight
-    by_row, layout = (weight.shape[0], -1), FORMATS[weight.format]
+    count, width = weight.shape
+    step = max(_WEIGHTS_AT_ONCE // width, 1)
+    runs = [_regrouped_run(weight[at : at + step], weight.format) for at in range(0, count, step)]
+    columns = zip(*(run.tensors.values() for run in runs), strict=True)
+    return runs[0].with_tensors([concat(parts) for parts in columns])
+
+
+def _regrouped_run(weight: Quantized, format: str) -> Quantized:
+    by_row, layout = (weight.shape[0], -1), FORMATS[format]
     if layout.groups is None:
         codes, scales = mxfp4_parts(weight.codes)
         pairs = reshape(_packed(codes, 4, dtypes.uint8), by_row)
-        # A copy, since a view would keep the blocks alive.
-        return Quantized.of_blocks("e2m1", pairs, reshape(scales + 0, by_row))
-    codes, scales, biases, zero = layout.groups(each_block(weight.codes, weight.format))
+        return Quantized.of_blocks("e2m1", pairs, reshape(scales, by_row))
+    codes, scales, biases, zero = layout.groups(each_block(weight.codes, format))
     bits = 4 if layout.bits == 4 else 8
     if biases is None:
         codes = codes + (2 ** (bits - 1) - zero)

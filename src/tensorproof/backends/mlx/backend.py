@@ -22,6 +22,7 @@ from tensorproof.kernels.errors import DeviceError
 
 class MlxBackend(Backend):
     device = "mlx-cpu"
+    keeps_gguf_blocks = False
 
     def __init__(self) -> None:
         self._pending = Pending()

@@ -73,6 +73,32 @@ def quantized_matmul(call: Call, context: StreamContext) -> Lowering | Decline:
     return Lowering(compute, copies=copies_as(dtypes.float32, x, *call.operands[2:]))
 
 
+@planner("block_matmul", GPU_FLOATS)
+def block_matmul(call: Call, context: StreamContext) -> Lowering | Decline:
+    """MLX reads the scale that stands for NaN as infinity, so its results are not finite either."""
+    x = call.operands[0]
+    if call.attributes["format"] != "e2m1":
+        return Decline("of the stored formats, MLX's kernels read only e2m1")
+    if call.attributes["accumulator"] is dtypes.float64:
+        return _IN_FLOAT64
+    if x.size == 0:
+        return _RAGGED
+    depth = x.shape[-1]
+    rounded = context.fuse(partial(_fake_quantized, group=_SMALLEST_GROUP))
+
+    def compute(x: Array, codes: Array, scales: Array) -> Array:
+        rows = mx.reshape(x.astype(mx.float32), (-1, depth))
+        if call.attributes["activation_bits"]:
+            rows = rounded(rows)
+        words, scales = mx.view(mx.contiguous(codes), mx.uint32), mx.contiguous(scales)
+        total = mx.quantized_matmul(
+            rows, words, scales, group_size=_SMALLEST_GROUP, bits=4, mode="mxfp4"
+        )
+        return mx.reshape(total.astype(MLX[call.output.dtype]), call.output.shape)
+
+    return Lowering(compute, "quantized_matmul", copies_as(dtypes.float32, x))
+
+
 def _products_are_exact(scales: dtypes.DType) -> bool:
     """Whether float32 holds every scale times every code. bfloat16's would overflow."""
     return scales is dtypes.float16
