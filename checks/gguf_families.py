@@ -48,7 +48,8 @@ WINDOW = {"sliding_window": 7}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.75}
 LONGROPE |= {"short_factor": [1, 1.1, 1.3, 1.5, 2, 3], "long_factor": [1, 2, 3, 5, 8, 9]}
 LOCAL_AND_GLOBAL = ["sliding_attention", "sliding_attention", "full_attention"]
-GEMMA4 = GROUPED | WINDOW | {"head_dim": 16, "global_head_dim": 32, "num_hidden_layers": 6}
+GEMMA4: dict[str, Any] = GROUPED | WINDOW
+GEMMA4 |= {"head_dim": 16, "global_head_dim": 32, "num_hidden_layers": 6}
 GEMMA4 |= {"layer_types": 2 * LOCAL_AND_GLOBAL, "vocab_size_per_layer_input": VOCABULARY}
 GEMMA4 |= {"final_logit_softcapping": 30.0}
 # By a family's name, and after a colon what sets the case apart.

@@ -82,7 +82,7 @@ def _byte_pairs(tokenizer: "Tokenizer", model: dict[str, Any]) -> dict[str, Any]
     name = max(
         names, key=lambda n: (SPLITTINGS[n].whole_words == own.whole_words, SPLITTINGS[n] == own)
     )
-    keys = {"model": "gpt2", "pre": name, "merges": _merges(model)}
+    keys: dict[str, Any] = {"model": "gpt2", "pre": name, "merges": _merges(model)}
     if own.composes or SPLITTINGS[name].composes:
         keys["normalizer.nfc"] = own.composes
     return keys
