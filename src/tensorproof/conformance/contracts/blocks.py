@@ -143,7 +143,7 @@ def _cancellation(g: Array, x: Array, blocks: Array, *scales: Array, **of: str) 
     return [(x, lambda c: unit(name_of(x)) * size)]
 
 
-def _fuzz_matrix(draft: Draft, rows: int, size: int) -> tuple[int, list[Input], str]:
+def fuzz_matrix(draft: Draft, rows: int, size: int) -> tuple[int, list[Input], str]:
     """The width, which is `size` rounded up to whole blocks, the operands and their format."""
     format = draft.choose.pick("format", list(reversed(LAYOUTS)))
     width = cases.whole_blocks(format, size)
@@ -167,7 +167,7 @@ def _fuzz_matrix(draft: Draft, rows: int, size: int) -> tuple[int, list[Input], 
 def _fuzz_matmul(draft: Draft) -> Case:
     batch, (k, n) = draft.shape("k", "n", ranks=range(4), scale=24)
     draft.choose.afford(prod(batch) * n)
-    width, matrix, format = _fuzz_matrix(draft, n, k)
+    width, matrix, format = fuzz_matrix(draft, n, k)
     options: dict[str, object] = {"out_dtype": draft.cell.to_dtype} if draft.cell.to_dtype else {}
     if draft.choose.flag("int8", 0.5):
         options["activation_bits"] = 8
@@ -177,7 +177,7 @@ def _fuzz_matmul(draft: Draft) -> Case:
 
 def _fuzz_select(draft: Draft) -> Case:
     picks, (rows, k) = draft.shape("rows", "k", ranks=range(4), least=1)
-    width, matrix, format = _fuzz_matrix(draft, rows, k)
+    width, matrix, format = fuzz_matrix(draft, rows, k)
     draft.choose.afford(prod(picks) * width)
     index = draft.tensor("index", picks, values.positions(rows), draft.cell.index_dtype)
     return case("", index, *matrix, format=format, out_dtype=draft.cell.dtype)

@@ -60,13 +60,13 @@ def scale_dtype(format: str) -> str:
     return "float16" if LAYOUTS[format].halves else "float32" if format == "e4m3" else "uint8"
 
 
-def _ordinary_scales(format: str) -> Fill:
+def ordinary_scales(format: str) -> Fill:
     return integers(119, 124) if scale_dtype(format) == "uint8" else normal(0.001)
 
 
 def blocks_of(format: str, scales: Fill | None = None, codes: Fill = any_bits) -> Fill:
     """Any bytes, but for the scales among them, and for float8's NaN where the codes are noise."""
-    layout, own = LAYOUTS[format], scales or _ordinary_scales(format)
+    layout, own = LAYOUTS[format], scales or ordinary_scales(format)
 
     def fill(rng: Generator, shape: Shape, dtype: str) -> Array:
         data = codes(rng, shape, dtype).copy()
@@ -95,7 +95,7 @@ def matrix(
     if format not in ("e2m1", "e4m3"):
         return [blocks]
     count = k // 32 if format == "e2m1" else -(-k // FLOAT8_GROUP)
-    return [blocks, Input(scale_dtype(format), (n, count), scales or _ordinary_scales(format))]
+    return [blocks, Input(scale_dtype(format), (n, count), scales or ordinary_scales(format))]
 
 
 def whole_blocks(format: str, k: int) -> int:
@@ -228,7 +228,7 @@ def _matmul_special(cell: Cell) -> Cases:
         is_power, shape = scale_dtype(format) == "uint8", ((rows,), 7, format)
         smallest = 1 if is_power else FORMATS[scale_dtype(format)].smallest
         faint = among((0, 1, 2) if is_power else (smallest, -5 * smallest, 0))
-        lost = planted(_ordinary_scales(format), ((1, 2), 0), 255) if is_power else odd
+        lost = planted(ordinary_scales(format), ((1, 2), 0), 255) if is_power else odd
         yield from _products(cell, f"odd-scales-{rows}", *shape, scales=lost)
         yield from _products(cell, f"subnormal-scales-{rows}", *shape, normal(1e6), scales=faint)
     for rows, format in ((1, "q4_k"), (2, "q5_0"), (11, "mxfp4"), (2, "e4m3"), (11, "e4m3")):

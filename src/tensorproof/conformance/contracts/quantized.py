@@ -230,7 +230,7 @@ def _cancellation(
 _CODES: values.Kinds = {"top": constant(2**32 - 1), "zeros": constant(0), "noise": any_bits}
 
 
-def _fuzz_matrix(
+def fuzz_matrix(
     draft: Draft, rows: int, size: int, dtype: str
 ) -> tuple[int, list[Input], dict[str, int | str]]:
     """The width, which is `size` rounded up to whole groups, the operands and the options."""
@@ -250,7 +250,7 @@ def _fuzz_matrix(
 def _fuzz_matmul(draft: Draft) -> Case:
     batch, (k, n) = draft.shape("k", "n", ranks=range(4), scale=24)
     draft.choose.afford(prod(batch) * n)
-    width, matrix, options = _fuzz_matrix(draft, n, k, draft.cell.with_dtype or draft.cell.dtype)
+    width, matrix, options = fuzz_matrix(draft, n, k, draft.cell.with_dtype or draft.cell.dtype)
     if draft.choose.flag("int8", 0.5):
         options["activation_bits"] = 8
     x = draft.tensor("x", (*batch, width), values.SUMMABLE)
@@ -259,7 +259,7 @@ def _fuzz_matmul(draft: Draft) -> Case:
 
 def _fuzz_select(draft: Draft) -> Case:
     picks, (rows, k) = draft.shape("rows", "k", ranks=range(4), least=1)
-    width, matrix, options = _fuzz_matrix(draft, rows, k, draft.cell.dtype)
+    width, matrix, options = fuzz_matrix(draft, rows, k, draft.cell.dtype)
     draft.choose.afford(prod(picks) * width)
     index = draft.tensor("index", picks, values.positions(rows), draft.cell.index_dtype)
     return case("", index, *matrix, **options)

@@ -23,12 +23,15 @@ def _positions(named: Named) -> int:
     return _along_axis(named) - int(named["values"].shape[named["axis"]]) + 1
 
 
+_COUNT_EXPERTS = ("expert_matmul_backward", "quantized_expert_matmul", "block_expert_matmul")
 INDEX_LIMITS: dict[str, Callable[[Named], int]] = {
     **dict.fromkeys(("index_select", "take", "take_along_axis", "index_add"), _along_axis),
     **dict.fromkeys(("write", "slice_update"), _positions),
     **dict.fromkeys(("cross_entropy", "cross_entropy_backward"), lambda n: n["logits"].shape[-1]),
     **dict.fromkeys(("attention", "attention_backward"), lambda n: n["k"].shape[2] + 1),
     "index_select_backward": lambda named: named["length"],
+    "expert_matmul": lambda named: len(named["weights"]),
+    **dict.fromkeys(_COUNT_EXPERTS, lambda named: named["num_experts"]),
     "one_hot": lambda named: named["num_classes"],
     "quantized_select": lambda named: len(named["codes"]),
     "block_select": lambda named: len(named["blocks"]),
@@ -39,6 +42,7 @@ _DEGREES = {
     **dict.fromkeys(("sum", "cumsum", "mean", "index_add", "index_select_backward"), 1),
     **dict.fromkeys(("cross_entropy", "rope", "matmul", "quantized_matmul", "attention"), 1),
     "block_matmul": 1,
+    **dict.fromkeys(("expert_matmul", *_COUNT_EXPERTS), 1),
     **dict.fromkeys(("cross_entropy_backward", "silu_backward", "gelu_backward"), 1),
     **dict.fromkeys(("var", "std", "rms_norm", "layer_norm", "adamw", "attention_backward"), 2),
     **dict.fromkeys(("rms_norm_backward", "layer_norm_backward"), 2),
