@@ -35,7 +35,7 @@ TOOLS = [
 ARGUMENTS = {"city": 'Zürich "ZH"', "days": [0, 1], "more": {"wind": True}}
 
 
-def said(role: str, content: str, **others: object) -> dict[str, Any]:
+def said(role: str, content: object, **others: object) -> dict[str, Any]:
     return {"role": role, "content": content, **others}
 
 
@@ -55,6 +55,9 @@ def calling(*names: str, **others: str) -> list[dict[str, Any]]:
 SYSTEM, ASKED = said("system", "Be brief."), said("user", " Will it rain?\n")
 AGAIN = [said("assistant", "No."), said("user", "And tomorrow?")]
 THOUGHT = {"reasoning_content": "Look it up.", "thinking": "Look it up."}
+PARTS = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "No."}]
+# We join a message's parts, and give its reasoning the name that the template prints.
+DUMPED, KEPT = ("'type': 'thinking'", '"type": "thinking"'), ("Look it up.", "Hm.", "No.", "ZH")
 CASES: dict[str, tuple[list[dict[str, Any]], dict[str, Any]]] = {
     "a question": ([ASKED], {}),
     "a system prompt": ([SYSTEM, ASKED, *AGAIN], {}),
@@ -62,6 +65,7 @@ CASES: dict[str, tuple[list[dict[str, Any]], dict[str, Any]]] = {
     "no thinking": ([SYSTEM, ASKED], {"enable_thinking": False}),
     "effort": ([ASKED], {"reasoning_effort": "low"}),
     "earlier reasoning": ([ASKED, AGAIN[0] | THOUGHT, AGAIN[1]], {}),
+    "a thinking part": ([ASKED, said("assistant", PARTS), AGAIN[1]], {}),
     "tools": ([ASKED], {"tools": TOOLS}),
     "many tools": ([SYSTEM, ASKED], {"tools": TOOLS * 64}),
     "a call": ([SYSTEM, ASKED, *calling("weather")], {"tools": TOOLS}),
@@ -100,6 +104,10 @@ def verdict(template: Template, tokenizer: Tokenizer, case: str) -> tuple[str, s
         return "REFUSED", str(error)
     if ours != tokenizer.encode(theirs).ids:
         text = tokenizer.decode(ours, skip_special_tokens=False)
+        if any(map(theirs.__contains__, DUMPED)) or any(
+            x in text and x not in theirs for x in KEPT
+        ):
+            return "with parts that transformers drops or dumps", ""
         at = next((i for i, (a, b) in enumerate(zip(text, theirs, strict=False)) if a != b), 0)
         return "DIFFERENT", f"{text[max(at - 30, 0) : at + 50]!r} for {theirs[at : at + 50]!r}"
     try:

@@ -45,7 +45,7 @@ class Start(NamedTuple):
 
     ids: list[int]
     template: Template | None = None
-    has_tools: bool = False
+    needs_special: bool = False  # whether its special tokens may mean something, as in a tool call
 
 
 class Generator:
@@ -110,7 +110,8 @@ class Generator:
         template = self.template(conversation.variables)
         if not (ids := template.prompt(*conversation)):
             raise ValueError("the chat template makes no text of the message")
-        return Start(self.checked(ids), template, "tools" in conversation.variables)
+        needs_special = "tools" in conversation.variables or not template.marks.are_only_for_turns
+        return Start(self.checked(ids), template, needs_special)
 
     def start(self, prompt: object, request: Request) -> Start:
         content = content_of(prompt, request.variables)
@@ -164,7 +165,7 @@ class Generator:
             if (key := frozenset(eos)) not in self._token_bytes:
                 self._token_bytes[key] = TokenBytes(tokenizer, self.model.vocab_size, eos)
             return Constraint(request.grammar, self._token_bytes[key])
-        keeps = start.has_tools if request.skips_special is None else not request.skips_special
+        keeps = start.needs_special if request.skips_special is None else not request.skips_special
         return Detokenizer(tokenizer, start.ids, keeps)
 
     def continuation(self, start: Start, request: Request, room: int | None = None) -> Continuation:

@@ -45,7 +45,8 @@ class Options(TypedDict, total=False):
         seed: Makes the draws repeat.
         stop: A string, or several. The text ends before the first to appear.
         eos_token_id: The token that ends the text, or several or none, in place of the usual.
-        skip_special_tokens: Leaves those out of the text. It does unless there are tools.
+        skip_special_tokens: Leaves those out of the text. By default they stay only in an answer
+            whose tool calls or reasoning may need them.
         logprobs: Asks for each token's log-probability, with this many alternatives.
         prompt_logprobs: Likewise, for the prompt's tokens.
         json_schema: A dict. The text is JSON that meets it, or else ValueError is raised.

@@ -52,21 +52,31 @@ def _alias(mark: str) -> str:
     return mark[:at] + GUARD + mark[at:]
 
 
+class Probes(NamedTuple):
+    """What a template writes."""
+
+    turns: str  # for some plain conversations, as far as the answer that is to follow
+    bare: str  # for such, with no answer opened and no system prompt of its own
+    answers: list[str]  # for those that end with reasoning, or with a call of a tool
+
+
 class Marks:
     """The special tokens, and the other added tokens that a template writes.
 
-    `source` is the template, and `turns` is what it makes of some plain conversations. Added tokens
-    that are words or runs of spaces are vocabulary, and no marks.
+    `source` is the template. Added tokens that are words or runs of spaces are vocabulary, and no
+    marks.
     """
 
-    def __init__(self, tokenizer: "Tokenizer", source: str, turns: str, end: int | None) -> None:
+    def __init__(
+        self, tokenizer: "Tokenizer", source: str, probes: Probes, end: int | None
+    ) -> None:
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
         self._marks: dict[int, str] = {}
         of_turns = set()
         for token_id, token in self._added.items():
             mark = token.content.strip()
-            is_written = len(mark) > 1 and not mark.isalnum() and mark in turns
+            is_written = len(mark) > 1 and not mark.isalnum() and mark in probes.turns
             if mark and (token.special or token_id == end or is_written):
                 of_turns.add(mark)
             elif not (_BRACKETED.fullmatch(mark) and mark in source):
@@ -74,12 +84,21 @@ class Marks:
             self._marks[token_id] = mark
         marks = self._marks.values()
         self._anywhere = _any_of(marks)
-        # The rest, such as <tool_call>, are what a model writes within its own turn.
-        self._in_answers = _any_of(of_turns - {THINK, END_THINK})
+        # The rest, such as <tool_call>, are what a model writes within its own turn. So are special
+        # tokens that only reasoning and calls have, as [TOOL_CALLS], but for a turn's last.
+        within = {mark for text in probes.answers for mark in self._anywhere.findall(text)[:-1]}
+        own = {mark for mark in within if mark not in probes.bare}
+        self.in_answers = _any_of(of_turns - {THINK, END_THINK, *own})
+        special = (mark for token_id, mark in self._marks.items() if self._added[token_id].special)
+        self.are_only_for_turns = all(m in probes.bare or m not in source for m in special)
+        """Whether an answer loses nothing with its special tokens."""
         self._beginnings = tuple({mark[:n] for mark in marks for n in range(1, len(mark))})
         self._have_other_spellings = tokenizer.normalizer is not None and any(
             self._added[token_id].normalized for token_id in self._marks
         )
+
+    def is_mark(self, text: str) -> bool:
+        return bool(self._anywhere.fullmatch(text.strip()))
 
     def guarded(self, value: Any) -> Any:
         """A copy of JSON data, with its keys and strings guarded."""
@@ -90,7 +109,7 @@ class Marks:
         return [self.guarded(item) for item in value] if isinstance(value, list | tuple) else value
 
     def guarded_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        marks = self._in_answers if message["role"] == "assistant" else self._anywhere
+        marks = self.in_answers if message["role"] == "assistant" else self._anywhere
         content = marks.sub(_broken, message["content"])
         # Whatever the template puts next could complete a mark.
         if (trimmed := content.rstrip()).endswith(self._beginnings):

@@ -53,4 +53,4 @@ def require_places(template: Template, messages: Sequence[Message], variables: V
     require_variables(template, tagged, variables, text)
     for mark, what in wanted.items():
         if mark not in text:
-            raise no_place(template, what)
+            raise no_place(template, what + '; write it in a "content", as the model knows it')

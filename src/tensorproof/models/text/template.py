@@ -1,9 +1,11 @@
 """A conversation as the text and the ids that a checkpoint's chat template makes of it."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date
+from os.path import commonprefix
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,7 +19,7 @@ from tensorproof.models.text.conversations import (
     with_function,
 )
 from tensorproof.models.text.encoding import TOKENIZER_FILE, check_text
-from tensorproof.models.text.marks import GUARD, Encoded, Marks
+from tensorproof.models.text.marks import GUARD, Encoded, Marks, Probes
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -32,6 +34,10 @@ NO_VARIABLES: Variables = MappingProxyType({})
 # A conversation is encoded whole, which takes some hundred bytes a character.
 MOST_CHARACTERS = 2**22
 _QUESTION = {"role": "user", "content": "?"}
+_WITH_A_THINKING_PART = {
+    "role": "assistant",
+    "content": [{"type": "thinking", "thinking": MARK}, {"type": "text", "text": MARK}],
+}
 
 
 def with_tool_use(template: ChatTemplate) -> ChatTemplate:
@@ -59,6 +65,21 @@ class _Calling(NamedTuple):
 
     no_content: str | None  # Some fail on None, and others print the calls only then.
     takes_text: bool  # as arguments. OpenAI's files have JSON text, which most would quote again.
+    takes_objects: bool = True
+
+    @property
+    def example(self) -> dict[str, object]:
+        return _call({"a": "b"} if self.takes_objects else '{"a": "b"}')
+
+    def settled(self, call: Mapping[str, Any]) -> Mapping[str, Any]:
+        """With its arguments in a form that the template takes."""
+        function = function_of(call)
+        if isinstance(arguments := function.get("arguments"), str) and not self.takes_text:
+            what = f'"arguments" of the call to {function["name"]}'
+            return with_function(call, arguments=parsed(arguments or {}, what))
+        if isinstance(arguments, dict) and not self.takes_objects:
+            return with_function(call, arguments=json.dumps(arguments, ensure_ascii=False))
+        return call
 
 
 class Template:
@@ -151,9 +172,38 @@ class Template:
         given = [key for key in REASONING_KEYS if message.get(key)]
         if given and self._reasoning_keys and not set(given) & set(self._reasoning_keys):
             message = {**message, self._reasoning_keys[0]: message[given[0]]}
-        if "tool_calls" in message and not self._calling.takes_text:
-            message = {**message, "tool_calls": list(map(_parsed_call, message["tool_calls"]))}
+        elif given and not self._reasoning_keys and (around := self._around_a_thinking_part):
+            content = around[0] + message[given[0]] + around[1] + message["content"]
+            message = {**message, "content": content}
+        elif not given and message["role"] == "assistant":
+            message = self._with_reasoning_apart(message)
+        if "tool_calls" in message:
+            calls = list(map(self._calling.settled, message["tool_calls"]))
+            message = {**message, "tool_calls": calls}
         return message
+
+    def _with_reasoning_apart(self, answer: Message) -> Message:
+        """gpt-oss sets its reasoning off with turn marks, which its content could not keep."""
+        if not (around := self._turn_marks_around_reasoning):
+            return answer
+        if not (content := answer["content"]).startswith(around[0]):
+            return {**answer, "content": content.removeprefix(self.frame.opening)}
+        reasoning, _, content = content.removeprefix(around[0]).partition(around[1])
+        return {**answer, "content": content, self._reasoning_keys[0]: reasoning}
+
+    @cached_property
+    def _turn_marks_around_reasoning(self) -> list[str]:
+        thoughts = dict.fromkeys(self._reasoning_keys, MARK)
+        around = self._last_turn({**HOLLOW_ANSWER, **thoughts}).split(MARK)[:-1]
+        are_marks = len(around) == 2 and all(map(self.marks.in_answers.search, around))
+        return around if are_marks else []
+
+    @cached_property
+    def _around_a_thinking_part(self) -> list[str]:
+        """Mistral's templates take reasoning only as a part of the content."""
+        around = self._last_turn(_WITH_A_THINKING_PART).split(MARK)[:-1]
+        are_marks = len(around) == 2 and all(map(self.marks.is_mark, around))
+        return around if are_marks else []
 
     @cached_property
     def _reasoning_keys(self) -> list[str]:
@@ -163,14 +213,14 @@ class Template:
 
     @cached_property
     def _calling(self) -> _Calling:
-        function = {"name": "f", "arguments": f'{{"{MARK}": 1}}'}
-        call = {"id": "call00000", "type": "function", "function": function}
+        arguments = f'{{"{MARK}": 1}}'
         for content in ("", None):
-            text = self._probe(
-                _QUESTION, {**HOLLOW_ANSWER, "content": content, "tool_calls": [call]}
+            text, of_object = (
+                self._probe(_QUESTION, {**HOLLOW_ANSWER, "content": content, "tool_calls": [call]})
+                for call in (_call(arguments), _call({MARK: 1}))
             )
             if MARK in text:
-                return _Calling(content, function["arguments"] in text)
+                return _Calling(content, arguments in text, bool(of_object))
         return _Calling("", False)
 
     @cached_property
@@ -182,8 +232,24 @@ class Template:
             [*turns[:2], {**_QUESTION, "role": "tool", "tool_call_id": "call00000"}],
         ]
         written = [self._probe(*messages, answer=True) for messages in conversations]
-        written += self._special_tokens.values()
-        return Marks(self._tokenizer, self.text, MARK.join(written), self.frame.end_token)
+        # A template's own system prompt may spell the tokens of reasoning.
+        system = conversations[1][:1] if written[1] else []
+        bare = [self._probe(*system, *m) for m in (turns[:2], turns, conversations[-1])]
+        named = list(self._special_tokens.values())
+        thoughtful = {**HOLLOW_ANSWER, **dict.fromkeys(REASONING_KEYS, MARK)}
+        calling = {"content": self._calling.no_content, "tool_calls": [self._calling.example]}
+        answers = (thoughtful, thoughtful | calling, _WITH_A_THINKING_PART) if bare[0] else ()
+        probes = Probes(
+            MARK.join(written + named),
+            MARK.join(bare + named),
+            [self._probe(*system, _QUESTION, answer) for answer in answers],
+        )
+        return Marks(self._tokenizer, self.text, probes, self.frame.end_token)
+
+    def _last_turn(self, answer: Message) -> str:
+        """What the template writes for it after the generation prompt, or instead."""
+        text = self._probe(_QUESTION, answer)
+        return text[len(commonprefix([text, self._probe(_QUESTION, answer=True)])) :]
 
     @cached_property
     def frame(self) -> Frame:
@@ -240,9 +306,6 @@ class Template:
         return tuple(filter(None, (part.rstrip() or part for part in parts)))
 
 
-def _parsed_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
-    function = function_of(call)
-    if not isinstance(arguments := function.get("arguments"), str):
-        return call
-    what = f'"arguments" of the call to {function["name"]}'
-    return with_function(call, arguments=parsed(arguments or {}, what))
+def _call(arguments: object) -> dict[str, object]:
+    function = {"name": "f", "arguments": arguments}
+    return {"id": "call00000", "type": "function", "function": function}
