@@ -15,6 +15,7 @@ from tensorproof.backends.cuda.instances import (
 from tensorproof.backends.cuda.units import Unit
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dtypes import ALL, FLOATS, INTEGERS, NUMERIC, UNSIGNED, DType
+from tensorproof.kernels.ops.block_formats import FORMATS
 
 # The heights of the few-row kernels' tiles.
 FEW_ROWS = (1, 2, 4, 8)
@@ -81,13 +82,15 @@ _BY_SOURCE: dict[str, Iterable[Instance]] = {
         _all("group_singly", INTEGERS), _all("count_choices group_choices", [dtypes.uint64])
     ),
     "quantized_few_rows": _all("quantized_dot", (4, 8), FEW_QUANTIZED_ROWS),
+    "block_few_rows": _all("block_dot", range(len(FORMATS)), FEW_QUANTIZED_ROWS),
+    "block_rows": _all("block_select block_expand", _WIDE),
     "quantized_rows": _all("quantized_select quantized_expand fake_quantize", _WIDE),
 }
 
 # A program uses few dtypes, and should not wait for the others to compile. These sources are cut
 # by the dtype that stands at this place in an instance.
 _CUT_AT = {"elementwise": 3, "reduce": 2} | dict.fromkeys(
-    ["norm", "attention_tiles", "attention_backward", "matmul_few_rows"], 1
+    ["norm", "attention_tiles", "attention_backward", "matmul_few_rows", "block_few_rows"], 1
 )
 
 

@@ -5,6 +5,7 @@ from functools import partial
 from tensorproof.backends.cuda.gpu import Gpu
 from tensorproof.backends.cuda.planners import (  # noqa: F401
     attention,
+    blocks,
     elementwise,
     experts,
     indexing,

@@ -1,5 +1,8 @@
 """Products with, and rows of, quantized matrices."""
 
+from collections.abc import Callable
+from functools import partial
+
 from tensorproof.backends.cuda import cublas
 from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor, strided_indexer
 from tensorproof.backends.cuda.catalog import FEW_QUANTIZED_ROWS
@@ -13,7 +16,7 @@ from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Decline, Kernel
 
 # Expanding a weight and reading it back moves 8 bytes, which is worth several passes over its code.
-_MOST_FEW_ROWS = 32
+MOST_FEW_ROWS = 32
 # The weights that are held as floats at a time. Fewer would leave cuBLAS too few tiles.
 _WEIGHTS_AT_ONCE = 1 << 23
 
@@ -62,11 +65,12 @@ def quantized_matmul(program: Program) -> Kernel | Decline:
         return Decline("cuBLAS's sizes are 32-bit")
     if call.attributes["activation_bits"]:
         x = fake_quantized(program, program.dense(program.converted(x, wide)))
-    if rows <= _MOST_FEW_ROWS and wide is dtypes.float32:
+    if rows <= MOST_FEW_ROWS and wide is dtypes.float32:
         _stream_codes(program, x, rows, out)
     else:
         with program.writing_as(wide, out) as (target,):
-            _expand_for_cublas(program, program.dense(program.converted(x, wide)), rows, target)
+            x = program.dense(program.converted(x, wide))
+            multiply_expanded(program, x, target, partial(_expand, program))
     return program.finish(out)
 
 
@@ -99,23 +103,31 @@ def _stream_codes(program: Program, x: View, rows: int, out: View) -> None:
     multiply_by_tiles(program, describe_product(x, as_weights, out), tiling, out)
 
 
-def _expand_for_cublas(program: Program, x: View, rows: int, out: View) -> None:
+def _expand(program: Program, weights: View, first: int, count: int) -> None:
+    depth = weights.spec.shape[-1]
+    program.launch_threads(
+        ("quantized_expand", weights.spec.dtype),
+        count * depth // 4,
+        [weights, *_operands(program)],
+        *(_quantized_matrix(program), first, count, divisor(depth // 4)),
+    )
+
+
+def multiply_expanded(
+    program: Program, x: View, out: View, expand: Callable[[View, int, int], None]
+) -> None:
+    """In cuBLAS. `expand(weights, first, count)` writes some rows of the matrix as floats."""
     wide, depth, columns = x.spec.dtype, x.spec.shape[-1], out.spec.shape[-1]
     at_once = min(columns, 128 * ceil_div(_WEIGHTS_AT_ONCE, 128 * depth))
     weights = program.scratch(wide, at_once, depth)
     program.note(f"expands the weights into {weights.spec}, a part at a time")
     for first in range(0, columns, at_once):
         count = min(at_once, columns - first)
-        program.launch_threads(
-            ("quantized_expand", wide),
-            count * depth // 4,
-            [weights, *_operands(program)],
-            *(_quantized_matrix(program), first, count, divisor(depth // 4)),
-        )
+        expand(weights, first, count)
         run = program.gpu.blas.gemm(
             transpose_a=False,
             transpose_b=True,
-            m=rows,
+            m=x.spec.size // depth,
             n=count,
             k=depth,
             lda=depth,
