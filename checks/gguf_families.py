@@ -55,7 +55,7 @@ GEMMA4 |= {"final_logit_softcapping": 30.0}
 # By a family's name, and after a colon what sets the case apart.
 CASES: dict[str, dict[str, Any]] = {
     "gpt2": {"n_ctx": 512},
-    "gpt_neox": MLP | {"hidden_act": "gelu_new"},
+    "gpt_neox": MLP,
     "llama": GROUPED | {"rope_parameters": LLAMA3},
     "llama:biases": GROUPED | {"attention_bias": True, "mlp_bias": True, "head_dim": 32},
     "qwen2": GROUPED | {"tie_word_embeddings": True},
@@ -106,7 +106,8 @@ def random_model(kind: str, options: dict[str, Any], folder: Path) -> None:
     tokenizer = tokenizers.Tokenizer(pairs)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens([f"<|{i}|>" for i in range(VOCABULARY - len(symbols))])
+    others = (f"<|{i}|>" for i in range(len(symbols) + 1, VOCABULARY))
+    tokenizer.add_special_tokens(["<|endoftext|>", *others])
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 
 

@@ -31,14 +31,14 @@ from tensorproof.bench.models.llama_files import write_quantized
 from tensorproof.files import replacing
 from tensorproof.models import Model, convert, load
 from tensorproof.models.formats.gguf.parts import open_files
-from tensorproof.models.formats.gguf.tokenizer import GgufVocabulary
+from tensorproof.models.formats.gguf.tokenizer import KEY, GgufVocabulary
 from tensorproof.models.formats.gguf.tokenizer_keys import tokenizer_keys
 from tensorproof.models.formats.gguf.writer import write_file
 from tensorproof.models.formats.source import open_source
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PUBLISHED = ("openai-community/gpt2", "EleutherAI/pythia-70m", SMOLLM)
-KINDS = ("F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q4_K_M", "Q6_K")
+KINDS = ("F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q4_K_M", "Q6_K", "IQ3_S", "TQ2_0")
 FORMS: dict[str, dict[str, Any]] = {name: {"dtype": name} for name in ("float32", "float16")}
 FORMS |= {"bfloat16": {"dtype": "bfloat16"}, "8 bits": {"bits": 8}, "4 bits": {"bits": 4}}
 VOCABULARIES = ["gpt-2", "llama-spm", "llama-bpe", "phi-3", "qwen2", "qwen35", "gemma-4"]
@@ -49,6 +49,7 @@ PROSE = (
     "Nobody had planned it. The baker carried his trays, the others followed, and by noon "
     "there were stalls along the old wall where the goats used to graze."
 )
+SEPARATOR = "\n__ggml_vocab_test__\n"
 QUESTION = "What is the capital of France?"
 
 
@@ -86,7 +87,8 @@ def read(source: Path, folder: Path) -> Iterator[str]:
         assert model.encode(TEXT) == original.encode(TEXT)
         assert model.chat().stream(TEXT).prompt_tokens == prompt
         answer = model.chat(temperature=0).stream(QUESTION, max_tokens=12)
-        assert "Paris" in "".join(answer), answer.text
+        # No model that was not trained for it survives three levels.
+        assert "Paris" in "".join(answer) or kind == "TQ2_0", answer.text
         yield f"SmolLM2 {kind}: {dict(types)} equal; ids equal; {answer.text!r}"
 
 
@@ -139,9 +141,10 @@ class _Table(nn.Module):
 def vocabularies(source: Path, folder: Path) -> Iterator[str]:
     for name in VOCABULARIES:
         path = source / "models" / f"ggml-vocab-{name}.gguf"
-        texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
         lines = Path(f"{path}.out").read_text().splitlines()
-        metadata = open_files(path).metadata
+        texts = Path(f"{path}.inp").read_bytes().decode().split(SEPARATOR)[: len(lines)]
+        # Without this key we compose where the model's folder does, and llama.cpp never.
+        metadata = open_files(path).metadata.with_defaults({f"{KEY}normalizer.nfc": False})
         vocabulary = GgufVocabulary(metadata)
         tokenizer = vocabulary.tokenizer()
         bare = [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
@@ -158,15 +161,18 @@ def vocabularies(source: Path, folder: Path) -> Iterator[str]:
             bos_token_id=bos[0] if bos else None,
             eos_token_id=list(eos),
         )
-        architecture = metadata.values["general.architecture"]
-        keys = {"general.architecture": architecture}
-        keys |= tokenizer_keys(model._as_checkpoint(), architecture)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            write_file(again := Path(scratch, "vocabulary.gguf"), keys, [])
-            rewritten, _ = llama_cpp.tokens(again, texts)
-        same = [sum(map(list.__eq__, ours, others)) for others in (theirs, rewritten)]
+        same = [sum(map(list.__eq__, ours, theirs))]
+        # Gemma 3 has the same kind of vocabulary, which is written with scores and no merges.
+        for architecture in (metadata.values["general.architecture"], "gemma3"):
+            keys = {"general.architecture": architecture}
+            keys |= tokenizer_keys(model._as_checkpoint(), architecture)
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                write_file(again := Path(scratch, "vocabulary.gguf"), keys, [])
+                same.append(sum(map(list.__eq__, ours, llama_cpp.tokens(again, texts)[0])))
+            if name != "gemma-4":
+                break
         assert right == len(lines), name
-        assert same == [len(texts)] * 2, (name, same, len(texts))
+        assert {*same} == {len(texts)}, (name, same, len(texts))
         assert {*eos} == {*ends}, (name, eos, ends)
         yield f"{name}: its {right} cases; {len(texts)} texts and {len(ends)} ends as in llama.cpp"
 

@@ -65,8 +65,10 @@ def test_parts_come_from_the_hub_and_then_from_its_cache(tmp_path, whole, monkey
         assert hub.requests == []
         with pytest.raises(FileNotFoundError, match=r"m-00003-of-00003\.gguf is missing"):
             load(f"someone/gguf/Q4_0/{parts[0].name}@broken")
-        with pytest.raises(ValueError, match="name the first"):
+        hub.requests.clear()
+        with pytest.raises(ValueError, match="name the first, m-00001"):
             load(f"someone/gguf/Q4_0/{parts[1].name}@broken")
+        assert hub.requests == []
 
 
 def test_a_later_part_points_to_the_first(parts):

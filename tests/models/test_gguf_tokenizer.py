@@ -2,8 +2,8 @@ import gguf
 import pytest
 from models.gguf_files import tiny_llama, write
 from processes import run_here
-from tokenizers import normalizers
-from tokenizers.pre_tokenizers import ByteLevel
+from tokenizers import AddedToken, normalizers
+from tokenizers.pre_tokenizers import ByteLevel, Split
 
 from tensorproof.models import load
 
@@ -262,3 +262,18 @@ def test_one_line_says_where_llama_cpp_will_put_other_spaces(tmp_path, caplog):
     assert load(path).encode(" a</s>b") == model.encode(" a</s>b")
     [note] = caplog.messages
     assert "llama.cpp puts one more space after a special token" in note
+
+
+def test_gemmas_steps_and_its_marks_past_the_embedding_are_written(tmp_path, caplog):
+    keys = GEMMA4 | {"tokens": [*GEMMA4["tokens"], "▁▁"], "merges": ["▁ ▁", *GEMMA4["merges"]]}
+    model = model_with(tmp_path, keys | {"token_type": [*GEMMA4["token_type"], NORMAL]})
+    tokenizer = model.tokenizer
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = Split(" ", "merged_with_previous")
+    tokenizer.add_tokens([AddedToken("▁▁", normalized=False)])
+    tokenizer.add_special_tokens([f"<mark {i}>" for i in range(40)])
+    model.save(path := tmp_path / "again.gguf")
+    text = "abc   ab<mark 3> a"
+    assert load(path).encode(text) == model.encode(text)
+    assert load(path).tokenizer.get_vocab_size() == 300 < tokenizer.get_vocab_size()
+    assert not caplog.messages

@@ -1,12 +1,14 @@
 """A GGUF file that llama-gguf-split has cut into parts, each with a header of its own."""
 
+import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorproof.models.config import Config
 from tensorproof.models.formats.gguf.header import MOST_ENTRIES, GgufTensor, read_header
-from tensorproof.models.formats.source import Name, find_gguf, gguf_finder
+from tensorproof.models.formats.source import Name, find_gguf, gguf_finder, split_revision
 from tensorproof.serialization.pinned import PinnedFile
 
 MOST_PARTS = 512  # Each stays open.
@@ -40,8 +42,17 @@ def _part_names(first: Config, count: int) -> list[str]:
     return names
 
 
+def _refuse_later_part(name: Name) -> None:
+    """By its name, before a download of gigabytes. A file at hand is judged by its header."""
+    path = Path(split_revision(os.fspath(name))[0]).expanduser()
+    if not path.exists() and (named := _NUMBERED.fullmatch(path.name)) and int(named[2]) > 1:
+        first = f"{named[1]}-00001-of-{named[3]}{named[4]}"
+        raise ValueError(f"{name} is a later part of a split GGUF file; name the first, {first}")
+
+
 def open_files(name: Name) -> GgufFiles:
     """The file of this name, and the other parts beside it if it is the first of several."""
+    _refuse_later_part(name)
     path = find_gguf(name)
     files = [PinnedFile(path)]
     values, tensors, spans = read_header(files[0])

@@ -112,8 +112,9 @@ def _character_pairs(
 
 
 def _vocabulary(description: dict[str, Any], size: int) -> tuple[list[str], list[int]]:
-    model, added = description["model"], description["added_tokens"]
-    if (last := max([*model["vocab"].values(), *(t["id"] for t in added)], default=0)) >= size:
+    # Gemma 3's smallest has a mark for images that lies past its embedding.
+    model, added = description["model"], [t for t in description["added_tokens"] if t["id"] < size]
+    if (last := max(model["vocab"].values(), default=0)) >= size:
         raise ValueError(f"its tokenizer has the id {last}, and the model only {size} tokens")
     tokens, types = [f"[PAD{i}]" for i in range(size)], [UNUSED] * size
     spells = bool(model.get("byte_fallback"))
@@ -130,12 +131,12 @@ def _vocabulary(description: dict[str, Any], size: int) -> tuple[list[str], list
 
 
 def _ids(checkpoint: Checkpoint, tokenizer: "Tokenizer") -> dict[str, Any]:
-    named = checkpoint.special_tokens()
+    named, size = checkpoint.special_tokens(), checkpoint.vocab_size
     ids = {
         role: tokenizer.token_to_id(named.get(f"{name}_token", "")) for name, role in ROLES.items()
     }
     for role, own in (("bos", checkpoint.bos), ("eos", checkpoint.eos)):
-        if ids[role] is None and own and 0 <= own[0] < checkpoint.vocab_size:
+        if ids[role] is None and own:
             ids[role] = own[0]
     framed = tokenizer.encode("a")
     inner = [at for at, sequence in enumerate(framed.sequence_ids) if sequence is not None]
@@ -146,7 +147,11 @@ def _ids(checkpoint: Checkpoint, tokenizer: "Tokenizer") -> dict[str, Any]:
             raise _unsupported(f"{len(around)} tokens at one end of each text")
         keys[f"add_{role}_token"] = bool(around)
         ids[role] = around[0] if around else ids[role]
-    return keys | {f"{role}_token_id": token for role, token in ids.items() if token is not None}
+    return keys | {
+        f"{role}_token_id": token
+        for role, token in ids.items()
+        if token is not None and 0 <= token < size
+    }
 
 
 def _template_keys(checkpoint: Checkpoint) -> dict[str, object]:
@@ -161,7 +166,7 @@ def _differences(ours: "Tokenizer", theirs: "Tokenizer", is_first: bool) -> list
     """What llama.cpp does otherwise, which its own converter's files do too."""
     if ours.encode(_PROBE).ids != theirs.encode(_PROBE).ids:
         raise _unsupported("its way to join characters: the same merges give other ids")
-    marks = [token.content for token in ours.get_added_tokens_decoder().values()]
+    marks = [token.content for token in theirs.get_added_tokens_decoder().values()]
     texts = [f"a {mark} b{mark}c" for mark in marks]
     found = [
         mark
