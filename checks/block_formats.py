@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import tensorproof as tp
-from tensorproof.backends import set_threads
+from tensorproof.backends import get_threads, set_threads
 from tensorproof.kernels.devices import backend_for
 from tensorproof.kernels.ops.block_formats import FORMATS
 from tensorproof.kernels.ops.layout import copy
@@ -51,14 +51,17 @@ def best_rates(
     first = rivals[0][0]
     values = np.random.default_rng(1).standard_normal((rows, first.shape[1]), np.float32)
     x, backend = tp.asarray(values, device=first.device), backend_for(first.device)
+    # On one thread, what other processes take does not count.
+    is_alone = first.device.startswith("cpu") and get_threads() == 1
+    clock = time.thread_time if is_alone else time.perf_counter
     times: list[list[float]] = [[] for _ in rivals]
     for _ in range(rounds):
         for matrices, own in zip(rivals, times, strict=True):
             for matrix in matrices:
-                start = time.perf_counter()
+                start = clock()
                 y = matrix.project(x, None, activation_bits)
                 backend.synchronize()
-                own.append(time.perf_counter() - start)
+                own.append(clock() - start)
                 del y
     return [rows * math.prod(first.shape) / np.quantile(own, 0.2) / 1e9 for own in times]
 
