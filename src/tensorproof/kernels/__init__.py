@@ -32,6 +32,7 @@ from tensorproof.kernels.ops.activations import gelu, relu, sigmoid, silu, tanh
 from tensorproof.kernels.ops.attention import attention
 from tensorproof.kernels.ops.blocks import block_matmul, block_select
 from tensorproof.kernels.ops.casting import cast
+from tensorproof.kernels.ops.convolution import causal_conv1d
 from tensorproof.kernels.ops.creation import (
     arange,
     eye,
@@ -43,6 +44,7 @@ from tensorproof.kernels.ops.creation import (
     zeros,
     zeros_like,
 )
+from tensorproof.kernels.ops.delta_rule import gated_delta_rule
 from tensorproof.kernels.ops.einsum import einsum
 from tensorproof.kernels.ops.elementwise import (
     abs,
@@ -193,6 +195,7 @@ __all__ = [
     "broadcast_to",
     "capture",
     "cast",
+    "causal_conv1d",
     "ceil",
     "checked",
     "checkpoint",
@@ -223,6 +226,7 @@ __all__ = [
     "floor_divide",
     "full",
     "full_like",
+    "gated_delta_rule",
     "gelu",
     "greater",
     "greater_equal",

@@ -13,6 +13,7 @@ from tensorproof.nn.attention import (
     split_heads,
 )
 from tensorproof.nn.cache import Cache, CacheSize, CacheStep, LayerCache, positions
+from tensorproof.nn.delta import CausalConv1d, GatedDeltaNet
 from tensorproof.nn.dropout import Dropout
 from tensorproof.nn.embedding import Embedding
 from tensorproof.nn.experts import ExpertLinear, GatedExperts, Routing, route
@@ -35,10 +36,12 @@ __all__ = [
     "Cache",
     "CacheSize",
     "CacheStep",
+    "CausalConv1d",
     "DotProductAttention",
     "Dropout",
     "Embedding",
     "ExpertLinear",
+    "GatedDeltaNet",
     "GatedExperts",
     "GatedMLP",
     "Identity",

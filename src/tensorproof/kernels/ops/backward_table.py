@@ -6,7 +6,16 @@ from the forward pass, computes in float32 or wider, and rounds once.
 
 from collections.abc import Callable
 
-from tensorproof.kernels.ops import activations, attention, experts, indexing, norms, softmax
+from tensorproof.kernels.ops import (
+    activations,
+    attention,
+    convolution,
+    delta_rule,
+    experts,
+    indexing,
+    norms,
+    softmax,
+)
 from tensorproof.kernels.plan import Outputs
 
 BACKWARD_OPS: dict[str, Callable[..., Outputs]] = {
@@ -20,5 +29,7 @@ BACKWARD_OPS: dict[str, Callable[..., Outputs]] = {
         norms.layer_norm_backward,
         attention.attention_backward,
         experts.expert_matmul_backward,
+        convolution.causal_conv1d_backward,
+        delta_rule.gated_delta_rule_backward,
     )
 }

@@ -255,12 +255,15 @@ def pulled_back(
     """The gradient for each of `operands`, given that of `result`."""
     leads_back: dict[Interval, bool] = {}
 
-    def visit(node: Interval) -> bool:
-        if node not in leads_back:
-            leads_back[node] = any([visit(x) for x, _ in node.sources]) or node in operands  # noqa: C419
-        return leads_back[node]
-
-    visit(result)
+    # Without recursion, since a recurrence is as deep as its tokens are many.
+    path = [result]
+    while path:
+        sources = [x for x, _ in path[-1].sources]
+        if unseen := next((x for x in sources if x not in leads_back), None):
+            path.append(unseen)
+        else:
+            node = path.pop()
+            leads_back[node] = any(leads_back[x] for x in sources) or node in operands
     parts, totals = {result: [gradient]}, {}
     # A step was entered after all of its sources.
     for node in reversed(leads_back):
