@@ -76,6 +76,11 @@ _BY_SOURCE: dict[str, Iterable[Instance]] = {
     "attention_backward": _all(
         "attention_summaries attention_query_gradient attention_key_gradients", _WIDE
     ),
+    "convolution": _all("convolution convolution_backward convolution_weight_gradient", FLOATS),
+    "delta_rule": chain(
+        _all("delta_rule delta_columns_backward delta_rows_backward", _WIDE),
+        _all("delta_key_gradients delta_gate_gradients", _WIDE),
+    ),
     "matmul_few_rows": _all("matmul_dot matmul_outer", FLOATS, FEW_ROWS),
     "matmul_tiles": _all("matmul_tiles", (dtypes.uint64, *_WIDE)),
     "experts": chain(

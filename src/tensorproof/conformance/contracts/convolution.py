@@ -117,7 +117,9 @@ def _plain(x: Interval, weight: Interval, state: Interval | None = None) -> list
     tokens = placed(x, taps - 1, time + taps - 1)
     if state is not None:
         tokens = tokens.joined(placed(state, 0, taps - 1))
-    windows = tokens.view(lambda a: _windows(a, taps), lambda g: g.rising(_from_windows, lambda g: g))
+    windows = tokens.view(
+        lambda a: _windows(a, taps), lambda g: g.rising(_from_windows, lambda g: g)
+    )
     terms = windows * weight.swapaxes(0, 1).reshape((taps, 1, 1, channels))
     return [terms.sum(0).reshape((batch, time, channels)), part(tokens, time, time + taps - 1)]
 

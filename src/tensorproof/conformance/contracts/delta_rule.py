@@ -164,7 +164,9 @@ def _special(cell: Cell) -> Cases:
     for name, beta in {"overwrites": 1, "overshoots": 1.9}.items():
         fills = _NO_DECAY._replace(k=_directions(0.01), beta=constant(beta))
         yield _call(cell, f"one-key-{name}", Sizes(64, 4, 3), fills)
-    lost = Fills(log_decay=planted(uniform(-1, 0), (0, 0, 0), nan), v=planted(noise, (0, 0, 0), nan))
+    lost = Fills(
+        log_decay=planted(uniform(-1, 0), (0, 0, 0), nan), v=planted(noise, (0, 0, 0), nan)
+    )
     if not cell.op.endswith("_backward"):
         yield _call(cell, "nan-in-one-head", Sizes(5, batch=2), lost)
     for name in Sizes._fields[:4]:
@@ -207,7 +209,9 @@ def _gradient_cases(cell: Cell) -> Cases:
     yield _call(cell, "long", Sizes(131, 3, 2), _FADING).large()
     yield _call(cell, "wide-keys", Sizes(1, 133, 2, heads=1), _FADING).large()
     yield _call(cell, "wide-values", Sizes(2, 2, 133, heads=1), _FADING).large()
-    yield _call(cell, "alike-heads", Sizes(1, 1, 1, heads=515), Fills(v=ALIKE, state=None)).leaning()
+    yield _call(
+        cell, "alike-heads", Sizes(1, 1, 1, heads=515), Fills(v=ALIKE, state=None)
+    ).leaning()
 
 
 def _cancellation(g: Array, *operands: Array, **options: Any) -> ExtraErrors:

@@ -127,7 +127,9 @@ class _Forward:
 
     def underflow(self, c: Growth, *others: Array) -> Array:
         """For each head. Any factor may multiply what a step lost."""
-        lost = np.full((*self.first.shape[:2], 1, 1), c.underflow(self.dtype) * (self.width + CHUNK))
+        lost = np.full(
+            (*self.first.shape[:2], 1, 1), c.underflow(self.dtype) * (self.width + CHUNK)
+        )
         of_state = np.abs(self.missed) + self.size + _length(self.first, -2)
         for factor in (self.k_length, self.k_length, self.beta, of_state, *others):
             lost = lost * (1 + np.abs(factor).max((0, -1), initial=0)[..., None])
@@ -266,6 +268,8 @@ def delta_rule_backward(
     found = (*map(b.by_key_head, (b.of_q, b.of_k)), _by_head(b.of_v), *of_gates, b.of_first)
 
     def bounded(n: int) -> Bounded:
-        return Bounded(found[n], f.dtype if n < 3 else accumulator(f.dtype), lambda c: b.errors(c)[n])
+        return Bounded(
+            found[n], f.dtype if n < 3 else accumulator(f.dtype), lambda c: b.errors(c)[n]
+        )
 
     return tuple(map(bounded, range(len(found))))

@@ -11,6 +11,7 @@ from tensorproof.backends.cpu.planners import (  # noqa: F401
     network,
     order,
     quantized,
+    recurrence,
     reductions,
 )
 from tensorproof.backends.cpu.program import TABLE

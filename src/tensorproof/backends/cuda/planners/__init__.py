@@ -15,6 +15,7 @@ from tensorproof.backends.cuda.planners import (  # noqa: F401
     optimizer,
     order,
     quantized,
+    recurrence,
     reductions,
 )
 from tensorproof.backends.cuda.program import PLANNERS, Planner, Program
