@@ -18,6 +18,9 @@ def gradients_and_a_step(dtype):
     def loss(table, gain, kv):
         x = tp.layer_norm(tp.index_select(table, ids), gain, gain)
         q = tp.reshape(tp.silu(tp.gelu(x)), (1, 4, 150, 136))
+        conv, _ = tp.causal_conv1d(q[0], table[:4].T)
+        gate = tp.sigmoid(conv[None, ..., 0])
+        q, _ = tp.gated_delta_rule(kv, kv / 16, conv[None], -gate, gate)
         mixed = tp.reshape(tp.attention(q, kv, kv, causal=True), (600, 136))
         return tp.cross_entropy(tp.rms_norm(mixed, gain), ids)
 

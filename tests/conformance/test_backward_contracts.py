@@ -145,6 +145,7 @@ def test_a_planted_fault_is_caught(kernel, cell_id):
 
 
 RESULTS = {"rms_norm_backward": 2, "layer_norm_backward": 3, "attention_backward": 3, "adamw": 3}
+RESULTS |= {"causal_conv1d_backward": 3, "gated_delta_rule_backward": 6}
 
 
 def float32_cell(op):
@@ -222,6 +223,33 @@ def torch_attention(gradient, q, k, v, causal=False, scale=None):
     return by_autograd(
         partial(functional.scaled_dot_product_attention, **options), gradient, q, k, v
     )
+
+
+def torch_causal_conv1d(gradient, x, weight, state=None):
+    def forward(x, weight, state):
+        return functional.conv1d(
+            torch.cat([state, x], 1).mT, weight[:, None], groups=len(weight)
+        ).mT
+
+    before = np.zeros((len(x), weight.shape[1] - 1, x.shape[2]), x.dtype)
+    return by_autograd(forward, gradient, x, weight, before if state is None else state)
+
+
+def torch_gated_delta_rule(gradient, q, k, v, *gates, state=None, scale=None, state_gradient=None):
+    zeros = np.zeros((*v.shape[:2], k.shape[3], v.shape[3]), q.dtype)
+
+    def forward(q, k, v, log_decay, beta, state):
+        q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
+        outs = []
+        for t in range(v.shape[2]):
+            key, at = k[:, :, t, None], (..., t, None, None)
+            state = state * log_decay[at].exp()
+            state = state + key.mT * (beta[at] * (v[:, :, t, None] - key @ state))
+            outs.append((scale or k.shape[3] ** -0.5) * q[:, :, t, None] @ state)
+        return torch.cat([torch.cat(outs, 2).flatten(), state.flatten()])
+
+    both = np.append(gradient, zeros if state_gradient is None else state_gradient)
+    return by_autograd(forward, both, q, k, v, *gates, zeros if state is None else state)
 
 
 def torch_adamw(parameter, gradient, first, second, rate, step, decay=0.0, **options):

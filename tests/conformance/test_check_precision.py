@@ -331,6 +331,8 @@ def test_each_formula_computes_its_op(op):
                 compared += judged.sum()
                 if op == "quantized_select":
                     assert np.allclose(got, wanted, rtol=2**-8), trial.id
+                elif op == "causal_conv1d" and result is results[1]:  # a copy of its input
+                    assert np.array_equal(got, wanted), trial.id
                 else:
                     assert (expected.measure(got, GROWTH["any"], False).ratio <= 1)[judged].all(), (
                         trial.id

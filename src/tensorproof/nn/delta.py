@@ -6,16 +6,19 @@ from functools import partial
 
 from tensorproof import kernels as tp
 from tensorproof.kernels.dtypes import accumulator
-from tensorproof.kernels.parameter import Parameter
 from tensorproof.nn import arguments, init
 from tensorproof.nn.attention import merge_heads, split_heads
 from tensorproof.nn.cache import CacheSize, CacheStep, LayerCache, step_for
 from tensorproof.nn.linear import Linear, as_dtype_of, joined_linear
 from tensorproof.nn.module import Module
 from tensorproof.nn.norms import RMSNorm
+from tensorproof.nn.state import fill
 
 # Added to the squared length of a query or a key, whatever the model's own epsilon.
 _LENGTH_EPS = 1e-6
+# Rates from 1 to 16, times steps from 0.001 to 0.1, where softplus is nearly `exp`. So a new head
+# remembers up to 1,000 tokens.
+_LOG_RATES, _STEP_BIASES = (0.0, math.log(16)), (math.log(0.001), math.log(0.1))
 
 
 class CausalConv1d(Module):
@@ -75,8 +78,10 @@ class GatedDeltaNet(Module):
         self.in_proj_b = Linear(embed_dim, heads, bias=False)
         self.in_proj_a = Linear(embed_dim, heads, bias=False)
         self.conv1d = CausalConv1d(channels, size("kernel_size", kernel_size))
-        self.A_log = init.new_parameter(heads, None, None, init_log_rates)
-        self.dt_bias = init.new_parameter(heads, None, None, init_step_biases)
+        self.A_log, self.dt_bias = (
+            init.new_parameter(heads, None, None, partial(init.uniform_, a=low, b=high))
+            for low, high in (_LOG_RATES, _STEP_BIASES)
+        )
         self.norm = RMSNorm(value_dim, eps)
         self.out_proj = Linear(heads * value_dim, embed_dim, bias=False)
 
@@ -105,7 +110,8 @@ class GatedDeltaNet(Module):
             q, k, v, self._log_decay(a).mT, tp.sigmoid(b).mT, kept and kept.state.value
         )
         if kept is not None:
-            kept.recent, kept.state = recent, state
+            kept.state = state  # at once, so that a replay can make it where the old one lies
+            kept.recent = recent
         if last_only:
             y, z = y[:, :, -1:], z[:, -1:]
         out: tp.Tensor = self.out_proj(merge_heads(self.norm(y)) * tp.silu(z))
@@ -129,11 +135,9 @@ class GatedDeltaNet(Module):
         return f"{heads}, key_dim={self.key_dim}, value_dim={self.value_dim}"
 
 
-def init_log_rates(parameter: Parameter) -> Parameter:
-    """Rates from 1 to 16. With the steps below, heads remember from 1 to 1,000 tokens."""
-    return init.uniform_(parameter, 0, math.log(16))
-
-
-def init_step_biases(parameter: Parameter) -> Parameter:
-    """Steps from 0.001 to 0.1: down there, softplus is nearly `exp`."""
-    return init.uniform_(parameter, math.log(0.001), math.log(0.1))
+def draw_decays(layer: GatedDeltaNet, key: tp.Tensor) -> None:
+    """Give `A_log` and `dt_bias` first values as a new layer's are, from a key."""
+    ranges = ((layer.A_log, _LOG_RATES), (layer.dt_bias, _STEP_BIASES))
+    for (parameter, (low, high)), own in zip(ranges, tp.random.split(key, 2), strict=True):
+        drawn = tp.random.uniform(own, parameter.shape) * (high - low) + low
+        fill(parameter, tp.cast(drawn, parameter.dtype))

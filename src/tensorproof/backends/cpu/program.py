@@ -30,6 +30,11 @@ def instruction_set_of(device: str) -> str:
     return device.partition(":")[2] or _native.instruction_sets()[0]
 
 
+def is_delta_step(call: Call) -> bool:
+    """One token after a state, which a replay may change where it lies."""
+    return call.op == "gated_delta_rule" and "state" in call.names and call.output.shape[2] == 1
+
+
 def rows_of(view: View) -> dict[str, object]:
     """The parameters of a kernel that works along the last axis."""
     spec = view.spec
@@ -139,7 +144,7 @@ class Program(Planning):
     def finish(self, *results: View) -> Kernel:
         slots = [view.slot for view in results]
         self._native.set_results(slots)
-        if self.call.op in _IN_PLACE:
+        if self.call.op in _IN_PLACE or is_delta_step(self.call):
             self._native.keep_whole()
         return Kernel(
             "native." + "+".join(dict.fromkeys(self._steps)),

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorproof.backends import placement
 from tensorproof.backends.cpu import _native
-from tensorproof.backends.cpu.program import Assembled, instruction_set_of
+from tensorproof.backends.cpu.program import Assembled, instruction_set_of, is_delta_step
 from tensorproof.kernels.capturing.recording import (
     KernelCall,
     Recording,
@@ -50,8 +50,17 @@ def _views_to_outputs(recording: Recording, roots: Sequence[int]) -> Replay:
     return step_by_step(rest)
 
 
+def _updates(step: KernelCall) -> dict[int, int]:
+    """The results that a kernel can make where an operand lies, each with that operand."""
+    call = step.plan.call
+    if call.op == "adamw":
+        parameter, _, *moments = step.operands[:4]
+        return dict(zip(step.results, (parameter, *moments), strict=True))
+    return {step.results[1]: step.operands[-1]} if is_delta_step(call) else {}
+
+
 def _updates_in_place(recording: Recording) -> Iterator[tuple[int, int, int]]:
-    """Where AdamW's result only replaces the Variable that it came from, it can be made there.
+    """Where such a result only replaces the Variable that it came from, it can be made there.
 
     Gives the number of the `write` that is then needless, the result, and the Variable's contents.
     """
@@ -60,13 +69,10 @@ def _updates_in_place(recording: Recording) -> Iterator[tuple[int, int, int]]:
     readers = Counter(roots[value] for i in working for value in steps[i].operands)
     readers.update(roots[value] for value in recording.outputs)
     for place, i in enumerate(working):
-        if steps[i].plan.call.op != "adamw":
+        sources, read = _updates(steps[i]), [roots[value] for value in steps[i].operands]
+        if any(read.count(source) > 1 for source in sources.values()):
             continue
-        (parameter, _, *moments), results = steps[i].operands[:4], steps[i].results
-        sources = dict(zip(results, (parameter, *moments), strict=True))
-        if len(set(sources.values())) < len(sources):
-            continue
-        for later in working[place + 1 : place + 1 + len(results)]:
+        for later in working[place + 1 : place + 1 + len(sources)]:
             write = steps[later]
             if write.plan.call.op != "write":
                 break

@@ -1,6 +1,7 @@
 """causal_conv1d, with a weight of any float dtype, and its backward op."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import inf, nan
 
 import numpy as np
@@ -165,7 +166,10 @@ def _values(cell: Cell) -> Cases:
 
 def _contiguity(cell: Cell) -> Cases:
     dense = _call(cell, "2x5x19", (2, 5, 19))
-    yield from in_layouts(dense) if cell.is_plain else in_layouts(dense, lambda _: ["transposed"])
+    if cell.is_plain:
+        yield from in_layouts(dense)
+    else:
+        yield replace(dense, inputs=dense.inputs.map(Input, lambda x: x.laid("transposed")))
 
 
 def _overflow(cell: Cell) -> Cases:

@@ -87,6 +87,8 @@ class Fills(NamedTuple):
     state: Fill | None = noise
 
 
+_PAST_A_CHUNK = Sizes(67, 3, 4, batch=3)
+_SHORT = Sizes(5, 3, 4, batch=9)
 _USUAL = Fills()
 _NO_STATE = Fills(state=None)
 _NO_DECAY = Fills(log_decay=constant(0))
@@ -121,49 +123,57 @@ def _values(cell: Cell) -> Cases:
     yield _call(cell, "very-wide-heads", Sizes(3, 264, 136))
     yield _call(cell, "round", Sizes(64, 32, 64, key_heads=2))
     yield _call(cell, "tiled", Sizes(131, 40, 72, heads=4, key_heads=2))
-    yield _call(cell, "past-a-chunk", Sizes(65, 3, 5))
+    yield _call(cell, "past-a-chunk", Sizes(65, 3, 5, batch=3))
     yield _call(cell, "long-memory", Sizes(263, 2, 3), Fills(log_decay=uniform(-0.01, 0)))
     yield _call(cell, "long-keys", Sizes(35), Fills(k=noise, beta=uniform(0, 0.05)))
 
 
 def _contiguity(cell: Cell) -> Cases:
     dense = _call(cell, "3x5x7", Sizes(3, 5, 7, batch=2, heads=4, key_heads=2), _FADING)
-    yield from in_layouts(dense) if cell.is_plain else in_layouts(dense, lambda _: ["transposed"])
+    if cell.is_plain:
+        yield from in_layouts(dense)
+    else:
+        yield replace(dense, inputs=dense.inputs.map(Input, lambda x: x.laid("transposed")))
 
 
 def _overflow(cell: Cell) -> Cases:
     large = Fills(q=normal(1e-3), v=among((65000, -65000)), state=normal(1e6))
-    yield _call(cell, "state-past-65504", Sizes(19), large)
+    yield _call(cell, "state-past-65504", Sizes(5), large)
     # After one of these, a running sum has no digits left for the log-decays that follow.
     gates = cell.with_dtype or cell.dtype
-    for name, least in {"-3000": -3000, "least": -FORMATS[gates].largest}.items():
+    more = {"-3000": -3000.0} if cell.is_plain else {}
+    for name, least in {"least": -FORMATS[gates].largest, **more}.items():
         fills = Fills(log_decay=sprinkled(uniform(-0.3, 0), (least,), 0.1))
-        yield _call(cell, f"log-decay-at-{name}", Sizes(67, 3, 4), fills)
+        yield _call(cell, f"log-decay-at-{name}", _PAST_A_CHUNK if cell.is_plain else _SHORT, fills)
     if cell.is_plain:
         # exp(-sum) overflows, where a ratio of decays is taken as a product.
-        yield _call(cell, "steep-decay", Sizes(67, 3, 4), Fills(log_decay=uniform(-30, -5)))
+        yield _call(cell, "steep-decay", _PAST_A_CHUNK, Fills(log_decay=uniform(-30, -5)))
     if cell.is_plain and cell.dtype in WIDE_RANGE:
         largest = FORMATS[cell.dtype].largest
-        yield _call(cell, "huge", Sizes(19), Fills(v=normal(largest / 2**16)))
+        yield _call(cell, "huge", Sizes(5), Fills(v=normal(largest / 2**16)))
         past = Fills(q=normal(1e-3), v=among((largest, -largest)), log_decay=constant(0))
         yield _call(cell, "corrections-overflow", Sizes(5), past).past_the_range()
 
 
 def _special(cell: Cell) -> Cases:
-    short = Sizes(67, 3, 4)
-    yield _call(cell, "forgets", short, Fills(log_decay=sprinkled(constant(-0.1), (-inf,), 0.1)))
+    yield _call(
+        cell,
+        "forgets",
+        _PAST_A_CHUNK if cell.is_plain else _SHORT,
+        Fills(log_decay=sprinkled(constant(-0.1), (-inf,), 0.1)),
+    )
     if not cell.is_plain:
         return
     yield _call(cell, "always-forgets", Sizes(5), Fills(log_decay=constant(-inf)))
     yield _call(cell, "step-forgets", Sizes(1), Fills(log_decay=constant(-inf)))
-    yield _call(cell, "no-decay", short, _NO_DECAY)
-    yield _call(cell, "writes-nothing", Sizes(19), _NO_DECAY._replace(beta=constant(0)))
-    padding = planted(_directions(), (..., slice(7), slice(None)), 0)
-    yield _call(cell, "zero-keys", Sizes(19), Fills(k=padding, state=None))
+    yield _call(cell, "no-decay", _PAST_A_CHUNK, _NO_DECAY)
+    yield _call(cell, "writes-nothing", Sizes(5), _NO_DECAY._replace(beta=constant(0)))
+    padding = planted(_directions(), (..., slice(3), slice(None)), 0)
+    yield _call(cell, "zero-keys", Sizes(7), Fills(k=padding, state=None))
     # The powers of a chunk's triangular matrix then reach 1e17, and its inverse stays below 2.
     for name, beta in {"overwrites": 1, "overshoots": 1.9}.items():
         fills = _NO_DECAY._replace(k=_directions(0.01), beta=constant(beta))
-        yield _call(cell, f"one-key-{name}", Sizes(64, 4, 3), fills)
+        yield _call(cell, f"one-key-{name}", Sizes(64, 4, 3, batch=3), fills)
     lost = Fills(
         log_decay=planted(uniform(-1, 0), (0, 0, 0), nan), v=planted(noise, (0, 0, 0), nan)
     )

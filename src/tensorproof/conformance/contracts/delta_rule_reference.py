@@ -83,7 +83,8 @@ class _Forward:
         self.stride = isqrt(self.time) + 1
         self.kept = [self.first]
         self.out, self.missed, self.lengths = (np.empty(self.v.shape) for _ in range(3))
-        for t, _, self.last in self.run(0, self.time, self.first):
+        for t, _, after in self.run(0, self.time, self.first):
+            self.last = after
             self.out[t] = self.scale * (self.q[t] @ self.last)
             self.lengths[t] = _length(self.last, -2)
             if (t + 1) % self.stride == 0:

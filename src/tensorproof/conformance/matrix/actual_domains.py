@@ -46,6 +46,8 @@ _DEGREES = {
     **dict.fromkeys(("cross_entropy_backward", "silu_backward", "gelu_backward"), 1),
     **dict.fromkeys(("var", "std", "rms_norm", "layer_norm", "adamw", "attention_backward"), 2),
     **dict.fromkeys(("rms_norm_backward", "layer_norm_backward"), 2),
+    **dict.fromkeys(("causal_conv1d", "causal_conv1d_backward"), 1),
+    **dict.fromkeys(("gated_delta_rule", "gated_delta_rule_backward"), 2),
 }
 """The ops that may overflow on the way, and the highest power of an operand in their terms."""
 _LARGEST_CODE = 255
@@ -83,6 +85,11 @@ def _partial_product_may_leave(x: Array, axis: int | tuple[int, ...] | None, dty
     return bool(np.any((highest >= log2(form.largest)) | (lowest < log2(form.smallest_normal))))
 
 
+def _state_may_grow(k: Array, log_decay: Array, beta: Array) -> bool:
+    overlap = wide(beta) * (wide(k) ** 2).sum(-1).repeat(beta.shape[1] // k.shape[1], 1)
+    return bool(np.any((wide(log_decay) > 0) | (np.abs(1 - overlap) > 1)))
+
+
 def may_overflow(call: Call, named: Named) -> bool:
     """Whether a value on the way can leave the accumulator, so that NaN or inf is an answer."""
     if call.op == "prod" and is_float(named["x"]):
@@ -91,6 +98,10 @@ def may_overflow(call: Call, named: Named) -> bool:
         return False
     form, floats = FORMATS[_accumulator(call)], _floats(named)
     if "norm" in call.op and named["eps"] < form.smallest_normal:
+        return True
+    if "log_decay" in floats and _state_may_grow(
+        named["k"], floats.pop("log_decay"), named["beta"]
+    ):
         return True
     added = _peak(floats.pop("mask")) if "mask" in floats else 0.0
     factors = [max(_peak(x), 1.0) for x in floats.values()] * _DEGREES[call.op]
@@ -111,7 +122,9 @@ def why_undefined(call: Call, named: Named) -> str | None:
         floats |= {name: np.where(is_live, wide(floats[name]), 0.0) for name in "kv"}
         if not all(np.isfinite(floats[name]).all() for name in "qkv"):
             return "a query, or a live key or value, is not finite"
-    if call.op.endswith(("_backward", "_norm", "adamw")):
+    if "log_decay" in floats:  # It may be -inf, or as good as that.
+        floats["log_decay"] = np.maximum(wide(floats["log_decay"]), -1000)
+    if call.op.endswith(("_backward", "_norm", "adamw", "delta_rule")):
         defined = "x" if call.op.endswith("_norm") else "mask"
         for name, x in floats.items():
             if name != defined and not np.isfinite(x).all():

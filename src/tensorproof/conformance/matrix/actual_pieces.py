@@ -66,6 +66,9 @@ def _cut(call: Call, named: Named) -> _Cut | None:
     if op.startswith("attention"):
         heads = dict.fromkeys(("gradient", "q", "k", "v", "mask"), -3)
         return _Cut(named["k"].shape[1], -3, heads)
+    if op == "gated_delta_rule":
+        heads = dict.fromkeys(("q", "k", "v", "state"), -3)
+        return _Cut(named["k"].shape[1], -3, {**heads, "log_decay": -2, "beta": -2})
     if op in ("index_add", "index_select_backward") and (named["axis"] + 1) % len(shape):
         return _Cut(shape[-1], -1, dict.fromkeys(("x", "values", "gradient"), -1))
     return None

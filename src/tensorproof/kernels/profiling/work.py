@@ -54,6 +54,11 @@ def work_of(plan: Plan, key_lengths: Sequence[int] | None = None) -> Work:
         # The backward pass computes the scores again, and then four gradients.
         of_keys, of_values = (1, 1) if call.op == "attention" else (3, 2)
         flops = 2 * pairs * (of_keys * k.shape[3] + of_values * v.shape[3])
+    elif call.op.startswith("gated_delta_rule"):
+        # A token recalls, writes and reads. The backward pass has two gradients for each of those,
+        # and recalls and writes again.
+        products = 3 if call.op == "gated_delta_rule" else 8
+        flops = 2 * products * operands["v"].size * operands["k"].shape[3]
     elif call.op in _GATHERED:
         shares = dict.fromkeys(_GATHERED[call.op], _gathered_share(call, operands))
     read = sum(

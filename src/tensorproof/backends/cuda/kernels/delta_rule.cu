@@ -13,6 +13,9 @@ constexpr int kRowsPerThread = 16, kColumnsPerThread = 4;
 // The backward pass holds a chunk's states in registers, and a segment's chunks' first in memory.
 constexpr int kChunk = 16, kSegment = 16 * kChunk;
 
+template <class F>
+constexpr int kBlocks = sizeof(F) == 4 ? kFewBlocks : 1;
+
 struct TokenSteps {
   int64 batch, head, time;
 };
@@ -57,13 +60,15 @@ struct Column {
   }
 
   TP_DEVICE void read(const F* state, const DeltaRule& p) {
-    const int64 first = head * p.width * p.value_width + number;
-    each_row([&](F& s, int row) { s = state ? state[first + row * p.value_width] : F(0); });
+    if (!state) return each_row([](F& s, int) { s = 0; });
+    const F* at = state + (head * p.width + lane) * p.value_width + number;
+    each_row([&](F& s, int row) { s = at[int64(row - lane) * p.value_width]; });
   }
 
   TP_DEVICE void write(F* state, const DeltaRule& p) {
-    const int64 first = head * p.width * p.value_width + number;
-    if (is_live && state) each_row([&](F& s, int row) { state[first + row * p.value_width] = s; });
+    if (!is_live || !state) return;
+    F* at = state + (head * p.width + lane) * p.value_width + number;
+    each_row([&](F& s, int row) { at[int64(row - lane) * p.value_width] = s; });
   }
 
   TP_DEVICE F dot(const F* x) {
@@ -88,7 +93,7 @@ struct Column {
 
 // It writes the results, or else what the state missed of each value.
 template <class F>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads, kBlocks<F>)
     delta_rule(F* out, F* missed, F* last, const F* q, const F* k, const F* v, const F* log_decay,
                const F* beta, const F* first, DeltaRule p, int64 group_size, Divisor columns) {
   Column<F> s(p, int(group_size), columns);
@@ -109,7 +114,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 // The gradient of the state goes back through the tokens, and gives that of each correction.
 template <class F>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads, kBlocks<F>)
     delta_columns_backward(F* of_corrections, F* of_first, const F* gradient, const F* q,
                            const F* k, const F* log_decay, const F* beta, const F* of_last,
                            DeltaRule p, int64 group_size, Divisor columns) {
@@ -134,8 +139,8 @@ struct Cells {
 };
 
 // A thread group has a band of columns of one row. The `shares` of the gradients for q, k and the
-// log-decays are each [heads, bands, time, width]. `checkpoints` has a Cells for each thread in each
-// of its slots: one for each segment, then one for each chunk of a segment.
+// log-decays are each [heads, bands, time, width]. `checkpoints` has a Cells for each thread in
+// each of its slots: one for each segment, then one for each chunk of a segment.
 template <class F>
 __global__ void __launch_bounds__(kThreads, 1)
     delta_rows_backward(F* shares, F* checkpoints, const F* gradient, const F* missed,
@@ -209,7 +214,8 @@ __global__ void __launch_bounds__(kThreads, 1)
       if (t >= p.time) continue;
       const F decay = math::exp(log_decay[t * p.log_decay.time]), rate = beta[t * p.beta.time];
       const F query = q[t * p.q.time], key = k[t * p.k.time];
-      const Cells<F> pull = cells(gradient, line, F(p.scale)), of_v = cells(of_corrections, line, rate);
+      const Cells<F> pull = cells(gradient, line, F(p.scale)),
+                     of_v = cells(of_corrections, line, rate);
       const Cells<F> correction = cells(missed, line, rate);
       F of_q = 0, of_k = 0, of_log_decay = 0;
 #pragma unroll

@@ -4,13 +4,20 @@ import difflib
 import re
 
 import tensorproof
-from tensorproof.bench.ops.catalog import creation, elementwise, layout, network, reductions
+from tensorproof.bench.ops.catalog import (
+    creation,
+    elementwise,
+    layout,
+    network,
+    recurrence,
+    reductions,
+)
 from tensorproof.bench.ops.catalog.entry import Entry
 
 EVERY_OP = "every"  # since `all` is an op
 CATALOG: dict[str, Entry] = {
     entry.op: entry
-    for family in (network, elementwise, reductions, layout, creation)
+    for family in (network, recurrence, elementwise, reductions, layout, creation)
     for entry in family.entries()
 }
 

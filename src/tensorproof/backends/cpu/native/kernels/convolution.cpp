@@ -164,10 +164,11 @@ struct ConvolveBackward : Convolution<T> {
 
   void run(char* const* data) const override {
     of_tokens(data);
-    parallel_ranges(this->bands, 2.0 * batch * time * kChannels * taps, [&](Index begin, Index end) {
-      for (Index c = begin * kChannels; c < end * kChannels; c += kChannels)
-        of_weight(data, c, smaller(kChannels, channels - c));
-    });
+    parallel_ranges(this->bands, 2.0 * batch * time * kChannels * taps,
+                    [&](Index begin, Index end) {
+                      for (Index c = begin * kChannels; c < end * kChannels; c += kChannels)
+                        of_weight(data, c, smaller(kChannels, channels - c));
+                    });
   }
 };
 

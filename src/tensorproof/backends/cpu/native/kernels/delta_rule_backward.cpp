@@ -1,9 +1,9 @@
 // The gradients of the gated delta rule.
 //
 // Sums over the key's features come first, with the columns across the lanes: each token's
-// correction, and its gradient. Given those, no element of the state depends on another, so the sums
-// over the value's features follow with the rows across the lanes. They need the states in reverse,
-// which are computed again from one checkpoint in each chunk of tokens.
+// correction, and its gradient. Given those, no element of the state depends on another, so the
+// sums over the value's features follow with the rows across the lanes. They need the states in
+// reverse, which are computed again from one checkpoint in each chunk of tokens.
 #include "../simd/lanes.h"
 #include "delta_rule.h"
 
@@ -202,7 +202,8 @@ struct DeltaBackward : DeltaRule<A> {
     for (Index n = chunks - 1; n >= 0; --n) {
       enter(n * kChunk);
       const V* before = checkpoints + n * value_width;
-      for (Index j = 0; j < whole; j += kColumns) c.template pull_back<kColumns>(j, before, of_state);
+      for (Index j = 0; j < whole; j += kColumns)
+        c.template pull_back<kColumns>(j, before, of_state);
       for (Index j = whole; j < value_width; ++j) c.template pull_back<1>(j, before, of_state);
       for (Index t = 0; t < c.length; ++t) {
         const Index at = (head / group * time + n * kChunk + t) * width + row;
