@@ -20,6 +20,8 @@ from tensorproof.kernels.ops.block_formats import FORMATS
 # The heights of the few-row kernels' tiles.
 FEW_ROWS = (1, 2, 4, 8)
 FEW_QUANTIZED_ROWS = (1, 4, 8)
+# The threads that share a column of the delta rule's state.
+DELTA_GROUPS = (8, 32)
 
 _ITEMS = (item_of(dtypes.uint32), item_of(dtypes.uint64))
 _WIDE = (dtypes.float32, dtypes.float64)
@@ -78,8 +80,8 @@ _BY_SOURCE: dict[str, Iterable[Instance]] = {
     ),
     "convolution": _all("convolution convolution_backward convolution_weight_gradient", FLOATS),
     "delta_rule": chain(
-        _all("delta_rule delta_columns_backward delta_rows_backward", _WIDE),
-        _all("delta_key_gradients delta_gate_gradients", _WIDE),
+        _all("delta_rule delta_columns_backward", _WIDE, DELTA_GROUPS),
+        _all("delta_rows_backward delta_key_gradients delta_gate_gradients", _WIDE),
     ),
     "matmul_few_rows": _all("matmul_dot matmul_outer", FLOATS, FEW_ROWS),
     "matmul_tiles": _all("matmul_tiles", (dtypes.uint64, *_WIDE)),

@@ -121,6 +121,7 @@ def _values(cell: Cell) -> Cases:
     yield _call(cell, "scaled", Sizes(3, 5, 3, batch=5), scale=-0.3)
     yield _call(cell, "wide-step", Sizes(1, 128, 128, heads=4, key_heads=2))
     yield _call(cell, "very-wide-heads", Sizes(3, 264, 136))
+    yield _call(cell, "very-wide-keys", Sizes(2, 520, 3))
     yield _call(cell, "round", Sizes(64, 32, 64, key_heads=2))
     yield _call(cell, "tiled", Sizes(131, 40, 72, heads=4, key_heads=2))
     yield _call(cell, "past-a-chunk", Sizes(65, 3, 5, batch=3))

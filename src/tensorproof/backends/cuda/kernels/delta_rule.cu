@@ -36,49 +36,50 @@ struct DeltaRule {
 };
 
 // One thread's rows of a column. Threads past the last column repeat it, for the shuffles' sake.
-template <class F>
+template <class F, int kGroup>
 struct Column {
   F of[kRowsPerThread];
   int64 head, number;
-  int lane, group_size, width;
+  int lane, width;
   bool is_live;
 
-  TP_DEVICE Column(const DeltaRule& p, int group_size, const Divisor& columns)
-      : lane(threadIdx.x & (group_size - 1)), group_size(group_size), width(int(p.width)) {
-    const int64 own = thread_number() / group_size;
+  TP_DEVICE Column(const DeltaRule& p, const Divisor& columns)
+      : lane(threadIdx.x % kGroup), width(int(p.width)) {
+    const int64 own = thread_number() / kGroup;
     head = lesser(own, p.all_heads * p.value_width - 1);
     is_live = head == own;
     number = columns.divmod(head);
   }
 
+  // `use` gets each element, and how far its row is past the lane's first.
   template <class Use>
   TP_DEVICE void each_row(Use use) {
 #pragma unroll
     for (int r = 0; r < kRowsPerThread; ++r) {
-      if (const int row = lane + r * group_size; row < width) use(of[r], row);
+      if (lane + r * kGroup < width) use(of[r], r * kGroup);
     }
   }
 
   TP_DEVICE void read(const F* state, const DeltaRule& p) {
     if (!state) return each_row([](F& s, int) { s = 0; });
     const F* at = state + (head * p.width + lane) * p.value_width + number;
-    each_row([&](F& s, int row) { s = at[int64(row - lane) * p.value_width]; });
+    each_row([&](F& s, int row) { s = at[row * p.value_width]; });
   }
 
   TP_DEVICE void write(F* state, const DeltaRule& p) {
     if (!is_live || !state) return;
     F* at = state + (head * p.width + lane) * p.value_width + number;
-    each_row([&](F& s, int row) { at[int64(row - lane) * p.value_width] = s; });
+    each_row([&](F& s, int row) { at[row * p.value_width] = s; });
   }
 
   TP_DEVICE F dot(const F* x) {
     F total = 0;
-    each_row([&](F& s, int row) { total = math::fma(x[row], s, total); });
-    return reduce_lanes(total, 1, group_size, Plus{});
+    each_row([&](F& s, int row) { total = math::fma((x + lane)[row], s, total); });
+    return reduce_lanes(total, 1, kGroup, Plus{});
   }
 
   TP_DEVICE void add(const F* x, F factor) {
-    each_row([&](F& s, int row) { s = math::fma(x[row], factor, s); });
+    each_row([&](F& s, int row) { s = math::fma((x + lane)[row], factor, s); });
   }
 
   TP_DEVICE void scale(F factor) {
@@ -92,11 +93,11 @@ struct Column {
 };
 
 // It writes the results, or else what the state missed of each value.
-template <class F>
+template <class F, int kGroup>
 __global__ void __launch_bounds__(kThreads, kBlocks<F>)
     delta_rule(F* out, F* missed, F* last, const F* q, const F* k, const F* v, const F* log_decay,
-               const F* beta, const F* first, DeltaRule p, int64 group_size, Divisor columns) {
-  Column<F> s(p, int(group_size), columns);
+               const F* beta, const F* first, DeltaRule p, Divisor columns) {
+  Column<F, kGroup> s(p, columns);
   q = p.head_of(q, p.q, s.head, true), k = p.head_of(k, p.k, s.head, true);
   v = p.head_of(v, p.v, s.head, false) + s.number;
   log_decay = p.head_of(log_decay, p.log_decay, s.head, false);
@@ -113,12 +114,12 @@ __global__ void __launch_bounds__(kThreads, kBlocks<F>)
 }
 
 // The gradient of the state goes back through the tokens, and gives that of each correction.
-template <class F>
+template <class F, int kGroup>
 __global__ void __launch_bounds__(kThreads, kBlocks<F>)
     delta_columns_backward(F* of_corrections, F* of_first, const F* gradient, const F* q,
                            const F* k, const F* log_decay, const F* beta, const F* of_last,
-                           DeltaRule p, int64 group_size, Divisor columns) {
-  Column<F> g(p, int(group_size), columns);
+                           DeltaRule p, Divisor columns) {
+  Column<F, kGroup> g(p, columns);
   q = p.head_of(q, p.q, g.head, true), k = p.head_of(k, p.k, g.head, true);
   log_decay = p.head_of(log_decay, p.log_decay, g.head, false);
   beta = p.head_of(beta, p.beta, g.head, false);

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tensorproof.backends.cuda.arguments import Struct, ceil_div, divisor
+from tensorproof.backends.cuda.catalog import DELTA_GROUPS
 from tensorproof.backends.cuda.launch_shapes import THREADS, WARP, power_of_two
 from tensorproof.backends.cuda.program import Program, planner
 from tensorproof.backends.planning import View
@@ -70,12 +71,12 @@ def _described(program: Program, x: _Operands) -> Struct:
 
 def _by_columns(program: Program, kernel: str, x: _Operands, *pointers: View | None) -> None:
     batch, heads, _, value_width = x.v.spec.shape
-    group_size = power_of_two(ceil_div(x.k.spec.shape[3], _ROWS_PER_THREAD))
+    group_size = next(n for n in DELTA_GROUPS if n * _ROWS_PER_THREAD >= x.k.spec.shape[3])
     program.launch_threads(
-        (kernel, x.v.spec.dtype),
+        (kernel, x.v.spec.dtype, group_size),
         batch * heads * value_width * group_size,
         pointers,
-        *(_described(program, x), group_size, divisor(value_width)),
+        *(_described(program, x), divisor(value_width)),
     )
 
 
