@@ -207,3 +207,30 @@ def test_a_published_config_builds_a_model_of_its_size(tmp_path, kind, billions)
         module = family.built(config)
     assert not config.unheeded(*WITHOUT_EFFECT, *family.without_effect)
     assert round(module.num_parameters() / 1e9, 1) == billions
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_gguf_file_gives_its_folders_logits_and_tensors(kind, tmp_path):
+    folder = write_sparse(tmp_path / "folder", kind)
+    convert(folder, path := tmp_path / "model.gguf")
+    assert_close(exact_logits(folder), load(path)(IDS).numpy())
+    convert(path, tmp_path / "back")
+    torch.testing.assert_close(tensors_of(tmp_path / "back"), tensors_of(folder), rtol=0, atol=0)
+    assert_close(exact_logits(folder), exact_logits(tmp_path / "back"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "value"),
+    [
+        ("qwen3_moe", "norm_topk_prob", False),
+        ("qwen3_moe", "mlp_only_layers", [1]),
+        ("qwen3_moe", "attention_bias", True),
+        ("qwen3_moe", "use_sliding_window", True),
+        ("gpt_oss", "swiglu_limit", 3.0),
+        ("gpt_oss", "attention_bias", False),
+    ],
+)
+def test_what_llama_cpp_would_run_otherwise_is_not_written(tmp_path, kind, key, value):
+    folder = write_sparse(tmp_path / "folder", kind, sliding_window=WINDOW, **{key: value})
+    with pytest.raises(ValueError, match=key.removeprefix("use_sliding_")):
+        convert(folder, tmp_path / "model.gguf")

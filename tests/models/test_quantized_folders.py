@@ -2,6 +2,7 @@
 
 import re
 
+import gguf
 import pytest
 import torch
 import transformers
@@ -88,6 +89,16 @@ def test_mxfp4_stays_as_stored_and_expands_as_in_transformers(mxfp4, tmp_path):
         folder, quantization_config=transformers.Mxfp4Config(dequantize=True), dtype=torch.float32
     )
     torch.testing.assert_close(theirs.state_dict(), exact, rtol=0, atol=0, check_dtype=False)
+
+
+def test_mxfp4_goes_into_a_gguf_file_unchanged(mxfp4, tmp_path):
+    folder, exact, wanted = mxfp4
+    convert(folder, path := tmp_path / "model.gguf")
+    stored = next(t for t in gguf.GGUFReader(path).tensors if t.name == "blk.1.ffn_up_exps.weight")
+    assert stored.tensor_type.name == "MXFP4"
+    up = exact["model.layers.1.mlp.experts.gate_up_proj"][..., 1::2].mT
+    assert (gguf.dequantize(stored.data, stored.tensor_type) == up.numpy()).all()
+    assert_close(wanted, load(path)(IDS).numpy())
 
 
 SCHEMES = {
