@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tensorproof import kernels as tp
+from tensorproof.kernels.dtypes import as_dtype
 from tensorproof.kernels.ops.block_formats import FORMATS
 from tensorproof.kernels.quantized_matrix import Quantized, Weight
 from tensorproof.models.families.gguf import GgufOptions
@@ -99,13 +100,13 @@ class GgufCheckpoint(Checkpoint):
         shape = (place.stack * place.count, place.width)
         if stored.columns_left is not None:
             return LazyRows(shape, (kind.form, "regrouped"), self._codes(stored, device))
-        if (format := kind.name.lower()) not in FORMATS:
-            return LazyRows(shape, kind.form, self._codes(stored, device))
+        into = stored.read_into if kind.name.lower() in FORMATS else stored.repack_into
         fills = (
-            Fill(stop - start, partial(stored.read_into, matrix, start, stop))
+            Fill(stop - start, partial(into, matrix, start, stop))
             for matrix, start, stop in stored.spans(self._rows_to_fill(stored))
         )
-        row, weight = [((stored.row_bytes,), tp.uint8)], partial(Quantized.of_blocks, format)
+        arrays, weight = kind.repacked(np.zeros((1, stored.row_bytes), np.uint8))
+        row = [(array.shape[1:], as_dtype(array.dtype)) for array in arrays]
         return LazyRows(shape, kind.form, HostRuns(device, row, shape[0], fills, weight))
 
     @staticmethod
@@ -117,7 +118,8 @@ class GgufCheckpoint(Checkpoint):
         for data in stored.runs(max(1, CHUNK_ELEMENTS // stored.place.width)):
             run = stored.type.read(data, device)
             assert isinstance(run, Quantized)
-            yield run if stored.columns_left is None else in_order(run, stored.columns_left)
+            assert stored.columns_left is not None
+            yield in_order(run, stored.columns_left)
 
     @staticmethod
     def _floats(

@@ -21,6 +21,8 @@ FUSED = {
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
+# At a time. Each pass over them stays in a core's cache, and malloc maps no new pages for it.
+_REPACKED_BYTES = 2**17
 
 
 class Piece(NamedTuple):
@@ -93,6 +95,20 @@ class StoredTensor:
             if np.isnan(floats).any():
                 tensor = self.pieces[0].tensor
                 raise ValueError(f"{tensor.file.path}: {tensor.name} holds a number out of range")
+
+    def repack_into(self, matrix: int, start: int, stop: int, *outs: NDArray[Any]) -> None:
+        """As `read_into`, for the arrays that its type's `repacked` gives."""
+        step = max(1, _REPACKED_BYTES // self.row_bytes)
+        # A matrix whose rows are in another order is read whole.
+        read = step if self.place.rows is None else stop - start
+        buffer = np.empty((read, self.row_bytes), np.uint8)
+        for top in range(0, stop - start, read):
+            data = buffer[: stop - start - top]
+            self.read_into(matrix, start + top, start + top + len(data), data)
+            for at in range(0, len(data), step):
+                arrays = self.type.repacked(data[at : at + step]).arrays
+                for out, array in zip(outs, arrays, strict=True):
+                    out[top + at : top + at + len(array)] = array
 
     def _read_piece(self, piece: Piece, matrix: int, row: int, out: Bytes) -> None:
         tensor, at = piece.tensor, (matrix * piece.of + piece.start + row) * self.place.width

@@ -4,6 +4,7 @@ No weight changes. Bits only move, and the products of a block's scales are exac
 """
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,35 +16,45 @@ from tensorproof.kernels.quantized_matrix import Quantized
 Bytes: TypeAlias = NDArray[Any]  # of uint8, which NumPy's types lose in arithmetic
 
 
+class Repacked(NamedTuple):
+    """Rows in NumPy, which any thread can make, and what makes a matrix of them on a device."""
+
+    arrays: list[NDArray[Any]]
+    weight: Callable[..., Quantized]
+
+
+def _weight(
+    bits: int, codes: tp.Tensor, scales: tp.Tensor, biases: tp.Tensor | None = None
+) -> Quantized:
+    return Quantized(codes, scales, biases, bits)
+
+
 class _Blocks:
     """Rows of blocks, whose fields come out dense and with a block in each row."""
 
-    def __init__(self, data: Bytes, block_bytes: int, device: str) -> None:
+    def __init__(self, data: Bytes, block_bytes: int) -> None:
         self._rows = len(data)
         self._data = data.reshape(-1, block_bytes)
-        self.device = device
 
     def field(self, start: int, stop: int) -> Bytes:
         # As one item, a field is copied several times faster than byte by byte.
         return self._data[:, start:stop].view(f"V{stop - start}").copy().view(np.uint8)
 
-    def rows(self) -> tp.Tensor:
-        return tp.asarray(self._data.reshape(self._rows, -1), device=self.device)
+    def rows(self) -> Bytes:
+        return self._data.reshape(self._rows, -1)
 
-    def half(self, start: int) -> tp.Tensor:
-        return tp.asarray(self.field(start, start + 2).view("<f2"), device=self.device)
+    def half(self, start: int) -> NDArray[np.float16]:
+        return self.field(start, start + 2).view("<f2")
 
-    def scaled(self, start: int, factors: NDArray[Any]) -> tp.Tensor:
+    def scaled(self, start: int, factors: NDArray[Any]) -> NDArray[np.float32]:
         """The float16 at `start` of each block, times that block's whole numbers."""
-        return tp.cast(self.half(start), tp.float32) * tp.asarray(factors, tp.float32, self.device)
+        with np.errstate(invalid="ignore"):
+            return self.half(start).astype(np.float32) * factors.astype(np.float32)
 
-    def matrix(
-        self, bits: int, codes: Bytes, scales: tp.Tensor, biases: tp.Tensor | None = None
-    ) -> Quantized:
-        by_row = (self._rows, -1)
-        words = tp.asarray(codes.reshape(by_row).view("<u4"), device=self.device)
-        biases = None if biases is None else tp.reshape(biases, by_row)
-        return Quantized(words, tp.reshape(scales, by_row), biases, bits)
+    def matrix(self, bits: int, codes: Bytes, *floats: NDArray[Any]) -> Repacked:
+        """`floats` are the scales, and any biases."""
+        words, *others = (array.reshape(self._rows, -1) for array in (codes, *floats))
+        return Repacked([words.view("<u4"), *others], partial(_weight, bits))
 
 
 def _side_by_side(first: Bytes, second: Bytes, run: int) -> Bytes:
@@ -55,8 +66,11 @@ def _side_by_side(first: Bytes, second: Bytes, run: int) -> Bytes:
 def _nibbles_in_order(packed: Bytes, run: int) -> Bytes:
     """GGUF fills the low nibbles of `run` bytes and then the high ones. We fill byte by byte."""
     pairs = packed.view("<u2")
-    crossed = (pairs ^ pairs >> 4) & 0x00F0
-    swapped = pairs ^ crossed ^ crossed << 4  # now the two low nibbles, then the two high ones
+    crossed = pairs >> 4  # In place from here on, which takes half the time.
+    crossed ^= pairs
+    crossed &= 0x00F0
+    crossed *= 0x11
+    swapped = np.bitwise_xor(crossed, pairs, out=crossed)  # the two low nibbles, then the high ones
     return _side_by_side(swapped.astype(np.uint8), (swapped >> 8).astype(np.uint8), run // 2)
 
 
@@ -64,15 +78,15 @@ def _nibbles_as_bytes(packed: Bytes, run: int) -> Bytes:
     return _side_by_side(packed & 15, packed >> 4, run).reshape(len(packed), -1)
 
 
-def _q8_0(blocks: _Blocks) -> Quantized:
+def _q8_0(blocks: _Blocks) -> Repacked:
     return blocks.matrix(8, blocks.field(2, 34) ^ 128, blocks.half(0))
 
 
-def _q4_0(blocks: _Blocks) -> Quantized:
+def _q4_0(blocks: _Blocks) -> Repacked:
     return blocks.matrix(4, _nibbles_in_order(blocks.field(2, 18), 16), blocks.half(0))
 
 
-def _q4_1(blocks: _Blocks) -> Quantized:
+def _q4_1(blocks: _Blocks) -> Repacked:
     codes = _nibbles_in_order(blocks.field(4, 20), 16)
     return blocks.matrix(4, codes, blocks.half(0), blocks.half(2))
 
@@ -84,7 +98,7 @@ def _five_bits(blocks: _Blocks, start: int) -> Bytes:
     return codes
 
 
-def _q5_1(blocks: _Blocks) -> Quantized:
+def _q5_1(blocks: _Blocks) -> Repacked:
     return blocks.matrix(8, _five_bits(blocks, 4), blocks.half(0), blocks.half(2))
 
 
@@ -99,22 +113,22 @@ def _paired(nibbles: Bytes) -> Bytes:
     return pairs
 
 
-def _q2_k(blocks: _Blocks) -> Quantized:
+def _q2_k(blocks: _Blocks) -> Repacked:
     factors, codes = blocks.field(0, 16), _paired(_planes(blocks.field(16, 80), 2))
     scales, biases = blocks.scaled(80, factors & 15), -blocks.scaled(82, factors >> 4)
     return blocks.matrix(4, codes, scales, biases)
 
 
-def _q3_k(blocks: _Blocks) -> Quantized:
+def _q3_k(blocks: _Blocks) -> Repacked:
     codes = _planes(blocks.field(32, 96), 2) | _planes(blocks.field(0, 32), 1) << 2
     factors = _planes(blocks.field(96, 104), 4, 8) | _planes(blocks.field(104, 108), 2, 4) << 4
     scales = blocks.scaled(108, factors.view(np.int8) - 32)
     return blocks.matrix(4, _paired(codes + np.uint8(8 - 4)), scales)
 
 
-def _as_stored(format: str) -> Callable[[_Blocks], Quantized]:
+def _as_stored(format: str) -> Callable[[_Blocks], Repacked]:
     """For the types that `tp.block_matmul` takes as they are."""
-    return lambda blocks: Quantized.of_blocks(format, blocks.rows())
+    return lambda blocks: Repacked([blocks.rows()], partial(Quantized.of_blocks, format))
 
 
 def _levels(packed: Bytes) -> Bytes:
@@ -124,11 +138,11 @@ def _levels(packed: Bytes) -> Bytes:
     return codes
 
 
-def _iq4_nl(blocks: _Blocks) -> Quantized:
+def _iq4_nl(blocks: _Blocks) -> Repacked:
     return blocks.matrix(8, _levels(blocks.field(2, 18)), blocks.half(0))
 
 
-def _iq4_xs(blocks: _Blocks) -> Quantized:
+def _iq4_xs(blocks: _Blocks) -> Repacked:
     factors = _planes(blocks.field(4, 8), 4, 1) | _planes(blocks.field(2, 4), 2, 1) << 4
     scales = blocks.scaled(0, factors.view(np.int8) - 32)
     return blocks.matrix(8, _levels(blocks.field(8, 136)), scales)
@@ -139,15 +153,20 @@ class TensorType(NamedTuple):
     block_weights: int
     block_bytes: int
     dtype: tp.DType | None = None  # unless it is quantized
-    repack: Callable[[_Blocks], Quantized] | None = None
+    repack: Callable[[_Blocks], Repacked] | None = None
     form: Hashable = None  # equal where the repacked rows of two types fit one matrix
 
     def bytes_of(self, weights: int) -> int:
         return weights // self.block_weights * self.block_bytes
 
+    def repacked(self, rows: Bytes) -> Repacked:
+        assert self.repack is not None
+        return self.repack(_Blocks(rows, self.block_bytes))
+
     def read(self, rows: Bytes, device: str) -> tp.Tensor | Quantized:
         if self.repack:
-            return self.repack(_Blocks(rows, self.block_bytes, device))
+            arrays, weight = self.repacked(rows)
+            return weight(*(tp.asarray(array, device=device) for array in arrays))
         floats = rows.view(self.dtype.numpy) if self.dtype else self.floats(rows)
         return tp.asarray(floats, device=device)
 
