@@ -52,6 +52,10 @@ GEMMA4: dict[str, Any] = GROUPED | WINDOW
 GEMMA4 |= {"head_dim": 16, "global_head_dim": 32, "num_hidden_layers": 6}
 GEMMA4 |= {"layer_types": 2 * LOCAL_AND_GLOBAL, "vocab_size_per_layer_input": VOCABULARY}
 GEMMA4 |= {"final_logit_softcapping": 30.0}
+QWEN3_5: dict[str, Any] = {"num_key_value_heads": 2, "head_dim": 32, "num_hidden_layers": 4}
+QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "mtp_num_hidden_layers": 1}
+QWEN3_5 |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+QWEN3_5 |= {"rope_parameters": {"rope_theta": 500.0, "mrope_section": [2, 1, 1]}}
 # By a family's name, and after a colon what sets the case apart.
 CASES: dict[str, dict[str, Any]] = {
     "gpt2": {"n_ctx": 512},
@@ -83,12 +87,10 @@ CASES: dict[str, dict[str, Any]] = {
     "gpt_oss": GROUPED
     | WINDOW
     | {"head_dim": 32, "num_local_experts": 5, "num_experts_per_tok": 2, "rope_parameters": YARN},
-    "qwen3_5_text": GROUPED
-    | {"head_dim": 32, "num_hidden_layers": 4, "linear_num_key_heads": 2}
-    | {"linear_num_value_heads": 6, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
-    | {
-        "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 1, 1]}
-    },
+    "qwen3_5_text": QWEN3_5 | MLP,
+    "qwen3_5_moe_text": QWEN3_5
+    | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    | {"shared_expert_intermediate_size": 96},
 }
 
 
@@ -100,6 +102,9 @@ def random_model(kind: str, options: dict[str, Any], folder: Path) -> None:
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     for parameter in model.parameters():  # Gains and biases too, so that a lost one shows.
         parameter.data += 0.1 * torch.randn(parameter.shape)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # At its first values, a state hardly outlasts a token.
+            parameter.data -= 4
     model.save_pretrained(folder)
     symbols = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "th", "the"]
     pairs = tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, [("t", "h"), ("th", "e")])

@@ -4,11 +4,19 @@ from tensorproof import nn
 from tensorproof.models.config import Config
 from tensorproof.models.families.family import Sizes
 from tensorproof.models.families.gguf import GgufOptions
+from tensorproof.models.families.layout import Layout
 
 COUNT_KEYS = ("num_experts", "num_local_experts")  # transformers takes either
 MOST_EXPERTS = 2**12
 WITHOUT_EFFECT = ("output_router_logits", "router_aux_loss_coef")  # of a loss in training
 GGUF_NAMES = {f"experts.{kind}_proj": f"ffn_{kind}_exps" for kind in ("gate", "up", "down")}
+
+_GATE, _UP, _DOWN = _PARTS = [f"experts.{kind}_proj.weight" for kind in ("gate", "up", "down")]
+APART = tuple(Layout(part.replace(".", ".{}.", 1), (part,), stacked=True) for part in _PARTS)
+STACKED = (
+    Layout("experts.gate_up_proj", (_GATE, _UP), stacked=True),
+    Layout("experts.down_proj", (_DOWN,), stacked=True),
+)
 
 
 def read_experts(config: Config, count: int, top_k: int) -> tuple[int, int]:

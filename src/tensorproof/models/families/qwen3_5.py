@@ -9,8 +9,8 @@ from functools import partial
 
 from tensorproof import kernels as tp
 from tensorproof import nn
-from tensorproof.models.config import MOST_LAYERS, Config
-from tensorproof.models.families import blocks
+from tensorproof.models.config import Config
+from tensorproof.models.families import blocks, mixtures
 from tensorproof.models.families.blocks import FULL, Block, Body, CausalLM
 from tensorproof.models.families.family import ACTIVATIONS, Family, Sizes, initialize_normal
 from tensorproof.models.families.gguf import (
@@ -23,7 +23,6 @@ from tensorproof.models.families.gguf import (
     Stored,
     swapped,
 )
-from tensorproof.models.families.layout import Layout
 from tensorproof.models.families.multimodal import Multimodal
 from tensorproof.models.families.rope import read_rotary
 from tensorproof.nn.delta import draw_decays
@@ -41,6 +40,13 @@ _DEFAULTS = {
     "max_position_embeddings": 32768,
 }
 _MOE_DEFAULTS = _DEFAULTS | {"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2}
+# From config.json's to llama.cpp's.
+_EXPERT_KEYS = {
+    "num_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+}
 
 
 class GatedAttention(nn.Module):
@@ -76,8 +82,7 @@ class SparseMLP(nn.Module):
 
     def __init__(self, config: Config, sizes: Sizes) -> None:
         activation = config.choice("hidden_act", ACTIVATIONS, "silu")
-        experts = config.size("num_experts", 256)
-        self.top_k = config.size("num_experts_per_tok", min(8, experts), at_most=experts)
+        experts, self.top_k = mixtures.read_experts(config, count=256, top_k=8)
         self.gate = nn.Linear(sizes.width, experts, bias=False)
         own_width = config.size("moe_intermediate_size", 512)
         self.experts = nn.GatedExperts(experts, sizes.width, own_width, activation=activation)
@@ -216,7 +221,7 @@ def _config_of_gguf(has_experts: bool, options: GgufOptions) -> dict[str, object
 
 
 def _require_text_sections(options: GgufOptions, pairs: int) -> None:
-    """llama.cpp deals the pairs to three sections in turn, and leaves still those that find none."""
+    """llama.cpp deals the pairs to three sections in turn. One that finds no room never turns."""
     key = options.key("rope.dimension_sections")
     sections = options.metadata.get(key)
     is_list = isinstance(sections, list) and len(sections) == 4
@@ -227,19 +232,13 @@ def _require_text_sections(options: GgufOptions, pairs: int) -> None:
         raise options.metadata.invalid(key, f"sections that turn all {pairs} pairs of a text")
 
 
-_EXPERT_KEYS = {
-    "num_experts": "expert_count",
-    "num_experts_per_tok": "expert_used_count",
-    "moe_intermediate_size": "expert_feed_forward_length",
-    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
-}
-
-
 def _gguf_metadata(module: Qwen35) -> dict[str, object]:
     layers = [m for m in module.modules() if isinstance(m, nn.GatedDeltaNet)]
     attention = next((m for m in module.modules() if isinstance(m, GatedAttention)), None)
     if not layers or attention is None or attention.attend.rotary is None:
-        raise ValueError("llama.cpp's qwen35 needs blocks of both kinds")
+        raise ValueError("llama.cpp needs layer_types of both kinds in a Qwen3.5")
+    if attention.o_proj.bias is not None:
+        raise ValueError("llama.cpp has no attention_bias in a Qwen3.5")
     first, mlp, pairs = layers[0], module.model.layers[0].mlp, attention.attend.rotary.dim // 2
     if first.key_dim != first.value_dim:
         raise ValueError("llama.cpp needs linear_key_head_dim to equal linear_value_head_dim")
@@ -253,9 +252,8 @@ def _gguf_metadata(module: Qwen35) -> dict[str, object]:
         "ssm.inner_size": first.num_heads * first.value_dim,
     }
     if isinstance(mlp, SparseMLP):
-        experts, own_width, _ = mlp.experts.up_proj.weight.shape
-        counts = experts, mlp.top_k, own_width, mlp.shared_expert.up_proj.out_features
-        metadata |= dict(zip(_EXPERT_KEYS.values(), counts, strict=True))
+        metadata |= mixtures.gguf_metadata(mlp.experts, mlp.top_k)
+        metadata["expert_shared_feed_forward_length"] = mlp.shared_expert.up_proj.out_features
         metadata["feed_forward_length"] = None
     return metadata
 
@@ -289,20 +287,10 @@ _GGUF_NAMES = USUAL_NAMES | {
     "dt_bias": Stored("ssm_dt.bias", rows=_tiled),
     "out_proj": Stored("ssm_out", columns=_tiled_values),
     "mlp.gate": "ffn_gate_inp",
-    "shared_expert_gate": Stored("ffn_gate_inp_shexp", squeezed=True),
-    **{f"experts.{part}_proj": f"ffn_{part}_exps" for part in ("gate", "up", "down")},
+    "shared_expert_gate": "ffn_gate_inp_shexp",
+    **mixtures.GGUF_NAMES,
     **{f"shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
 }
-_EXPERT_LAYOUTS = (
-    Layout(
-        "experts.gate_up_proj", ("experts.gate_proj.weight", "experts.up_proj.weight"), stacked=True
-    ),
-    Layout("experts.down_proj", ("experts.down_proj.weight",), stacked=True),
-    *(
-        Layout(f"experts.{{}}.{part}_proj.weight", (f"experts.{part}_proj.weight",), stacked=True)
-        for part in ("gate", "up", "down")
-    ),
-)
 
 
 def _family(whole: str, architecture: str, in_gguf: str, has_experts: bool) -> Family:
@@ -316,15 +304,10 @@ def _family(whole: str, architecture: str, in_gguf: str, has_experts: bool) -> F
         prefix="model.",
         unused_tensors=r"mtp\..*",
         # The state is always float32 or wider, and nothing here drafts tokens.
-        without_effect=(
-            "mamba_ssm_dtype",
-            r"mtp_\w+",
-            "router_aux_loss_coef",
-            "output_router_logits",
-        ),
+        without_effect=("mamba_ssm_dtype", r"mtp_\w+", *mixtures.WITHOUT_EFFECT),
         gguf=Gguf(in_gguf, partial(_config_of_gguf, has_experts), _GGUF_NAMES, _gguf_metadata),
         multimodal=Multimodal(whole, "visual", ("language_model_only",), ties_embeddings=False),
-        layouts=_EXPERT_LAYOUTS if has_experts else (),
+        layouts=mixtures.STACKED + mixtures.APART if has_experts else (),
     )
 
 

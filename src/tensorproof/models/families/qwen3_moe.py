@@ -9,7 +9,6 @@ from tensorproof.models.config import Config
 from tensorproof.models.families import blocks, mixtures
 from tensorproof.models.families.family import ACTIVATIONS, Family, Sizes
 from tensorproof.models.families.gguf import USUAL_NAMES, Gguf, GgufOptions
-from tensorproof.models.families.layout import Layout
 from tensorproof.models.families.rope import read_whole_rotary
 
 _DEFAULTS = {
@@ -104,13 +103,6 @@ def _gguf_metadata(module: Qwen3Moe) -> dict[str, object]:
     return mixtures.gguf_metadata(first.mlp.experts, first.mlp.top_k)
 
 
-_GATE, _UP, _DOWN = (f"experts.{kind}_proj.weight" for kind in ("gate", "up", "down"))
-# Published files have a tensor for each expert, which every release of transformers reads.
-_LAYOUTS = (
-    *(Layout(part.replace(".", ".{}.", 1), (part,), stacked=True) for part in (_GATE, _UP, _DOWN)),
-    Layout("experts.gate_up_proj", (_GATE, _UP), stacked=True),
-    Layout("experts.down_proj", (_DOWN,), stacked=True),
-)
 _GGUF_NAMES = USUAL_NAMES | mixtures.GGUF_NAMES | {"mlp.gate": "ffn_gate_inp"}
 
 FAMILIES = [
@@ -128,6 +120,7 @@ FAMILIES = [
             "num_(local_)?experts|num_experts_per_tok|moe_intermediate_size|norm_topk_prob",
         ),
         gguf=Gguf("qwen3moe", _config_of_gguf, _GGUF_NAMES, _gguf_metadata),
-        layouts=_LAYOUTS,
+        # Published files have a tensor for each expert, which every release of transformers reads.
+        layouts=mixtures.APART + mixtures.STACKED,
     )
 ]

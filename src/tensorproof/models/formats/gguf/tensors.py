@@ -150,7 +150,8 @@ class _Matching:
 
     def _piece(self, place: Placement, name: str, start: int, count: int, of: int) -> Piece:
         tensor, shape = self._tensors[name], place.shape_of(of)
-        if tensor.shape != shape and name not in self.used:
+        # llama.cpp's quantizer writes a matrix of one row as a vector.
+        if shape not in (tensor.shape, (1, *tensor.shape)) and name not in self.used:
             self.misshapen.append(f"{name} is {list(tensor.shape)} and not {list(shape)}")
         self.used.add(name)
         # These are for activations and caches in few bits, and here those stay in floats.
