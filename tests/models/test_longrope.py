@@ -66,6 +66,12 @@ def test_each_row_of_a_batch_switches_at_its_own_length(made, device):
         assert_close(wanted[[0, 1], [end - 1, end - 1 - pad]], logits, end)
 
 
+def test_each_row_under_a_padding_mask_has_its_own_length(made):
+    mask = np.arange(37) < np.array([[SWITCH], [SWITCH + 1]])
+    logits = load(made[0])(IDS, mask).numpy()
+    assert_close(made[1][[0, 1], [SWITCH - 1, SWITCH]], logits[[0, 1], [SWITCH - 1, SWITCH]])
+
+
 def test_a_text_is_read_again_once_and_an_interruption_loses_nothing(made, monkeypatch):
     (folder, wanted), run, read = made, decoder._CachedStep.run, []
 

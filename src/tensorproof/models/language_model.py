@@ -143,10 +143,18 @@ class LanguageModel:
     def __call__(self, ids: tp.Tensor) -> tp.Tensor:
         return logits_of(self.module, ids)
 
-    def hidden(self, ids: tp.Tensor) -> tp.Tensor:
-        """What `logits` takes, row by row. Of a module with no such seam, its logits."""
-        transformer = as_transformer(self.module)
-        return transformer.hidden(ids) if transformer else self(ids)
+    def hidden(self, ids: tp.Tensor, lengths: tp.Tensor | None = None) -> tp.Tensor:
+        """What `logits` takes, row by row. Of a module with no such seam, its logits.
+
+        `lengths` are those of the rows without the padding at their ends, which LongRoPE heeds.
+        """
+        if (transformer := as_transformer(self.module)) is None:
+            return self(ids)
+        if lengths is None:
+            return transformer.hidden(ids)
+        step = nn.CacheStep(ids.shape[1], ids.device)
+        step._lengths = lengths
+        return transformer.hidden(ids, step)
 
     def logits(self, hidden: tp.Tensor) -> tp.Tensor:
         transformer = as_transformer(self.module)

@@ -115,15 +115,27 @@ class RotaryEmbedding(Module):
 
     def _of_step(self, step: CacheStep, tables: _Tables | None, dtype: tp.DType) -> Angles:
         if tables is None:
-            device, long = step.positions.device, self.long
-            frequencies = long[1] if long and step.time > long[0] else self.frequencies
-            found = _angles_on_host(frequencies, self.magnitude, step.time, dtype, device)
-            return tp.asarray(found[0], device=device), tp.asarray(found[1], device=device)
+            return self._of_whole_text(step, dtype)
         rows = step.positions
         if tables.switch and tables.long_start:
             rows = tp.where(step._text_length() > tables.switch, rows + tables.long_start, rows)
         by_head = rows if rows.ndim == 1 else rows[:, None]
         cos, sin = (tp.index_select(table, by_head) for table in tables.angles)
+        return cos, sin
+
+    def _of_whole_text(self, step: CacheStep, dtype: tp.DType) -> Angles:
+        def angles(frequencies: tuple[float, ...]) -> Angles:
+            device = step.positions.device
+            cos, sin = _angles_on_host(frequencies, self.magnitude, step.time, dtype, device)
+            return tp.asarray(cos, device=device), tp.asarray(sin, device=device)
+
+        if self.long is None or step.time <= self.long[0]:
+            return angles(self.frequencies)
+        if step._lengths is None:
+            return angles(self.long[1])
+        is_long = (step._lengths > self.long[0])[:, None, None, None]
+        pairs = zip(angles(self.long[1]), angles(self.frequencies), strict=True)
+        cos, sin = (tp.where(is_long, long, short) for long, short in pairs)
         return cos, sin
 
     def extra_repr(self) -> str:

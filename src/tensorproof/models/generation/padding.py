@@ -73,6 +73,7 @@ def padded_logits(model: LanguageModel, ids: tp.Tensor, mask: TensorLike) -> tp.
         is_token = tp.asarray(_read(mask, ids.shape), device=ids.device)
     order = tp.argsort(tp.cast(~is_token, tp.int32))
     # Padding may be any number, such as -100.
-    hidden = model.hidden(tp.take_along_axis(tp.where(is_token, ids, 0), order))
+    rows = tp.take_along_axis(tp.where(is_token, ids, 0), order)
+    hidden = model.hidden(rows, lengths=tp.sum(tp.cast(is_token, tp.int32), 1))
     back = tp.broadcast_to(tp.argsort(order)[..., None], hidden.shape)
     return tp.where(is_token[..., None], model.logits(tp.take_along_axis(hidden, back, axis=1)), 0)
