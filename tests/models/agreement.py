@@ -69,6 +69,14 @@ def odd_config(kind, **options):
 class InFloat64(TorchFunctionMode):
     """transformers takes its norms, angles and softmaxes in float32, even in a float64 model."""
 
+    def __enter__(self):
+        torch.set_default_dtype(torch.float64)  # that of a quotient of integers
+        return super().__enter__()
+
+    def __exit__(self, *raised):
+        torch.set_default_dtype(torch.float32)
+        return super().__exit__(*raised)
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
         def widened(value):
             return torch.float64 if value is torch.float32 else value

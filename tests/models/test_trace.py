@@ -9,9 +9,13 @@ import torch
 from models.checkpoints import CONTEXT, edit_tensors, reference_model
 from models.lora import make_base, run_command
 
+from tensorproof import kernels as tp
+from tensorproof import nn
 from tensorproof.conformance.contracts.common.bounds import GROWTH
 from tensorproof.conformance.matrix import actual
 from tensorproof.models import load
+from tensorproof.models.language_model import LanguageModel
+from tensorproof.models.tracing.watcher import watch
 
 PROMPT = "What do Llamas eat?"
 
@@ -58,6 +62,20 @@ def test_an_imitation_is_the_same_model_with_coarser_rounding(tmp_path, trace, k
     base = make_base(tmp_path / "base", kind)
     half, bfloat = (trace(base, "--imitate", name)[0]["head"]["error"] for name in ("f16", "bf16"))
     assert 2**-12 < half < bfloat / 3 < 2**-5
+
+
+@pytest.mark.parametrize("option", [{"window": 3}, {"softcap": 0.05}, {"sinks": True}], ids=str)
+def test_an_imitated_attention_has_its_options(option):
+    class Tiny(nn.Module):
+        def __init__(self):
+            self.embed, self.attention = nn.Embedding(9, 8), nn.Attention(8, 2, **option)
+
+        def forward(self, ids):
+            return self.attention(self.embed(ids)) @ self.embed.weight.T
+
+    model = LanguageModel(Tiny(), 9, 9)
+    own, imitated = (watch(model, range(9), dtype)[1].numpy() for dtype in (None, tp.float32))
+    np.testing.assert_allclose(imitated, own, atol=1e-5)
 
 
 def test_scores_that_only_float16_cannot_hold(folder, trace):

@@ -8,6 +8,7 @@ from tensorproof.models.conversion import convert, merge
 from tensorproof.models.families import register
 from tensorproof.models.families.family import Family, Sizes
 from tensorproof.models.families.layout import Layout
+from tensorproof.models.families.multimodal import Multimodal
 from tensorproof.models.generation.chat import Chat
 from tensorproof.models.generation.logprobs import Alternative, TokenLogprob
 from tensorproof.models.generation.loop import BatchError, Completion, Generation
@@ -44,6 +45,7 @@ __all__ = [
     "Generation",
     "Layout",
     "Model",
+    "Multimodal",
     "Options",
     "Sizes",
     "TokenLogprob",

@@ -66,7 +66,7 @@ class _Watcher:
         finally:
             self._is_inside_op = False
         if plan.call.op == "attention":
-            result = self._attention(plan, result, *arguments[:5])
+            result = self._attention(plan, result, *arguments[:5], sinks=arguments[-1])
         if not _is_activation(result):
             return result
         return self._note(current_layers(), plan.call.op, result, arguments)
@@ -100,6 +100,7 @@ class _Watcher:
         v: tp.Tensor,
         causal: bool,
         mask: tp.Tensor | None,
+        sinks: tp.Tensor | None,
     ) -> tp.Tensor:
         """Forms the scores that the op never shows, a head at a time to bound their memory.
 
@@ -107,22 +108,32 @@ class _Watcher:
         """
         path, group = (*current_layers(), SCORES), q.shape[1] // k.shape[1]
         positions = tp.arange(q.shape[2], device=q.device)
-        bias = _bias(q, k, causal, mask) if self._imitate else None
+        scale, window, cap = (plan.call.attributes[key] for key in ("scale", "window", "softcap"))
+        bias = _bias(q, k, causal, mask, window) if self._imitate else None
         last_rows, imitated = [], []
         for head in range(q.shape[1]):
             query, key = q[:, head], k[:, head // group]
             scores = self._note(path, "matmul", query @ key.mT, (query, key))
             last_rows.append(tp.index_select(scores, positions[-1:], axis=1))  # a view keeps it all
             if bias is not None:
-                scaled = self._rounded(scores * plan.call.attributes["scale"])
-                imitated.append(
-                    self._rounded(tp.softmax(scaled + bias[:, head])) @ v[:, head // group]
-                )
+                logits = self._rounded(scores * scale)
+                logits = self._rounded(tp.tanh(logits / cap) * cap) if cap else logits
+                shares = _shares(logits + bias[:, head], None if sinks is None else sinks[head])
+                imitated.append(self._rounded(shares) @ v[:, head // group])
         self.places[path].result = tp.concat(last_rows)
         return tp.concat([part[:, None] for part in imitated], 1) if imitated else output
 
 
-def _bias(q: tp.Tensor, k: tp.Tensor, causal: bool, mask: tp.Tensor | None) -> tp.Tensor:
+def _shares(logits: tp.Tensor, sink: tp.Tensor | None) -> tp.Tensor:
+    if sink is None:
+        return tp.softmax(logits)
+    column = tp.broadcast_to(tp.cast(sink, logits.dtype), (*logits.shape[:-1], 1))
+    return tp.softmax(tp.concat([logits, column], axis=-1))[..., :-1]
+
+
+def _bias(
+    q: tp.Tensor, k: tp.Tensor, causal: bool, mask: tp.Tensor | None, window: int | None
+) -> tp.Tensor:
     """What an unfused attention adds to its scores, as a view of [batch, heads, queries, keys]."""
     queries, keys = q.shape[2], k.shape[2]
     bias = tp.zeros((), q.dtype, q.device)
@@ -130,5 +141,6 @@ def _bias(q: tp.Tensor, k: tp.Tensor, causal: bool, mask: tp.Tensor | None) -> t
         bias = tp.cast(mask, q.dtype) if mask.dtype.is_float else tp.where(mask, bias, -math.inf)
     if causal:
         last = tp.arange(keys - queries, keys, device=q.device)[:, None]
-        bias = tp.where(tp.arange(keys, device=q.device) <= last, bias, -math.inf)
+        distance = last - tp.arange(keys, device=q.device)
+        bias = tp.where((distance >= 0) & (distance < (window or keys)), bias, -math.inf)
     return tp.broadcast_to(bias, (*q.shape[:3], keys))
