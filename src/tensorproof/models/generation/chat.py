@@ -20,6 +20,8 @@ from tensorproof.models.text.template import Message, Variables
 KEPT_SHARE = 0.75
 # Sets the seeds of a chat's turns far apart: 2**64 over the golden ratio.
 SEED_STEP = 0x9E3779B97F4A7C15
+# A template may open an answer with a few tokens, such as <think>, that later turns leave out.
+OPENING_TOKENS = 12
 
 
 class _PrefixCache:
@@ -45,8 +47,14 @@ class _PrefixCache:
             same = next(i for i in range(same) if self._ids[i] != ids[i])
         same = self._decoder.rewind(same)
         self._ids = ids
+        is_prompt = len(ids) - same > 1  # near whose end the next turn's ids may part from these
+        if is_prompt and not self._decoder.can_rewind:
+            if (opening := len(ids) - OPENING_TOKENS) > same:
+                self._decoder.feed(tp.asarray([ids[same:opening]], tp.int64, self._device))
+                same = opening
+            self._decoder.mark()
         logits = self._decoder.feed(tp.asarray([ids[same:]], tp.int64, self._device))
-        if len(ids) - same > 1:  # a prompt, after which the next turn's ids may part from these
+        if is_prompt:
             self._decoder.mark()
         return logits
 

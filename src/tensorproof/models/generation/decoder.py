@@ -14,7 +14,7 @@ from tensorproof.nn.cache import Snapshot, cached_layers
 PREFILL_TOKENS = 512
 # Capacities come in steps, so that prompts of similar lengths share plans and recordings.
 CAPACITY_STEP = 256
-# A chat goes back into its last turn at most, unless it drops its first.
+# A chat goes back to its last prompt's end or just before, unless it drops its first turn.
 MOST_SNAPSHOTS = 2
 
 
@@ -152,6 +152,11 @@ class Decoder:
         self.length = text.shape[1]
         return logits
 
+    @property
+    def can_rewind(self) -> bool:
+        """To any length, with no `mark`. That ends when the cache grows past a window."""
+        return self._step.cache.can_rewind
+
     def mark(self) -> None:
         """Note a place that `rewind` may be asked for, if the cache cannot go back by then."""
         if self._has_state and self._passed is not None:
@@ -164,14 +169,13 @@ class Decoder:
             return length
         step.is_changing = True
         self._snapshots = [snapshot for snapshot in self._snapshots if snapshot.length <= length]
-        can_rewind = step.cache.can_rewind  # until it grows past a window
         if self._passed is None:  # The next feed reads them all again.
             self.length = length
-        elif self._snapshots and not can_rewind:
+        elif self._snapshots and not self.can_rewind:
             self.length = self._snapshots[-1].length
             step.cache.restore(self._snapshots[-1])
         else:
-            self.length = length if can_rewind else 0
+            self.length = length if self.can_rewind else 0
             step.cache.rewind(self.length if self._has_state else 0)
         step.is_changing = False
         return self.length
