@@ -29,7 +29,7 @@ MOVES_BITS = """
 COMPUTES = """
     astype add subtract multiply divide remainder power pow maximum minimum negative abs round isnan
     equal not_equal less less_equal greater greater_equal exp log log1p sqrt rsqrt sin cos tanh erf
-    sigmoid sum prod max min cumsum matmul softmax quantized_matmul dequantize
+    sigmoid sum prod max min cumsum matmul softmax quantized_matmul dequantize gather_mm gather_qmm
     fast.layer_norm fast.rms_norm fast.scaled_dot_product_attention
     __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __neg__
     __eq__ __ne__ __lt__ __le__ __gt__ __ge__

@@ -124,13 +124,13 @@ def additive_mask(q, k, v, mask=None, **options):
     return isinstance(mask, mx.array) and is_float(mask)
 
 
-@rule("quantized_matmul dequantize", f"{METAL}/kernels/quantized.metal")
+@rule("quantized_matmul dequantize gather_qmm", f"{METAL}/kernels/quantized.metal")
 def quantized_group(*arrays, group_size, **options):
     """There are kernels only for groups of 32, 64 and 128"""
     return group_size not in (32, 64, 128)
 
 
-@rule("quantized_matmul dequantize", f"{METAL}/kernels/quantized.h")
+@rule("quantized_matmul dequantize gather_qmm", f"{METAL}/kernels/quantized.h")
 def narrow_weights(*arrays, **options):
     """With 16-bit operands, each weight is rounded to 16 bits"""
     return any(x.dtype in NARROW for x in arrays)

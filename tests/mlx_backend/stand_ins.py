@@ -106,6 +106,24 @@ def quantized_matmul(x, codes, scales, biases=None, *, group_size, bits, mode="a
     return mx.sum(flushed(scales * dots) + flushed(mx.sum(runs, -1) * biases), -1)
 
 
+def gather_mm(a, b, **indices):
+    """backend/metal/kernels/gemv.h and steel/gemm: 16-bit floats accumulate in float32."""
+    return mx.gather_mm(a.astype(mx.float32), b.astype(mx.float32), **indices).astype(a.dtype)
+
+
+def gather_qmm(x, *stacks, rhs_indices, sorted_indices=False, **options):
+    """backend/metal/kernels/quantized.h: each unsorted row runs the few-row kernel."""
+    if sorted_indices:
+        return mx.gather_qmm(x, *stacks, rhs_indices=rhs_indices, **options)
+    rows = mx.reshape(mx.broadcast_to(x, (*rhs_indices.shape, *x.shape[-2:])), (-1, *x.shape[-2:]))
+    chosen = mx.reshape(rhs_indices, (-1, 1))
+    products = [
+        quantized_matmul(row, *(mx.take(stack, expert, 0)[0] for stack in stacks), **options)
+        for row, expert in zip(rows, chosen, strict=True)
+    ]
+    return mx.reshape(mx.stack(products), (*rhs_indices.shape, 1, -1))
+
+
 STAND_INS = {
     # backend/metal/kernels/unary_ops.h and erf.h: the precise functions.
     **{name: rounded_once(name) for name in ("exp", "sin", "cos", "erf", "sigmoid")},
@@ -114,6 +132,8 @@ STAND_INS = {
     "softmax": softmax,
     "dequantize": dequantize,
     "quantized_matmul": quantized_matmul,
+    "gather_mm": gather_mm,
+    "gather_qmm": gather_qmm,
     "fast.rms_norm": rms_norm,
     "fast.layer_norm": layer_norm,
     "fast.scaled_dot_product_attention": attention,

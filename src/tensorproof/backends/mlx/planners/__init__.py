@@ -5,6 +5,7 @@ from tensorproof.backends.mlx.planners import (  # noqa: F401
     bodies,
     casts,
     elementwise,
+    experts,
     indexing,
     layout,
     matmul,

@@ -1,5 +1,6 @@
 """Quantized matrices on MLX's own kernels, in float32: its 16-bit forms round each weight."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 from weakref import finalize
@@ -45,58 +46,62 @@ def _fake_quantized(x: Array, group: int) -> Array:
     return mx.reshape(mx.minimum(mx.maximum(levels, -127), 127) * step, x.shape)
 
 
-@planner("quantized_matmul", GPU_FLOATS)
-def quantized_matmul(call: Call, context: StreamContext) -> Lowering | Decline:
-    """Groups of 16 take two products, each with zeros in place of half of every 32 elements."""
-    x, bits, group = call.operands[0], call.attributes["bits"], call.attributes["group"]
-    if call.attributes["accumulator"] is dtypes.float64:
-        return _IN_FLOAT64
-    if x.size == 0 or x.shape[-1] % _SMALLEST_GROUP:
-        return _RAGGED
-    depth, passes = x.shape[-1], max(_SMALLEST_GROUP // group, 1)
-    multiply = partial(mx.quantized_matmul, group_size=group * passes, bits=bits)
-    rounded = context.fuse(partial(_fake_quantized, group=group))
-
-    def compute(x: Array, codes: Array, *per_group: Array) -> Array:
-        rows = mx.reshape(x.astype(mx.float32), (-1, depth))
-        if call.attributes["activation_bits"]:
-            rows = rounded(rows)
-        factors = _factors(bits, passes, *per_group)
-        if passes == 1:
-            total = multiply(rows, codes, *factors[0])
-        else:
-            is_even = (mx.arange(depth) & group) == 0
-            even, odd = mx.where(is_even, rows, 0), mx.where(is_even, 0, rows)
-            total = multiply(even, codes, *factors[0]) + multiply(odd, codes, *factors[1])
-        return mx.reshape(total.astype(MLX[call.output.dtype]), call.output.shape)
-
-    return Lowering(compute, copies=copies_as(dtypes.float32, x, *call.operands[2:]))
-
-
-@planner("block_matmul", GPU_FLOATS)
-def block_matmul(call: Call, context: StreamContext) -> Lowering | Decline:
-    """MLX reads the scale that stands for NaN as infinity, so its results are not finite either."""
+def why_declined(call: Call) -> Decline | None:
+    """For a product with codes."""
     x = call.operands[0]
-    if call.attributes["format"] != "e2m1":
+    if call.attributes.get("format", "e2m1") != "e2m1":
         return Decline("of the stored formats, MLX's kernels read only e2m1")
     if call.attributes["accumulator"] is dtypes.float64:
         return _IN_FLOAT64
-    if x.size == 0:
-        return _RAGGED
-    depth = x.shape[-1]
-    rounded = context.fuse(partial(_fake_quantized, group=_SMALLEST_GROUP))
+    return _RAGGED if x.size == 0 or x.shape[-1] % _SMALLEST_GROUP else None
 
-    def compute(x: Array, codes: Array, scales: Array) -> Array:
+
+def activations(call: Call, context: StreamContext) -> Callable[[Array], Array]:
+    """From x to its float32 rows, rounded if the call asks for that."""
+    depth = call.operands[0].shape[-1]
+    rounded = context.fuse(partial(_fake_quantized, group=call.attributes["group"]))
+
+    def rows_of(x: Array) -> Array:
         rows = mx.reshape(x.astype(mx.float32), (-1, depth))
-        if call.attributes["activation_bits"]:
-            rows = rounded(rows)
-        words, scales = mx.view(mx.contiguous(codes), mx.uint32), mx.contiguous(scales)
-        total = mx.quantized_matmul(
-            rows, words, scales, group_size=_SMALLEST_GROUP, bits=4, mode="mxfp4"
-        )
+        return rounded(rows) if call.attributes["activation_bits"] else rows
+
+    return rows_of
+
+
+def times_codes(
+    call: Call, multiply: Callable[..., Array], rows: Array, codes: Array, *per_group: Array
+) -> Array:
+    """`multiply` takes the arguments of `mx.quantized_matmul`.
+
+    Groups of 16 take two products, each with zeros in place of half of every 32 elements.
+    """
+    group = call.attributes["group"]
+    if "format" in call.attributes:
+        words, scales = mx.view(mx.contiguous(codes), mx.uint32), mx.contiguous(per_group[0])
+        return multiply(rows, words, scales, group_size=group, bits=4, mode="mxfp4")
+    bits, passes = call.attributes["bits"], max(_SMALLEST_GROUP // group, 1)
+    factors = _factors(bits, passes, *per_group)
+    multiply = partial(multiply, group_size=group * passes, bits=bits)
+    if passes == 1:
+        return multiply(rows, codes, *factors[0])
+    is_even = (mx.arange(rows.shape[-1]) & group) == 0
+    even, odd = mx.where(is_even, rows, 0), mx.where(is_even, 0, rows)
+    return multiply(even, codes, *factors[0]) + multiply(odd, codes, *factors[1])
+
+
+@planner(["quantized_matmul", "block_matmul"], GPU_FLOATS)
+def quantized_matmul(call: Call, context: StreamContext) -> Lowering | Decline:
+    """MLX reads e2m1's scale for NaN as infinity, so its results are not finite either."""
+    if declined := why_declined(call):
+        return declined
+    rows_of = activations(call, context)
+
+    def compute(x: Array, *matrix: Array) -> Array:
+        total = times_codes(call, mx.quantized_matmul, rows_of(x), *matrix)
         return mx.reshape(total.astype(MLX[call.output.dtype]), call.output.shape)
 
-    return Lowering(compute, "quantized_matmul", copies_as(dtypes.float32, x))
+    floats = (spec for spec in call.operands if spec.dtype.is_float)
+    return Lowering(compute, "quantized_matmul", copies_as(dtypes.float32, *floats))
 
 
 def _products_are_exact(scales: dtypes.DType) -> bool:
