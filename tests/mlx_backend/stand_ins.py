@@ -92,7 +92,7 @@ def _mxfp4_matmul(x, codes, scales):
 
 
 def quantized_matmul(x, codes, scales, biases=None, *, group_size, bits, mode="affine"):
-    """backend/metal/kernels/quantized.h: for few rows, a run's scale and bias are taken out of its sum.
+    """backend/metal/kernels/quantized.h: few rows take a run's scale and bias out of its sum.
 
     At 4 bits the codes stay where they lie in 16 bits, and x is divided to make up for it.
     """

@@ -37,7 +37,7 @@ def _has_dense_rows(view: View) -> bool:
     return view.spec.shape[1] <= 1 or view.spec.strides[1] == 1
 
 
-def _operands(program: Program) -> tuple[View, View | None]:
+def operands_of(program: Program) -> tuple[View, View | None]:
     blocks, *scales = (
         view if _has_dense_rows(view) else program.dense(view)
         for name in ("blocks", "scales")
@@ -57,7 +57,7 @@ def block_select(program: Program) -> Kernel | Decline:
         return Decline("the rows are not dense, and the body copies only those that it selects")
     if depth > cublas.MAX_SIZE:
         return Decline("a place in a row is 32-bit")
-    (blocks, scales), runs = _operands(program), ceil_div(depth, _RUN)
+    (blocks, scales), runs = operands_of(program), ceil_div(depth, _RUN)
     program.launch_threads(
         ("block_select", call.attributes["accumulator"]),
         chosen.size * runs,
@@ -83,7 +83,7 @@ def block_matmul(program: Program) -> Kernel | Decline:
         if depth % call.attributes["group"]:
             return Decline("the last group of activations is short")
         x = fake_quantized(program, program.dense(program.converted(x, wide)))
-    blocks, scales = _operands(program)
+    blocks, scales = operands_of(program)
     if rows <= MOST_FEW_ROWS and wide is dtypes.float32:
         as_weights = blocks.viewed_as(blocks.spec.view((depth, out.spec.shape[-1]), (0, 0)))
         tiling = few_rows_tiling(program, rows, blocks, scales)

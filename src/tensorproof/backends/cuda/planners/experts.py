@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
+from tensorproof.backends.cuda import cublas
 from tensorproof.backends.cuda.arguments import Struct, ceil_div, strided_indexer
-from tensorproof.backends.cuda.planners import matmul, quantized
+from tensorproof.backends.cuda.planners import blocks, matmul, quantized
 from tensorproof.backends.cuda.planners.indexing import checked_indices, gather_rows
 from tensorproof.backends.cuda.planners.matmul import Tiling, multiply_by_tiles
 from tensorproof.backends.cuda.program import Program, planner
@@ -13,9 +15,9 @@ from tensorproof.backends.products import Matrix, Product
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Decline, Kernel
 
-# An expert's load is the rows that it gets on average. Past this one, square tiles are half full.
-_MOST_FEW_ROWS = 32
-# Past this one cuBLAS repays the padding and the copies of the body.
+# Past this many, a square tile is full.
+_MOST_FEW_ROWS = 64
+# Past this many for each expert on average, cuBLAS repays the padding and the copies of the body.
 _MOST_ROWS_WITHOUT_CUBLAS = 128
 _EMPTY = Decline("there are no terms")
 _GROUP_FIELDS = 4
@@ -42,7 +44,7 @@ def _by_experts(
     expert_step: int,
     tiling_for: Callable[[int], Tiling],
 ) -> Kernel:
-    """`tiling_for` takes the rows that a group may be expected to have."""
+    """`tiling_for` takes the rows that a busy expert may be expected to get."""
     experts, result = program.named["experts"], program.buffer(program.call.output)
     x, out, load = _as_rows(program, x), _as_rows(program, result), _load(program, num_experts)
     (count, columns), (x_rows, depth) = out.spec.shape, x.spec.shape
@@ -94,23 +96,31 @@ def expert_matmul(program: Program) -> Kernel | Decline:
 
     def tiling_for(rows: int) -> Tiling:
         few = matmul.few_rows_tiling(replace(product, rows=rows), accumulator)
-        return few if few and rows <= 2 * _MOST_FEW_ROWS else matmul.square_tiling(accumulator)
+        return few if few and rows <= _MOST_FEW_ROWS else matmul.square_tiling(accumulator)
 
     return _by_experts(program, x, b, num_experts, step, tiling_for)
 
 
-@planner("quantized_expert_matmul", dtypes.FLOATS)
+@planner(["quantized_expert_matmul", "block_expert_matmul"], dtypes.FLOATS)
 def quantized_expert_matmul(program: Program) -> Kernel | Decline:
     call, x = program.call, program.inputs[0]
-    num_experts = call.attributes["num_experts"]
+    depth, columns = x.spec.shape[-1], call.output.shape[-1]
     if _is_empty(program):
         return _EMPTY
     if call.attributes["accumulator"] is dtypes.float64:
         return Decline("the kernels that read codes compute in float32")
+    if depth > cublas.MAX_SIZE:
+        return Decline("a place in a row is 32-bit")
     if call.attributes["activation_bits"]:
+        if depth % call.attributes["group"]:
+            return Decline("the last group of activations is short")
         x = quantized.fake_quantized(program, program.dense(program.converted(x, dtypes.float32)))
-    b = Matrix(program.dense(program.named["codes"]), 0, 0)
-    step = call.output.shape[-1] * x.spec.shape[-1]
-    return _by_experts(
-        program, x, b, num_experts, step, lambda rows: quantized.few_rows_tiling(program, rows)
-    )
+    if call.op == "block_expert_matmul":
+        codes, scales = blocks.operands_of(program)
+        tiling_for = partial(blocks.few_rows_tiling, program, blocks=codes, scales=scales)
+    else:
+        codes = program.dense(program.named["codes"])
+        tiling_for = partial(quantized.few_rows_tiling, program)
+    # These kernels count a place in the matrix in weights.
+    b, num_experts = Matrix(codes, 0, 0), call.attributes["num_experts"]
+    return _by_experts(program, x, b, num_experts, columns * depth, tiling_for)

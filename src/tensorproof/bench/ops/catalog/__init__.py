@@ -7,6 +7,7 @@ import tensorproof
 from tensorproof.bench.ops.catalog import (
     creation,
     elementwise,
+    experts,
     layout,
     network,
     recurrence,
@@ -17,15 +18,17 @@ from tensorproof.bench.ops.catalog.entry import Entry
 EVERY_OP = "every"  # since `all` is an op
 CATALOG: dict[str, Entry] = {
     entry.op: entry
-    for family in (network, recurrence, elementwise, reductions, layout, creation)
+    for family in (network, experts, recurrence, elementwise, reductions, layout, creation)
     for entry in family.entries()
 }
 
 _OTHER_FORMATS = "PyTorch has no public call that reads our codes and scales"
 _NO_KEYS = "PyTorch draws from a generator's state, and has no keys"
 NO_COUNTERPART = {
+    "block_expert_matmul": _OTHER_FORMATS,
     "block_matmul": f"{_OTHER_FORMATS}; --model with a GGUF file times it beside llama.cpp",
     "block_select": _OTHER_FORMATS,
+    "quantized_expert_matmul": _OTHER_FORMATS,
     "quantized_matmul": f"{_OTHER_FORMATS}; --model with --bits times it beside llama.cpp",
     "quantized_select": _OTHER_FORMATS,
     "random.key": _NO_KEYS,
