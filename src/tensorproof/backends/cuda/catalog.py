@@ -22,9 +22,12 @@ FEW_ROWS = (1, 2, 4, 8)
 FEW_QUANTIZED_ROWS = (1, 4, 8)
 # The threads that share a column of the delta rule's state.
 DELTA_GROUPS = (8, 32)
+# The packs of a key that each thread of attention's decoding kernel may take.
+DECODING_PACKS = (1, 2, 4)
 
 _ITEMS = (item_of(dtypes.uint32), item_of(dtypes.uint64))
 _WIDE = (dtypes.float32, dtypes.float64)
+_QUERIES_AND_KEYS = [(q, k) for q in FLOATS for k in FLOATS if q in (k, dtypes.accumulator(k))]
 _REDUCERS = "reduce_rows reduce_columns reduce_parts"
 
 
@@ -73,10 +76,16 @@ _BY_SOURCE: dict[str, Iterable[Instance]] = {
     "norm_backward": _all("norm_backward norm_parameter_gradients", FLOATS),
     "adamw": (("adamw", t, moments) for t in FLOATS for moments in (t, dtypes.accumulator(t))),
     "rope": _all("rope", FLOATS, FLOATS),
-    "attention_tiles": _all("attention_tiles", FLOATS, (1, 2)),
-    "attention_decode": _all("attention_decode attention_join", FLOATS),
-    "attention_backward": _all(
-        "attention_summaries attention_query_gradient attention_key_gradients", _WIDE
+    "attention_tiles": (
+        ("attention_tiles", *pair, n) for pair in _QUERIES_AND_KEYS for n in (1, 2)
+    ),
+    "attention_decode": chain(
+        (("attention_decode", *pair, n) for pair in _QUERIES_AND_KEYS for n in DECODING_PACKS),
+        _all("attention_join", FLOATS),
+    ),
+    "attention_backward": chain(
+        _all("attention_summaries attention_query_gradient attention_key_gradients", _WIDE),
+        _all("attention_sink_gradient", _WIDE),
     ),
     "convolution": _all("convolution convolution_backward convolution_weight_gradient", FLOATS),
     "delta_rule": chain(
@@ -97,7 +106,15 @@ _BY_SOURCE: dict[str, Iterable[Instance]] = {
 # A program uses few dtypes, and should not wait for the others to compile. These sources are cut
 # by the dtype that stands at this place in an instance.
 _CUT_AT = {"elementwise": 3, "reduce": 2} | dict.fromkeys(
-    ["norm", "attention_tiles", "attention_backward", "matmul_few_rows", "block_few_rows"], 1
+    [
+        "norm",
+        "attention_tiles",
+        "attention_decode",
+        "attention_backward",
+        "matmul_few_rows",
+        "block_few_rows",
+    ],
+    1,
 )
 
 

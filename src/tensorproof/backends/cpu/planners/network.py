@@ -91,38 +91,49 @@ def rope(program: Program) -> Kernel:
     return program.finish(out)
 
 
+def _cast(program: Program, view: View, dtype: DType) -> View:
+    if view.spec.dtype is dtype:
+        return view
+    program.note(f"casts {view.spec} to {dtype}")
+    converted = program.buffer(view.spec.like(dtype=dtype))
+    program.elementwise("cast", [view], converted)
+    return converted
+
+
 @planner(["attention", "attention_backward"], dtypes.FLOATS)
 def attention(program: Program) -> Kernel | Decline:
     call = program.call
-    if call.attributes["window"] or call.attributes["softcap"] or "sinks" in call.names:
-        return Decline("the kernels take no window, cap or sinks")
-    if call.operands[2].dtype is not call.dtype:
-        return Decline("the kernels take keys of the queries' dtype")
     q, k, v = (program.named[name] for name in "qkv")
     if max(q.spec.shape[3], v.spec.shape[3]) > _WIDEST_HEAD:
         return Decline(f"the tiles hold heads of up to {_WIDEST_HEAD} features")
-    mask, lengths, gradient = map(program.named.get, ("mask", "key_length", "gradient"))
+    mask, lengths, sinks = map(program.named.get, ("mask", "key_length", "sinks"))
     batch, heads, queries, _ = q.spec.shape
     _, key_heads, keys, value_width = v.spec.shape
     lengths = lengths and program.indices(lengths, keys + 1)
-    kernel = "attention_backward" if gradient else "attention_tiled"
-    if not gradient and queries <= _MOST_FEW_QUERIES:
+    kernel, results = "attention_tiled", list(call.outputs)
+    if gradient := program.named.get("gradient"):
+        kernel, k, v = "attention_backward", *(_cast(program, x, call.dtype) for x in (k, v))
+        results[1:3] = k.spec.like(), v.spec.like()
+    elif queries <= _MOST_FEW_QUERIES:
         kernel, k, v = "attention_few_queries", program.dense_rows(k), program.dense_rows(v)
     # The strides of an absent operand are never used.
     spread = mask.spec.broadcast_to((batch, heads, queries, keys)) if mask else q.spec
     specs = [q.spec, k.spec, v.spec, spread, (gradient or q).spec]
-    outputs = [program.buffer(spec) for spec in program.call.outputs]
+    outputs = [program.buffer(spec) for spec in results]
     program.step(
         kernel,
-        [q, k, v, mask, lengths, *([gradient] if gradient else []), *outputs],
+        [q, k, v, mask, lengths, sinks, *([gradient] if gradient else []), *outputs],
         dtype=q.spec.dtype,
+        key_dtype=k.spec.dtype,
         axes=[(n, [spec.strides[axis] for spec in specs]) for axis, n in enumerate(q.spec.shape)],
         group=heads // key_heads,
         keys=keys,
         value_width=value_width,
         has_lengths=lengths is not None,
         mask_dtype=_dtype_of(mask),
-        causal=call.attributes["causal"],
-        scale=call.attributes["scale"],
+        sink_dtype=_dtype_of(sinks),
+        sink_step=sinks.spec.strides[0] if sinks else 0,
+        **call.attributes,
     )
-    return program.finish(*outputs)
+    rounded = zip(outputs, call.outputs, strict=True)
+    return program.finish(*(_cast(program, view, spec.dtype) for view, spec in rounded))

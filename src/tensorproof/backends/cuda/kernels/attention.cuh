@@ -16,11 +16,11 @@ struct HeadSteps {
 
 struct Attention {
   Divisor heads, heads_per_key;
-  int64 queries, keys, width, value_width, causal;
-  double scale;
-  HeadSteps q, k, v, mask;  // the mask's last axis is the keys
-  DTypeCode mask_dtype, length_dtype;
-  int64 length_step;
+  int64 queries, keys, width, value_width, causal, window;  // no window is one of all the keys
+  double scale, cap, inverse_cap;                           // no cap is 0
+  HeadSteps q, k, v, mask;                                  // the mask's last axis is the keys
+  DTypeCode mask_dtype, length_dtype, sink_dtype;
+  int64 length_step, sink_step;
 
   // A bad length leaves no key alive.
   TP_DEVICE int64 live_keys(const void* lengths, int64 batch, const IndexChecker& checker) const {
@@ -34,6 +34,28 @@ struct Attention {
     return causal ? lesser(live, live - queries + query + 1) : live;
   }
 
+  // It sees no key below this.
+  TP_DEVICE int64 first_key_of(int64 query, int64 live) const {
+    const int64 first = live - queries + query + 1 - window;
+    return first > 0 ? first : 0;
+  }
+
+  template <class F>
+  TP_DEVICE F sink_of(const void* sinks, int64 head) const {
+    return read_float<F>(sinks, sink_dtype, head * sink_step);
+  }
+
+  // A row's exponentials before any key. Of the threads that share a row, one counts the sink.
+  template <class F>
+  TP_DEVICE Exponentials<F> opening(const void* sinks, int64 head, bool counts) const {
+    auto row = Exponentials<F>::none();
+    if (sinks) {
+      row.peak = sink_of<F>(sinks, head);
+      if (counts) row.total = row.weight(row.peak);
+    }
+    return row;
+  }
+
   // A score that overflowed to -inf would pass for a hidden key, so it becomes NaN.
   template <class F>
   TP_DEVICE static F nan_unless_finite(F score) {
@@ -43,6 +65,12 @@ struct Attention {
   template <class F>
   TP_DEVICE F scaled(F product) const {
     return nan_unless_finite(product * F(scale));
+  }
+
+  // The capped score over the cap.
+  template <class F>
+  TP_DEVICE F over_cap(F score) const {
+    return math::tanh(score * F(inverse_cap));
   }
 
   template <class F>

@@ -55,7 +55,7 @@ struct Head {
 // A block that owns a tile of queries. `n` counts such tiles.
 template <class F>
 struct QueryTile : Head<F> {
-  int64 first_query, own_query, end;
+  int64 first_query, own_query, begin, end;
 
   TP_DEVICE QueryTile(const Attention& call, const Operands<F>& operands, const HeadSteps& steps,
                       const Divisor& tiles, int64 n)
@@ -70,6 +70,7 @@ struct QueryTile : Head<F> {
 
   TP_DEVICE void limit(const void* lengths, const IndexChecker& checker) {
     this->live = this->call.live_keys(lengths, this->batch, checker);
+    begin = this->call.first_key_of(first_query, this->live);
     end = this->call.keys_seen_by(first_query + kQueryTile<F> - 1, this->live);
   }
 
@@ -87,8 +88,9 @@ struct QueryTile : Head<F> {
 template <class F>
 __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
     attention_summaries(RowSummary<F>* summaries, const F* gradient, const F* q, const F* k,
-                        const F* v, const void* masks, const void* lengths, IndexChecker checker,
-                        Attention call, HeadSteps gradient_steps, Divisor query_tiles) {
+                        const F* v, const void* masks, const void* lengths, const void* sinks,
+                        IndexChecker checker, Attention call, HeadSteps gradient_steps,
+                        Divisor query_tiles) {
   constexpr int N = kQueriesPerThread<F>;
   __shared__ Tiles<F, 1> tiles;
   const Operands<F> operands{gradient, q, k, v, masks};
@@ -99,8 +101,8 @@ __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
   Exponentials<F> seen[N];
   F delta_sums[N] = {};
 #pragma unroll
-  for (auto& one : seen) one = Exponentials<F>::none();
-  for (int64 first_key = 0; first_key < tile.end; first_key += kKeyTile) {
+  for (auto& one : seen) one = call.opening<F>(sinks, tile.head, tiles.across() == 0);
+  for (int64 first_key = tile.begin; first_key < tile.end; first_key += kKeyTile) {
     F scores[N][4] = {}, d_weights[N][4] = {};
     tile.meet(tiles, first_key, scores, d_weights);
 #pragma unroll
@@ -131,16 +133,34 @@ __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
   }
 }
 
-// Writes a thread's share of a tile whose first line is `out`. Lines from `live` on get zeros.
+// A block sums one head's. A sink has no value, so the gradient of its weight is 0.
+template <class F>
+__global__ void __launch_bounds__(kThreads)
+    attention_sink_gradient(F* out, const RowSummary<F>* summaries, const void* sinks,
+                            Attention call, int64 rows, Divisor queries) {
+  const F sink = call.sink_of<F>(sinks, blockIdx.x);
+  double total = 0;
+  for (int64 row = threadIdx.x; row < rows; row += kThreads) {
+    int64 batch = row;
+    const int64 query = queries.divmod(batch);
+    const auto summary = summaries[(batch * call.heads.value + blockIdx.x) * call.queries + query];
+    total -= math::exp(sink - summary.shift) * summary.inverse_total * summary.delta;
+  }
+  total = reduce_group(total, kThreads, Plus{});
+  if (threadIdx.x == 0) out[blockIdx.x] = F(total);
+}
+
+// Writes a thread's share of a tile whose first line is `out`. Lines outside [dead, live) get
+// zeros.
 template <class F, int N>
-TP_DEVICE void write_tile(F* out, const F (&sums)[N][4], int64 lines, int64 live,
+TP_DEVICE void write_tile(F* out, const F (&sums)[N][4], int64 lines, int64 dead, int64 live,
                           int64 first_feature, int64 width) {
   const int64 feature = first_feature + 4 * Tiles<F, 1>::across();
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     const int line = Tiles<F, 1>::down() * N + i;
     store(out + line * width + feature,
-          make_pack<F, 4>([&](int j) { return line < live ? sums[i][j] : F(0); }),
+          make_pack<F, 4>([&](int j) { return line >= dead && line < live ? sums[i][j] : F(0); }),
           line < lines ? live_places<4>(feature, width) : 0);
   }
 }
@@ -168,7 +188,7 @@ __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
   __syncthreads();
 
   F sums[1][N][4] = {};
-  for (int64 first_key = 0; first_key < tile.end; first_key += kKeyTile) {
+  for (int64 first_key = tile.begin; first_key < tile.end; first_key += kKeyTile) {
     F scores[N][4] = {}, d_weights[N][4] = {};
     tile.meet(tiles, first_key, scores, d_weights);
 #pragma unroll
@@ -178,10 +198,11 @@ __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
       for (int j = 0; j < 4; ++j)
         summary.differentiate(scores[i][j], d_weights[i][j], F(call.scale));
     }
+    tiles.pass_through_cap(d_weights, call);
     tiles.mix(sums, d_weights, tile.keys(first_key), first_feature, call.width);
   }
   const int64 lines = call.queries - tile.first_query;
-  write_tile(out + tile.row(tile.first_query) * call.width, sums[0], lines, lines, first_feature,
+  write_tile(out + tile.row(tile.first_query) * call.width, sums[0], lines, 0, lines, first_feature,
              call.width);
 }
 
@@ -204,11 +225,13 @@ __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
   const int64 live = call.live_keys(lengths, batch, checker), group = call.heads_per_key.value;
   const int64 blind = call.causal ? first_key - (live - call.queries) : 0;
   const int64 start = first_key >= live ? call.queries : blind > 0 ? blind : 0;
+  const int64 stop =
+      lesser(call.queries, first_key - (live - call.queries) + kQueryTile<F> - 1 + call.window);
 
   F key_sums[1][N][4] = {}, value_sums[1][N][4] = {};
   for (int64 number = key_head * group; number < (key_head + 1) * group; ++number) {
     const Head<F> head{call, operands, gradient_steps, batch, number, key_head, live};
-    for (int64 first_query = start; first_query < call.queries; first_query += kKeyTile) {
+    for (int64 first_query = start; first_query < stop; first_query += kKeyTile) {
       F scores[N][4] = {}, d_weights[N][4] = {};
       tiles.multiply(scores, head.keys(first_key), head.queries(first_query), call.width);
       tiles.template score<true>(scores, call, masks, head.corner(first_query, first_key));
@@ -223,13 +246,16 @@ __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
         for (int i = 0; i < N; ++i)
           summary.differentiate(scores[i][j], d_weights[i][j], F(call.scale));
       }
+      tiles.pass_through_cap(d_weights, call);
       tiles.mix(value_sums, scores, head.gradients(first_query), first_feature, call.value_width);
       tiles.mix(key_sums, d_weights, head.queries(first_query), first_feature, call.width);
     }
   }
   const int64 lines = call.keys - first_key, alive = live - first_key;
-  write_tile(of_k + first_row * call.width, key_sums[0], lines, alive, first_feature, call.width);
-  write_tile(of_v + first_row * call.value_width, value_sums[0], lines, alive, first_feature,
+  const int64 dead = call.first_key_of(0, live) - first_key;
+  write_tile(of_k + first_row * call.width, key_sums[0], lines, dead, alive, first_feature,
+             call.width);
+  write_tile(of_v + first_row * call.value_width, value_sums[0], lines, dead, alive, first_feature,
              call.value_width);
 }
 

@@ -5,11 +5,11 @@
 namespace tp {
 
 // A block writes `Bands` times 64 of the values' features. Wider values take several blocks.
-template <class T, int Bands>
+template <class T, class K, int Bands>
 __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
-    attention_tiles(T* out, const T* q, const T* k, const T* v, const void* masks,
-                    const void* lengths, IndexChecker checker, Attention call, Divisor query_tiles,
-                    Divisor value_tiles) {
+    attention_tiles(T* out, const T* q, const K* k, const K* v, const void* masks,
+                    const void* lengths, const void* sinks, IndexChecker checker, Attention call,
+                    Divisor query_tiles, Divisor value_tiles) {
   using F = Wide<T>;
   constexpr int N = kQueriesPerThread<F>;
   __shared__ Tiles<F, Bands> tiles;
@@ -28,9 +28,10 @@ __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
   F mixed[Bands][N][4] = {};
   Exponentials<F> seen[N];  // the peak is the query's, and the total this thread's share
 #pragma unroll
-  for (auto& one : seen) one = Exponentials<F>::none();
+  for (auto& one : seen) one = call.opening<F>(sinks, head, across == 0);
 
-  for (int64 first_key = 0; first_key < end; first_key += kKeyTile) {
+  for (int64 first_key = call.first_key_of(first_query, live); first_key < end;
+       first_key += kKeyTile) {
     F scores[N][4] = {};
     tiles.multiply(scores, lines_of(q, call.q, batch, head, first_query, call.queries),
                    lines_of(k, call.k, batch, key_head, first_key, end), call.width);

@@ -90,8 +90,8 @@ struct Tiles {
   TP_DEVICE static int down() { return threadIdx.x / kThreadsPerQuery; }
 
   // sums += left @ right.T
-  template <class T>
-  TP_DEVICE void multiply(F (&sums)[N][4], const Lines<T>& left, const Lines<T>& right,
+  template <class T, class K>
+  TP_DEVICE void multiply(F (&sums)[N][4], const Lines<T>& left, const Lines<K>& right,
                           int64 width) {
     for (int64 done = 0; done < width; done += S) {
       __syncthreads();
@@ -113,7 +113,8 @@ struct Tiles {
     return weights[kThreadsPerQuery * j + across()][down()].of[i];
   }
 
-  // Turns each q . k into a score, which is -inf where the query does not see the key.
+  // Turns each q . k into a score, which is -inf where the query does not see the key. Under a cap
+  // it leaves what `pass_through_cap` needs, until the next `mix`.
   template <bool KeysRunDown>
   TP_DEVICE void score(F (&scores)[N][4], const Attention& call, const void* masks,
                        const Corner& at) {
@@ -125,25 +126,41 @@ struct Tiles {
     const int lead = call.causal
                          ? within_tile(at.live - call.queries + at.first_query - at.first_key)
                          : kKeyTile;
+    const int trail =
+        within_tile(at.live - call.queries + at.first_query - at.first_key - call.window);
     const auto query = [](int n) {
       return KeysRunDown ? 4 * across() + n % 4 : N * down() + n / 4;
     };
     const auto key = [](int n) { return KeysRunDown ? N * down() + n / 4 : 4 * across() + n % 4; };
     const auto is_seen = [&](int n) {
-      return query(n) < queries && key(n) < keys && key(n) <= query(n) + lead;
+      return query(n) < queries && key(n) < keys && key(n) <= query(n) + lead &&
+             key(n) > query(n) + trail;
     };
 #pragma unroll
     for (int n = 0; n < 4 * N; ++n) {
       F& one = scores[n / 4][n % 4];
       one = is_seen(n) ? call.scaled(one) : -infinity<F>();
     }
-    if (!masks) return;
-    // A loop can index shared memory and not registers, so the code for a mask exists once.
+    if (!masks && call.cap == 0) return;
+    // A loop can index shared memory and not registers, so the code for a cap or a mask exists
+    // once.
     __syncthreads();
 #pragma unroll
     for (int n = 0; n < 4 * N; ++n) own_weight(n / 4, n % 4) = scores[n / 4][n % 4];
+    if (call.cap != 0) {
 #pragma unroll 1
-    for (int n = 0; n < 4 * N; ++n) {
+      for (int n = 0; n < 4 * N; ++n)
+        own_weight(n / 4, n % 4) = call.over_cap(own_weight(n / 4, n % 4));
+#pragma unroll
+      for (int n = 0; n < 4 * N; ++n) {
+        F &one = scores[n / 4][n % 4], &shared = own_weight(n / 4, n % 4);
+        const bool is_hidden = one == -infinity<F>();
+        one = shared;
+        shared = is_hidden ? -infinity<F>() : one * F(call.cap);
+      }
+    }
+#pragma unroll 1
+    for (int n = 0; masks && n < 4 * N; ++n) {
       if (!is_seen(n)) continue;
       const int64 place = call.mask.at(at.batch, at.head) +
                           (at.first_query + query(n)) * call.mask.time +
@@ -151,7 +168,21 @@ struct Tiles {
       own_weight(n / 4, n % 4) = call.masked(own_weight(n / 4, n % 4), masks, place);
     }
 #pragma unroll
-    for (int n = 0; n < 4 * N; ++n) scores[n / 4][n % 4] = own_weight(n / 4, n % 4);
+    for (int n = 0; n < 4 * N; ++n) {
+      const F over_cap = scores[n / 4][n % 4];
+      scores[n / 4][n % 4] = own_weight(n / 4, n % 4);
+      if (call.cap != 0) own_weight(n / 4, n % 4) = over_cap;
+    }
+  }
+
+  // Multiplies the gradient of each score by the cap's slope there.
+  TP_DEVICE void pass_through_cap(F (&gradients)[N][4], const Attention& call) {
+    if (call.cap == 0) return;
+#pragma unroll
+    for (int n = 0; n < 4 * N; ++n) {
+      const F over_cap = own_weight(n / 4, n % 4), slope = (1 - over_cap) * (1 + over_cap);
+      gradients[n / 4][n % 4] *= slope > 0 ? slope : 0;  // a masked key's may be NaN
+    }
   }
 
   // sums += shares @ lines, for the bands of features from `first_feature` on.

@@ -25,8 +25,9 @@ struct Tiled : Attention<T> {
     V peak[kTileVectors], total[kTileVectors];
   };
 
-  Matrix<A> widened_block(Matrix<T> block, Index count, Index columns, A* buffer) const {
-    if constexpr (std::is_same_v<T, A>) {
+  template <class K>
+  Matrix<A> widened_block(Matrix<K> block, Index count, Index columns, A* buffer) const {
+    if constexpr (std::is_same_v<K, A>) {
       return block;
     } else {
       pack(buffer, widest, block, count, columns);
@@ -58,11 +59,11 @@ struct Tiled : Attention<T> {
     }
   }
 
-  void start(Panel& panel, Matrix<T> q) const {
+  void start(Panel& panel, Matrix<T> q, A sink) const {
     pack(panel.queries, kPanel, q.from(panel.first, 0).transposed(), width, panel.count);
     for (int i = 0; i * N < panel.count; ++i) {
-      panel.peak[i] = splat(kMasked);
-      panel.total[i] = V{};
+      panel.peak[i] = splat(sink);
+      panel.total[i] = this->sink_weight(sink, panel.peak[i]);
       for (Index d = 0; d < width; ++d) {
         A* at = panel.queries + d * kPanel + i * N;
         write(at, read<V>(at) * this->scale);
@@ -99,46 +100,52 @@ struct Tiled : Attention<T> {
     for (Index i = first; i < last; i += kPanel, ++end) {
       end->queries = take(width * kPanel), end->mixed = take(value_width * kPanel);
       end->first = i, end->count = smaller(kPanel, last - i);
-      start(*end, this->q.template of<T>(data[0], b, h));
+      start(*end, this->q.template of<T>(data[0], b, h), this->sink_of(data, h));
     }
-    const Matrix<T> k = this->k.template of<T>(data[1], b, h / this->group);
-    const Matrix<T> v = this->v.template of<T>(data[2], b, h / this->group);
-    for (Index key = 0, limit = this->key_limit(live, last - 1); key < limit; key += kKeys) {
-      if (key > 0) stop_if_asked();
-      const Index present = smaller(kKeys, limit - key);
-      const Matrix<A> keys = widened_block(k.from(key, 0), present, width, key_buffer);
-      const Matrix<A> values = widened_block(v.from(key, 0), present, value_width, value_buffer);
+    const Index begin = this->first_key(live, first), limit = this->key_limit(live, last - 1);
+    for (Index block = begin; block < limit; block += kKeys) {
+      if (block > begin) stop_if_asked();
+      const Index present = smaller(kKeys, limit - block);
+      Matrix<A> block_keys, block_values;
+      this->with_keys(data, b, h / this->group, [&](auto k, auto v) TP_LAMBDA {
+        block_keys = widened_block(k.from(block, 0), present, width, key_buffer);
+        block_values = widened_block(v.from(block, 0), present, value_width, value_buffer);
+      });
       for (Panel* panel = panels; panel < end; ++panel) {
+        const Index key = larger(block, this->first_key(live, panel->first));
         const Index count =
-            smaller(present, this->key_limit(live, panel->first + panel->count - 1) - key);
+            smaller(block + present, this->key_limit(live, panel->first + panel->count - 1)) - key;
         if (count <= 0) continue;
+        const Matrix<A> keys = block_keys.from(key - block, 0);
+        const Matrix<A> values = block_values.from(key - block, 0);
         const Index lanes = rounded_up(panel->count, N);
         const Index seen = this->key_limit(live, panel->first) - key;
         this->each_causal_tile(count, seen, [&](Index lane, Index j, Index length) TP_LAMBDA {
           multiply_panel(keys.from(j, 0), length, panel->queries + lane, kPanel, width,
                          scores + j * kPanel + lane, kPanel, lanes - lane, false);
-          Base::mark_overflow(scores + j * kPanel + lane, kPanel, length, lanes - lane);
+          this->settle(scores + j * kPanel + lane, kPanel, length, lanes - lane);
         });
         if (this->has_mask) {
           this->apply_mask(scores, mask_buffer, kPanel, count, panel->count, data[3], b, h,
                            panel->first, key, true);
         }
-        weigh(*panel, scores, count, seen, key == 0);
+        weigh(*panel, scores, count, seen, block == begin);
         this->each_causal_tile(count, seen, [&](Index lane, Index j, Index length) TP_LAMBDA {
           multiply_panel(values.from(j, 0).transposed(), value_width, scores + j * kPanel + lane,
                          kPanel, length, panel->mixed + lane, kPanel, lanes - lane, true);
         });
       }
     }
-    T* out = as<T>(data[5]) + (b * this->heads + h) * queries * value_width;
+    T* out = as<T>(data[6]) + (b * this->heads + h) * queries * value_width;
     for (Panel* panel = panels; panel < end; ++panel) finish(*panel, out, key_buffer);
   }
 
   void run(char* const* data) const override {
     const Index blocks = blocks_of(kQueries, queries);
     const Index area_size = 2 * kKeys * (kPanel + widest) + kQueries * (width + value_width);
-    const double cost =
-        double(smaller(kQueries, queries)) * this->keys * ((width + value_width) / 16.0 + 2) + 1024;
+    const double cost = double(smaller(kQueries, queries)) * this->span(kQueries) *
+                            ((width + value_width) / 16.0 + 2) +
+                        1024;
     parallel_ranges(this->batches * this->heads * blocks, cost, [&](Index begin, Index end) {
       A* area = as<A>(scratch(area_size * sizeof(A)));
       for (Index i = begin; i < end; ++i) {
@@ -174,8 +181,8 @@ struct FewQueries : Attention<T> {
   };
   const Index all_rows = this->batches * this->heads * queries;
 
-  static Index segment_of(Index live) {
-    return rounded_up(blocks_of(kMostSegments, larger<Index>(live, 1)), kSegmentUnit);
+  static Index segment_of(Index count) {
+    return rounded_up(blocks_of(kMostSegments, larger<Index>(count, 1)), kSegmentUnit);
   }
 
   void weigh(Running& row, A* scores, Index count, A* mixed) const {
@@ -194,7 +201,8 @@ struct FewQueries : Attention<T> {
   void attend(char* const* data, Index b, Index first_head, Index head_count, Index segment,
               Partials partials, A* area) const {
     const Index rows = head_count * queries, live = this->live_keys(data, b);
-    const Index begin = segment * segment_of(live), end = smaller(begin + segment_of(live), live);
+    const Index first = this->first_key(live, 0), length = segment_of(live - first);
+    const Index begin = first + segment * length, end = smaller(begin + length, live);
     const Index place = segment * all_rows + (b * this->heads + first_head) * queries;
     A *q = area, *scores = q + rows * q_stride, *mask_buffer = scores + rows * kKeys;
     A* mixed = partials.mixed + place * mixed_stride;
@@ -204,38 +212,43 @@ struct FewQueries : Attention<T> {
     }
     for (Index at = 0; at < rows * q_stride; ++at) q[at] *= this->scale;
     std::memset(mixed, 0, rows * mixed_stride * sizeof(A));
-    const Matrix<T> k = this->k.template of<T>(data[1], b, first_head / group);
-    const Matrix<T> v = this->v.template of<T>(data[2], b, first_head / group);
     Running running[kMostRows];
     for (Index key = begin; key < end; key += kKeys) {
       if (key > begin) stop_if_asked();
       const Index count = smaller(kKeys, end - key);
-      multiply_by_rows(q, q_stride, rows, k.at(key, 0), k.down, count, width, scores, kKeys, false);
+      this->with_keys(data, b, first_head / group, [&](auto k, auto) TP_LAMBDA {
+        multiply_by_rows(q, q_stride, rows, k.at(key, 0), k.down, count, width, scores, kKeys,
+                         false);
+      });
       for (Index row = 0; row < rows; ++row) {
         A* own = scores + row * kKeys;
-        Base::mark_overflow(own, N, blocks_of(N, count), N);
+        this->settle(own, N, blocks_of(N, count), N);
         if (this->has_mask) {
           this->apply_mask(own, mask_buffer, kKeys, 1, count, data[3], b,
                            first_head + row / queries, row % queries, key, false);
         }
         for (Index j = larger<Index>(this->key_limit(live, row % queries) - key, 0); j < count; ++j)
           own[j] = kMasked;
+        const Index passed = smaller(this->first_key(live, row % queries) - key, count);
+        for (Index j = 0; j < passed; ++j) own[j] = kMasked;
         weigh(running[row], own, count, mixed + row * mixed_stride);
       }
-      multiply_by_columns(Matrix<A>{scores, kKeys, 1}, rows, v.at(key, 0), v.down, value_width,
-                          count, mixed, mixed_stride, true);
+      this->with_keys(data, b, first_head / group, [&](auto, auto v) TP_LAMBDA {
+        multiply_by_columns(Matrix<A>{scores, kKeys, 1}, rows, v.at(key, 0), v.down, value_width,
+                            count, mixed, mixed_stride, true);
+      });
     }
     std::memcpy(partials.running + place, running, rows * sizeof(Running));
   }
 
-  void join(T* out, Index row, Index segments, Partials partials) const {
+  void join(T* out, Index row, Index segments, Partials partials, A sink) const {
     const Running* running = partials.running + row;
-    A peak = kMasked, shares[kMostSegments] = {};
+    A peak = sink, shares[kMostSegments] = {};
     for (Index s = 0; s < segments; ++s)
       peak = larger(shares[s] = running[s * all_rows].peak, peak);
     for (Index s = 0; s < segments; s += N)
       write(shares + s, exp_of_small(read<V>(shares + s) - Base::shift_for(splat(peak))));
-    double total = 0;
+    double total = this->sink_weight(sink, splat(peak))[0];
     for (Index s = 0; s < segments; ++s) total += running[s * all_rows].total * shares[s];
     each_vector<A>(value_width, [&](Index at, auto n) TP_LAMBDA {
       V sum{};
@@ -252,8 +265,9 @@ struct FewQueries : Attention<T> {
     Index segments = 1;
     for (Index b = 0; b < this->batches; ++b) {
       const Index live = this->live_keys(data, b);
-      all_live += live;
-      segments = larger(segments, blocks_of(segment_of(live), live));
+      const Index count = live - this->first_key(live, 0);
+      all_live += count;
+      segments = larger(segments, blocks_of(segment_of(count), count));
     }
     const Index units = this->batches * this->heads / group * segments;
     const Index wanted = blocks_of(blocks_of(units, thread_count()), group);
@@ -275,7 +289,10 @@ struct FewQueries : Attention<T> {
       }
     });
     parallel_ranges(all_rows, segments * value_width + 64.0, [&](Index begin, Index end) {
-      for (Index row = begin; row < end; ++row) join(as<T>(data[5]), row, segments, partials);
+      for (Index row = begin; row < end; ++row) {
+        const A sink = this->has_sinks ? this->sink_of(data, row / queries % this->heads) : kMasked;
+        join(as<T>(data[6]), row, segments, partials, sink);
+      }
     });
   }
 };

@@ -22,34 +22,66 @@ struct Strides {
   }
 };
 
-// data: q, k, v, mask, int64 key lengths, and then the kernel's own. Absent operands are never
-// read.
+// data: q, k, v, mask, int64 key lengths, sinks, and then the kernel's own. Absent operands are
+// never read.
 template <class T>
 struct Attention : Kernel {
   using A = Wide<T>;
   using V = Vec<A>;
   static constexpr int N = kLanes<A>;
   static constexpr A kMasked = -kInfinity<A>;
+  static constexpr Index kNoWindow = Index(1) << 62;
 
   const Loop axes;
   const Strides q{axes, 0}, k{axes, 1}, v{axes, 2}, mask{axes, 3};
   const Index batches = axes.length[0], heads = axes.length[1], queries = axes.length[2],
               width = axes.length[3];
-  const Index group, keys, value_width;
-  const A scale;
-  const bool causal, has_lengths, has_mask;
-  const DType mask_dtype;
+  const Index group, keys, value_width, window, sink_step;
+  const A scale, cap, inverse_cap;  // no cap is 0
+  const bool causal, has_lengths, has_mask, has_sinks;
+  const DType key_dtype, mask_dtype, sink_dtype;
 
   explicit Attention(const Request& r)
       : axes(r.loop("axes")),
         group(r.integer("group")),
         keys(r.integer("keys")),
         value_width(r.integer("value_width")),
+        window(r.has("window") ? r.integer("window") : kNoWindow),
+        sink_step(r.integer("sink_step")),
         scale(A(r.real("scale"))),
+        cap(r.has("softcap") ? A(r.real("softcap")) : 0),
+        inverse_cap(r.has("softcap") ? A(1 / r.real("softcap")) : 0),
         causal(r.integer("causal")),
         has_lengths(r.integer("has_lengths")),
         has_mask(r.has("mask_dtype")),
-        mask_dtype(has_mask ? r.dtype("mask_dtype") : DType::Bool) {}
+        has_sinks(r.has("sink_dtype")),
+        key_dtype(r.dtype("key_dtype")),
+        mask_dtype(has_mask ? r.dtype("mask_dtype") : DType::Bool),
+        sink_dtype(has_sinks ? r.dtype("sink_dtype") : DType::F32) {}
+
+  // Calls `visit` with the keys and the values of a head. Under float32 they may have 16 bits.
+  template <class Visit>
+  TP_INLINE void with_keys(char* const* data, Index b, Index h, Visit visit) const {
+    const auto of = [&](auto t) TP_LAMBDA {
+      visit(k.of<decltype(t)>(data[1], b, h), v.of<decltype(t)>(data[2], b, h));
+    };
+    if constexpr (std::is_same_v<T, float>) {
+      if (key_dtype == DType::F16) return of(Half{});
+      if (key_dtype == DType::BF16) return of(BFloat16{});
+    }
+    of(T{});
+  }
+
+  // A sink is a score that comes before those of the keys.
+  A sink_of(char* const* data, Index h) const {
+    if (!has_sinks) return kMasked;
+    return with_float(sink_dtype,
+                      [&](auto t) { return cast<A>(as<decltype(t)>(data[5])[h * sink_step]); });
+  }
+
+  TP_INLINE V sink_weight(A sink, V peak) const {
+    return has_sinks ? exp_of_small(sink - shift_for(peak)) : V{};
+  }
 
   Index live_keys(char* const* data, Index b) const {
     return has_lengths ? as<Index>(data[4])[b] : keys;
@@ -58,6 +90,14 @@ struct Attention : Kernel {
   // Query i sees the keys below this, which may be negative.
   Index key_limit(Index live, Index i) const { return causal ? i + 1 + live - queries : live; }
 
+  // It sees none below this. Nothing below the first query's is ever read.
+  Index first_key(Index live, Index i) const {
+    return larger<Index>(key_limit(live, i) - window, 0);
+  }
+
+  // The most keys that this many neighbouring queries see between them.
+  Index span(Index count) const { return smaller(keys, window + count - 1); }
+
   // A score that overflowed to -inf would pass for a hidden key, so it becomes NaN.
   static TP_INLINE V nan_unless_finite(V score) { return multiply_add(score, V{}, score); }
 
@@ -65,6 +105,25 @@ struct Attention : Kernel {
     for (A* column = scores; column < scores + columns; column += N) {
       _Pragma("GCC unroll 4") for (Index at = 0; at < rows * stride; at += stride) {
         write(column + at, nan_unless_finite(read<V>(column + at)));
+      }
+    }
+  }
+
+  // Turns scaled products into scores. Under a cap, `slopes` may take each score's derivative.
+  TP_INLINE void settle(A* scores, Index stride, Index rows, Index columns,
+                        A* slopes = nullptr) const {
+    if (cap == 0) return mark_overflow(scores, stride, rows, columns);
+    apply_cap(scores, stride, rows, columns, slopes);
+  }
+
+  TP_NOINLINE void apply_cap(A* scores, Index stride, Index rows, Index columns, A* slopes) const {
+    const V limit = splat(cap), inverse = splat(inverse_cap);
+    for (Index column = 0; column < columns; column += N) {
+      for (Index at = column; at < rows * stride; at += stride) {
+        const V share = tanh(nan_unless_finite(read<V>(scores + at)) * inverse);
+        write(scores + at, share * limit);
+        // Not NaN, since the key may yet be hidden.
+        if (slopes) write(slopes + at, larger((1 - share) * (1 + share), V{}));
       }
     }
   }
@@ -107,13 +166,18 @@ struct Attention : Kernel {
     }
   }
 
-  // Hides the future in a column of `count` vectors of scores, which has a query in each lane. Lane
-  // 0 sees the first `seen` keys, and each next lane one more.
+  // Hides the future, and the past beyond the window, in a column of `count` vectors of scores,
+  // which has a query in each lane. Lane 0 sees keys below `seen`, and each next lane one later.
   TP_INLINE void apply_causal_mask(A* column, Index stride, Index count, Index seen) const {
     for (Index j = larger<Index>(seen, 0); causal && j < count; ++j) {
       const int masked_lanes = int(smaller<Index>(j - seen + 1, N));
       write(column + j * stride,
             padded(splat(kMasked), masked_lanes, read<V>(column + j * stride)));
+    }
+    for (Index j = 0, end = smaller(count, seen - window + N - 1); j < end; ++j) {
+      const int seeing_lanes = int(larger<Index>(j - seen + window + 1, 0));
+      write(column + j * stride,
+            padded(read<V>(column + j * stride), seeing_lanes, splat(kMasked)));
     }
   }
 
