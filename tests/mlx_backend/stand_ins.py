@@ -49,7 +49,7 @@ def layer_norm(x, weight, bias, eps):
     return scaled if bias is None else scaled + bias
 
 
-def attention(q, k, v, *, scale, mask=None, force_fused=False):
+def attention(q, k, v, *, scale, mask=None, sinks=None, force_fused=False):
     """backend/metal/kernels/sdpa_vector.h skips hidden keys, and gives zeros if it meets none.
 
     The other kernels share the faults of the CPU stream: they multiply a hidden value by zero, and
@@ -57,14 +57,14 @@ def attention(q, k, v, *, scale, mask=None, force_fused=False):
     """
     attend = mx.fast.scaled_dot_product_attention
     if not (force_fused and isinstance(mask, mx.array)):
-        return attend(q, k, v, scale=scale, mask=mask)
+        return attend(q, k, v, scale=scale, mask=mask, sinks=sinks)
     visible = mx.broadcast_to(mask, (*q.shape[:3], k.shape[2]))
     k, v = (mx.repeat(x, q.shape[1] // k.shape[1], 1) for x in (k, v))
     rows = []
     for i in range(q.shape[2]):
         seen = visible[:, :, i : i + 1]
         read = mx.where(mx.swapaxes(seen, -1, -2), v, 0)
-        rows.append(attend(q[:, :, i : i + 1], k, read, scale=scale, mask=seen))
+        rows.append(attend(q[:, :, i : i + 1], k, read, scale=scale, mask=seen, sinks=sinks))
     return mx.concatenate(rows, 2)
 
 

@@ -104,6 +104,26 @@ def test_nothing_past_the_live_keys_matters(queries, width, either):
     np.testing.assert_allclose(attended(either), attended("numpy"), atol=1e-5, equal_nan=False)
 
 
+@pytest.mark.parametrize("window", [3, 9])
+@pytest.mark.parametrize("queries", [1, 3, 9])
+def test_a_window_with_sinks_ignores_the_keys_before_it(queries, window, either):
+    rng = np.random.default_rng(0)
+    q, k, v = (
+        rng.normal(size=(2, heads, time, 64)).astype(np.float32)
+        for heads, time in ((4, queries), (2, 12), (2, 12))
+    )
+    passed = max(12 - queries - window + 1, 0)
+    k[1, :, :passed] = v[1, :, :passed] = np.nan
+
+    def attended(device):
+        given = (q, k, v, [2, 12], [1.0, -np.inf, 3.0, -2.0])
+        *operands, live, sinks = (tp.asarray(x, device=device) for x in given)
+        options = {"key_length": live, "window": window, "sinks": sinks}
+        return tp.attention(*operands, causal=True, **options).numpy()
+
+    np.testing.assert_allclose(attended(either), attended("numpy"), atol=1e-5, equal_nan=False)
+
+
 @pytest.mark.parametrize("shape", [(1,), (0,), (1, 3), (3, 1), (2, 0)])
 def test_an_array_that_is_reversed_along_a_short_axis_is_uploaded(shape):
     x = np.flip(np.arange(np.prod(shape)).reshape(shape), int(np.argmin(shape)))

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from tensorproof.bench.ops import workloads as w
+from tensorproof.bench.ops.attention_options import with_options
 from tensorproof.bench.ops.workloads import Lanes, Workload
 
 STANDARD = (
@@ -67,6 +68,9 @@ OTHER = (
     w.attention(333, 333, heads=9, kv_heads=3, width=64),
     w.attention(64, 64, heads=4, width=32, batch=12),
     w.attention(1, 3001, heads=32, kv_heads=8, width=128),
+    with_options(w.attention(1100, 1100, heads=4, kv_heads=1, width=256), window=256),
+    with_options(w.attention(333, 333, heads=8, kv_heads=4, width=256), softcap=50),
+    with_options(w.attention(1, 3001, heads=64, kv_heads=8, width=64), sinks=True),
     w.cross_entropy(768, 65),
 )
 

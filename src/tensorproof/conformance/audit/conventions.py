@@ -147,10 +147,13 @@ def _causal_from_the_top_left(e: Evidence) -> Mask:
     seen, mask = np.tri(q.shape[2], k.shape[2]) > 0, e.option("mask")
     if q.shape[2] == k.shape[2] and e.option("key_length") is None:
         return False
+    options = dict(e.trial.arguments.kwargs)
+    if window := options.pop("window", None):
+        seen &= np.tri(q.shape[2], k.shape[2], -min(window, q.shape[2])) == 0
     if mask is not None:
         hidden = np.full((), -np.inf if is_float(mask) else False, mask.dtype)
         seen = np.where(seen, mask, hidden)
-    options = {**e.trial.arguments.kwargs, "causal": False, "mask": dense(seen)}
+    options |= {"causal": False, "mask": dense(seen)}
     case = e.trial.case
     # As a forward case, so that no gradient is worked out for it.
     cell = e.trial.cell._replace(check="values") if e.trial.varied else e.trial.cell

@@ -1,11 +1,13 @@
 """attention and its backward op: references, gradient and fuzzing."""
 
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
-from math import inf, prod, sqrt
-from typing import Any
+from math import inf, prod
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorproof.conformance.contracts import attention_option_cases as option_cases
 from tensorproof.conformance.contracts.attention_cases import (
     BACKWARD,
     FORWARD,
@@ -16,10 +18,13 @@ from tensorproof.conformance.contracts.attention_cases import (
     call,
     listed,
 )
-from tensorproof.conformance.contracts.attention_formula import plain_attention
+from tensorproof.conformance.contracts.attention_formula import (
+    plain_attention,
+    plain_attention_backward,
+)
+from tensorproof.conformance.contracts.attention_scores import Scores
 from tensorproof.conformance.contracts.common import values
 from tensorproof.conformance.contracts.common.backward import (
-    backward_of,
     fuzz_backward,
 )
 from tensorproof.conformance.contracts.common.bounds import (
@@ -53,51 +58,30 @@ from tensorproof.conformance.contracts.common.dtypes import (
     Array,
     Shape,
     Values,
+    accumulator,
     name_of,
     wide,
 )
 from tensorproof.conformance.contracts.common.statistics import (
-    Exponentials,
     row_sums,
 )
 from tensorproof.conformance.contracts.softmax import through_weights
 
+_Maker: TypeAlias = Callable[[Cell], Iterable[Case]]
+
 _SCALES = {"usual": None, "one": 1.0, "small": 0.01, "negative": -0.3}
+_CAPS = {"none": None, "low": 0.5, "usual": 50.0, "high": 1e5}
 _K = 16
 
 
-def _attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    causal: bool = False,
-    mask: Array | None = None,
-    scale: float | None = None,
-    key_length: Array | None = None,
-) -> Bounded:
-    dtype, (batch, heads, queries, width), keys = name_of(q), q.shape, k.shape[2]
-    lengths = np.full(batch, keys) if key_length is None else key_length.astype(np.int64)
-    live = lengths.reshape(batch, 1, 1, 1)
-    alive = np.arange(keys)[:, None] < live
-    k, v = (np.where(alive, wide(x), 0.0).repeat(heads // x.shape[1], 1) for x in (k, v))
-    q, k = wide(q) * (1 / sqrt(width) if scale is None else scale), k.swapaxes(2, 3)
-    scores, score_size = q @ k, np.abs(q) @ np.abs(k)
-    last_seen = live - 1 - (np.arange(queries)[::-1, None] if causal else 0)
-    visible = np.arange(keys) <= last_seen
-    bias_size: Values = 0.0
-    if mask is not None and mask.dtype == np.bool_:
-        visible = visible & mask
-    elif mask is not None:
-        scores, bias_size = scores + wide(mask), np.nan_to_num(np.abs(wide(mask)), posinf=0)
-    terms = Exponentials(np.where(visible, scores, -inf), dtype)
+def _attention(q: Array, k: Array, v: Array, *others: Any, **options: Any) -> Bounded:
+    dtype, scores = name_of(q), Scores(q, k, v, *others, **options)
+    terms, keys, v = scores.terms, scores.count, scores.v
     value = terms.weights @ v
 
     def error(c: Growth) -> Values:
-        # A score's absolute error is its weight's relative error. Scaling, adding the mask and a
-        # change of base each round the score once more.
         u = unit(dtype)
-        score_error = u * ((c(width) + 4) * score_size + 4 * bias_size)
-        weight_error = terms.weights * (score_error + terms.term_error)
+        weight_error = terms.weights * (scores.error(c) + terms.term_error)
         summing = terms.weights * (c(keys) + _K) * u + c.underflow(dtype)
         total_error = row_sums(weight_error) + c(keys) * u
         bound = (weight_error + summing) @ np.abs(v) + total_error * np.abs(value)
@@ -118,68 +102,60 @@ def _attention(
 
 
 def _attention_backward(
-    gradient: Array,
-    q: Array,
-    k: Array,
-    v: Array,
-    causal: bool = False,
-    mask: Array | None = None,
-    scale: float | None = None,
-    key_length: Array | None = None,
+    gradient: Array, q: Array, k: Array, v: Array, *others: Any, **options: Any
 ) -> tuple[Bounded, ...]:
     """With weights P and pulls G = gradient @ v.T, the scores' gradient is P (G - sum(P G))."""
-    dtype, (batch, heads, queries, width), (_, key_heads, keys, _) = name_of(q), q.shape, k.shape
-    u, group = unit(dtype), heads // key_heads
-    factor = 1 / sqrt(max(width, 1)) if scale is None else scale
-    live = keys if key_length is None else key_length.astype(np.int64).reshape(batch, 1, 1, 1)
-    alive = np.arange(keys)[:, None] < live
-    k, v = (np.where(alive, wide(x), 0.0).repeat(group, 1) for x in (k, v))
-    g, q = wide(gradient), wide(q)
-    hidden = np.arange(keys) >= live - causal * np.arange(queries)[::-1, None]
-    bias = np.zeros(())
-    if mask is not None and mask.dtype == np.bool_:
-        hidden = hidden | ~mask
-    elif mask is not None:
-        bias = wide(mask)
-    terms = Exponentials(np.where(hidden, -inf, factor * q @ k.swapaxes(2, 3) + bias), dtype)
+    dtype, (batch, heads, queries, _), (_, key_heads, keys, _) = name_of(q), q.shape, k.shape
+    u, group, key_dtype = unit(dtype), heads // key_heads, name_of(k)
+    scores = Scores(q, k, v, *others, **options)
+    factor, terms, count, slope = scores.factor, scores.terms, scores.count, scores.slope
+    g, q, k, v = wide(gradient), wide(q), scores.k, scores.v
     weights, pulls = terms.weights, g @ v.swapaxes(2, 3)
     excess = pulls - row_sums(weights * pulls)
     of_scores = weights * excess
+    of_products = factor * of_scores * slope
 
     def per_key(left: Array, right: Array) -> Array:
-        products = (left.swapaxes(2, 3) @ right).reshape(
+        products = (left[..., :keys].swapaxes(2, 3) @ right).reshape(
             batch, key_heads, group, keys, right.shape[3]
         )
-        return np.where(alive, products.sum(2), 0.0)
+        return np.where(scores.alive, products.sum(2), 0.0)
+
+    def per_sink(x: Array) -> Array:
+        return np.asarray(x[..., keys:].sum((0, 2, 3)))
 
     @cache
     def errors(c: Growth) -> tuple[Values, ...]:
-        # A score's absolute error is its weight's relative error, as in attention.
-        score_size = abs(factor) * np.abs(q) @ np.abs(k).swapaxes(2, 3)
-        bias_size = np.nan_to_num(np.abs(bias), posinf=0)
-        relative = u * ((c(width) + 4) * score_size + 4 * bias_size) + terms.term_error
-        relative = relative + row_sums(weights * relative) + (c(keys) + _K) * u
+        relative = scores.error(c) + terms.term_error
+        relative = relative + row_sums(weights * relative) + (c(count) + _K) * u
         tiny, pull_size = c.underflow(dtype), np.abs(g) @ np.abs(v).swapaxes(2, 3)
         of_weights = weights * relative + 2 * tiny
         of_pulls = (c(v.shape[3]) + 2) * u * pull_size + v.shape[3] * tiny
         # By the pulls' sizes, since the mean pull may also be taken as gradient . output.
         of_mean = row_sums(
-            (of_weights + (c(keys) + 2) * u * weights) * pull_size + weights * of_pulls + tiny
+            (of_weights + (c(count) + 2) * u * weights) * pull_size + weights * of_pulls + tiny
         )
         carried = of_weights * np.abs(excess) + weights * (of_pulls + of_mean)
-        of_products = abs(factor) * (carried + tiny) + tiny
-        size, down = abs(factor) * np.abs(of_scores), c(group * queries) + 4
+        sloped = carried * slope
+        if options.get("softcap"):
+            sloped = sloped + (carried + np.abs(of_scores)) * scores.slope_error(c) + tiny
+        moved = abs(factor) * (sloped + tiny) + tiny
+        size, down = np.abs(of_products), c(group * queries) + 4
         return (
-            (of_products + (c(keys) + 4) * u * size) @ np.abs(k) + keys * tiny,
-            per_key(of_products + down * u * size, np.abs(q)) + group * queries * tiny,
+            (moved + (c(count) + 4) * u * size) @ np.abs(k) + keys * tiny,
+            per_key(moved + down * u * size, np.abs(q)) + group * queries * tiny,
             per_key(of_weights + down * u * weights, np.abs(g)) + group * queries * tiny,
+            per_sink(carried + (c(batch * queries) + 4) * u * np.abs(of_scores) + tiny),
         )
 
-    return (
-        Bounded(factor * of_scores @ k, dtype, lambda c: errors(c)[0]),
-        Bounded(per_key(factor * of_scores, q), dtype, lambda c: errors(c)[1]),
-        Bounded(per_key(weights, g), dtype, lambda c: errors(c)[2]),
+    results = (
+        Bounded(of_products @ k, dtype, lambda c: errors(c)[0]),
+        Bounded(per_key(of_products, q), key_dtype, lambda c: errors(c)[1]),
+        Bounded(per_key(weights, g), key_dtype, lambda c: errors(c)[2]),
     )
+    if options.get("sinks") is None:
+        return results
+    return *results, Bounded(per_sink(of_scores), accumulator(dtype), lambda c: errors(c)[3])
 
 
 def _gradient_cases(cell: Cell) -> Cases:
@@ -195,6 +171,7 @@ def _gradient_cases(cell: Cell) -> Cases:
         yield call(cell, "grouped-causal", Sizes(2, 3, 2, 1, 1, 4), causal=True)
         yield call(cell, "scaled", grouped, scale=-0.3)
     yield from _large_gradient_cases(cell)
+    yield from option_cases.gradient_cases(cell)
 
 
 def _large_gradient_cases(cell: Cell) -> Cases:
@@ -228,8 +205,8 @@ def _cancellation(g: Array, q: Array, k: Array, v: Array, **options: Any) -> Ext
         weights = _attention(q, k, identity, **options)
         return through_weights(weights, pulls, -1, c, v.shape[3])
 
-    errors = (*(each.error for each in expected), of_mask)
-    return zip((q, k, v, options.get("mask")), errors, strict=True)
+    errors = (of_mask, *(each.error for each in expected))
+    return zip((options.get("mask"), q, k, v, options.get("sinks")), errors, strict=False)
 
 
 def _fuzz(draft: Draft) -> Case:
@@ -240,8 +217,10 @@ def _fuzz(draft: Draft) -> Case:
     queries, keys = choose.sizes("queries", "keys", scale=1 / (batch * kv_heads * group))
     heads = (batch, kv_heads * group)
     q = draft.tensor("q", (*heads, queries, width), values.MODEST)
-    k = draft.tensor("k", (batch, kv_heads, keys, width), values.MODEST)
-    v = draft.tensor("v", (batch, kv_heads, keys, value_width), values.FINITE)
+    is_narrow = option_cases.has_narrow_keys(cell) and choose.flag("narrow-keys", 0.5)
+    key_dtype = cell.with_dtype if is_narrow else None
+    k = draft.tensor("k", (batch, kv_heads, keys, width), values.MODEST, key_dtype)
+    v = draft.tensor("v", (batch, kv_heads, keys, value_width), values.FINITE, key_dtype)
     choose.afford(prod(heads) * max(keys, queries) * max(width, value_width))
     options: dict[str, object] = {"causal": choose.flag("causal", 0.5)}
     if scale := _SCALES[choose.pick("scale", list(_SCALES), 0.4)]:
@@ -254,6 +233,13 @@ def _fuzz(draft: Draft) -> Case:
         dtype = cell.index_dtype or "int32"
         lengths = values.positions(keys + 1)
         options["key_length"] = draft.tensor("lengths", (batch,), lengths, dtype)
+    if options["causal"] and choose.flag("windowed", 0.5):
+        options["window"] = choose.number("window", 1, keys + 1 if choose.flag("far", 0.5) else 20)
+    if cap := _CAPS[choose.pick("softcap", list(_CAPS), 0.3)]:
+        options["softcap"] = cap
+    if choose.flag("with-sinks", 0.25):
+        dtype = cell.with_dtype if cell.with_dtype in FLOATS else cell.dtype
+        options["sinks"] = draft.tensor("sinks", heads[1:], values.MASKS, dtype)
     return case("", q, k, v, **options)
 
 
@@ -263,12 +249,20 @@ def _fuzz_backward(draft: Draft) -> Case:
     return fuzz_backward(draft, forward, (*q.shape[:3], v.shape[3]))
 
 
+def _joined(*groups: Mapping[str, _Maker]) -> dict[str, _Maker]:
+    def cases(cell: Cell) -> Cases:
+        for group in groups:
+            yield from group[cell.check](cell)
+
+    return dict.fromkeys(groups[0], cases)
+
+
 CONTRACTS = (
     Contract(
         "attention",
         FLOATS,
         _attention,
-        FORWARD,
+        _joined(FORWARD, option_cases.FORWARD),
         lambda dtype: VARIANTS,
         fuzz=_fuzz,
         gradient=Gradient(_gradient_cases, cancellation=_cancellation),
@@ -278,10 +272,10 @@ CONTRACTS = (
         "attention_backward",
         FLOATS,
         _attention_backward,
-        BACKWARD,
+        _joined(BACKWARD, option_cases.BACKWARD),
         lambda dtype: VARIANTS,
         fuzz=_fuzz_backward,
-        formulas=backward_of([plain_attention], 3),
+        formulas=[plain_attention_backward],
         audited=False,
     ),
 )

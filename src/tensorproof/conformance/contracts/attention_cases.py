@@ -92,13 +92,14 @@ def call(
     mask_shape: Shape | None = None,
     mask_fill: Fill = _mask_fill,
     lengths: Fill | None = None,
+    key_dtype: str | None = None,
     **options: object,
 ) -> Case:
     """A call with the cell's kind of mask or key_length, if it has one."""
     queries, keys, width, value_width, batch, heads, kv_heads = sizes
     q = Input(cell.dtype, (batch, heads, queries, width), fills[0])
-    k = Input(cell.dtype, (batch, kv_heads, keys, width), fills[1])
-    v = Input(cell.dtype, (batch, kv_heads, keys, value_width), fills[2])
+    k = Input(key_dtype or cell.dtype, (batch, kv_heads, keys, width), fills[1])
+    v = Input(key_dtype or cell.dtype, (batch, kv_heads, keys, value_width), fills[2])
     if cell.with_dtype:
         shape = (batch, heads, queries, keys) if mask_shape is None else mask_shape
         options["mask"] = Input(cell.with_dtype, shape, mask_fill)

@@ -1,11 +1,14 @@
 """attention in plain steps, wide enough for FlashAttention's order of them too."""
 
 from math import copysign, inf, sqrt
+from typing import Any
 
 import numpy as np
 
+from tensorproof.conformance.contracts.attention_scores import visibility
 from tensorproof.conformance.contracts.common.dtypes import Array
-from tensorproof.conformance.contracts.common.intervals import Interval
+from tensorproof.conformance.contracts.common.intervals import Interval, pulled_back
+from tensorproof.conformance.contracts.common.plain import tanh
 from tensorproof.conformance.contracts.common.statistics import Exponentials, row_sums
 
 # A pull is rounded once on its own path, five times on the total's, and twice, at up to twice its
@@ -21,21 +24,46 @@ def plain_attention(
     mask: Interval | Array | None = None,
     scale: float | None = None,
     key_length: Array | None = None,
+    *,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Interval | None = None,
 ) -> Interval:
-    (batch, heads, queries, width), keys = q.shape, k.shape[2]
-    live = keys if key_length is None else key_length.astype(np.int64).reshape(batch, 1, 1, 1)
-    k, v = (_for_each_head(x.where(np.arange(keys)[:, None] < live), heads) for x in (k, v))
+    (_, heads, queries, width), keys = q.shape, k.shape[2]
+    visible, alive = visibility(queries, keys, causal, key_length, window)
+    k, v = (_for_each_head(x.where(alive), heads) for x in (k, v))
     factor = 1 / sqrt(max(width, 1)) if scale is None else scale
     # A rounding in each operand also covers a rounded scale in one of them, or in the product.
     root = sqrt(abs(factor))
     scores = (q * q.exactly(copysign(root, factor))) @ (k * k.exactly(root)).swapaxes(2, 3)
-    visible = np.arange(keys) < live - causal * np.arange(queries)[::-1, None]
+    if softcap is not None:
+        scores = tanh(scores / softcap) * softcap
     if isinstance(mask, Interval):
         scores = scores + mask
     elif mask is not None:
         visible = visible & mask
     scores = scores.where(visible, -inf)
+    if sinks is not None:
+        column = sinks.reshape((heads, 1, 1)).broadcast_to((*scores.shape[:3], keys + 1))
+        scores = _with_one_more(scores, 3).joined(column.where(np.arange(keys + 1) == keys))
+        v = _with_one_more(v, 2)
     return _weighted_mean(scores, v)
+
+
+def plain_attention_backward(
+    g: Interval, q: Interval, k: Interval, v: Interval, **options: Any
+) -> list[Interval]:
+    sinks = [] if options.get("sinks") is None else [options["sinks"]]
+    return pulled_back(plain_attention(q, k, v, **options), g, [q, k, v, *sinks])
+
+
+def _with_one_more(x: Interval, axis: int) -> Interval:
+    """Zeros at the end of an axis."""
+    widths = [(0, int(other == axis)) for other in range(4)]
+    return x.view(
+        lambda values: np.pad(values, widths),
+        lambda g: g.view(lambda values: np.delete(values, -1, axis), lambda g: g),
+    )
 
 
 def _for_each_head(x: Interval, heads: int) -> Interval:

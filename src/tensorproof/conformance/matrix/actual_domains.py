@@ -5,10 +5,11 @@ no such label, so it is worked out from them. Each test here errs towards excusi
 """
 
 from collections.abc import Callable
-from math import inf, log2, prod
+from math import log2, prod
 
 import numpy as np
 
+from tensorproof.conformance.contracts.attention_scores import visibility
 from tensorproof.conformance.contracts.block_layouts import largest_factor
 from tensorproof.conformance.contracts.common.dtypes import FORMATS, Array, is_float, wide
 from tensorproof.conformance.matrix.actual_references import Named
@@ -103,7 +104,7 @@ def may_overflow(call: Call, named: Named) -> bool:
         named["k"], floats.pop("log_decay"), named["beta"]
     ):
         return True
-    added = _peak(floats.pop("mask")) if "mask" in floats else 0.0
+    added = sum(_peak(floats.pop(name)) for name in ("mask", "sinks") if name in floats)
     factors = [max(_peak(x), 1.0) for x in floats.values()] * _DEGREES[call.op]
     factors.append(max(abs(named.get("scale") or 1), 1))
     factors.append(_LARGEST_CODE if "codes" in named else 1)
@@ -117,17 +118,17 @@ def why_undefined(call: Call, named: Named) -> str | None:
     """Why the contract has no one answer for these inputs. None if it has."""
     floats = _floats(named)
     if call.op.startswith("attention"):
-        lengths = inf if named["key_length"] is None else named["key_length"].reshape(-1, 1, 1, 1)
-        is_live = np.arange(named["k"].shape[2])[:, None] < lengths
+        sizes = named["q"].shape[2], named["k"].shape[2]
+        _, is_live = visibility(*sizes, named["causal"], named["key_length"], named["window"])
         floats |= {name: np.where(is_live, wide(floats[name]), 0.0) for name in "kv"}
         if not all(np.isfinite(floats[name]).all() for name in "qkv"):
             return "a query, or a live key or value, is not finite"
     if "log_decay" in floats:  # It may be -inf, or as good as that.
         floats["log_decay"] = np.maximum(wide(floats["log_decay"]), -1000)
     if call.op.endswith(("_backward", "_norm", "adamw", "delta_rule")):
-        defined = "x" if call.op.endswith("_norm") else "mask"
+        defined = ("x",) if call.op.endswith("_norm") else ("mask", "sinks")
         for name, x in floats.items():
-            if name != defined and not np.isfinite(x).all():
+            if name not in defined and not np.isfinite(x).all():
                 return f"`{name}` is not finite"
     if call.op == "adamw" and named["step"] < 1:
         return "`step` is below 1"

@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     def in_whole(self, result: int, position: Shape) -> Shape:
         moved = list(position)
         if self.starts:
-            moved[self.axis] += self.starts[result]
+            moved[max(self.axis, -len(moved))] += self.starts[result]
         return tuple(moved)
 
 
@@ -65,7 +65,7 @@ def _cut(call: Call, named: Named) -> _Cut | None:
         return _Cut(shape[-1], -1, dict.fromkeys(("blocks", "scales"), -2))
     if op.startswith("attention"):
         heads = dict.fromkeys(("gradient", "q", "k", "v", "mask"), -3)
-        return _Cut(named["k"].shape[1], -3, heads)
+        return _Cut(named["k"].shape[1], -3, {**heads, "sinks": -1})
     if op == "gated_delta_rule":
         heads = dict.fromkeys(("q", "k", "v", "state"), -3)
         return _Cut(named["k"].shape[1], -3, {**heads, "log_decay": -2, "beta": -2})
@@ -104,10 +104,12 @@ def pieces(call: Call, named: Named, outputs: Sequence[Array]) -> Iterator[Piece
         share = np.asarray(wide(named["gradient"]) / counted)
         named = {**named, "gradient": share, "reduction": "sum"}
     count = min(count, cut.parts)
+    # A result that lacks the axis, like the gradient of attention's sinks, is cut along its first.
+    axes = [max(cut.of_results, -x.ndim) for x in outputs]
     for start, stop in pairwise(cut.parts * n // count for n in range(count + 1)):
         yield Piece(
             {name: part(x, cut.of_operands.get(name), start, stop) for name, x in named.items()},
-            [np.asarray(part(x, cut.of_results, start, stop)) for x in outputs],
+            [np.asarray(part(x, a, start, stop)) for x, a in zip(outputs, axes, strict=True)],
             cut.of_results,
-            [x.shape[cut.of_results] // cut.parts * start for x in outputs],
+            [x.shape[a] // cut.parts * start for x, a in zip(outputs, axes, strict=True)],
         )

@@ -49,8 +49,14 @@ def work_of(plan: Plan, key_lengths: Sequence[int] | None = None) -> Work:
         q, k, v = (operands[name] for name in "qkv")
         batch, _, keys, _ = k.shape
         live = [keys] * batch if key_lengths is None else key_lengths
-        shares = dict.fromkeys(("k", "v", "mask"), sum(live) / max(batch * keys, 1))
-        pairs = q.shape[1] * sum(_pairs(q.shape[2], n, call.attributes["causal"]) for n in live)
+        queries, causal = q.shape[2], call.attributes["causal"]
+        window = call.attributes["window"] or keys
+        read_keys = sum(min(n, window + queries - 1) for n in live)
+        shares = dict.fromkeys(("k", "v", "mask"), read_keys / max(batch * keys, 1))
+        # A window takes from each query what the same query would see of that many keys fewer.
+        pairs = q.shape[1] * sum(
+            _pairs(queries, n, causal) - _pairs(queries, max(n - window, 0), causal) for n in live
+        )
         # The backward pass computes the scores again, and then four gradients.
         of_keys, of_values = (1, 1) if call.op == "attention" else (3, 2)
         flops = 2 * pairs * (of_keys * k.shape[3] + of_values * v.shape[3])

@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
 
 // A block sums one head's. A sink has no value, so the gradient of its weight is 0.
 template <class F>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kFewBlocks)
     attention_sink_gradient(F* out, const RowSummary<F>* summaries, const void* sinks,
                             Attention call, int64 rows, Divisor queries) {
   const F sink = call.sink_of<F>(sinks, blockIdx.x);
@@ -221,12 +221,19 @@ __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
   int64 batch = blockIdx.x;
   const int64 first_feature = bands.divmod(batch) * kKeyTile;
   const int64 first_key = key_tiles.divmod(batch) * kQueryTile<F>;
-  const int64 first_row = batch * call.keys + first_key, key_head = key_heads.divmod(batch);
+  const int64 key_head = key_heads.divmod(batch);
   const int64 live = call.live_keys(lengths, batch, checker), group = call.heads_per_key.value;
   const int64 blind = call.causal ? first_key - (live - call.queries) : 0;
   const int64 start = first_key >= live ? call.queries : blind > 0 ? blind : 0;
   const int64 stop =
       lesser(call.queries, first_key - (live - call.queries) + kQueryTile<F> - 1 + call.window);
+  // Held through the loop in registers, these would make the float64 kernel spill.
+  __shared__ int64 first_row, dead;
+  if (threadIdx.x == 0) {
+    first_row = (batch * key_heads.value + key_head) * call.keys + first_key;
+    dead = call.first_key_of(0, live) - first_key;
+  }
+  __syncthreads();
 
   F key_sums[1][N][4] = {}, value_sums[1][N][4] = {};
   for (int64 number = key_head * group; number < (key_head + 1) * group; ++number) {
@@ -252,7 +259,6 @@ __global__ void __launch_bounds__(kAttentionThreads, kFewBlocks)
     }
   }
   const int64 lines = call.keys - first_key, alive = live - first_key;
-  const int64 dead = call.first_key_of(0, live) - first_key;
   write_tile(of_k + first_row * call.width, key_sums[0], lines, dead, alive, first_feature,
              call.width);
   write_tile(of_v + first_row * call.value_width, value_sums[0], lines, dead, alive, first_feature,

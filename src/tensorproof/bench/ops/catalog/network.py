@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorproof import kernels as tp
 from tensorproof.bench.ops import workloads as w
+from tensorproof.bench.ops.attention_options import with_options
 from tensorproof.bench.ops.catalog.entry import (
     FLOATS,
     Dimensions,
@@ -110,6 +111,15 @@ def _attention(request: Request) -> Workload:
     workload = w.attention(
         queries, keys, heads=heads, width=width, kv_heads=kv_heads, batch=batch, causal=causal
     )
+    window, cap = (
+        request.count(n, 1) if n in request.settings else None for n in ("window", "softcap")
+    )
+    if window and not causal and queries > 1:
+        raise ValueError("a window needs one query, or a causal mask")
+    if (sinks := request.flag("sinks", False)) or window or cap:
+        workload = with_options(
+            workload, causal=causal or bool(window), window=window, softcap=cap, sinks=sinks
+        )
     return _adopted(request, workload, queries * max(keys, batch * heads * width))
 
 
@@ -184,6 +194,11 @@ def entries() -> Iterator[Entry]:
     yield Entry("matmul", peer, _OF_PRODUCT, _PRODUCTS, _matmul, layout, False, _WHY_INT64)
     yield Entry("einsum", "torch.einsum", _OF_PRODUCT, _PRODUCTS, _einsum, {}, False, _WHY_INT64)
     settings = {"kv_heads": "H by default", "causal": "true by default, unless Q is not T"}
+    settings |= {
+        "window": "none by default",
+        "softcap": "none by default",
+        "sinks": "false by default",
+    }
     peer = f"{functional}.scaled_dot_product_attention"
     yield Entry("attention", peer, _OF_ATTENTION, FLOATS, _attention, settings)
     yield Entry("rope", "four products and a cat, having no call for it", _OF_ROPE, FLOATS, _rope)

@@ -14,6 +14,8 @@ from tensorproof.conformance.audit.adapter import (
     Spelling,
     along,
     keywords,
+    lacking_attention_options,
+    lacking_narrow_keys,
     unary,
     unspelled,
 )
@@ -119,13 +121,19 @@ def _attention(
     mask: Name | None = None,
     scale: float | None = None,
     key_length: Name | int | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Name | None = None,
 ) -> str:
     """JAX puts time before the heads."""
+    lacking_attention_options(softcap=softcap, sinks=sinks)
+    lacking_narrow_keys(q, k)
     if v.shape != k.shape:
         unspelled(_ONE_WIDTH)
     operands = ", ".join(f"{x}.swapaxes(1, 2)" for x in (q, k, v))
     masks = {"mask" if mask.dtype == "bool" else "bias": mask} if mask else {}
-    options = keywords(**masks, scale=scale, is_causal=causal)
+    reach = None if window is None else (min(window, k.shape[2] + 1) - 1, 0)
+    options = keywords(**masks, scale=scale, is_causal=causal, local_window_size=reach)
     if key_length is not None:
         options += f", key_value_seq_lengths=jnp.full({q.shape[0]}, {key_length}, jnp.int32)"
     return f"jax.nn.dot_product_attention({operands}{options}).swapaxes(1, 2)"

@@ -15,6 +15,7 @@ from tensorproof.conformance.audit.adapter import (
     Name,
     along,
     keywords,
+    lacking_attention_options,
     unary,
     unspelled,
 )
@@ -128,13 +129,17 @@ def _attention(
     mask: Name | None = None,
     scale: float | None = None,
     key_length: Name | int | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Name | None = None,
 ) -> str:
+    lacking_attention_options(window=window, softcap=softcap)
     if causal and mask:
         unspelled(ONE_MASK)
     if key_length:
         unspelled(ONE_MASK if mask else NO_KEY_LENGTH)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    options = keywords(scale=scale, mask="causal" if causal else mask)
+    options = keywords(scale=scale, mask="causal" if causal else mask, sinks=sinks)
     return f"mx.fast.scaled_dot_product_attention({q}, {k}, {v}{options})"
 
 

@@ -24,6 +24,8 @@ from tensorproof.conformance.audit.adapter import (
     as_given,
     binary,
     keywords,
+    lacking_attention_options,
+    lacking_narrow_keys,
     like_calls,
     one_axis,
     span,
@@ -233,7 +235,12 @@ def _attention(
     mask: Name | None = None,
     scale: float | None = None,
     key_length: Name | int | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Name | None = None,
 ) -> str:
+    lacking_attention_options(window=window, softcap=softcap, sinks=sinks)
+    lacking_narrow_keys(q, k)
     if causal and mask:
         unspelled(ONE_MASK)
     if key_length:
