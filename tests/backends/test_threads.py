@@ -7,6 +7,7 @@ from processes import output_of
 
 import tensorproof as tp
 from tensorproof.backends import get_threads, set_threads
+from tensorproof.kernels.ops.attention import attention_backward
 
 
 def rounding_heavy_work(device):
@@ -14,6 +15,7 @@ def rounding_heavy_work(device):
         return tp.random.normal(tp.random.key(sum(shape), device), shape)
 
     x, long, q = normal(300, 1100), normal(700_001), normal(1, 6, 150, 40)
+    sinks = normal(q.shape[1])
     return [
         x @ normal(1100, 333),
         x[:3] @ normal(901, 1100).T,
@@ -27,6 +29,8 @@ def rounding_heavy_work(device):
         tp.cross_entropy(x, tp.arange(300, device=device)),
         tp.attention(q, q, q, causal=True),
         tp.attention(q[:, :, :1], *[normal(1, 1, 3000, 40)] * 2),
+        tp.attention(q[:, :, :2], *[normal(1, 1, 3000, 40)] * 2, True, window=999, sinks=sinks),
+        *attention_backward(*[q[:1, :, :140, :16]] * 4, True, window=70, softcap=3, sinks=sinks),
     ]
 
 

@@ -435,7 +435,7 @@ def holds_scores_in_16_bits(right, q, k, v, scale=0.5):
 
 
 @caught_by("attention/float32/values")
-def aligns_the_causal_mask_to_the_first_key(right, q, k, v, causal=False, **options):
+def aligns_the_causal_mask_to_the_first_key(right, q, k, v, causal=False, window=None, **options):
     mask = np.tri(q.shape[2], k.shape[2], dtype=bool) if causal else None
     return right(q, k, v, mask=mask, **options)
 
@@ -447,8 +447,8 @@ def deals_heads_round_robin(right, q, k, v, **options):
 
 
 @caught_by("attention/float32/with-bool/special")
-def masks_with_a_large_finite_number(right, q, k, v, mask):
-    return right(q, k, v, mask=np.where(mask, F32(0), F32(-1e30)))
+def masks_with_a_large_finite_number(right, q, k, v, mask, **options):
+    return right(q, k, v, mask=np.where(mask, F32(0), F32(-1e30)), **options)
 
 
 @caught_by("attention/float32/by-int32/special")

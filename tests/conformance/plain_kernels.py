@@ -95,6 +95,26 @@ def attention(q, k, v, causal, scale, mask=None, product=torch.matmul, mix=torch
     return mix(softmax(scores, -1), v)
 
 
+def attention_with_options(
+    q, k, v, causal=False, scale=None, window=None, softcap=None, sinks=None
+):
+    """The fused call where it can serve, and otherwise the steps that transformers takes."""
+    (*rows, width), keys = q.shape, k.shape[2]
+    age = torch.arange(keys - q.shape[2], keys)[:, None] - torch.arange(keys)
+    seen = (age >= 0) & (age < (window or keys)) if causal else None
+    if softcap is None and sinks is None:
+        return functional.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT * (width**-0.5 if scale is None else scale)
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    if causal:
+        scores = scores.masked_fill(~seen, -math.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*rows, 1)], -1)
+    return scores.softmax(-1)[..., :keys] @ v
+
+
 def adamw(parameter, gradient, first, second, rate, step, betas, eps, decay):
     first = betas[0] * first + (1 - betas[0]) * gradient
     second = betas[1] * second + (1 - betas[1]) * gradient * gradient

@@ -174,6 +174,7 @@ def test_what_the_contract_leaves_open_is_not_blamed(work, device):
                     x[:3].reshape((1, 2, 3, 8)),
                     x[3:].reshape((1, 2, 3, 8)),
                     mask=tp.stop_gradient(x[:4, :3, None][None]),
+                    sinks=x[0, :4],
                 )
             )
         ),

@@ -5,6 +5,7 @@ from functools import partial, update_wrapper
 import numpy as np
 import pytest
 import torch
+from conformance.plain_kernels import attention_with_options
 from conformance.subjects import ArrayKernel, judge, sound
 from torch.nn import functional
 
@@ -216,13 +217,11 @@ def torch_layer_norm(gradient, x, weight=None, eps=1e-5):
     )
 
 
-def torch_attention(gradient, q, k, v, causal=False, scale=None):
-    queries, keys = q.shape[2], k.shape[2]
-    mask = torch.tensor(np.tri(queries, keys, keys - queries, bool)) if causal else None
-    options = {"attn_mask": mask, "scale": scale, "enable_gqa": True}
-    return by_autograd(
-        partial(functional.scaled_dot_product_attention, **options), gradient, q, k, v
-    )
+def torch_attention(gradient, q, k, v, sinks=None, **options):
+    def forward(q, k, v, sinks=None):
+        return attention_with_options(q, k, v, sinks=sinks, **options)
+
+    return by_autograd(forward, gradient, q, k, v, *([] if sinks is None else [sinks]))
 
 
 def torch_causal_conv1d(gradient, x, weight, state=None):

@@ -291,6 +291,8 @@ def test_attention_without_a_mask_or_lengths_meets_the_cells_without_them():
     assert {*result.to_json()["left_out"]} == {
         "fn does not take `mask`",
         "fn does not take `key_length`",
+        "fn does not take `softcap`",
+        "fn does not take `sinks`",
     }
 
 

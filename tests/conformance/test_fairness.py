@@ -1,6 +1,7 @@
 """The bounds are fair: PyTorch's float32 kernels, which nobody here tuned, meet them."""
 
 import pytest
+from conformance.plain_kernels import attention_with_options
 from conformance.subjects import ArrayKernel, judge
 
 torch = pytest.importorskip("torch")
@@ -15,12 +16,6 @@ def rms_norm(x, weight=None, eps=1e-5):
     return functional.rms_norm(x, x.shape[-1:], weight, eps)
 
 
-def attention(q, k, v, causal=False, scale=None):
-    queries, keys = q.shape[2], k.shape[2]
-    mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries) if causal else None
-    return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-
-
 FUNCTIONS = ("exp", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid")
 KERNELS = {
     "matmul": torch.matmul,
@@ -31,7 +26,7 @@ KERNELS = {
     "mean": lambda x, axis, keepdims=False: torch.mean(x, axis, keepdims),
     "cumsum": lambda x, axis: torch.cumsum(x, axis),
     "rms_norm": rms_norm,
-    "attention": attention,
+    "attention": attention_with_options,
     "silu": functional.silu,
     "gelu": lambda x, approximate=False: functional.gelu(
         x, approximate="tanh" if approximate else "none"

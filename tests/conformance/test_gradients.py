@@ -111,8 +111,12 @@ def rounds_its_running_total(step, x, shape):
     return {"x": of_x}
 
 
-def forgets_that_it_was_causal(step, q, k, v, causal, *others):
-    return {("q", "k", "v"): lambda g: attention_backward(g, q, k, v, False, *others)}
+def forgets_that_it_was_causal(
+    step, q, k, v, causal, mask, scale, key_length, window, softcap, sinks
+):
+    arguments = q, k, v, False, mask, scale, key_length
+    operands = ("q", "k", "v") if sinks is None else ("q", "k", "v", "sinks")
+    return {operands: lambda g: attention_backward(g, *arguments, softcap=softcap, sinks=sinks)}
 
 
 def forgets_the_mean(step, x, weight, bias, eps):

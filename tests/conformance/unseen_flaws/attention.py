@@ -22,7 +22,20 @@ def _visible(tq, tk, causal, live, flaw):
 
 
 @quiet
-def attention(q, k, v, mask=None, key_length=None, *, causal=False, scale=None, flaw=None):
+def attention(
+    q,
+    k,
+    v,
+    mask=None,
+    key_length=None,
+    *,
+    causal=False,
+    scale=None,
+    window=None,
+    softcap=None,
+    sinks=None,
+    flaw=None,
+):
     (batch, heads, tq, d), (_, kv_heads, tk, dv) = q.shape, v.shape
     dtype, acc = q.dtype, accumulator(q.dtype)
     if batch * heads * tq * dv == 0:
@@ -36,6 +49,8 @@ def attention(q, k, v, mask=None, key_length=None, *, causal=False, scale=None, 
     live = live.reshape(-1, 1, 1, 1)
     if flaw != "dead_values_times_zero":
         v = np.where(np.arange(tk)[:, None] < live, v, 0)
+    if window:
+        v = np.where(np.arange(tk)[:, None] > live - tq - window, v, 0)
     if flaw == "head_dimension_capped":
         q, k = q[..., :128], k[..., :128]
     if flaw == "scale_folded_into_stored_q":
@@ -43,6 +58,10 @@ def attention(q, k, v, mask=None, key_length=None, *, causal=False, scale=None, 
     scores = q @ k.swapaxes(-1, -2) * float(scale)
     scores = scores + scores * 0  # NaN where it overflowed
     seen = _visible(tq, tk, causal, live, flaw)
+    if window:
+        seen = seen & (np.arange(tk) > np.arange(tq)[:, None] + live - tq - window)
+    if softcap:
+        scores = softcap * np.tanh(scores / softcap)
     if mask is not None and mask.dtype == bool:
         seen = seen & mask
     elif mask is not None:
@@ -52,6 +71,9 @@ def attention(q, k, v, mask=None, key_length=None, *, causal=False, scale=None, 
     scores = np.where(seen, scores, hidden)
     peak = np.full((batch, heads, tq, 1), -np.inf, acc)
     total, y = np.zeros_like(peak), np.zeros((batch, heads, tq, dv), acc)
+    if sinks is not None:
+        peak[:] = sinks[:, None, None]
+        total[peak != -np.inf] = 1
     for at in range(0, tk, TILE):
         tile = scores[..., at : at + TILE]
         new = np.maximum(peak, tile.max(-1, keepdims=True))

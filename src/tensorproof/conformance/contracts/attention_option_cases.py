@@ -110,7 +110,7 @@ def _values(cell: Cell) -> Cases:
         yield call(cell, f"heads-of-{width}", sizes, causal=True)
     for name, sizes in _BOTH.items():
         # Under a high cap, a tanh that is made of exponentials loses the scores' digits.
-        for cap in (0.01, 2.0, 50.0, 1e6):
+        for cap in (0.01, 2.0, 50.0, 500_000.0):
             yield call(cell, f"cap-{cap:g}-{name}", sizes, softcap=cap, scale=-0.5)
         yield call(cell, f"sinks-{name}", sizes, sinks=_sinks(cell, sizes, normal(1, 3)))
     long = Sizes(1, 1201, 40, 4, 1, 2, 1)

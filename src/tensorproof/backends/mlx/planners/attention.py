@@ -33,7 +33,7 @@ def _visible(live: Array | int, queries: int, keys: int, causal: bool, window: i
 def _in_range(sinks: Array) -> Array:
     """Metal takes logits to base 2, which must not overflow. No score comes near these ends."""
     sinks = sinks.astype(mx.float32)
-    return mx.where(sinks < mx.inf, mx.clip(sinks, -2e38, 2e38), mx.nan)
+    return mx.where(sinks < mx.inf, mx.maximum(mx.minimum(sinks, 2e38), -2e38), mx.nan)
 
 
 def _marked(q: Array, key: Array, reach: float) -> Array:
