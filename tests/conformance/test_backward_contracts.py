@@ -67,10 +67,12 @@ def sums_rounded_to_the_input(right, gradient, x, **options):
     return of_x, *(total.astype(x.dtype).astype(total.dtype) for total in sums)
 
 
-def one_head_of_each_group(right, gradient, q, k, v, **options):
+def one_head_of_each_group(right, gradient, q, k, v, sinks=None, **options):
     group = q.shape[1] // k.shape[1]
-    _, of_k, of_v = right(gradient[:, ::group], q[:, ::group], k, v, **options)
-    return right(gradient, q, k, v, **options)[0], of_k, of_v
+    some = None if sinks is None else sinks[::group]
+    of_q, _, _, *of_sinks = right(gradient, q, k, v, sinks=sinks, **options)
+    _, of_k, of_v, *_ = right(gradient[:, ::group], q[:, ::group], k, v, sinks=some, **options)
+    return of_q, of_k, of_v, *of_sinks
 
 
 def last_query_not_summed(right, gradient, *operands, **options):
@@ -79,7 +81,7 @@ def last_query_not_summed(right, gradient, *operands, **options):
     return right(gradient, *operands, **options)[0], *right(shortened, *operands, **options)[1:]
 
 
-def causal_from_the_first_key(right, gradient, q, k, v, causal=False, **options):
+def causal_from_the_first_key(right, gradient, q, k, v, causal=False, window=None, **options):
     mask = np.tri(q.shape[2], k.shape[2], dtype=bool) if causal else None
     return right(gradient, q, k, v, mask=mask, **options)
 
