@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache as memoized
 from functools import partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from tensorproof import kernels as tp
 from tensorproof import nn
@@ -74,7 +74,7 @@ class SharingAttention(nn.Module):
 class KeysAsValuesAttention(SharingAttention):
     """Its keys and its values are two norms of one projection."""
 
-    joined: tuple[str, ...] = ("q_proj", "k_proj")  # type: ignore[misc]
+    joined: ClassVar[tuple[str, ...]] = ("q_proj", "k_proj")
 
     def __init__(self, config: Config, sizes: Sizes, attend: nn.DotProductAttention) -> None:
         super().__init__(config, sizes, attend)

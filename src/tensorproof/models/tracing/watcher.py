@@ -66,7 +66,8 @@ class _Watcher:
         finally:
             self._is_inside_op = False
         if plan.call.op == "attention":
-            result = self._attention(plan, result, *arguments[:5], sinks=arguments[-1])
+            q, k, v, causal, mask, *_, sinks = arguments
+            result = self._attention(plan, result, q, k, v, causal, mask, sinks)
         if not _is_activation(result):
             return result
         return self._note(current_layers(), plan.call.op, result, arguments)
