@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import numpy as np
@@ -17,7 +17,9 @@ import numpy as np
 from tensorproof.models import Model, load
 from tensorproof.models.generation.constraints import Constraint
 from tensorproof.models.generation.decoder import Decoder
-from tensorproof.models.generation.sampling import Sampler
+from tensorproof.models.generation.logprobs import Rater
+from tensorproof.models.generation.options import Options, Request
+from tensorproof.models.generation.penalties import Tally
 
 QUESTION = "Describe Ada Lovelace, a mathematician of 36 from London, in JSON."
 FIELDS = {
@@ -40,6 +42,8 @@ SETTINGS: list[dict[str, Any]] = [
     {"temperature": 0.8, "top_k": 50},
     {"temperature": 0.8, "top_p": 0.9},
     {"temperature": 3, "top_p": 0.9},
+    {"min_p": 0.05},
+    {"temperature": 0.8, "top_k": 50, "repetition_penalty": 1.1, "presence_penalty": 0.5},
 ]
 LENGTH, PARTS = 2000, 4
 LEAST_GAIN, MOST_GROWTH = 1.5, 1.25
@@ -58,9 +62,13 @@ def sampling(model: Model) -> None:
     logits = model([model.encode("The ferry left at seven, and the")])[:, -1]
     mask = np.random.default_rng(0).bytes(-(-logits.size // 8))
     for settings in SETTINGS:
-        sampler = Sampler(model.device, **settings)
-        free, masked = (median_seconds(partial(sampler, logits, m), 200) for m in ((), [mask]))
+        request = Request.of(cast(Options, settings))
+        tallies = [] if request.penalties.are_off else [Tally(request.penalties, range(1000))]
+        draw = partial(request.sampler(model.device), logits, tallies=tallies)
+        free, masked = (median_seconds(partial(draw, m), 200) for m in ((), [mask]))
         print(f"{settings}: {free * 1e6:.0f} us, and {masked * 1e6:.0f} us with a mask")
+    seconds = median_seconds(partial(Rater(5, model.tokenizer), logits, [0]), 200)
+    print(f"A log-probability with 5 alternatives: {seconds * 1e6:.0f} us")
 
 
 def forcing(model: Model) -> None:

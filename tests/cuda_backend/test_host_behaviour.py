@@ -88,6 +88,21 @@ def test_the_gpt_agrees_with_cpu(gpu, dtype, tmp_path):
         assert len(texts) == 1
 
 
+@pytest.mark.slow
+def test_penalties_logprobs_and_masks_agree_with_cpu(gpu, tmp_path):
+    models = [load(make_checkpoint(tmp_path, n_embd=48), device) for device in (gpu, "cpu")]
+    settings = {"repetition_penalty": 1.5, "frequency_penalty": 0.5, "logit_bias": {0: -np.inf}}
+    settings |= {"min_p": 0.05, "seed": 1, "max_tokens": 8, "logprobs": 2}
+    ids, mask = [[9, 3, 4], [5, 6, 7]], [[0, 1, 1], [1, 1, 1]]
+
+    batches = (model.complete(ids, attention_mask=mask, **settings) for model in models)
+    for ours, wanted in zip(*batches, strict=True):
+        assert ours.tokens == wanted.tokens
+        logprobs = ([entry.logprob for entry in each.logprobs] for each in (ours, wanted))
+        np.testing.assert_allclose(*logprobs, atol=1e-4)
+    np.testing.assert_allclose(*(model(ids, mask).numpy() for model in models), atol=1e-4)
+
+
 def test_dlpack_shares_a_view_both_ways(gpu, monkeypatch):
     x = tp.asarray(np.arange(12, dtype=np.float32).reshape(3, 4), device=gpu)[1:].T
     exported = x.__dlpack__(stream=77, max_version=(1, 0))

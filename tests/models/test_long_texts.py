@@ -13,7 +13,6 @@ from processes import run_here
 from tensorproof import kernels as tp
 from tensorproof.models import load
 from tensorproof.models.generation import decoder
-from tensorproof.models.generation.chat import OPENING_TOKENS
 
 # The answer's opening is not part of the history, as in the templates of models that reason.
 THINKING = (
@@ -51,7 +50,7 @@ def test_a_chat_past_the_window_reads_only_its_last_turn_again(windowed, monkeyp
         text += f"user: Question {turn}\n"
         answer = chat.send(f"Question {turn}")
 
-        assert feeds[first][0] >= before - len("<think>") - OPENING_TOKENS
+        assert feeds[first][0] >= before - len("<think>")
         assert answer == model.generate(text + "assistant: <think>", **options)
         text += f"assistant: {answer}\n"
 

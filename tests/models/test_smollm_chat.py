@@ -65,3 +65,35 @@ def test_a_character_that_the_tokenizer_drops_is_named(model):
         model.generate("a", regex="one\x04two")
     with pytest.raises(ValueError, match=r"no token for '\\x04'"):
         model.generate("one\x04two")
+
+
+def test_a_padded_batch_with_penalties_is_that_of_transformers(model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, padding_side="left")
+    questions = ["Name three fruits.", "Why is the sky blue? Answer in a few words, please.", "Hi"]
+    talks = [[{"role": "user", "content": question}] for question in questions]
+    given = tokenizer.apply_chat_template(
+        talks, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    bias = {model.encode(" the")[0]: -3.0, model.encode(" sea")[0]: 4.0}
+    reference = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
+    wanted = reference.generate(
+        **given,
+        max_new_tokens=24,
+        repetition_penalty=1.3,
+        sequence_bias={(token,): value for token, value in bias.items()},
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    options = model.sampling_settings(max_tokens=24, repetition_penalty=1.3, logit_bias=bias)
+    batch = model.complete(talks, logprobs=3, **options)
+    assert [each.tokens for each in model.complete(given, **options)] == [e.tokens for e in batch]
+
+    for row, written in enumerate(batch):
+        assert written.tokens == wanted.sequences[row, -24:][: len(written.tokens)].tolist()
+        assert written.text == tokenizer.decode(written.tokens, skip_special_tokens=True)
+        for entry, logits in zip(written.logprobs, wanted.logits, strict=False):
+            theirs = logits[row].log_softmax(-1)
+            assert entry.logprob == pytest.approx(theirs[entry.token].item(), abs=2e-4)
+            assert [each.token for each in entry.top] == theirs.topk(3).indices.tolist()
+    last = model(given["input_ids"], given["attention_mask"]).numpy()[:, -1]
+    assert abs(last - wanted.logits[0].numpy()).max() < 1e-3

@@ -1,7 +1,8 @@
 """A conversation with a model, whose KV cache lasts from turn to turn."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Unpack
 
 from tensorproof import kernels as tp
@@ -20,8 +21,7 @@ from tensorproof.models.text.template import Message, Variables
 KEPT_SHARE = 0.75
 # Sets the seeds of a chat's turns far apart: 2**64 over the golden ratio.
 SEED_STEP = 0x9E3779B97F4A7C15
-# A template may open an answer with a few tokens, such as <think>, that later turns leave out.
-OPENING_TOKENS = 12
+_NEXT_TURN = ({"role": "assistant", "content": "!"}, {"role": "user", "content": "?"})
 
 
 class _PrefixCache:
@@ -37,26 +37,38 @@ class _PrefixCache:
         """Whether the module has been trained or changed since."""
         return not self._version.is_same(Version(self._model.module.modules()))
 
-    def read(self, ids: list[int]) -> tp.Tensor:
-        """The logits after the whole text `ids`."""
+    def read(self, ids: list[int], lasting: Callable[[], int] | None = None) -> tp.Tensor:
+        """The logits after the whole text `ids`.
+
+        For a prompt, `lasting` tells how many of its ids the next turn's will begin with.
+        """
         if self._decoder is None:
             self._decoder = Decoder(self._model, len(ids) + FIRST_NEW_TOKENS)
+        decoder = self._decoder
         # The last token is read in any case, for its logits.
-        same = min(self._decoder.length, len(ids) - 1)
+        same = min(decoder.length, len(ids) - 1)
         if self._ids[:same] != ids[:same]:
-            same = next(i for i in range(same) if self._ids[i] != ids[i])
-        same = self._decoder.rewind(same)
+            same = _in_common(self._ids, ids)
+        same = decoder.rewind(same)
         self._ids = ids
-        is_prompt = len(ids) - same > 1  # near whose end the next turn's ids may part from these
-        if is_prompt and not self._decoder.can_rewind:
-            if (opening := len(ids) - OPENING_TOKENS) > same:
-                self._decoder.feed(tp.asarray([ids[same:opening]], tp.int64, self._device))
-                same = opening
-            self._decoder.mark()
-        logits = self._decoder.feed(tp.asarray([ids[same:]], tp.int64, self._device))
-        if is_prompt:
-            self._decoder.mark()
+        if lasting and not decoder.can_rewind and same < (kept := lasting()) < len(ids):
+            # Qwen3.5 opens an answer with <think>, and drops that later. A snapshot after it
+            # would be of no use, and each turn would read the whole conversation again.
+            self._feed(decoder, ids[same:kept])
+            decoder.mark()
+            return self._feed(decoder, ids[kept:])
+        logits = self._feed(decoder, ids[same:])
+        if lasting:
+            decoder.mark()
         return logits
+
+    def _feed(self, decoder: Decoder, ids: list[int]) -> tp.Tensor:
+        return decoder.feed(tp.asarray([ids], tp.int64, self._device))
+
+
+def _in_common(first: list[int], second: list[int]) -> int:
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
 
 
 class Chat:
@@ -142,11 +154,21 @@ class Chat:
             self._cache = _PrefixCache(self._model)
         row = generator.continuation(start, request, context - len(shortest.ids))
 
+        def lasting() -> int:
+            with suppress(ValueError):  # The next turn will tell.
+                later = self._start([*turns, *_NEXT_TURN], self._dropped, variables)
+                return _in_common(start.ids, later.ids)
+            return 0
+
         def read(_: list[list[int]]) -> tp.Tensor:
             nonlocal start
-            if len(start.ids) + row.ready > context:
+            if is_full := len(start.ids) + row.ready > context:
                 start = self._drop_turns(turns, row.ready, variables)
-            return self._cache.read(start.ids + row.tokens[: row.ready])
+            # The first read is of the prompt, which the row has yet to count as read.
+            is_prompt = is_full or len(row.unread) > len(row.tokens)
+            return self._cache.read(
+                start.ids + row.tokens[: row.ready], lasting if is_prompt else None
+            )
 
         sampler, rater = request.sampler(self._model.device), generator.rater(request.logprobs)
         self._open = turns, Generation(row, read, sampler, rater)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from tensorproof.models.generation.options import Options, Request
@@ -39,6 +39,12 @@ _OFF_AT = {
     "penalty_last_n": -1,  # llama.cpp's window for the penalties: the whole text
 }
 _ON_AT_ZERO = ("forced_bos_token_id", "forced_eos_token_id", "guidance_scale", "penalty_last_n")
+# From an item of each to some ids and their bias.
+_BIASES: dict[str, Callable[[Any], Any]] = {
+    "sequence_bias": tuple,
+    "bad_words_ids": lambda ids: (ids, -math.inf),
+    "suppress_tokens": lambda token: ([token], -math.inf),
+}
 
 
 def settings_of(name: str, config: Mapping[str, Any], overrides: Options) -> Options:
@@ -87,8 +93,12 @@ def _take_options(left: dict[str, Any]) -> dict[str, Any]:
 def _take_bias(left: dict[str, Any]) -> dict[int, float]:
     """A setting for sequences of several tokens is left."""
     bias: dict[int, float] = {}
-    if all(len(ids) == 1 for ids, _ in left.get("sequence_bias", ())):
-        bias |= {token: value for [token], value in left.pop("sequence_bias", ())}
-    if all(len(ids) == 1 for ids in left.get("bad_words_ids", ())):
-        bias |= {token: -math.inf for [token] in left.pop("bad_words_ids", ())}
-    return bias | dict.fromkeys(left.pop("suppress_tokens", ()), -math.inf)
+    for key, as_pair in _BIASES.items():
+        try:
+            pairs = [(list(ids), value) for ids, value in map(as_pair, left.get(key, ()))]
+            if all(len(ids) == 1 for ids, _ in pairs):
+                bias |= {ids[0]: value for ids, value in pairs}
+                left.pop(key, None)
+        except (TypeError, ValueError):
+            raise TypeError(f"{key} must be a list in the form that transformers takes") from None
+    return bias

@@ -124,8 +124,9 @@ class Generator:
                 raise self.no_room("the conversation", len(start.ids))
             return start
         self.check_fits("the prompt", len(content))
+        size = self.model.vocab_size
         for token in (min(content), max(content)):
-            if not 0 <= token < (size := self.model.vocab_size):
+            if not 0 <= token < size:
                 raise ValueError(f"the prompt has the id {token}, but ids are from 0 to {size - 1}")
         return Start(content)
 

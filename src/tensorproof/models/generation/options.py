@@ -172,7 +172,8 @@ def variables_in(fields: dict[str, Any]) -> dict[str, Any]:
     variables = take_variables(fields)
     for number, tool in enumerate(variables.get("tools", ()), 1):
         function = function_of(tool) if isinstance(tool, Mapping) else None
-        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        name = function.get("name") if isinstance(function, Mapping) else None
+        if not name or not isinstance(name, str):
             raise ValueError(f'tool {number} has no "name"')
     return variables
 

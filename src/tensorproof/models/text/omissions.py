@@ -29,7 +29,7 @@ def require_variables(
                 is_ignored = template.render(messages, rest) == text
             if is_ignored:
                 raise no_place(template, f'"{name}"')
-        elif not template.mentions(name):
+        elif not template.has_variable(name):
             raise no_place(template, f'"{name}" of "chat_template_kwargs"')
 
 

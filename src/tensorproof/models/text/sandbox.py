@@ -211,6 +211,7 @@ class Sandbox(sandbox.ImmutableSandboxedEnvironment):
 
         tree = _Metering().visit(self.parse(text))
         tree.set_environment(self)
+        self.names = {node.name for node in tree.find_all(nodes.Name)}
         self._template: Template = self.from_string(tree)
 
     def concat(self, pieces: Iterable[str]) -> str:

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date
-from os.path import commonprefix
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -115,6 +114,9 @@ class Template:
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
             cause = str(error).replace(GUARD, "") or type(error).__name__
             raise ValueError(f"the chat template of {self.name} failed{line}: {cause}") from error
+
+    def has_variable(self, name: str) -> bool:
+        return name in self._sandbox.names
 
     def mentions(self, name: str) -> bool:
         return name in self._words
@@ -247,9 +249,9 @@ class Template:
         return Marks(self._tokenizer, self.text, probes, self.frame.end_token)
 
     def _last_turn(self, answer: Message) -> str:
-        """What the template writes for it after the generation prompt, or instead."""
-        text = self._probe(_QUESTION, answer)
-        return text[len(commonprefix([text, self._probe(_QUESTION, answer=True)])) :]
+        """What the template writes for it after the generation prompt, if it begins with that."""
+        text, prompt = self._probe(_QUESTION, answer), self._probe(_QUESTION, answer=True)
+        return text[len(prompt) :] if prompt and text.startswith(prompt) else ""
 
     @cached_property
     def frame(self) -> Frame:
