@@ -9,7 +9,8 @@ It needs llama-cpp-python, whose source package has llama.cpp under vendor/, sen
   theirs   llama.cpp's on that file, which shows how near it can come
   written  llama.cpp's on the file of our `convert`
   back     ours on that file
-  8 bits   llama.cpp's on our file of Q8_0, from ours on it. It rounds its activations to 8 bits.
+  8 bits   llama.cpp's on our file of Q8_0, from ours on it. It rounds its activations to 8 bits
+  widened  the same after its quantizer has made float32 of that file, which rounds nothing
 """
 
 import argparse
@@ -33,7 +34,7 @@ from tensorproof import models
 from tensorproof.models.families import BUILT_IN
 
 VOCABULARY, TOKENS = 288, 50
-EXACT, NEAR, ROUNDED = 1e-7, 1e-5, 3e-2  # llama.cpp takes GELU from a table of float16
+EXACT, NEAR = 1e-7, 1e-5  # llama.cpp takes GELU from a table of float16
 SIZES = {"hidden_size": 96, "num_hidden_layers": 2, "num_attention_heads": 6}
 SIZES |= {"vocab_size": VOCABULARY, "max_position_embeddings": 512}
 SIZES |= {"bos_token_id": 258, "eos_token_id": 258, "pad_token_id": 258}
@@ -131,7 +132,7 @@ def converted(source: Path, model: Path, path: Path, kind: str = "F32", pre: str
             [architecture] = json.loads((model / "config.json").read_text())["architectures"]
             writer = conversion.get_model_class(architecture)
             patch(mock.patch.object(writer, "set_vocab", writer._set_vocab_gpt2))
-            patch(mock.patch.object(writer, "get_vocab_base_pre", return_value=pre))
+            patch(mock.patch("conversion.base.TextModel.get_vocab_base_pre", return_value=pre))
         runpy.run_path(script, run_name="__main__")
     return path
 
@@ -161,7 +162,8 @@ def compare(source: Path, kind: str, options: dict[str, Any], folder: Path) -> d
     figures["written"] = llama_cpp.mean_kl(expected, llama_cpp.logits(ours, ids))
     figures["back"] = llama_cpp.mean_kl(expected, our_logits(ours, ids))
     models.convert(made, narrow := folder / "8.gguf", bits=8, device="cpu")
-    figures["8 bits"] = llama_cpp.mean_kl(our_logits(narrow, ids), llama_cpp.logits(narrow, ids))
+    for name, path in (("8 bits", narrow), ("widened", llama_cpp.widened(narrow))):
+        figures[name] = llama_cpp.mean_kl(our_logits(narrow, ids), llama_cpp.logits(path, ids))
     return figures
 
 
@@ -182,7 +184,8 @@ def main() -> int:
     options = parser.parse_intermixed_args()
     changes = {key: json.loads(text) for key, text in (s.split("=", 1) for s in options.set)}
     use_converter(options.source)
-    limits = {"read": EXACT, "theirs": np.inf, "written": NEAR, "back": EXACT, "8 bits": ROUNDED}
+    limits = {"read": EXACT, "theirs": np.inf, "written": NEAR, "back": EXACT, "8 bits": np.inf}
+    limits["widened"] = NEAR
     print(f"| Case | {' | '.join(limits)} |\n|---|{'---|' * len(limits)}")
     failures = 0
     with tempfile.TemporaryDirectory() as scratch:

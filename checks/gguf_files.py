@@ -12,6 +12,7 @@ files between runs.
 """
 
 import argparse
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -35,6 +36,7 @@ from tensorproof.models.formats.gguf.tokenizer import KEY, GgufVocabulary
 from tensorproof.models.formats.gguf.tokenizer_keys import tokenizer_keys
 from tensorproof.models.formats.gguf.writer import write_file
 from tensorproof.models.formats.source import open_source
+from tensorproof.models.formats.tokenizer_files import copy_companions
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PUBLISHED = ("openai-community/gpt2", "EleutherAI/pythia-70m", SMOLLM)
@@ -58,7 +60,13 @@ def llama_cpps_file(source: Path, folder: Path, kind: str, model: str = SMOLLM) 
         config = open_source(model).find("config.json")
         assert config is not None
         with replacing(path) as draft:
-            if kind in ("F32", "F16", "BF16"):
+            if "gpt2" in model:  # The converter stops at the masks in the published file.
+                plain = import_module("transformers").AutoModelForCausalLM.from_pretrained(model)
+                plain.save_pretrained(copy := draft.with_name("folder"))
+                copy_companions(open_source(model), copy)
+                converted(source, copy, draft, kind)
+                shutil.rmtree(copy)
+            elif kind in ("F32", "F16", "BF16"):
                 converted(source, config.parent, draft, kind)
             else:
                 write_quantized(llama_cpps_file(source, folder, "F16", model), draft, kind)
@@ -106,7 +114,7 @@ def split(source: Path, folder: Path) -> Iterator[str]:
 
 
 def written(source: Path, folder: Path) -> Iterator[str]:
-    """The mean KL of llama.cpp's logits from ours on the same file."""
+    """The mean KL of llama.cpp's logits from ours on the same file, and once it is widened."""
     for name in PUBLISHED:
         original, figures = load(name), []
         texts = [TEXT, PROSE, " e\u0301  "]
@@ -118,12 +126,15 @@ def written(source: Path, folder: Path) -> Iterator[str]:
                 assert found == ids == [*map(load(path).encode, texts)]
                 assert {*original._generator.eos} <= {*ends}
                 ours, theirs = our_logits(path, ids[1]), llama_cpp.logits(path, ids[1])
+                wide = theirs
+                if form != "float32":
+                    wide = llama_cpp.logits(llama_cpp.widened(path), ids[1])
             if form == "float32":
                 assert np.array_equal(ours, load(name, dtype=form)([ids[1]]).numpy()[0])
                 peer = llama_cpp.logits(llama_cpps_file(source, folder, "F32", name), ids[1])
                 figures.append(f"{np.abs(peer - theirs).max():g} from its converter's file")
-            agreement = np.mean(ours.argmax(-1) == theirs.argmax(-1))
-            figures.append(f"{form} {llama_cpp.mean_kl(ours, theirs):.0e} ({agreement:.0%})")
+            direct, exact = (llama_cpp.mean_kl(ours, found) for found in (theirs, wide))
+            figures.append(f"{form} {direct:.0e} ({exact:.0e})")
         yield f"{name}: ids equal; {', '.join(figures)}"
 
 
@@ -173,8 +184,9 @@ def vocabularies(source: Path, folder: Path) -> Iterator[str]:
                 break
         assert right == len(lines), name
         assert {*same} == {len(texts)}, (name, same, len(texts))
-        assert {*eos} == {*ends}, (name, eos, ends)
-        yield f"{name}: its {right} cases; {len(texts)} texts and {len(ends)} ends as in llama.cpp"
+        html = {tokenizer.token_to_id("</s>")} if name.startswith("qwen") else set()
+        assert {*eos} == {*ends} - html, (name, eos, ends)
+        yield f"{name}: its {right} cases; {len(texts)} texts and {len(eos)} ends as in llama.cpp"
 
 
 if __name__ == "__main__":

@@ -19,7 +19,8 @@ _F32 = 0  # in ggml
 
 
 def _apart(work: Callable[..., T], *arguments: object) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    import_module("llama_cpp")  # once, for all the runs
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(work, *arguments).result()
 
 
@@ -64,6 +65,21 @@ def _tokens(path: Path, texts: Sequence[str]) -> tuple[list[list[int]], list[int
         found.append(list(ids[:count]))
     every = range(llama.llama_vocab_n_tokens(vocabulary))
     return found, [token for token in every if llama.llama_vocab_is_eog(vocabulary, token)]
+
+
+def _widen(path: Path, out: Path) -> None:
+    llama = import_module("llama_cpp")
+    import_module("llama_cpp._logger").set_verbose(False)
+    options = llama.llama_model_quantize_default_params()
+    options.ftype, options.allow_requantize, options.nthread = llama.LLAMA_FTYPE_ALL_F32, True, 1
+    if llama.llama_model_quantize(bytes(path), bytes(out), ctypes.byref(options)):
+        raise ValueError(f"llama.cpp does not widen {path}")
+
+
+def widened(path: Path) -> Path:
+    """A copy in float32 by llama.cpp's quantizer, on which it does not round its activations."""
+    _apart(_widen, path, out := path.with_stem(f"{path.stem}-widened"))
+    return out
 
 
 def logits(path: Path, ids: Sequence[int]) -> NDArray[np.float32]:
