@@ -1,27 +1,28 @@
 """Whether load time and peak memory stay in proportion to a checkpoint's size.
 
-    python checks/loading.py [--gigabytes 1 8] [--kinds dense ...] [--device cpu] [--folder DIR]
+    python checks/loading.py [--gigabytes 1 8] [--kinds dense ...] [--device cpu] [--repeats 3]
 
 Each kind of checkpoint is written with random weights and as many layers as make up the size, one
-at a time. A fresh process then loads it from the page cache and generates a token; the quickest of
-three counts. `read` is the time that one thread takes to read the same files into new memory. The
-peak is the resident size over the interpreter's, on Linux. It fails if a peak passes the files'
-size by a tenth and 100 MB, or if a gigabyte of the largest takes half as long again as one of the
-smallest. Those limits are for a device that keeps weights as they are stored.
+at a time. A fresh process then loads it from the page cache and generates a token; the quickest
+repeat counts. "Read" is one thread that reads the same files into new memory. The peak is the
+resident size over the interpreter's, on Linux. It fails if a peak passes the files' size by a tenth
+and 100 MB, or if a gigabyte of the largest takes half as long again as one of the smallest. Those
+limits are for a device that keeps weights as they are stored.
 """
 
 import argparse
 import json
 import math
+import multiprocessing
 import re
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -35,6 +36,8 @@ from tensorproof.models.families.layout import placements
 from tensorproof.models.formats.checkpoint import named_once
 from tensorproof.models.formats.gguf import placement
 from tensorproof.nn.state import Slot
+
+T = TypeVar("T")
 
 SHARD_BYTES = 4 * 10**8
 POOL_BYTES = 2**22
@@ -211,21 +214,25 @@ def resident(field: str) -> int:
     return 1024 * int(found[1])
 
 
-def measure(path: str, device: str) -> None:
+def measure(path: Path, device: str) -> dict[str, float]:
     tp.zeros((), device=device)  # which loads the back end
-    before, start = resident("VmRSS"), time.perf_counter()
+    before, start, cpu = resident("VmRSS"), time.perf_counter(), time.process_time()
     model = load(path, device)
-    loaded = time.perf_counter()
+    loaded, cpu = time.perf_counter(), time.process_time() - cpu
     assert len(model.complete(PROMPT, max_tokens=1).tokens) == 1
     token, peak = time.perf_counter() - loaded, resident("VmHWM") - before
-    print(json.dumps({"load": loaded - start, "token": token, "peak": peak}))
+    return {"load": loaded - start, "cpu": cpu, "token": token, "peak": peak}
 
 
 def plain_read(folder: Path) -> float:
-    start, kept = time.perf_counter(), []
-    for path in folder.iterdir():
-        kept.append(np.fromfile(path, np.uint8))
+    start = time.perf_counter()
+    _kept = [np.fromfile(path, np.uint8) for path in folder.iterdir()]
     return time.perf_counter() - start
+
+
+def apart(work: Callable[..., T], *arguments: object) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(work, *arguments).result()
 
 
 def main() -> None:
@@ -234,28 +241,26 @@ def main() -> None:
     parser.add_argument("--kinds", choices=KINDS, nargs="+", default=list(KINDS))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--folder", help="where to write, if not among the temporary files")
-    parser.add_argument("--measure", help=argparse.SUPPRESS)
+    parser.add_argument("--repeats", type=int, default=3)
     options, faults = parser.parse_args(), []
-    if options.measure:
-        return measure(options.measure, options.device)
-    print("| Checkpoint | GB | Tensors | Load, s/GB | Read, s/GB | First token, s | Peak / files |")
-    print("|---" * 7 + "|")
+    rated = " | ".join(f"{column}, s/GB" for column in ("Load", "Its CPU time", "Read"))
+    print(f"| Checkpoint | GB | Tensors | {rated} | First token, s | Peak / files |")
+    print("|---" * 8 + "|")
     for kind in options.kinds:
         rates = []
         for gigabytes in sorted(options.gigabytes):
             with tempfile.TemporaryDirectory(dir=options.folder) as folder:
                 path, tensors = write(kind, gigabytes, Path(folder))
-                command = [sys.executable, __file__, "--measure", path, "--device", options.device]
-                runs = [json.loads(subprocess.check_output(command)) for _ in range(3)]
-                read = min(plain_read(Path(folder)) for _ in range(2))
+                runs = [apart(measure, path, options.device) for _ in range(options.repeats)]
+                read = min(apart(plain_read, Path(folder)) for _ in runs)
             size, peak = sum(t.nbytes for t in tensors), max(run["peak"] for run in runs)
-            rates.append(min(run["load"] for run in runs) * 1e9 / size)
-            print(
-                f"| {kind} | {size / 1e9:.2f} | {len(tensors):,} | {rates[-1]:.2f} "
-                f"| {read * 1e9 / size:.2f} | {min(run['token'] for run in runs):.2f} "
-                f"| {peak / size:.2f} |",
-                flush=True,
+            seconds, cpu, token = (
+                min(run[key] for run in runs) for key in ("load", "cpu", "token")
             )
+            rates.append(seconds / size)
+            figures = [*(1e9 * spent / size for spent in (seconds, cpu, read)), token, peak / size]
+            cells = [kind, f"{size / 1e9:.2f}", f"{len(tensors):,}", *(f"{x:.2f}" for x in figures)]
+            print(f"| {' | '.join(cells)} |", flush=True)
             if peak > 1.1 * size + 1e8:
                 faults.append(f"the peak of {kind} at {gigabytes:g} GB")
         if rates[-1] > 1.5 * rates[0]:

@@ -104,13 +104,12 @@ def _config_of_gguf(options: GgufOptions) -> dict[str, object]:
 
 
 def _gguf_metadata(module: GptOss) -> dict[str, object]:
-    first = module.model.layers[0]
-    experts = first.mlp.experts
-    if (experts.alpha, experts.limit) != (_ALPHA, _LIMIT):
+    mlp = next(layer for layer in module.modules() if isinstance(layer, SparseMLP))
+    if (mlp.experts.alpha, mlp.experts.limit) != (_ALPHA, _LIMIT):
         raise ValueError(f"llama.cpp has only the swiglu_alpha {_ALPHA} and swiglu_limit {_LIMIT}")
-    if first.self_attn.o_proj.bias is None:
+    if not mixtures.has_attention_bias(module):
         raise ValueError("llama.cpp runs a gpt-oss only with attention_bias")
-    return mixtures.gguf_metadata(experts, first.mlp.top_k)
+    return mixtures.gguf_metadata(mlp.experts, mlp.top_k)
 
 
 def _layout(stored: str, *parts: str, transposed: bool = False) -> Layout:

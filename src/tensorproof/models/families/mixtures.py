@@ -53,6 +53,10 @@ def config_of_gguf(options: GgufOptions) -> dict[str, object]:
     }
 
 
+def has_attention_bias(module: nn.Module) -> bool:
+    return any(isinstance(m, nn.Attention) and m.o_proj.bias is not None for m in module.modules())
+
+
 def gguf_metadata(experts: nn.GatedExperts, top_k: int) -> dict[str, object]:
     return {
         "expert_count": experts.up_proj.num_experts,

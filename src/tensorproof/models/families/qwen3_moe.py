@@ -90,17 +90,17 @@ def _config_of_gguf(options: GgufOptions) -> dict[str, object]:
 
 
 def _gguf_metadata(module: Qwen3Moe) -> dict[str, object]:
-    if not all(isinstance(block.mlp, SparseMLP) for block in module.model.layers):
+    mlps = [layer for layer in module.modules() if isinstance(layer, SparseMLP)]
+    if len(mlps) < module.sizes.layers:
         raise ValueError(
             "llama.cpp has experts in every layer of a qwen3moe, so it has no mlp_only_layers or "
             "decoder_sparse_step"
         )
-    first = module.model.layers[0]
-    if not first.mlp.normalize:
+    if not mlps[0].normalize:
         raise ValueError("llama.cpp runs a qwen3moe only with norm_topk_prob")
-    if first.self_attn.o_proj.bias is not None:
+    if mixtures.has_attention_bias(module):
         raise ValueError("llama.cpp has no attention_bias in a qwen3moe")
-    return mixtures.gguf_metadata(first.mlp.experts, first.mlp.top_k)
+    return mixtures.gguf_metadata(mlps[0].experts, mlps[0].top_k)
 
 
 _GGUF_NAMES = USUAL_NAMES | mixtures.GGUF_NAMES | {"mlp.gate": "ffn_gate_inp"}
