@@ -142,6 +142,13 @@ def test_an_option_that_cannot_be_run_is_named(case, tmp_path, kind, key, value)
         load(twin(folder, tmp_path / "other", tensors_of(folder), **{key: value}))
 
 
+def test_a_config_of_too_many_experts_is_refused_before_they_are_listed(case, tmp_path):
+    folder, _ = case("qwen3_moe")
+    sizes = {"num_hidden_layers": 50, "num_experts": 4096, "num_local_experts": 4096}
+    with pytest.raises(ValueError, match="614,400 tensors"):
+        load(twin(folder, tmp_path / "huge", tensors_of(folder), **sizes))
+
+
 COMMON = {"attention_dropout": 0.0, "hidden_act": "silu", "initializer_range": 0.02}
 COMMON |= {"output_router_logits": False, "tie_word_embeddings": False, "use_cache": True}
 COMMON |= {"transformers_version": "4.55.0", "torch_dtype": "bfloat16", "eos_token_id": 2}

@@ -85,6 +85,8 @@ def test_mxfp4_stays_as_stored_and_expands_as_in_transformers(mxfp4, tmp_path):
     assert 8 * bytes_of(weight._stored()) / weight.size == 4.25
     convert(folder, tmp_path / "out")
     torch.testing.assert_close(tensors_of(tmp_path / "out"), exact, rtol=0, atol=0)
+    load(folder).save(tmp_path / "saved")
+    torch.testing.assert_close(tensors_of(tmp_path / "saved"), exact, rtol=0, atol=0)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=transformers.Mxfp4Config(dequantize=True), dtype=torch.float32
     )

@@ -66,12 +66,12 @@ class StoredTensor:
         if rows.step == 1:
             return self.file.read_into(data.data, self.offset + rows.start * width)
         count = max(1, _SKIPPING_BYTES // (width * rows.step))
-        data, buffer = data.reshape(-1, width), np.empty((count * rows.step, width), np.uint8)
+        by_row, buffer = data.reshape(-1, width), np.empty((count * rows.step, width), np.uint8)
         for top in range(0, len(rows), count):
             some = rows[top : top + count]
             span = buffer[: some[-1] + 1 - some[0]]
             self.read_into(range(some[0], some[-1] + 1), span)
-            data[top : top + count] = span[:: rows.step]
+            by_row[top : top + count] = span[:: rows.step]
 
     def rows(self, start: int, stop: int) -> HostArray:
         rows = np.empty((stop - start, *self.shape[1:]), self.dtype.numpy)

@@ -8,6 +8,7 @@ from tensorproof.kernels.spec import Shape
 from tensorproof.nn.state import Slot
 
 EACH = "{}"
+MOST_TENSORS = 2**19
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,10 @@ def placements(
         return plain
     shapes = {name: slot.parameter.shape for name, slot in slots.items()}
     options = [*_options(layouts, shapes), *plain.values()]
+    if (count := sum(option.slabs for option in options if EACH in option.stored)) > MOST_TENSORS:
+        raise ValueError(
+            f"the experts would be {count:,} tensors, and the most is {MOST_TENSORS:,}"
+        )
     found: dict[str, Placement] = {}
     for option in sorted(options, key=lambda option: not any(map(is_stored, option.names))):
         if found.keys().isdisjoint(option.rows):

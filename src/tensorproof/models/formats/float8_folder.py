@@ -51,7 +51,8 @@ class Float8Checkpoint(FolderCheckpoint):
         super().__init__(source, config)
 
     def is_unused(self, stored: str) -> bool:
-        return bool(_OF_ACTIVATIONS.fullmatch(stored)) or super().is_unused(stored)
+        is_idle = _OF_ACTIVATIONS.fullmatch(stored) is not None and stored not in self.tensors
+        return is_idle or super().is_unused(stored)
 
     def _is_quantized(self, place: Placement) -> bool:
         first = self.find(place.names[0])
