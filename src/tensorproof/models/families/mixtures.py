@@ -2,6 +2,7 @@
 
 from tensorproof import nn
 from tensorproof.models.config import Config
+from tensorproof.models.families import blocks
 from tensorproof.models.families.family import Sizes
 from tensorproof.models.families.gguf import GgufOptions
 from tensorproof.models.families.layout import Layout
@@ -37,17 +38,8 @@ def new_config(sizes: Sizes) -> dict[str, object]:
 
 
 def config_of_gguf(options: GgufOptions) -> dict[str, object]:
-    sizes = options.sizes()
-    heads = sizes["num_attention_heads"]
-    head_dim = options.size("attention.key_length", sizes["hidden_size"] // heads)
-    for option in ("attention.value_length", "rope.dimension_count"):
-        options.require(option, head_dim, "the width of a key")
     return {
-        **sizes,
-        "num_key_value_heads": options.size("attention.head_count_kv", heads),
-        "head_dim": head_dim,
-        "rope_parameters": options.rope_parameters(),
-        "rms_norm_eps": options.epsilon("layer_norm_rms"),
+        **blocks.config_of_gguf(options),
         **dict.fromkeys(COUNT_KEYS, options.size("expert_count")),
         "num_experts_per_tok": options.size("expert_used_count"),
     }
