@@ -34,6 +34,7 @@ CASES = {
     ),
 }
 KINDS = ["qwen3_moe", "gpt_oss"]
+OTHERS = [name for name in CASES if name not in KINDS]
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +48,19 @@ def case(tmp_path_factory):
     return made
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", KINDS)
 def test_logits_are_those_of_transformers(case, name, device):
+    assert_agrees(*case(name), device)
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_options_give_the_logits_of_transformers(case, name):
+    assert_agrees(*case(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_options_do_so_on_every_device(case, name, device):
     assert_agrees(*case(name), device)
 
 
@@ -79,7 +91,7 @@ def test_fused_experts_are_written_apart(case, tmp_path):
     np.testing.assert_array_equal(exact_logits(tmp_path / "out"), wanted)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [pytest.param("qwen3_moe", marks=pytest.mark.slow), "gpt_oss"])
 def test_quantized_experts_are_written_and_read(kind, tmp_path):
     own = {"moe_intermediate_size": 32} if kind == "qwen3_moe" else {}
     folder = write_sparse(tmp_path / "floats", kind, **WIDE, **own)

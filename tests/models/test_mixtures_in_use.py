@@ -38,6 +38,7 @@ def adapted_logits(base, adapter):
         return exact_logits(peft.PeftModel.from_pretrained(exact_model(base), adapter).double())
 
 
+@pytest.mark.slow
 def test_gradients_are_those_of_transformers(base, tmp_path):
     theirs, ids = exact_model(base), IDS[:, :12]
     with InFloat64():
@@ -74,6 +75,7 @@ def test_all_weights_train_on_from_mxfp4(text, tmp_path):
     assert_close(exact_logits(tmp_path / "run"), load(tmp_path / "run")(IDS).numpy())
 
 
+@pytest.mark.slow
 def test_an_adapter_on_attention_is_the_same_in_peft_and_merged(base, text, tmp_path):
     finetune(base, text, adapter := tmp_path / "adapter", rank=2, **QUICK)
     config = json.loads((adapter / "adapter_config.json").read_text())

@@ -149,7 +149,7 @@ def test_float8_weights_are_their_codes_times_their_scales(floats, tmp_path, lay
         assert (parameter.numpy() == wanted[name].numpy().astype("float32")).all(), name
 
 
-@pytest.mark.parametrize("layout", ["dense", "apart"])
+@pytest.mark.parametrize("layout", [pytest.param("dense", marks=pytest.mark.slow), "apart"])
 def test_float8_models_give_the_logits_of_their_values(floats, tmp_path, layout, device, caplog):
     folder, exact = float8_twins(floats[layout], tmp_path, "blocks")
     assert_close(exact_logits(exact), load(folder, device)(IDS).numpy())
