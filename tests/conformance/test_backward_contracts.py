@@ -152,7 +152,7 @@ RESULTS |= {"causal_conv1d_backward": 3, "gated_delta_rule_backward": 6}
 
 
 def float32_cell(op):
-    indexed = op in ("index_select_backward", "cross_entropy_backward")
+    indexed = op in ("index_select_backward", "cross_entropy_backward", "expert_matmul_backward")
     return f"{op}/float32/{'by-int64/' * indexed}values"
 
 
@@ -196,6 +196,16 @@ def torch_index_select(gradient, index, length, axis=0):
         return x.index_select(axis, torch.tensor(index).reshape(-1)).reshape(gradient.shape)
 
     return by_autograd(forward, gradient, np.zeros(shape, gradient.dtype))
+
+
+def torch_expert_matmul(gradient, x, experts, num_experts):
+    rows = torch.tensor(x if x.ndim > experts.ndim else x[..., None, :])
+
+    def forward(weights):
+        return (weights[torch.tensor(experts)] @ rows[..., None])[..., 0]
+
+    shape = (num_experts, gradient.shape[-1], x.shape[-1])
+    return by_autograd(forward, gradient, np.zeros(shape, x.dtype))
 
 
 def torch_cross_entropy(gradient, logits, targets, **options):

@@ -186,25 +186,24 @@ def _stacked_cancellation(whole: Contract) -> Callable[..., ExtraErrors]:
 
 def _gradient_cases(cell: Cell) -> Cases:
     """Of codes, only x has one."""
-    is_plain = cell.op == cases.PLAIN
+    is_plain, forms = cell.op == cases.PLAIN, cases.FORMS[cell.op]
     held = () if is_plain else (3, 4)
-    is_full = cases.is_thorough(cell) or (is_plain and cell[3:] == ("int64", None, None))
-    first, *others = cases.FORMS[cell.op]
+
+    def call(name: str, sizes: Sizes, form: str | None = None, **fills: Any) -> Case:
+        return cases.call(cell, name, sizes, form, **fills).holding(*held)
+
     small = Sizes((4, 2), 3, 3, 2) if is_plain else Sizes((3, 2), 3, 5, 3)
-    yield cases.call(cell, "shared", small).holding(*held)
-    if not is_full:
+    yield call("shared", small)
+    if not (cases.is_thorough(cell) or cases.is_uniform(cell)):
         return
-    yield cases.call(
-        cell, "own", small._replace(choices=(1, 2), is_shared=False), others[0]
-    ).holding(*held)
-    yield cases.call(cell, "no-rows", small._replace(choices=(0, 2))).holding(*held)
-    for form in (first, *others):
-        yield cases.call(cell, "tiled", Sizes((67, 2), 3, 133, 135), form).holding(*held).large()
+    yield call("own", small._replace(choices=(1, 2), is_shared=False), forms[1])
+    yield call("no-rows", small._replace(choices=(0, 2)))
+    for form in forms if cases.is_thorough(cell) else forms[:1]:
+        yield call("tiled", Sizes((131, 2), 3, 133, 135), form).large()
     if is_plain:
+        yield call("many-experts", Sizes((131, 2), 139, 2, 3)).large()
         alike = Sizes((MANY, 1), 2, 2, 2)
-        yield cases.call(
-            cell, "alike", alike, routing=constant(1), x=ALIKE, weights=ALIKE
-        ).leaning()
+        yield call("alike", alike, routing=constant(1), x=ALIKE, weights=ALIKE).leaning()
 
 
 def _variants(*, with_others: bool) -> Callable[[str], list[Variant]]:

@@ -135,11 +135,13 @@ def call(
 def is_thorough(cell: Cell) -> bool:
     """Whether this is the cell that models run, which tries what is the same in every dtype."""
     narrow = {PLAIN: "bfloat16", CODES: "float16"}.get(cell.op)
-    return cell[1:2] + cell[3:] == ("float32", "int64", narrow, None)
+    dtypes = cell.dtype, cell.index_dtype, cell.with_dtype, cell.to_dtype
+    return dtypes == ("float32", "int64", narrow, None)
 
 
-def _is_uniform(cell: Cell) -> bool:
-    return cell[3:] == ("int64", None, None)
+def is_uniform(cell: Cell) -> bool:
+    """Whether all its floats have one dtype, under the usual index."""
+    return (cell.index_dtype, cell.with_dtype, cell.to_dtype) == ("int64", None, None)
 
 
 def _ways(cell: Cell, forms: int | None = 2) -> Iterator[tuple[str, dict[str, int]]]:
@@ -166,10 +168,11 @@ _STEP, _BATCH = Sizes((1, 3)), Sizes((2, 9, 2))
 
 
 def _values(cell: Cell) -> Cases:
+    yield call(cell, "small", Sizes((4, 2), 3, 5, 19))
     for (form, options), is_shared in zip(_ways(cell), cycle((True, False))):
         yield call(cell, "step", _STEP._replace(is_shared=not is_shared), form, **options)
         yield call(cell, "batch", _BATCH._replace(is_shared=is_shared), form, **options)
-    if is_thorough(cell) or (_is_uniform(cell) and cell.op in (PLAIN, BACKWARD)):
+    if is_thorough(cell) or (is_uniform(cell) and cell.op in (PLAIN, BACKWARD)):
         uneven = Sizes((sum(_LOADS) // 2, 2), len(_LOADS), 35, 131)
         for form, options in _ways(cell, None):
             yield call(cell, "loads", uneven, form, routing=_with_loads(*_LOADS), **options)
@@ -217,7 +220,7 @@ def _special(cell: Cell) -> Cases:
     for form, options in _ways(cell, None) if few else [*_ways(cell)][:1]:
         for name, sizes in {"step": _STEP, "batch": _BATCH}.items():
             yield call(cell, f"nan-in-unused-{name}", sizes, form, unused=True, **options)
-    if not (is_thorough(cell) or _is_uniform(cell)):
+    if not (is_thorough(cell) or is_uniform(cell)):
         return
     # They must stay in their own rows, or in their own experts' gradients.
     odd = planted(noise, ((0, 3, 6), 0), (inf, nan, -inf))

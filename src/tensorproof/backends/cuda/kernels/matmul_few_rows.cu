@@ -99,11 +99,13 @@ __global__ void __launch_bounds__(kThreads)
       of_warp[threadIdx.x / kWarp][n / V][column + n % V] = sum;
   }
   __syncthreads();
+  // Found again, since the loop has no registers to spare for its place in c.
+  const ProductTile<Rows, kStrip> results(product, groups);
   for (int n = threadIdx.x; n < Rows * kStrip; n += kThreads) {
     F sum = 0;
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) sum += of_warp[warp][n / kStrip][n % kStrip];
-    tile.write(out, product, n / kStrip, n % kStrip, sum);
+    results.write(out, product, n / kStrip, n % kStrip, sum);
   }
 }
 
