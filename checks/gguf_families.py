@@ -91,7 +91,9 @@ CASES: dict[str, dict[str, Any]] = {
     "qwen3_5_text": QWEN3_5 | MLP,
     "qwen3_5_moe_text": QWEN3_5
     | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-    | {"shared_expert_intermediate_size": 96},
+    # Few layers, since activations in 8 bits change some tokens' experts in each.
+    | {"shared_expert_intermediate_size": 96, "num_hidden_layers": 2}
+    | {"layer_types": ["linear_attention", "full_attention"]},
 }
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -18,11 +19,12 @@ from models.agreement import (
     odd_config,
     write_random,
 )
+from models.chats import SPECIAL_TOKENS, chat_tokenizer, record_feeds
 from safetensors.numpy import load_file, save_file
 
 import tensorproof as tp
 from tensorproof import nn
-from tensorproof.models import load
+from tensorproof.models import convert, finetune, load, train
 
 LINEAR, FULL = "linear_attention", "full_attention"
 # With the keys that published configs have and transformers' defaults lack.
@@ -163,3 +165,78 @@ def test_an_option_that_we_lack_is_refused_by_name(key, value, checkpoint, tmp_p
 
     with pytest.raises(ValueError, match=key):
         load(folder)
+
+
+# As in the published template, an answer opens with a tag that later turns leave out.
+THINKING = (
+    "{% for m in messages %}<|start|>{{ m.role }} {{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant <think>{% endif %}"
+)
+
+
+def test_a_chat_goes_back_to_a_snapshot_and_not_to_its_start(tmp_path, monkeypatch):
+    tokenizer = chat_tokenizer()
+    folder = written(tmp_path, vocab_size=tokenizer.get_vocab_size(), max_position_embeddings=400)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"chat_template": THINKING, **SPECIAL_TOKENS}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    model, options = load(folder), {"temperature": 0, "max_tokens": 6}
+    chat, question = model.chat(**options), "A question of more than forty characters?"
+    chat.send(question)
+    chat.send(question)
+    fresh = model.chat(messages=chat.messages, **options).send("And now?")
+
+    feeds = record_feeds(monkeypatch)
+
+    assert chat.send("And now?") == fresh
+    assert min(start for start, _ in feeds) > 2 * len(question)
+
+
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_a_gguf_file_is_laid_out_as_llama_cpp_has_it(kind, tmp_path):
+    folder = written(tmp_path / "folder", kind, linear_key_head_dim=5, attention_bias=False)
+    convert(folder, path := tmp_path / "model.gguf")
+
+    own = load_file(folder / "model.safetensors")
+    stored = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
+    # Value head h of the file has the key head h % 2.
+    heads = np.array([0, 3, 1, 4, 2, 5])
+    features, layer = (5 * heads[:, None] + np.arange(5)).ravel(), "model.layers.0.linear_attn"
+    wanted = {
+        "ssm_a": -np.exp(own[f"{layer}.A_log"])[heads],
+        "ssm_dt.bias": own[f"{layer}.dt_bias"][heads],
+        "ssm_conv1d.weight": own[f"{layer}.conv1d.weight"][np.r_[:20, 20 + features], 0],
+        "ssm_out.weight": own[f"{layer}.out_proj.weight"][:, features],
+        "ssm_norm.weight": own[f"{layer}.norm.weight"],
+        "attn_norm.weight": own["model.layers.0.input_layernorm.weight"] + 1,
+    }
+    for name, values in wanted.items():
+        np.testing.assert_allclose(stored[f"blk.0.{name}"], values, rtol=1e-6, err_msg=name)
+    assert_close(exact_logits(folder), load(path)(IDS).numpy())
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({}, "linear_key_head_dim"), ({"attention_bias": True}, "attention_bias")],
+)
+def test_a_model_that_llama_cpp_cannot_run_is_not_written(changes, cause, tmp_path):
+    with pytest.raises(ValueError, match=cause):
+        convert(written(tmp_path / "folder", **changes), tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_what_train_and_finetune_make_runs_in_transformers(kind, tmp_path):
+    peft = pytest.importorskip("peft")
+    (text := tmp_path / "text.txt").write_text("one two three four five. " * 200)
+    sizes = {"width": 24, "layers": 2, "heads": 4, "key_heads": 2, "context": 16}
+    train(text, tmp_path / "model", family=kind, steps=20, batch_size=4, lr=0.01, **sizes)
+    finetune(tmp_path / "model", text, tmp_path / "adapter", steps=3, batch_size=2, lr=0.01)
+    ids = IDS[:, :16] % 10
+
+    plain, tuned = (load(tmp_path / "model", adapter=a) for a in (None, tmp_path / "adapter"))
+
+    theirs = exact_model(tmp_path / "model")
+    assert_close(exact_logits(theirs, ids), plain(ids).numpy())
+    adapted = peft.PeftModel.from_pretrained(theirs, tmp_path / "adapter")
+    assert_close(exact_logits(adapted, ids), tuned(ids).numpy())
+    assert np.abs(tuned(ids).numpy() - plain(ids).numpy()).max() > 0.01

@@ -100,7 +100,7 @@ def _call(cell: Cell, name: object, sizes: Sizes, fills: Fills = _USUAL, **optio
     time, width, value_width, batch, heads, key_heads = sizes
     q, k = (Input(cell.dtype, (batch, key_heads, time, width), fill) for fill in fills[:2])
     v = Input(cell.dtype, (batch, heads, time, value_width), fills.v)
-    gates = (Input(cell.with_dtype or cell.dtype, v.shape[:3], fill) for fill in fills[3:5] if fill)
+    gates = (Input(cell.with_dtype or cell.dtype, v.shape[:3], fill) for fill in fills[3:5])
     state = Input(accumulator(cell.dtype), (batch, heads, width, value_width))
     if fills.state:
         options["state"] = replace(state, fill=fills.state)
@@ -225,7 +225,7 @@ def _gradient_cases(cell: Cell) -> Cases:
     ).leaning()
 
 
-def _cancellation(g: Array, *operands: Array, **options: Any) -> ExtraErrors:
+def _cancellation(g: Array, *operands: Any, **options: Any) -> ExtraErrors:
     expected = delta_rule_backward(g, *operands, **options)
     return zip((*operands, options.get("state")), (x.error for x in expected), strict=True)
 

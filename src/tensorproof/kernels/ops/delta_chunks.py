@@ -167,8 +167,10 @@ def backward(x: Operands, of_out: Tensor, of_final: Tensor) -> Operands:
     of_log_decay = _row_sums(where(c.columns <= c.rows, into_tokens, 0).mT) + into_end.mT
 
     return Operands(
-        *(c.joined(reductions.sum(each, 2, keepdims=True)) for each in (of_q, of_k)),
+        c.joined(reductions.sum(of_q, 2, keepdims=True)),
+        c.joined(reductions.sum(of_k, 2, keepdims=True)),
         c.joined(of_v),
-        *(c.joined(each)[..., 0] for each in (of_log_decay, _row_sums(of_corrections * missed))),
+        c.joined(of_log_decay)[..., 0],
+        c.joined(_row_sums(of_corrections * missed))[..., 0],
         reshape(of_first, x.state.shape),
     )

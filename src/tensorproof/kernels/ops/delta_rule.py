@@ -57,7 +57,7 @@ def _widened(
     wide = dtypes.accumulator(q.dtype)
     if state is None:
         state = zeros((*v.shape[:2], k.shape[3], v.shape[3]), wide, q.device)
-    return delta_chunks.Operands(*(cast(x, wide) for x in (q, k, v, log_decay, beta)), state)
+    return delta_chunks.Operands(*(cast(x, wide) for x in (q, k, v, log_decay, beta, state)))
 
 
 @composite(_rule)

@@ -239,7 +239,7 @@ def _gguf_metadata(module: Qwen35) -> dict[str, object]:
         raise ValueError("llama.cpp needs layer_types of both kinds in a Qwen3.5")
     if attention.o_proj.bias is not None:
         raise ValueError("llama.cpp has no attention_bias in a Qwen3.5")
-    first, mlp, pairs = layers[0], module.model.layers[0].mlp, attention.attend.rotary.dim // 2
+    first, pairs = layers[0], attention.attend.rotary.dim // 2
     if first.key_dim != first.value_dim:
         raise ValueError("llama.cpp needs linear_key_head_dim to equal linear_value_head_dim")
     metadata: dict[str, object] = {
@@ -251,7 +251,7 @@ def _gguf_metadata(module: Qwen35) -> dict[str, object]:
         "ssm.time_step_rank": first.num_heads,
         "ssm.inner_size": first.num_heads * first.value_dim,
     }
-    if isinstance(mlp, SparseMLP):
+    if mlp := next((m for m in module.modules() if isinstance(m, SparseMLP)), None):
         metadata |= mixtures.gguf_metadata(mlp.experts, mlp.top_k)
         metadata["expert_shared_feed_forward_length"] = mlp.shared_expert.up_proj.out_features
         metadata["feed_forward_length"] = None
@@ -271,7 +271,8 @@ def _tiled_channels(layer: nn.GatedDeltaNet) -> Order:
     return _tiled(layer, layer.value_dim, after=2 * layer.num_key_heads * layer.key_dim)
 
 
-_GGUF_NAMES = USUAL_NAMES | {
+_GGUF_NAMES: dict[str, str | Stored] = {
+    **USUAL_NAMES,
     "input_layernorm": Stored("attn_norm", values=PLUS_ONE),
     "post_attention_layernorm": Stored("post_attention_norm", values=PLUS_ONE),
     "q_norm": Stored("attn_q_norm", values=PLUS_ONE),

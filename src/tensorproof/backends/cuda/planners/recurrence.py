@@ -27,7 +27,7 @@ def convolution(program: Program) -> Kernel | Decline:
     weight = program.dense(weight)
     (batch, time, channels), taps = x.spec.shape, weight.spec.shape[1]
     # The `Convolution` of convolution.cu. The strides of an absent operand are never used.
-    described = (
+    described: Struct = (
         *(batch, time, taps, divisor(time + taps - 1), divisor(channels)),
         *((view or x).spec.strides for view in (x, state, gradient)),
     )
