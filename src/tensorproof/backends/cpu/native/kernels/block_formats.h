@@ -16,17 +16,22 @@ constexpr std::uint32_t kEachByte = 0x01010101, kNibbles = 15 * kEachByte;
 struct Piece {
   U32 words[4];
 
-  TP_INLINE Piece(const Byte* first, Index down) {
-    TP_UNROLL for (int i = 0; i < 4; ++i) {
-      const Byte* const from = first + i * down;
+  TP_INLINE Piece(const Byte* from, Index down) {
+    TP_UNROLL for (int i = 0; i < 4; ++i, from += down) {
+      // Or the compiler keeps a pointer for every row, and has too few registers for them.
+      asm("" : "+r"(from));
+#if defined(__AVX2__)
+      const auto two_rows = [&](const Byte* upper) TP_LAMBDA {
+        return _mm256_inserti128_si256(_mm256_castsi128_si256(read<__m128i>(upper)),
+                                       read<__m128i>(upper + 4 * down), 1);
+      };
+#endif
 #if defined(__AVX512F__)
-      const auto part = [&](int n) TP_LAMBDA { return read<__m128i>(from + 4 * n * down); };
-      __m512i parts = _mm512_castsi128_si512(part(0));
-      parts = _mm512_inserti32x4(_mm512_inserti32x4(parts, part(1), 1), part(2), 2);
-      words[i] = (U32)_mm512_inserti32x4(parts, part(3), 3);
+      // By halves, since AMD takes two cycles for any step on a whole vector.
+      words[i] = (U32)_mm512_inserti64x4(_mm512_castsi256_si512(two_rows(from)),
+                                         two_rows(from + 8 * down), 1);
 #elif defined(__AVX2__)
-      words[i] = (U32)_mm256_inserti128_si256(_mm256_castsi128_si256(read<__m128i>(from)),
-                                              read<__m128i>(from + 4 * down), 1);
+      words[i] = (U32)two_rows(from);
 #else
       words[i] = read<U32>(from);
 #endif
@@ -42,7 +47,13 @@ struct Piece {
   TP_INLINE U32 operator[](int i) const { return words[i]; }
 };
 
-TP_INLINE F32 low_half(U32 words) { return widened(convert<std::uint16_t>(words), Half{}); }
+TP_INLINE F32 low_half(U32 words) {
+#if defined(__AVX512F__)
+  return widened((Shorts)_mm512_cvtepi32_epi16((__m512i)words), Half{});
+#else
+  return widened(convert<std::uint16_t>(words), Half{});
+#endif
+}
 
 #if defined(__AVX2__)
 // Within each 16 bytes. A choice with its top bit set gives zero.
@@ -57,6 +68,16 @@ TP_INLINE I32 byte_of(U32 words, int byte) {
   if (byte == 1 || byte == 2) return (I32)chosen_bytes(words, word_starts() + (0x80808000 + byte));
 #endif
   return (I32)(byte == 3 ? words >> 24 : words >> 8 * byte & 255);
+}
+
+// `low` plus 16 in each byte where `bits` has the bit that `chosen` has.
+TP_INLINE U32 with_fifths(U32 low, U32 bits, U32 chosen) {
+#if defined(__AVX512F__)
+  const __mmask64 is_set = _mm512_test_epi8_mask((__m512i)bits, (__m512i)chosen);
+  return (U32)_mm512_mask_add_epi8((__m512i)low, is_set, (__m512i)low, _mm512_set1_epi8(16));
+#else
+  return low | ((U32)((Bytes)(bits & chosen) == (Bytes)chosen) & 16 * kEachByte);
+#endif
 }
 
 // Left by `distance`, which may be negative.
@@ -74,7 +95,7 @@ struct Codes {
 template <int Bits>
 struct WithMinimums : Codes<32, (1 << Bits) - 1, 0, true> {
   static constexpr Index kNibblesAt = Bits == 4 ? 16 : 48, kBytes = kNibblesAt + 128;
-  static constexpr Index kGroupBytes = kBytes / 8;
+  static constexpr Index kWeights = 256;
 
   template <class Visit>
   static TP_INLINE void decode(const BlockProduct& form, BlockRows band, Index first, Index count,
@@ -108,8 +129,7 @@ struct WithMinimums : Codes<32, (1 << Bits) - 1, 0, true> {
           TP_UNROLL for (int p = 0; p < 8; ++p) {
             planes[p] = (p < 4 ? front[p] : back[p - 4]) >> 4 * half & kNibbles;
             if constexpr (Bits == 5) {
-              const Bytes bit = (Bytes)splat(kEachByte << (g + half)), low = (Bytes)planes[p];
-              planes[p] = (U32)(((Bytes)fifths[p] & bit) != 0 ? low + 16 : low);
+              planes[p] = with_fifths(planes[p], fifths[p], splat(kEachByte << (g + half)));
             }
           }
           visit(8 * block + g + half, planes, scales[g + half], biases[g + half]);
@@ -121,7 +141,7 @@ struct WithMinimums : Codes<32, (1 << Bits) - 1, 0, true> {
 };
 
 struct SixBits : Codes<16, 63, 32> {
-  static constexpr Index kBytes = 210, kGroupBytes = 14;
+  static constexpr Index kBytes = 210, kWeights = 256;
 
   template <class Visit>
   static TP_INLINE void decode(const BlockProduct& form, BlockRows band, Index first, Index count,
@@ -146,7 +166,7 @@ struct SixBits : Codes<16, 63, 32> {
                         (moved(tops[p], 4 - 2 * quarter) & 48 * kEachByte);
           }
           const int g = 8 * half + 2 * quarter + odd;
-          visit(16 * block + g, planes, scales[g], F32{});
+          visit(16 * block | (g & 15), planes, scales[g], F32{});
         };
         const Piece front(nibbles, down);
         visit_quarter(front, 0), visit_quarter(front, 2);
@@ -158,18 +178,13 @@ struct SixBits : Codes<16, 63, 32> {
 };
 
 struct FiveBits : Codes<32, 31, 16> {
-  static constexpr Index kGroupBytes = 22;
+  static constexpr Index kBytes = 22, kWeights = 32;
 
   // `low`, with bit b of one nibble of `bits` as the fifth bit of its byte b.
   static TP_INLINE U32 topped(U32 low, U32 bits, int nibble) {
 #if defined(__AVX2__)
-    const Bytes repeated = (Bytes)chosen_bytes(bits, (word_starts() + nibble / 2) * kEachByte);
-    const Bytes own = (Bytes)splat(0x08040201u << nibble % 2 * 4);
-#if defined(__AVX512F__)
-    return (U32)((repeated & own) != 0 ? (Bytes)low + 16 : (Bytes)low);
-#else
-    return low | ((U32)((repeated & own) == own) & 16 * kEachByte);
-#endif
+    const U32 repeated = chosen_bytes(bits, (word_starts() + nibble / 2) * kEachByte);
+    return with_fifths(low, repeated, splat(0x08040201u << nibble % 2 * 4));
 #else
     return low | ((bits >> 4 * nibble & 15) * 0x02040810 & 16 * kEachByte);
 #endif
@@ -180,7 +195,7 @@ struct FiveBits : Codes<32, 31, 16> {
                                Visit visit) {
     const Index down = form.row_bytes;
     for (Index g = first / 32, end = (first + count) / 32; g < end; ++g) {
-      const Byte* const at = band.blocks + g * kGroupBytes;
+      const Byte* const at = band.blocks + g * kBytes;
       const Piece head(at, down), low(at + 6, down);
       U32 planes[8];
       TP_UNROLL for (int p = 0; p < 4; ++p) {
@@ -221,14 +236,14 @@ struct Microscaled : Codes<32, 24, 12> {
 };
 
 struct Mxfp4 : Microscaled {
-  static constexpr Index kGroupBytes = 17;
+  static constexpr Index kBytes = 17, kWeights = 32;
 
   template <class Visit>
   static TP_INLINE void decode(const BlockProduct& form, BlockRows band, Index first, Index count,
                                Visit visit) {
     const Index down = form.row_bytes;
     for (Index g = first / 32, end = (first + count) / 32; g < end; ++g) {
-      const Byte* const at = band.blocks + g * kGroupBytes;
+      const Byte* const at = band.blocks + g * kBytes;
       const Piece nibbles(at + 1, down);
       U32 planes[8];
       TP_UNROLL for (int p = 0; p < 8; ++p) {
@@ -240,7 +255,7 @@ struct Mxfp4 : Microscaled {
 };
 
 struct E2m1 : Microscaled {
-  static constexpr Index kGroupBytes = 16;
+  static constexpr Index kBytes = 16, kWeights = 32;
 
   // The four nibbles of a word's low or high half, each in a byte.
   static TP_INLINE U32 spread(U32 words, int half) {
@@ -270,7 +285,7 @@ struct E2m1 : Microscaled {
         prefetch(band.scales, (groups + g) * kBand + line);
       }
       for (const Index stop = smaller(start + 16, end); g < stop; ++g) {
-        const Piece nibbles(band.blocks + g * kGroupBytes, down);
+        const Piece nibbles(band.blocks + g * kBytes, down);
         U32 planes[8];
         TP_UNROLL for (int p = 0; p < 8; ++p) planes[p] = codes_of(spread(nibbles[p / 2], p % 2));
         const unsigned place = unsigned(g - start);
@@ -304,11 +319,22 @@ TP_INLINE F32 level_of(const U32* planes, int i) {
   return convert<float>((I32)(levels << (24 - i % 4 * 8)) >> 24);
 }
 
-// A band is one run of memory. This fetches one group's share of a later band, in its own order.
+// A band is one run of memory. This fetches the next one in its own order, a share for each group.
 template <class F>
-TP_INLINE void fetch_share(const Byte* later, Index group) {
-  constexpr Index kShare = F::kGroupBytes * kBand;
-  TP_UNROLL for (int line = 0; line < kShare; line += 64) prefetch(later, group * kShare + line);
-}
+class NextBand {
+ public:
+  TP_INLINE NextBand(const BlockProduct& form, BlockRows band, Index first = 0)
+      : band_(band.blocks), ahead_(kBand * form.row_bytes + first / F::kGroup * kShare) {}
+
+  TP_INLINE void fetch_share() {
+    TP_UNROLL for (int line = 0; line < kShare; line += 64) prefetch(band_, ahead_ + line);
+    ahead_ += kShare;
+  }
+
+ private:
+  static constexpr Index kShare = F::kBytes * kBand / (F::kWeights / F::kGroup);
+  const Byte* const band_;
+  Index ahead_;
+};
 
 }  // namespace tp::TP_ISA

@@ -24,12 +24,12 @@ void each_band(const BlockJob& job, Multiply multiply) {
 // Sums the groups' products for each row of x. `products(planes)` gives the function that adds one.
 template <class F, bool IsOneRow, class Products>
 TP_INLINE void sum_groups(const BlockJob& job, BlockRows band, F32* totals, Products products) {
-  const Byte* const later = band.blocks + kBand * job.form.row_bytes;
+  NextBand<F> next(job.form, band);
   const Index rows = job.rows;
   F32 only{};
   for (Index r = 0; r < rows; ++r) totals[r] = F32{};
   const auto visit = [&](Index group, const U32* planes, F32 scale, F32 bias) TP_LAMBDA {
-    fetch_share<F>(later, group);
+    next.fetch_share();
     const auto product = products(group, planes, scale, bias);
     if constexpr (IsOneRow) {
       only = product(0, only);
@@ -107,10 +107,10 @@ template <class F>
 TP_NOINLINE void band_by_floats(const BlockJob& job, const float* x, BlockRows band, F32* totals) {
   constexpr int kPart = kRegisters / 2;
   const Index rows = job.rows, depth = job.form.depth;
-  const Byte* const later = band.blocks + kBand * job.form.row_bytes;
+  NextBand<F> next(job.form, band);
   for (Index r = 0; r < rows; ++r) totals[r] = F32{};
   const auto visit = [&](Index group, const U32* planes, F32 scale, F32 bias) TP_LAMBDA {
-    fetch_share<F>(later, group);
+    next.fetch_share();
     TP_UNROLL for (int first = 0; first < F::kGroup; first += kPart) {
       F32 weights[kPart];
       TP_UNROLL for (int i = 0; i < kPart; ++i) {

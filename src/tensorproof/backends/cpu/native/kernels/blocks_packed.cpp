@@ -45,9 +45,9 @@ constexpr Index kGroupWords = (F::kPlanes + 1 + F::kHasBiases) * kPanel;
 template <class F>
 TP_NOINLINE void fill_codes(Word* to, const BlockProduct& form, BlockRows band, Index first,
                             Index count) {
-  const Byte* const later = band.blocks + kBand * form.row_bytes;
+  NextBand<F> next(form, band, first);
   const auto visit = [&](Index group, const U32* planes, F32 scale, F32 bias) TP_LAMBDA {
-    fetch_share<F>(later, group);
+    next.fetch_share();
     Word* const own = to + (group - first / F::kGroup) * kGroupWords<F>;
     TP_UNROLL for (int p = 0; p < F::kPlanes; ++p) write(own + p * kPanel, planes[p]);
     write(own + F::kPlanes * kPanel, scale);
@@ -144,9 +144,9 @@ void by_levels(const BlockJob& job, const float* elements) {
 template <class F>
 void expand_codes(const BlockProduct& form, float* to, Index stride, BlockRows band, Index first,
                   Index count) {
-  const Byte* const later = band.blocks + kBand * form.row_bytes;
+  NextBand<F> next(form, band, first);
   const auto visit = [&](Index group, const U32* planes, F32 scale, F32 bias) TP_LAMBDA {
-    fetch_share<F>(later, group);
+    next.fetch_share();
     float* own = to + (group * F::kGroup - first) * stride;
     TP_UNROLL for (int i = 0; i < F::kGroup; ++i, own += stride) {
       // The product is exact, so it does not matter whether it is rounded before the sum.
