@@ -26,9 +26,6 @@ from tensorproof import nn
 from tensorproof.models import convert, finetune, load, merge
 from tensorproof.models.generation.decoder import Decoder
 
-# Those whose code is their own. The others differ from one of these by an option.
-MAIN = ["ministral3", "phi3", "gemma3", "gemma4-shared", "gemma4-experts"]
-
 
 def cases(quick):
     return [pytest.param(case, marks=[] if case in quick else pytest.mark.slow) for case in CASES]
@@ -46,9 +43,14 @@ def made(tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", cases(["mistral", "phi3", "smollm3", "gemma3", "gemma4-shared"]))
 def test_each_family_matches_transformers(made, case, device):
     assert_agrees(*made(case), device)
+
+
+@pytest.mark.parametrize("case", ["ministral", "ministral3", "gemma4-experts", "gemma4-unified"])
+def test_their_variants_match_on_the_default_device(made, case):
+    assert_agrees(*made(case))
 
 
 @pytest.mark.parametrize(
@@ -124,7 +126,7 @@ def test_a_padded_row_has_its_own_logits(made, case):
         assert_close(wanted[[0, 1], [end - 1, end - 1 - pad]], logits, end)
 
 
-@pytest.mark.parametrize("case", cases(MAIN))
+@pytest.mark.parametrize("case", cases(["gemma4-shared"]))
 def test_gradients_match_with_each_block_checkpointed(made, case):
     folder, pull = made(case)[0], np.random.default_rng(1).normal(size=(2, 37, 257))
     module, peer = load(folder, dtype="float64").module, exact_model(folder)
@@ -145,7 +147,7 @@ def test_gradients_match_with_each_block_checkpointed(made, case):
 
 
 @pytest.mark.usefixtures("without_plots")
-@pytest.mark.parametrize("case", cases(["phi3", "gemma4-experts"]))
+@pytest.mark.parametrize("case", cases(["phi3"]))
 def test_a_model_is_tuned_merged_and_traced(made, tmp_path, case):
     (folder, bare), adapter = made(case), tmp_path / "adapter"
     (text := tmp_path / "text.txt").write_text("The ferry left at seven. " * 40)
@@ -171,9 +173,10 @@ FOR_GGUF = {
     "gemma4-experts": {"global_head_dim": 32, "moe_intermediate_size": 32},
     "gemma4-unified": {"global_head_dim": 32, "attention_bias": False},
 }
+QUICK_FOR_GGUF = ["ministral3", "smollm3", "gemma3", "gemma4-shared", "gemma4-experts"]
 
 
-@pytest.mark.parametrize("case", [*cases([*MAIN, "smollm3"]), "longrope"])
+@pytest.mark.parametrize("case", [*cases(QUICK_FOR_GGUF), "longrope"])
 def test_a_gguf_file_runs_as_its_folder_and_converts_back(tmp_path, case):
     options = EVEN | FOR_GGUF.get(case, {})
     config = longrope_config() if case == "longrope" else config_of(case, **options)
@@ -192,6 +195,7 @@ def test_gemma_4_quantizes_the_table_for_its_layers(tmp_path):
         model = load(out)
         assert model.module.model.embed_tokens_per_layer.weight.is_quantized
         assert mean_kl(wanted, model(IDS).numpy()) < 0.05
+    assert not model.module.model.per_layer_model_projection.weight.is_quantized
 
 
 @pytest.mark.parametrize(

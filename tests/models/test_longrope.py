@@ -42,7 +42,7 @@ def test_whole_texts_and_steps_agree_on_both_sides(made, device):
     assert_reads(Decoder(model._model, 37, batch=2), wanted, steps, device)
 
 
-@pytest.mark.parametrize("window", [None, WINDOW])
+@pytest.mark.parametrize("window", [None, pytest.param(WINDOW, marks=pytest.mark.slow)])
 def test_a_decoder_grows_goes_back_and_reads_in_parts(tmp_path, monkeypatch, window):
     monkeypatch.setattr(decoder, "PREFILL_TOKENS", 6)
     monkeypatch.setattr(decoder, "CAPACITY_STEP", 4)

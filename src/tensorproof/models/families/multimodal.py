@@ -10,8 +10,8 @@ TEXT_PREFIX = re.compile(r"(model\.)?(language_model\.)+")
 """Before a text model's own names: transformers 4 wrote the short form, and 5 has the long."""
 
 # Keys beside the text model's section that hold for it too, and win over its own.
-_OF_THE_WHOLE = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype")
-_OF_THE_WHOLE += ("quantization_config", "quantization", "auto_map", "is_causal")
+_OF_THE_WHOLE = ["bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype"]
+_OF_THE_WHOLE += ["quantization_config", "quantization", "auto_map", "is_causal"]
 _OF_OTHER_MODELS = r"(\w+_)?(vision|audio|image|video)(_\w+)?|\w+_token_index"
 
 

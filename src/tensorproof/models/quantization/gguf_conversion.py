@@ -38,6 +38,8 @@ _FLOATS = {tp.float32: F32, tp.float16: BY_NAME["F16"], tp.bfloat16: BY_NAME["BF
 _OF_A_FILE = ("split.", "general.alignment")
 # llama.cpp's quantizer and converter leave these in float32, and some of its back ends need that.
 _ALWAYS_WIDE = ("position_embd.weight", "ffn_gate_inp.weight")
+# Its quantizer passes over this one, and so could not widen it again.
+_NEVER_QUANTIZED = "per_layer_model_proj.weight"
 
 
 def _file_rows(place: Placement, part: int) -> Iterator[Order]:
@@ -109,7 +111,7 @@ class _Writer:
                 return
             self.widened.add(weight.kind)
         floats = (self._floats(weight, rows, place) for rows in _file_rows(place, part))
-        if is_matrix and (bits := self.bits.get(parameter)):
+        if is_matrix and (bits := self.bits.get(parameter)) and place.names[0] != _NEVER_QUANTIZED:
             yield from self._quantized(name, floats, bits, place)
             return
         checkpoint = self._checkpoint
