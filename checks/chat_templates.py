@@ -89,13 +89,9 @@ def tokenizer_for(source: str) -> Tokenizer:
 
 def verdict(template: Template, tokenizer: Tokenizer, case: str) -> tuple[str, str]:
     messages, variables = CASES[case]
+    given: dict[str, Any] = {"chat_template": template.text, "add_generation_prompt": True}
     try:
-        [theirs], _ = render_jinja_template(
-            [messages],
-            chat_template=template.text,
-            add_generation_prompt=True,
-            **SPECIAL | variables,
-        )
+        theirs = render_jinja_template([messages], **given | SPECIAL | variables)[0][0]
     except Exception:
         return "refused by transformers", ""
     try:

@@ -48,7 +48,7 @@ def perplexity(
         def progress(done: int, total: int) -> None:
             shown.update(task, completed=done, total=total)
 
-        score = loaded._score(text, window, stride, lines, progress=progress)
+        score = loaded._generator.score(text, window, stride, lines, progress=progress)
     seconds = time.perf_counter() - start
     out.print(
         f"Perplexity {score.perplexity:.4f} (loss {score.loss:.4f}) over {score.tokens:,} tokens",

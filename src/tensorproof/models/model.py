@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, overload
@@ -23,14 +23,13 @@ from tensorproof.models.generation.checkpoint_settings import settings_of
 from tensorproof.models.generation.generator import DEFAULT_BATCH_SIZE, Generator
 from tensorproof.models.generation.loop import Completion, Generation
 from tensorproof.models.generation.options import (
-    BatchOptions,
     Options,
+    PromptOptions,
     Request,
     as_ids,
     refuse_logprobs,
 )
 from tensorproof.models.generation.padding import ids_on, padded_logits
-from tensorproof.models.generation.perplexity import Score, score
 from tensorproof.models.generation.prompts import Prompt, Prompts, listed
 from tensorproof.models.generation.sampling import check_integer
 from tensorproof.models.language_model import LanguageModel, evaluating, logits_of
@@ -45,7 +44,7 @@ from tensorproof.models.loading import (
 )
 from tensorproof.models.quantization.output import write_model
 from tensorproof.models.text.chat_template import ChatTemplate
-from tensorproof.models.text.encoding import check_size, check_text, encode, lines_of
+from tensorproof.models.text.encoding import check_text, encode
 from tensorproof.models.tracing.comparison import Trace, trace
 from tensorproof.nn.cache import activations_of
 
@@ -211,57 +210,76 @@ class Model:
             return padded_logits(self._model, tensor, attention_mask)
 
     @overload
-    def generate(self, prompt: Prompt, **options: Unpack[BatchOptions]) -> str: ...
+    def generate(
+        self, prompt: Prompt, *, batch_size: int = ..., **options: Unpack[PromptOptions]
+    ) -> str: ...
 
     @overload
-    def generate(self, prompt: Prompts, **options: Unpack[BatchOptions]) -> list[str]: ...
+    def generate(
+        self, prompt: Prompts, *, batch_size: int = ..., **options: Unpack[PromptOptions]
+    ) -> list[str]: ...
 
     @overload
-    def generate(self, prompt: TensorLike, **options: Unpack[BatchOptions]) -> str | list[str]: ...
+    def generate(
+        self, prompt: TensorLike, *, batch_size: int = ..., **options: Unpack[PromptOptions]
+    ) -> str | list[str]: ...
 
-    def generate(self, prompt: object, **options: Unpack[BatchOptions]) -> str | list[str]:
+    def generate(
+        self,
+        prompt: object,
+        *,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        **options: Unpack[PromptOptions],
+    ) -> str | list[str]:
         """The text that follows `prompt`, without the prompt. A list of prompts gives a list.
 
         A prompt is a text, a list of token ids, or a list of messages to answer. `Options` has
-        what may be asked, and `BatchOptions` what only a batch needs.
+        what may be asked. `attention_mask` is 0 where ids are padding, and `batch_size` is the most
+        prompts that go through the model together.
 
         Raises:
             BatchError: A ValueError, if some of a list failed. It holds the texts of the others.
         """
         refuse_logprobs(options, "generate", "`complete` or `stream`")
         self._generator.required_tokenizer("; `complete` gives the ids that follow ids")
-        done = self._complete(prompt, options)
+        done = self._complete(prompt, batch_size, options)
         return done.text if isinstance(done, Completion) else [each.text for each in done]
 
     @overload
-    def complete(self, prompt: Prompt, **options: Unpack[BatchOptions]) -> Completion: ...
+    def complete(
+        self, prompt: Prompt, *, batch_size: int = ..., **options: Unpack[PromptOptions]
+    ) -> Completion: ...
 
     @overload
-    def complete(self, prompt: Prompts, **options: Unpack[BatchOptions]) -> list[Completion]: ...
+    def complete(
+        self, prompt: Prompts, *, batch_size: int = ..., **options: Unpack[PromptOptions]
+    ) -> list[Completion]: ...
 
     @overload
-    def complete(self, prompt: TensorLike, **options: Unpack[BatchOptions]) -> Completions: ...
+    def complete(
+        self, prompt: TensorLike, *, batch_size: int = ..., **options: Unpack[PromptOptions]
+    ) -> Completions: ...
 
-    def complete(self, prompt: object, **options: Unpack[BatchOptions]) -> Completions:
+    def complete(
+        self,
+        prompt: object,
+        *,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        **options: Unpack[PromptOptions],
+    ) -> Completions:
         """As `generate`, but with each text come its ids, log-probabilities and reason to stop."""
-        return self._complete(prompt, options)
+        return self._complete(prompt, batch_size, options)
 
-    def _complete(self, prompt: object, options: BatchOptions) -> Completions:
-        check_integer("batch_size", size := options.pop("batch_size", DEFAULT_BATCH_SIZE), 1)
+    def _complete(self, prompt: object, batch_size: int, options: PromptOptions) -> Completions:
+        check_integer("batch_size", batch_size, 1)
         prompts, is_batch = listed(prompt, options.pop("attention_mask", None))
         if is_batch:
-            return self._generator.completions(prompts, Request.of(options), size)
+            return self._generator.completions(prompts, Request.of(options), batch_size)
         return self._generator.completion(prompts[0], Request.of(options))
 
-    def stream(
-        self,
-        prompt: Prompt | TensorLike,
-        *,
-        attention_mask: TensorLike | None = None,
-        **options: Unpack[Options],
-    ) -> Generation:
+    def stream(self, prompt: Prompt | TensorLike, **options: Unpack[PromptOptions]) -> Generation:
         """As `generate` for one prompt, but an iterator over the text as it is written."""
-        prompts, is_batch = listed(prompt, attention_mask)
+        prompts, is_batch = listed(prompt, options.pop("attention_mask", None))
         if is_batch and (len(prompts) != 1 or isinstance(prompts[0], str)):
             raise TypeError("`stream` takes one prompt; give a batch to `generate` or `complete`")
         return self._generator.stream(prompts[0], Request.of(options))
@@ -300,32 +318,7 @@ class Model:
         The model reads `window` tokens at a time (its context, up to 2,048), and moves on by
         `stride` (the window). With `lines`, each line is a document between BOS and EOS.
         """
-        return self._score(text, window, stride, lines).perplexity
-
-    def _score(
-        self,
-        text: str,
-        window: int | None,
-        stride: int | None,
-        lines: bool,
-        **watch: Callable[[int, int], None],
-    ) -> Score:
-        generator = self._generator
-        tokenizer = generator.required_tokenizer()
-        check_text(text, "the text")
-        check_size(len(text), "the text")
-        if lines:
-            bos, eos = generator.opening(), generator.eos[:1]
-            documents: Iterable[list[int]] = (
-                [*bos, *encode(tokenizer, line, "the text", add_special_tokens=False), *eos]
-                for line in lines_of(text)
-            )
-        else:
-            ids = encode(tokenizer, text, "the text")
-            documents, bos = [ids], ids[:1] if ids[:1] == self.encode("")[:1] else []
-        checked = map(generator.checked, documents)
-        with evaluating(self.module):
-            return score(self._model, checked, window, stride, bos=bos, **watch)
+        return self._generator.score(text, window, stride, lines).perplexity
 
     def trace(
         self, prompt: str, *, imitate: DTypeLike | None = None, against: "Model | None" = None

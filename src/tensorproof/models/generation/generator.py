@@ -1,6 +1,6 @@
 """A model with its tokenizer: from prompts to the texts that follow them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -17,10 +17,11 @@ from tensorproof.models.generation.loop import (
 )
 from tensorproof.models.generation.options import Request
 from tensorproof.models.generation.penalties import Tally
+from tensorproof.models.generation.perplexity import Score, score
 from tensorproof.models.generation.prompts import Conversation, content_of
 from tensorproof.models.generation.sampling import NotFinite
 from tensorproof.models.generation.token_bytes import TokenBytes
-from tensorproof.models.language_model import LanguageModel
+from tensorproof.models.language_model import LanguageModel, evaluating
 from tensorproof.models.text.chat_template import ChatTemplate
 from tensorproof.models.text.encoding import (
     TOKENIZER_FILE,
@@ -30,6 +31,7 @@ from tensorproof.models.text.encoding import (
     check_size,
     check_text,
     encode,
+    lines_of,
 )
 from tensorproof.models.text.omissions import require_places
 from tensorproof.models.text.template import Template, Variables, with_tool_use
@@ -38,6 +40,8 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 DEFAULT_BATCH_SIZE = 16
+# Each choice of end tokens needs a table of the whole vocabulary for its constraints.
+MOST_TABLES = 4
 
 
 class Start(NamedTuple):
@@ -163,9 +167,10 @@ class Generator:
         if (tokenizer := self.tokenizer) is None:
             return NoText()
         if request.grammar:
-            if (key := frozenset(eos)) not in self._token_bytes:
-                self._token_bytes[key] = TokenBytes(tokenizer, self.model.vocab_size, eos)
-            return Constraint(request.grammar, self._token_bytes[key])
+            if (table := self._token_bytes.get(key := frozenset(eos))) is None:
+                table = TokenBytes(tokenizer, self.model.vocab_size, eos)
+                self._token_bytes = dict([*self._token_bytes.items(), (key, table)][-MOST_TABLES:])
+            return Constraint(request.grammar, table)
         keeps = start.needs_special if request.skips_special is None else not request.skips_special
         return Detokenizer(tokenizer, start.ids, keeps)
 
@@ -247,6 +252,30 @@ class Generator:
                 next(steps, None)
                 for i in [i for i, row in going.items() if row.is_done]:
                     yield i, going.pop(i).outcome()
+
+    def score(
+        self,
+        text: str,
+        window: int | None,
+        stride: int | None,
+        lines: bool,
+        **watch: Callable[[int, int], None],
+    ) -> Score:
+        tokenizer = self.required_tokenizer()
+        check_text(text, "the text")
+        check_size(len(text), "the text")
+        if lines:
+            bos, eos = self.opening(), self.eos[:1]
+            documents: Iterable[list[int]] = (
+                [*bos, *encode(tokenizer, line, "the text", add_special_tokens=False), *eos]
+                for line in lines_of(text)
+            )
+        else:
+            ids = encode(tokenizer, text, "the text")
+            documents, bos = [ids], ids[:1] if ids[:1] == encode(tokenizer, "")[:1] else []
+        checked = map(self.checked, documents)
+        with evaluating(self.model.module):
+            return score(self.model, checked, window, stride, bos=bos, **watch)
 
     def _batches(self, ids: dict[int, list[int]], size: int) -> Iterator[list[int]]:
         """Prompts of like length need the least padding, and some layers can take none."""

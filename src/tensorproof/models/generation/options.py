@@ -80,15 +80,9 @@ class Options(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, object] | None
 
 
-class BatchOptions(Options, total=False):
-    """Also these.
+class PromptOptions(Options, total=False):
+    """Where a prompt may be padded token ids."""
 
-    Attributes:
-        batch_size: The most prompts that go through the model together.
-        attention_mask: For padded token ids: 1 at each token, and 0 at padding.
-    """
-
-    batch_size: int
     attention_mask: TensorLike | None
 
 
