@@ -2,7 +2,7 @@
 
 python checks/published_weights.py HuggingFaceTB/SmolLM3-3B
 
-It needs the `dev` extra. The text is a question in the model's chat template, and our greedy answer.
+It needs the `dev` extra. The text is a question in its chat template, and our greedy answer.
 transformers keeps the weights as stored, and widens those of one layer at a time.
 """
 
