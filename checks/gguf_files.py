@@ -117,7 +117,7 @@ def written(source: Path, folder: Path) -> Iterator[str]:
     """The mean KL of llama.cpp's logits from ours on the same file, and once it is widened."""
     for name in PUBLISHED:
         original, figures = load(name), []
-        texts = [TEXT, PROSE, " e\u0301  "]
+        texts = [TEXT, PROSE, " \xe9  "]
         ids = [original.encode(text) for text in texts]
         for form, options in FORMS.items():
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -154,7 +154,7 @@ def vocabularies(source: Path, folder: Path) -> Iterator[str]:
         path = source / "models" / f"ggml-vocab-{name}.gguf"
         lines = Path(f"{path}.out").read_text().splitlines()
         texts = Path(f"{path}.inp").read_bytes().decode().split(SEPARATOR)[: len(lines)]
-        # Without this key we compose where the model's folder does, and llama.cpp never.
+        # Without this key we compose to NFC where the model's folder does, and llama.cpp never.
         metadata = open_files(path).metadata.with_defaults({f"{KEY}normalizer.nfc": False})
         vocabulary = GgufVocabulary(metadata)
         tokenizer = vocabulary.tokenizer()

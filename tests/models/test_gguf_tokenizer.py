@@ -237,7 +237,8 @@ def test_a_tokenizer_is_written_as_it_was_read(tmp_path, keys, caplog):
         assert fields[f"tokenizer.ggml.{key}"].contents()[:used] == keys[key][:used]
     text = " abc ab1234</s>a<think>e\u0301"
     assert load(path).encode(text) == model.encode(text)
-    assert not caplog.messages
+    composes = keys.get("pre") in ("olmo", "qwen2", "qwen35")
+    assert [note.endswith("compose a text to NFC") for note in caplog.messages] == [True] * composes
 
 
 @pytest.mark.parametrize(

@@ -216,6 +216,10 @@ def tokenizer_keys(checkpoint: Checkpoint, architecture: str) -> dict[str, objec
     notes = _differences(tokenizer, read().tokenizer(), "metaspace.prepend_scheme" in own)
     if own["model"] == "gpt2" and "eos_token_id" not in own:
         notes.append("ends a text at the token 11, since the model names none")
-    for note in notes:
-        logging.getLogger(__name__).warning(f"Note: unlike {checkpoint.name}, llama.cpp {note}")
+    if own.get("normalizer.nfc"):  # It reads the key, and heeds it only for Unigram.
+        notes.append("does not compose a text to NFC")
+    if notes:
+        logging.getLogger(__name__).warning(
+            f"Note: unlike {checkpoint.name}, llama.cpp {'; and '.join(notes)}"
+        )
     return keys | _template_keys(checkpoint)
