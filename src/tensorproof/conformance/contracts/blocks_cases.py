@@ -300,7 +300,7 @@ def _in_order(rng: Generator, shape: Shape, dtype: str) -> Array:
 
 def _select_values(cell: Cell) -> Cases:
     for format in LAYOUTS if cell.index_dtype == "int32" else _USUAL[:1]:
-        yield _selection(cell, "rows", (2, 5), 23, format)
+        yield _selection(cell, "rows", (2, 5), 11, format)
     if _is_thorough(cell):
         yield _selection(cell, "scalar-index", (), 9, "q5_0")
         yield _selection(cell, "large", (131,), 67, "e2m1", k=1056)
