@@ -8,7 +8,7 @@ elements would double with each token, even where the errors shrink.
 The gradient of the state goes back through the same matrices, and is bounded in the same way.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from math import isqrt, sqrt
 
@@ -154,9 +154,18 @@ def _by_head(x: Array) -> Array:
     return np.moveaxis(x[..., 0, :], 0, 2)
 
 
-def _defined(error: Array) -> Array:
-    """A bound that overflowed admits anything."""
-    return np.where(np.isnan(error), np.inf, error)
+def _bounded(f: _Forward, value: Array, dtype: str, error: Callable[[Growth], Array]) -> Bounded:
+    """Under large gains even float64 overflows, and then nothing is known of the result."""
+    is_lost = ~np.isfinite(value)
+    if is_lost.any():
+        is_lost &= all(np.isfinite(x).all() for x in (f.q, f.k, f.v, f.beta, f.first))
+        is_lost &= not np.isnan(f.log_decay).any()
+
+    def or_anything(c: Growth) -> Array:
+        found = error(c)
+        return np.where(is_lost | np.isnan(found), np.inf, found)
+
+    return Bounded(np.where(is_lost, 0.0, value), dtype, or_anything)
 
 
 def delta_rule(
@@ -172,12 +181,13 @@ def delta_rule(
 
     def of_out(c: Growth) -> Array:
         lost = f.underflow(c, f.q, np.full_like(f.beta, f.scale))
-        return _defined(_by_head(f.q_length * f.errors(c)[1] + lost))
+        return _by_head(f.q_length * f.errors(c)[1] + lost)
 
     def of_last(c: Growth) -> Array:
-        return _defined(f.errors(c)[1][-1]) if f.time else np.zeros(())
+        return np.asarray(f.errors(c)[1][-1]) if f.time else np.zeros(())
 
-    return Bounded(_by_head(f.out), f.dtype, of_out), Bounded(f.last, accumulator(f.dtype), of_last)
+    out = _bounded(f, _by_head(f.out), f.dtype, of_out)
+    return out, _bounded(f, f.last, accumulator(f.dtype), of_last)
 
 
 class _Backward:
@@ -245,7 +255,7 @@ class _Backward:
         found = [self.by_key_head(x + lost) for x in (of_q, of_k)]
         found.append(_by_head(np.abs(f.beta) * of_correction + lost))
         found += [_by_head(x + lost)[..., 0] for x in (of_log_decay, of_beta)]
-        return tuple(map(_defined, (*found, of_first)))
+        return (*found, of_first)
 
     def by_key_head(self, x: Array) -> Array:
         (batch, heads, *rest), group = (x := _by_head(x)).shape, self.f.group
@@ -269,8 +279,7 @@ def delta_rule_backward(
     found = (*map(b.by_key_head, (b.of_q, b.of_k)), _by_head(b.of_v), *of_gates, b.of_first)
 
     def bounded(n: int) -> Bounded:
-        return Bounded(
-            found[n], f.dtype if n < 3 else accumulator(f.dtype), lambda c: b.errors(c)[n]
-        )
+        dtype = f.dtype if n < 3 else accumulator(f.dtype)
+        return _bounded(f, found[n], dtype, lambda c: b.errors(c)[n])
 
     return tuple(map(bounded, range(len(found))))
