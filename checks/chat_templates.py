@@ -90,8 +90,9 @@ def tokenizer_for(source: str) -> Tokenizer:
 def verdict(template: Template, tokenizer: Tokenizer, case: str) -> tuple[str, str]:
     messages, variables = CASES[case]
     given: dict[str, Any] = {"chat_template": template.text, "add_generation_prompt": True}
+    given.update(SPECIAL, **variables)
     try:
-        theirs = render_jinja_template([messages], **given | SPECIAL | variables)[0][0]
+        theirs = render_jinja_template([messages], **given)[0][0]
     except Exception:
         return "refused by transformers", ""
     try:

@@ -1,5 +1,7 @@
 """Prompts as token ids, padding masks, and the ids that end a text."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,7 @@ from models.checkpoints import (
     reference_model,
 )
 from models.dense import SWITCH, config_of, longrope_config
+from models.test_qwen3_5 import written as recurrent
 
 import tensorproof as tp
 from tensorproof import nn
@@ -45,9 +48,16 @@ def test_padded_logits_are_those_of_transformers(untied, device):
     assert not logits[MASK == 0].any()
 
 
-@pytest.mark.parametrize("config", [config_of("gemma3"), longrope_config()], ids=["window", "rope"])
-def test_each_row_has_the_logits_and_the_text_that_it_has_alone(tmp_path, config):
-    model = load(write_random(tmp_path, config))
+@pytest.mark.parametrize(
+    "write",
+    [
+        pytest.param(partial(write_random, config=config_of("gemma3")), id="window"),
+        pytest.param(partial(write_random, config=longrope_config()), id="longrope"),
+        pytest.param(recurrent, id="recurrent", marks=pytest.mark.slow),
+    ],
+)
+def test_each_row_has_the_logits_and_the_text_that_it_has_alone(tmp_path, write):
+    model = load(write(tmp_path))
     logits = model(IDS.tolist(), MASK.tolist()).numpy()
     for row, ids in enumerate(ROWS):
         assert (
