@@ -296,14 +296,15 @@ def lacking_attention_options(**options: object) -> None:
     """For the options that a library's call lacks. One that is None was not asked for."""
     for name, value in options.items():
         if value is not None:
-            reason = f"The library's fused attention has no counterpart of `{name}`."
-            unspelled(Cause("missing", f"attention takes no {name}", reason))
+            reason = f"The library's fused attention has no `{name}`, so those cases are not run."
+            unspelled(Cause("differs", f"attention takes no {name}", reason))
 
 
 def lacking_narrow_keys(q: Name, k: Name) -> None:
     if q.dtype == "float32" and k.dtype in ("float16", "bfloat16"):
         title = "attention takes no 16-bit keys under float32 queries"
-        unspelled(Cause("missing", title, "Queries, keys and values must have one dtype."))
+        reason = "Queries, keys and values must have one dtype, so those cases are not run."
+        unspelled(Cause("differs", title, reason))
 
 
 def one_axis(axis: int | Shape | None) -> int | None:

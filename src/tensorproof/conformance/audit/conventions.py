@@ -158,7 +158,8 @@ def _causal_from_the_top_left(e: Evidence) -> Mask:
     # As a forward case, so that no gradient is worked out for it.
     cell = e.trial.cell._replace(check="values") if e.trial.varied else e.trial.cell
     other = Evidence(Trial(cell, case, replace(e.trial.arguments, kwargs=options)), e.outputs, 0)
-    unseeing = np.isnan(other.got) & _unseeing_rows(other)
+    # From the top left, a window passes the last key if there are more queries.
+    unseeing = (np.isnan(other.got) | bool(window)) & _unseeing_rows(other)
     return other.meets(other.expected) | other.within_16_bit_steps() | unseeing
 
 

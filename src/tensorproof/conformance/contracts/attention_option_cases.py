@@ -90,6 +90,8 @@ def _values(cell: Cell) -> Cases:
     if cell.index_dtype in (None, "int32") and cell.with_dtype in (None, "bool", cell.dtype):
         yield with_all(cell, "decode", _DECODE, 9)
         yield with_all(cell, "tiled", Sizes(131, 163, 4, 4, 2, 2, 1), 21)
+    if cell.index_dtype == "int32" or cell.with_dtype == "bool":
+        yield call(cell, "window-alone", Sizes(19, 35, 4, 4), causal=True, window=9)
     if cell.with_dtype == "bool":
         lengths = given("int32", [67, 31])
         for name, shape in {"keys": (2, 1, 1, 67), "heads": (4, 9, 1)}.items():
