@@ -32,7 +32,7 @@ def with_options(
 
     @cache
     def seen() -> Array:
-        return np.tri(length, dtype=bool) & ~np.tri(length, k=-reach, dtype=bool)
+        return np.asarray(np.tri(length, dtype=bool) & ~np.tri(length, k=-reach, dtype=bool))
 
     @cache
     def mask_of(library: Any, **place: object) -> Any:

@@ -4,7 +4,7 @@ Sinks have the dtype of the cell's float mask, if it has one. A float32 cell `wi
 also has the keys and values of that dtype.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import inf, nan
 from typing import Any
 
@@ -74,7 +74,12 @@ def with_all(
     fills: tuple[Fill, Fill, Fill] = _NOISE,
     **more: Any,
 ) -> Case:
-    options = {"window": window, "softcap": 2.0, "sinks": _sinks(cell, sizes)} | more
+    options: dict[str, Any] = {
+        "window": window,
+        "softcap": 2.0,
+        "sinks": _sinks(cell, sizes),
+        **more,
+    }
     return call(cell, f"all-options-{name}", sizes, fills, causal=True, **options)
 
 
@@ -209,7 +214,7 @@ def _errors(cell: Cell) -> Cases:
     yield case("keys-of-another-dtype", q, other, other).raises(TypeError)
 
 
-def _of_backward(forward: Callable[[Cell], Cases]) -> Callable[[Cell], Cases]:
+def _of_backward(forward: Callable[[Cell], Iterable[Case]]) -> Callable[[Cell], Cases]:
     def cases(cell: Cell) -> Cases:
         for each in forward(cell):
             q, _, v = each.inputs.args

@@ -76,7 +76,7 @@ class Scores:
     @property
     def slope(self) -> Values:
         """The cap's derivative."""
-        return np.cosh(self._products / self._cap) ** -2 if self._cap else 1.0
+        return np.asarray(np.cosh(self._products / self._cap) ** -2) if self._cap else 1.0
 
     def slope_error(self, c: Growth) -> Values:
         """It may be taken as 1 - tanh^2, so it is known only absolutely."""

@@ -213,10 +213,10 @@ def attention(
     for each head of `q`, which joins every softmax of that head and has no value.
     """
     if blocks := _blocks(q, k, key_length, window):
-        operands = blocks.of_queries(q), blocks.of_keys(k), blocks.of_keys(v)
         others = causal, blocks.of_mask(mask, k.shape[2]), scale, blocks.key_length
+        q, k, v = blocks.of_queries(q), blocks.of_keys(k), blocks.of_keys(v)
         return blocks.to_queries(
-            attention(*operands, *others, window=window, softcap=softcap, sinks=sinks)
+            attention(q, k, v, *others, window=window, softcap=softcap, sinks=sinks)
         )
     weights = _weights(q, k, causal, mask, scale, key_length, window, softcap, sinks)
     mixed = matmul(_by_key_head(weights.of_keys, k), weights.without_dead_keys(v), q.dtype)
