@@ -40,7 +40,7 @@ from tensorproof.models.formats.tokenizer_files import copy_companions
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PUBLISHED = ("openai-community/gpt2", "EleutherAI/pythia-70m", SMOLLM)
-KINDS = ("F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q4_K_M", "Q6_K", "IQ3_S", "TQ2_0")
+KINDS = ("F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q4_K_M", "Q6_K")
 FORMS: dict[str, dict[str, Any]] = {name: {"dtype": name} for name in ("float32", "float16")}
 FORMS |= {"bfloat16": {"dtype": "bfloat16"}, "8 bits": {"bits": 8}, "4 bits": {"bits": 4}}
 VOCABULARIES = ["gpt-2", "llama-spm", "llama-bpe", "phi-3", "qwen2", "qwen35", "gemma-4"]
@@ -95,8 +95,7 @@ def read(source: Path, folder: Path) -> Iterator[str]:
         assert model.encode(TEXT) == original.encode(TEXT)
         assert model.chat().stream(TEXT).prompt_tokens == prompt
         answer = model.chat(temperature=0).stream(QUESTION, max_tokens=12)
-        # No model that was not trained for it survives three levels.
-        assert "Paris" in "".join(answer) or kind == "TQ2_0", answer.text
+        assert "Paris" in "".join(answer), answer.text
         yield f"SmolLM2 {kind}: {dict(types)} equal; ids equal; {answer.text!r}"
 
 

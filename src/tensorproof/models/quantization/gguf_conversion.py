@@ -37,7 +37,7 @@ _FLOATS = {tp.float32: F32, tp.float16: BY_NAME["F16"], tp.bfloat16: BY_NAME["BF
 # They describe the layout of one file, and are wrong for another.
 _OF_A_FILE = ("split.", "general.alignment")
 # llama.cpp's quantizer and converter leave these in float32, and some of its back ends need that.
-_ALWAYS_WIDE = ("position_embd.weight", "ffn_gate_inp.weight")
+_ALWAYS_WIDE = ("position_embd.weight", "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight")
 # Its quantizer passes over this one, and so could not widen it again.
 _NEVER_QUANTIZED = "per_layer_model_proj.weight"
 
@@ -103,7 +103,8 @@ class _Writer:
             yield F32, np.zeros(4 * place.stack * place.share, np.uint8)
             return
         weight, parameter = self._read(name, place), self._slots[name].parameter
-        is_matrix = parameter in self._matrices and not place.values
+        is_wide = place.values or place.names[part].endswith(_ALWAYS_WIDE)
+        is_matrix = parameter in self._matrices and not is_wide
         if is_matrix and isinstance(weight, Quantized) and self._keeps_codes:
             kind, columns = type_for(weight), place.columns
             if kind and (columns is None or moves_whole(columns, kind.block_weights)):
@@ -116,7 +117,7 @@ class _Writer:
             return
         checkpoint = self._checkpoint
         dtype = self._dtype or checkpoint.stored_dtype(checkpoint.ties.get(name, name))
-        if not is_matrix or place.names[part].endswith(_ALWAYS_WIDE):
+        if not is_matrix:
             dtype = tp.float32
         if dtype not in _FLOATS:
             raise ValueError(f"{name} is {dtype}, which llama.cpp does not run; give a dtype")
