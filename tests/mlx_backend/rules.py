@@ -133,7 +133,7 @@ def quantized_group(*arrays, group_size, **options):
 @rule("quantized_matmul dequantize gather_qmm", f"{METAL}/kernels/quantized.h")
 def narrow_weights(*arrays, **options):
     """With 16-bit operands, each weight is rounded to 16 bits"""
-    return any(x.dtype in NARROW for x in arrays)
+    return any(x is not None and x.dtype in NARROW for x in arrays)
 
 
 @rule("argsort", f"{METAL}/kernels/sort.metal")

@@ -113,6 +113,7 @@ def gather_mm(a, b, **indices):
 
 def gather_qmm(x, *stacks, rhs_indices, sorted_indices=False, **options):
     """backend/metal/kernels/quantized.h: each unsorted row runs the few-row kernel."""
+    stacks = [stack for stack in stacks if stack is not None]
     if sorted_indices:
         return mx.gather_qmm(x, *stacks, rhs_indices=rhs_indices, **options)
     rows = mx.reshape(mx.broadcast_to(x, (*rhs_indices.shape, *x.shape[-2:])), (-1, *x.shape[-2:]))

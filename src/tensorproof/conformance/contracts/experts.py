@@ -28,6 +28,7 @@ from tensorproof.conformance.contracts.common.dtypes import (
     FLOATS,
     Array,
     Shape,
+    Values,
     wide,
 )
 from tensorproof.conformance.contracts.common.intervals import Interval
@@ -50,7 +51,7 @@ def _in_use(experts: Array) -> Iterator[tuple[int, Array]]:
 def _assembled(like: Bounded, parts: list[tuple[Any, Bounded]], flat: Shape, to: Shape) -> Bounded:
     """Each part at its index, and zeros elsewhere. `like` has the dtype and the kind of bound."""
 
-    def placed(of: Callable[[Bounded], object]) -> Array:
+    def placed(of: Callable[[Bounded], Values]) -> Array:
         whole = np.zeros(flat)
         for where, part in parts:
             whole[where] = of(part)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import cycle
 from math import inf, nan
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.random import Generator
@@ -144,7 +144,7 @@ def is_uniform(cell: Cell) -> bool:
     return (cell.index_dtype, cell.with_dtype, cell.to_dtype) == ("int64", None, None)
 
 
-def _ways(cell: Cell, forms: int | None = 2) -> Iterator[tuple[str, dict[str, int]]]:
+def _ways(cell: Cell, forms: int | None = 2) -> Iterator[tuple[str, dict[str, Any]]]:
     """Forms, with x as it is and rounded to int8."""
     for form in FORMS[cell.op][:forms]:
         yield form, {}

@@ -79,8 +79,8 @@ def quantized_expert_matmul(call: Call, context: StreamContext) -> Lowering | De
     routed, rows_of = _routed(call, context, count), quantized.activations(call, context)
 
     def gathered(rows: Array, *matrix: Array, **options: Any) -> Array:
-        stacks = [mx.reshape(part, (count, -1, part.shape[1])) for part in matrix]
-        return mx.gather_qmm(rows, *stacks, **options)
+        codes, scales, *biases = (mx.reshape(part, (count, -1, part.shape[1])) for part in matrix)
+        return mx.gather_qmm(rows, codes, scales, biases[0] if biases else None, **options)
 
     def compute(x: Array, experts: Array, *matrix: Array) -> Array:
         def multiply(rows: Array, /, **indices: Any) -> Array:
