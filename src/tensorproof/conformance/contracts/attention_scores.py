@@ -71,7 +71,7 @@ class Scores:
 
         Scaling, adding the mask and a change of base each round the score once more.
         """
-        return self._before_the_mask(c) + 4 * self._unit * self._bias_size
+        return np.asarray(self._before_the_mask(c) + 4 * self._unit * self._bias_size)
 
     @property
     def slope(self) -> Values:
