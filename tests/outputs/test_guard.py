@@ -87,7 +87,7 @@ def test_every_option_that_writes_is_guarded():
         for parameters in PARAMETERS.values()
         for parameter in parameters
         if parameter.metavar in ("FILE", "DIR")
-    } - {"batch", "grammar", "prompt_file", "shape_file", *outputs.NAMED_INPUTS}
+    } - {"batch", "batch_json", "grammar", "prompt_file", "shape_file", *outputs.NAMED_INPUTS}
 
     assert writing == {*outputs.FILE_OUTPUTS, *outputs.FOLDER_OUTPUTS}
 
