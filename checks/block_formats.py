@@ -77,13 +77,14 @@ def main() -> None:
     options = parser.parse_args()
     if options.threads:
         set_threads(options.threads)
-    size = math.prod(options.shape)
+    count, width = options.shape
+    size = count * width
     columns = [(rows, bits) for rows in options.rows for bits in (None, 8)]
     print("Billions of products a second, as stored / regrouped. GB/s is of the first column.")
     heads = "".join(f"{f'{rows} rows' + (' int8' if bits else ''):>16}" for rows, bits in columns)
     print(f"{'':6}{'file':>7}{'memory':>7}{'regr.':>7}{heads}{'GB/s':>7}")
     for format in options.formats:
-        weight, in_file = random_matrix(format, *options.shape, options.device)
+        weight, in_file = random_matrix(format, count, width, options.device)
         forms = [weight] + [other for other in [regrouped(weight)] if other.format is None]
         copies = max(1, round(options.weights * 1e6 / size))
         rivals = [[form.map(copy) for _ in range(copies)] for form in forms]

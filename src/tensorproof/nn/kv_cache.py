@@ -20,6 +20,7 @@ class KVCache(LayerCache):
     """`keys` and `values`, each [batch, heads, capacity, head_dim]."""
 
     can_rewind = skips_padding = True
+    origin: tp.Tensor  # of the keys, in a cache that is narrower than they are
 
     def __init__(self, size: CacheSize, heads: int, head_dim: int, **others: tp.Tensor) -> None:
         zero = tp.zeros((), size.dtype, size.device)
