@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 from models.checkpoints import edit_json
+from models.gguf_files import tiny_llama, write
 from processes import run_here
 from training.tiny_runs import TEXT, TINY, as_format_1, contents
 
@@ -71,6 +72,12 @@ def test_a_fingerprint_is_the_same_on_every_device_and_in_every_dtype(made, tmp_
     loads = base.load(device, None, tp.float16), base.load("cpu", tp.float64, None)
     assert len({fingerprint(gpt) for gpt in loads}) == 1
     assert are_alike(*map(probe, loads))
+
+
+def test_a_fingerprint_of_gguf_blocks_is_the_same_on_every_device(tmp_path, device):
+    kinds = {"attn_v": "Q6_K", "ffn_gate": "Q5_K", "ffn_up": "MXFP4", "ffn_down": "Q5_0"}
+    base = open_checkpoint(write(tmp_path / "base.gguf", *tiny_llama("Q4_K", 256, **kinds)))
+    assert len({fingerprint(base.load(own, None, None)) for own in {device, "cpu"}}) == 1
 
 
 def test_every_weight_counts(made):

@@ -10,7 +10,8 @@ import numpy as np
 from tensorproof import kernels as tp
 from tensorproof import nn
 from tensorproof.kernels.dtypes import as_dtype
-from tensorproof.kernels.quantized_matrix import dequantized, tensors_of
+from tensorproof.kernels.quantized_matrix import Quantized, dequantized, tensors_of
+from tensorproof.kernels.regrouping import regrouped
 from tensorproof.models.language_model import LanguageModel, logits_of
 from tensorproof.models.training.checkpoint import Saved
 from tensorproof.models.training.data import IGNORED, Batch, Corpus
@@ -48,7 +49,9 @@ def fingerprint(model: LanguageModel) -> str:
     digest = hashlib.sha256()
     for name, parameter in sorted(model.module.named_parameters(), key=lambda pair: pair[0]):
         digest.update(name.encode())
-        for whole in tensors_of(parameter._stored()):
+        stored = parameter._stored()
+        # Some devices hold GGUF's blocks regrouped, and there is no way back from that.
+        for whole in tensors_of(regrouped(stored) if isinstance(stored, Quantized) else stored):
             tensor = whole if whole.ndim else whole[None]
             step = max(1, CHUNK_ELEMENTS // max(1, math.prod(tensor.shape[1:])))
             for start in range(0, tensor.shape[0], step):
