@@ -188,6 +188,19 @@ def test_merge_writes_one_and_convert_asks_for_that(tmp_path, path):
         expected.save(tmp_path / "unmerged.gguf")
 
 
+def test_merge_keeps_a_files_license_and_the_codes_that_it_does_not_change(tmp_path, path):
+    metadata, tensors = tiny_llama("Q5_0")
+    source = write(tmp_path / "in.gguf", metadata | {"general.license": "mit"}, tensors)
+    convert(source, folder := tmp_path / "folder")
+    adapter = make_adapter(folder, tmp_path / "adapter", target_modules=["q_proj"])
+    models.merge(source, adapter, path)
+    assert fields_of(path)["general.license"] == "mit"
+    matrices = {name: kind for name, kind in types_of(path).items() if "norm" not in name}
+    assert matrices == dict.fromkeys(matrices, "Q5_0") | {"blk.0.attn_q.weight": "F32"}
+    expected = load(source, adapter=adapter)(IDS).numpy()
+    np.testing.assert_allclose(load(path)(IDS).numpy(), expected, atol=1e-5)
+
+
 def test_a_failure_leaves_nothing_and_nothing_is_replaced(own, llama, path):
     def interfere(done, total):
         path.write_text("mine")

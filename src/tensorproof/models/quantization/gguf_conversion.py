@@ -95,7 +95,8 @@ class _Writer:
         source = checkpoint.ties.get(name, name)
         weight = checkpoint.read(source, self._device, checkpoint.stored_dtype(source))
         if self._change and self._slots[name].parameter.ndim < 3:
-            weight = self._change(name, dequantized(weight))
+            changed = self._change(name, floats := dequantized(weight))
+            weight = weight if changed is floats else changed
         return weight if isinstance(weight, Quantized) else tp.reshape(weight, (-1, place.width))
 
     def _runs(self, name: str, place: Placement, part: int) -> Runs:
@@ -171,11 +172,13 @@ def _without(values: dict[str, bytes], *prefixes: str) -> dict[str, object]:
     return {key: value for key, value in values.items() if not key.startswith(prefixes)}
 
 
-def _other_keys(texts: Checkpoint, architecture: str) -> dict[str, object]:
+def _other_keys(checkpoint: Checkpoint, texts: Checkpoint, architecture: str) -> dict[str, object]:
+    keys: dict[str, object] = {}
+    if isinstance(checkpoint, GgufCheckpoint):
+        keys = _without(checkpoint.stored_values("general."), *_OF_A_FILE, "general.file_type")
     if isinstance(texts, GgufCheckpoint):
-        stored = texts.stored_values("general.", "tokenizer.")
-        return _without(stored, *_OF_A_FILE, "general.file_type")
-    return sampling_keys(texts.generation_config) | tokenizer_keys(texts, architecture)
+        return {**keys, **texts.stored_values("tokenizer.")}
+    return keys | sampling_keys(texts.generation_config) | tokenizer_keys(texts, architecture)
 
 
 def _contents(
@@ -195,7 +198,7 @@ def _contents(
         "general.type": "model",
         "general.quantization_version": QUANTIZATION_VERSION,
     }
-    return general | keys | _other_keys(texts, layout.architecture), entries
+    return general | keys | _other_keys(checkpoint, texts, layout.architecture), entries
 
 
 def write_gguf(
