@@ -34,9 +34,9 @@ def random_matrix(format: str, count: int, width: int, device: str) -> tuple[Qua
         data[:, at :: layout.block_bytes] = SMALL_E8M0 if format == "mxfp4" else SMALL_HALF
     if format == "e4m3":
         codes = tp.asarray(data & 0xFE, device=device)
-        steps = tp.ones((-(-count // FLOAT8_BLOCK), -(-width // FLOAT8_BLOCK)), device=device)
-        weight = Quantized.of_float8(codes, steps, (FLOAT8_BLOCK, FLOAT8_BLOCK))
-        return weight, data.size + 4 * steps.size
+        down, across = -(-count // FLOAT8_BLOCK), -(-width // FLOAT8_BLOCK)
+        weight = Quantized.of_blocks(format, codes, tp.ones((count, across), device=device))
+        return weight, data.size + 4 * down * across
     scales = None
     if format == "e2m1":
         scales = tp.full((count, width // 32), SMALL_E8M0, tp.uint8, device)

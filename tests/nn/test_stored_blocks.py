@@ -6,8 +6,9 @@ import pytest
 import tensorproof as tp
 from tensorproof import nn
 from tensorproof.conformance.contracts import blocks_cases
+from tensorproof.kernels.devices import backend_for
 from tensorproof.kernels.ops.block_formats import FORMATS
-from tensorproof.kernels.quantized_matrix import Quantized, bytes_of, dequantized
+from tensorproof.kernels.quantized_matrix import Quantized, dequantized
 from tensorproof.kernels.regrouping import regrouped
 
 each_format = pytest.mark.parametrize("format", FORMATS)
@@ -76,21 +77,14 @@ def test_regrouping_changes_no_weight(format):
     assert dequantized(other).tolist() == dequantized(weight).tolist()
 
 
-@pytest.mark.parametrize("block", [(128, 128), (1, 300), (200, 300), (64, 256), (7, 384)])
-def test_float8_scales_of_any_block_reach_their_weights(block):
-    codes = tp.full((200, 300), 0x38, tp.uint8)  # ones
-    scales = noise(-(-200 // block[0]), -(-300 // block[1]))
+def test_a_layer_that_moves_takes_a_layout_for_its_devices_kernels(device):
+    weight, layer = matrix("q4_k"), nn.Linear(256, 19, bias=False, device="cpu")
+    layer.load_state_dict(weight.tensors)
 
-    weight = Quantized.of_float8(codes[70:], scales, block, first_row=70)
+    layer.to(device)
 
-    expected = scales.numpy().repeat(block[0], 0).repeat(block[1], 1)[70:200, :300]
-    assert dequantized(weight).tolist() == expected.tolist()
-    assert bytes_of(weight) <= 1.05 * 130 * 300
-
-
-def test_float8_blocks_of_another_width_are_refused():
-    with pytest.raises(ValueError, match="multiple of 128 weights of one, and these serve 32"):
-        Quantized.of_float8(tp.zeros((32, 64), tp.uint8), tp.ones((1, 2)), (32, 32))
+    assert ("q4_k" in layer.state_dict()) == backend_for(device).keeps_gguf_blocks
+    assert layer.weight.tolist() == dequantized(weight).tolist()
 
 
 @pytest.mark.parametrize("span", [0, 12, 30, 70])

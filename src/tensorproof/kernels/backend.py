@@ -23,7 +23,7 @@ class Backend(ABC):
     table: KernelTable
     flushes_subnormals = False
     keeps_gguf_blocks = True
-    """If not, `load` regroups them into the layouts of MLX, which are larger."""
+    """If not, `load` and `Module.to` regroup them into the layouts of MLX, which are larger."""
     dlpack_device = HOST_DEVICE
     """Any other needs `to_producer` and `from_producer`."""
 

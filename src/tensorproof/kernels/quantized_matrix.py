@@ -5,14 +5,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
-from tensorproof.kernels import dtypes
 from tensorproof.kernels.dtypes import DType
-from tensorproof.kernels.ops.block_formats import FLOAT8_GROUP, FORMATS
+from tensorproof.kernels.ops.block_formats import FORMATS
 from tensorproof.kernels.ops.blocks import block_matmul, block_select, check_blocks
-from tensorproof.kernels.ops.casting import cast
 from tensorproof.kernels.ops.creation import arange
 from tensorproof.kernels.ops.experts import block_expert_matmul, quantized_expert_matmul
-from tensorproof.kernels.ops.indexing import index_select
 from tensorproof.kernels.ops.quantized import quantized_matmul, quantized_select
 from tensorproof.kernels.tensor import Tensor
 
@@ -34,24 +31,6 @@ class Quantized:
     def of_blocks(cls, format: str, blocks: Tensor, scales: Tensor | None = None) -> "Quantized":
         check_blocks(blocks._spec, None if scales is None else scales._spec, format)
         return cls(blocks, scales, None, FORMATS[format].bits, format)
-
-    @classmethod
-    def of_float8(
-        cls, codes: Tensor, scales: Tensor, block: tuple[int, int], first_row: int = 0
-    ) -> "Quantized":
-        """Rows, from `first_row` on, of an e4m3 matrix that has a scale for each `block` of it."""
-        (height, span), (count, width) = block, codes.shape
-        if span < width and span % FLOAT8_GROUP:
-            raise ValueError(
-                f"a float8 scale must serve a whole row or a multiple of {FLOAT8_GROUP} weights "
-                f"of one, and these serve {span}"
-            )
-        rows = arange(first_row, first_row + count, device=codes.device) // height
-        scales = index_select(cast(scales, dtypes.float32), rows)
-        if FLOAT8_GROUP < span < width:
-            columns = arange(0, width, FLOAT8_GROUP, device=codes.device) // span
-            scales = index_select(scales, columns, 1)
-        return cls.of_blocks("e4m3", codes, scales)
 
     @property
     def shape(self) -> tuple[int, int]:

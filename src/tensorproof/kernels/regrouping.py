@@ -4,6 +4,7 @@ No weight changes: bits only move, and the products of a block's scales are exac
 """
 
 from tensorproof.kernels import dtypes
+from tensorproof.kernels.devices import backend_for
 from tensorproof.kernels.ops.block_formats import FORMATS, each_block, mxfp4_parts
 from tensorproof.kernels.ops.casting import cast
 from tensorproof.kernels.ops.layout import concat, reshape
@@ -31,6 +32,11 @@ def regrouped(weight: Quantized) -> Quantized:
     runs = [_regrouped_run(weight[at : at + step], weight.format) for at in range(0, count, step)]
     columns = zip(*(run.tensors.values() for run in runs), strict=True)
     return runs[0].with_tensors([concat(parts) for parts in columns])
+
+
+def for_its_device(weight: Quantized) -> Quantized:
+    """In a layout for which its device has kernels."""
+    return weight if backend_for(weight.device).keeps_gguf_blocks else regrouped(weight)
 
 
 def _regrouped_run(weight: Quantized, format: str) -> Quantized:

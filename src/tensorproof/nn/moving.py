@@ -7,6 +7,7 @@ from tensorproof.kernels.devices import resolve_device
 from tensorproof.kernels.dtypes import DTypeLike, as_dtype
 from tensorproof.kernels.parameter import Parameter
 from tensorproof.kernels.quantized_matrix import Quantized
+from tensorproof.kernels.regrouping import for_its_device
 from tensorproof.nn.state import converted
 
 
@@ -68,7 +69,7 @@ def _planned(name: str, parameter: Parameter, device: str, dtype: tp.DType) -> C
         return lambda: parameter._drop(dtype, device)
     stored = parameter._stored()
     if isinstance(stored, Quantized):
-        codes = stored.map(lambda tensor: tensor.to(device))
+        codes = for_its_device(stored.map(lambda tensor: tensor.to(device)))
         return lambda: parameter._hold(codes, dtype=dtype)
     tensor = converted(stored.to(device), dtype, name)
     return lambda: parameter._hold(tensor)

@@ -13,7 +13,7 @@ from tensorproof import nn
 from tensorproof.kernels.devices import backend_for
 from tensorproof.kernels.parameter import Block
 from tensorproof.kernels.quantized_matrix import Quantized, Weight
-from tensorproof.kernels.regrouping import regrouped
+from tensorproof.kernels.regrouping import for_its_device
 from tensorproof.models.config import Config
 from tensorproof.models.families.family import Family, limits_of
 from tensorproof.models.formats.assembly import LazyRows, assemble, assemble_all
@@ -186,9 +186,8 @@ class Checkpoint(ABC):
                 parameters, rows = zip(*alike, strict=True)
                 joined.append((parameters, rows))
         wholes = assemble_all([rows for _, rows in joined])
-        if not backend_for(device).keeps_gguf_blocks:
-            for at, whole in enumerate(wholes):
-                wholes[at] = regrouped(whole) if isinstance(whole, Quantized) else whole
+        for at, whole in enumerate(wholes):  # in place, so that only one is in memory twice
+            wholes[at] = for_its_device(whole) if isinstance(whole, Quantized) else whole
         for (parameters, _), whole in zip(joined, wholes, strict=True):
             if len(parameters) == 1:
                 parameters[0]._hold(whole, dtype=activations)
