@@ -17,6 +17,7 @@ from tensorproof.models.formats.tokenizer_files import (
     read_tokenizer,
 )
 from tensorproof.models.text.encoding import encode
+from tensorproof.models.text.tokenizer_steps import QWEN35_WORDS
 
 TEXTS = [
     "",
@@ -40,8 +41,13 @@ KINDS = {
     "misnamed": ("llama", "LlamaTokenizerFast", lambda: byte_pairs(QWEN_WORDS)),
     "unnamed": ("llama", None, llama),
     "generic": ("gpt2", "PreTrainedTokenizerFast", lambda: byte_pairs(prefix=True)),
+    "phi3": ("phi3", "LlamaTokenizer", llama),
+    "phi4": ("phi3", "GPT2Tokenizer", lambda: byte_pairs(QWEN_WORDS)),
+    "mistral": ("mistral", "LlamaTokenizer", lambda: llama("first")),
+    "qwen3_moe": ("qwen3_moe", None, lambda: byte_pairs(QWEN_WORDS, composes=True)),
+    "qwen3_5": ("qwen3_5", "Qwen2Tokenizer", lambda: byte_pairs(QWEN35_WORDS, composes=True)),
 }
-WITH_PAIRS = ("gpt2", "gpt_neox", "qwen2", "qwen3", "smollm")
+WITH_PAIRS = ("gpt2", "gpt_neox", "qwen2", "qwen3", "smollm", "qwen3_moe")
 QUICK = {(kind, True) for kind in ("gpt_neox", "qwen2", "llama2", "misnamed", "generic")}
 QUICK |= {("qwen3", False), ("smollm", False)}
 
@@ -127,6 +133,20 @@ def assert_as_transformers(folder, case=None):
 def test_a_folder_gives_the_ids_of_transformers(tmp_path, kind, whole):
     for number, files in enumerate(variants(KINDS[kind][2]())):
         assert_as_transformers(make(tmp_path / str(number), kind, files, whole), files)
+
+
+@pytest.mark.parametrize(("kind", "legacy"), [("phi3", False), ("mistral", True)])
+def test_some_families_overrule_the_class_that_their_folders_name(tmp_path, kind, legacy):
+    assert_as_transformers(make(tmp_path, kind, {CONFIG: {"legacy": legacy}}))
+
+
+def test_a_qwen3_5_that_names_the_class_of_qwen2_splits_in_its_own_way(tmp_path):
+    ours, whole = (
+        read_tokenizer(Folder(make(tmp_path, "qwen3_5", whole=False))),
+        KINDS["qwen3_5"][2](),
+    )
+    text = "a\u0323\u0323 b\u0323\u0323."
+    assert ours.pre_tokenizer.pre_tokenize_str(text) == whole.pre_tokenizer.pre_tokenize_str(text)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neox"])

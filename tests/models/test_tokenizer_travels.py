@@ -54,7 +54,7 @@ def test_transformers_gives_the_ids_that_a_new_model_learnt(tmp_path, monkeypatc
     theirs = transformers.AutoTokenizer.from_pretrained(out)
     assert theirs(TEXT).input_ids == load(out).encode(TEXT) == learnt
     assert theirs.decode(learnt, skip_special_tokens=True) == load(out).decode(learnt)
-    needs_key = family == "qwen2" and kind != "qwen"
+    needs_key = family in ("qwen2", "qwen3_5_moe_text") and kind != "qwen"
     assert ("auto_map" in json.loads((out / CONFIG).read_text())) == needs_key
     if needs_key:
         modules = str(tmp_path / "modules")

@@ -21,6 +21,7 @@ from tensorproof.models.formats.tokenizer_settings import (
     ADDED_TOKENS_FILE,
     GENERIC,
     GENERIC_CLASS,
+    IMPOSED,
     LLAMA,
     SPECIAL_TOKENS_FILE,
     Files,
@@ -222,8 +223,9 @@ def write_tokenizer(
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
-    if model_type == "qwen2" and not steps.splits_as_qwen(tokenizer):
-        # For qwen2, it heeds the class only beside this key, whose code it runs if it may.
+    imposed = IMPOSED.get(model_type, GENERIC).splitting
+    if imposed is not None and not steps.splits_as(tokenizer, imposed):
+        # For these, it heeds the class only beside this key, whose code it runs if it may.
         name = f"{CLASS_FILE.removesuffix('.py')}.GenericTokenizer"
         settings["auto_map"] = {"AutoTokenizer": [None, name]}
         (folder / CLASS_FILE).write_bytes(_CLASS_CODE.encode())

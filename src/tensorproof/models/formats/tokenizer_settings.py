@@ -9,7 +9,7 @@ from tensorproof.models.formats.source import CONFIG_FILE, read_config, read_jso
 from tensorproof.models.text import tokenizer_steps as steps
 from tensorproof.models.text.characters import id_of
 from tensorproof.models.text.encoding import TOKENIZER_FILE
-from tensorproof.models.text.tokenizer_steps import QWEN_SPLITTING, Splitting
+from tensorproof.models.text.tokenizer_steps import QWEN35_SPLITTING, QWEN_SPLITTING, Splitting
 
 if TYPE_CHECKING:
     from tokenizers import AddedToken, Tokenizer
@@ -46,6 +46,7 @@ LLAMA = TokenizerClass({"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<
 QWEN2 = TokenizerClass(
     dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"), QWEN_SPLITTING
 )
+QWEN35 = QWEN2._replace(splitting=QWEN35_SPLITTING)
 _BY_NAME = {
     "CodeGenTokenizer": GPT2,
     "CodeLlamaTokenizer": LLAMA,
@@ -53,8 +54,13 @@ _BY_NAME = {
     "GPTNeoXTokenizer": GPT_NEOX,
     "LlamaTokenizer": LLAMA,
     "Qwen2Tokenizer": QWEN2,
+    "Qwen3_5Tokenizer": QWEN35,
 }
-_BY_MODEL_TYPE = {"gpt2": GPT2, "gpt_neox": GPT_NEOX, "qwen2": QWEN2, "qwen3": QWEN2}
+# transformers overrules the class that a folder of these types names, as many name a wrong one.
+IMPOSED = {"qwen2": QWEN2} | dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), QWEN35)
+_TAKEN_AS_STORED = ("mistral", "mistral3", "ministral", "ministral3", "phi3")
+_BY_MODEL_TYPE = {"gpt2": GPT2, "gpt_neox": GPT_NEOX, "qwen3": QWEN2, "qwen3_moe": QWEN2}
+_BY_MODEL_TYPE |= IMPOSED | {"qwen3_5_text": QWEN35}
 GENERIC_CLASS = "PreTrainedTokenizerFast"
 _GENERIC_NAMES = ("PreTrainedTokenizer", "TokenizersBackend")
 
@@ -99,9 +105,10 @@ class TokenizerSettings:
         if self.class_name is None:
             return _BY_MODEL_TYPE.get(model_type, GENERIC)
         name, path = self._name, self._source.find(TOKENIZER_FILE)
-        # transformers overrules the class of a qwen2 folder, as many name a wrong one.
-        if model_type == "qwen2" and not (path and name in _GENERIC_NAMES):
-            return QWEN2
+        if model_type in IMPOSED and not (path and name in _GENERIC_NAMES):
+            return IMPOSED[model_type]
+        if model_type in _TAKEN_AS_STORED and path:
+            return GENERIC
         kind = _BY_NAME.get(name, GENERIC)
         is_misnamed = kind is LLAMA and path and b'"ByteLevel"' in path.read_bytes()
         return GENERIC if is_misnamed else kind

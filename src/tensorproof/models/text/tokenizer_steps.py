@@ -47,6 +47,7 @@ class Splitting(NamedTuple):
 
 
 QWEN_SPLITTING = Splitting((llama3_words(1),), composes=True)
+QWEN35_SPLITTING = Splitting((QWEN35_WORDS,), composes=True)
 
 
 def byte_level(
@@ -73,13 +74,13 @@ def steps_of(part: Any) -> list[dict[str, Any]]:
     return steps
 
 
-def splits_as_qwen(tokenizer: "Tokenizer") -> bool:
+def splits_as(tokenizer: "Tokenizer", splitting: Splitting) -> bool:
     def traits(of: "Tokenizer") -> list[object]:
         steps = [*steps_of(of.normalizer), *steps_of(of.pre_tokenizer)]
         whole_words = getattr(of.model, "ignore_merges", None)
         return [whole_words, *({**step, "trim_offsets": None} for step in steps)]
 
-    return traits(tokenizer) == traits(byte_level({}, [], QWEN_SPLITTING))
+    return traits(tokenizer) == traits(byte_level({}, [], splitting))
 
 
 def sentencepiece(

@@ -8,7 +8,7 @@ from tensorproof.models.text import tokenizer_steps as steps
 from tensorproof.models.text.chat_template import ChatTemplate
 from tensorproof.models.text.tokenizer_steps import (
     GPT2_WORDS,
-    QWEN35_WORDS,
+    QWEN35_SPLITTING,
     QWEN_SPLITTING,
     Splitting,
     cased_words,
@@ -49,7 +49,7 @@ SPLITTINGS = {
         _LLAMA3: Splitting((llama3_words(3),), whole_words=True),
         "smaug-bpe dbrx": Splitting((llama3_words(3),)),
         "qwen2 deepseek-r1-qwen": QWEN_SPLITTING,
-        "qwen35": Splitting((QWEN35_WORDS,), composes=True),
+        "qwen35": QWEN35_SPLITTING,
         _TEKKEN: Splitting((cased_words(1, contractions=False),), whole_words=True),
         "gpt-4o": Splitting((cased_words(3, contractions=True),)),
         "default": Splitting((r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", "[0-9]{3}")),
