@@ -14,6 +14,7 @@ from models.agreement import (
     odd_config,
     write_random,
 )
+from models.dense import config_of
 from models.sparse import WIDE, in_float8, in_mxfp4, tensors_of, twin, write_sparse
 
 from tensorproof.kernels.quantized_matrix import bytes_of
@@ -154,6 +155,20 @@ def test_float8_models_give_the_logits_of_their_values(floats, tmp_path, layout,
     folder, exact = float8_twins(floats[layout], tmp_path, "blocks")
     assert_close(exact_logits(exact), load(folder, device)(IDS).numpy())
     assert "Activations stay unquantized" in caplog.text
+
+
+def test_a_gemma4_in_float8_has_a_tensor_for_each_expert(tmp_path):
+    source = write_random(tmp_path / "floats", config_of("gemma4-experts"))
+    stored, exact = in_float8(tensors_of(source), (1, None), "_scale")
+    for name in [name for name in stored if ".experts." in name]:
+        start, _, last = name.rpartition(".")
+        parts, _, ending = last.partition("_proj")
+        for expert, rows in enumerate(stored.pop(name)):
+            for part, own in zip(kinds := parts.split("_"), rows.chunk(len(kinds)), strict=True):
+                stored[f"{start}.{expert}.{part}_proj.weight{ending}"] = own.clone()
+    section = compressed(strategy="channel")
+    folder = twin(source, tmp_path / "stored", stored, quantization_config=section)
+    assert_close(exact_logits(twin(source, tmp_path / "exact", exact)), load(folder)(IDS).numpy())
 
 
 def test_float8_blocks_expand_as_in_transformers(tmp_path):

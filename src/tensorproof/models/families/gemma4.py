@@ -12,13 +12,12 @@ from typing import ClassVar, NamedTuple
 from tensorproof import kernels as tp
 from tensorproof import nn
 from tensorproof.models.config import Config
-from tensorproof.models.families import blocks, gemma3
+from tensorproof.models.families import blocks, gemma3, mixtures
 from tensorproof.models.families.blocks import FULL, SLIDING
 from tensorproof.models.families.family import ACTIVATIONS, Family, Sizes
 from tensorproof.models.families.gemma3 import ACTIVATION_KEY, PERIOD, Gemma
 from tensorproof.models.families.gguf import USUAL_NAMES, Gguf, GgufOptions
 from tensorproof.models.families.gguf_options import ROPE_FREQS
-from tensorproof.models.families.layout import Layout
 from tensorproof.models.families.multimodal import Multimodal
 from tensorproof.models.families.rope import read_whole_rotary, share_of
 from tensorproof.nn.kv_cache import Keys
@@ -100,7 +99,7 @@ class Attention(KeysAsValuesAttention):
 
 class Router(nn.Module):
     def __init__(self, config: Config, width: int) -> None:
-        experts = config.size("num_experts")
+        experts = config.size("num_experts", at_most=mixtures.MOST_EXPERTS)
         self.top_k = config.size("top_k_experts", at_most=experts)
         self.eps = config.number("rms_norm_eps", 1e-6)
         self.proj = nn.Linear(width, experts, bias=False)
@@ -238,6 +237,7 @@ class Gemma4(Gemma):
 
     def __init__(self, config: Config, defaults: dict[str, object] = _DEFAULTS) -> None:
         config = config.with_defaults(defaults)
+        config.refuse("rope_scaling")
         if config.get("use_bidirectional_attention") not in (None, False, "vision"):
             raise config.invalid("use_bidirectional_attention", 'null or "vision"')
         sizes, ropes = blocks.read_sizes(config), gemma3.read_rope_sections(config)
@@ -433,14 +433,7 @@ _GEMMA4 = Family(
     # These wait on hidden_size_per_layer_input and enable_moe_block.
     without_effect=("vocab_size_per_layer_input", "(num|top_k)_experts", "moe_intermediate_size"),
     gguf=_GGUF,
-    layouts=(
-        Layout(
-            "experts.gate_up_proj",
-            ("experts.gate_proj.weight", "experts.up_proj.weight"),
-            stacked=True,
-        ),
-        Layout("experts.down_proj", ("experts.down_proj.weight",), stacked=True),
-    ),
+    layouts=mixtures.STACKED + mixtures.APART,  # Float8 folders have the second.
     multimodal=Multimodal("gemma4", _OTHER_MODELS),
 )
 

@@ -103,15 +103,10 @@ SCALINGS: dict[str, Callable[[Config, Rotary, float, int], Rotary]] = {
 }
 
 
-def rope_section(config: Config, layer_type: str = "full_attention") -> Config:
-    """The keys of the rotary positions, which a config may give apart for each type of layer."""
+def rope_section(config: Config) -> Config:
+    """The keys of the rotary positions, of a family whose layers all have the same."""
     older, newer = config.section("rope_scaling"), config.section("rope_parameters")
-    rope = older if older.values else newer
-    return rope.section(layer_type) if is_by_layer_type(rope) else rope
-
-
-def is_by_layer_type(rope: Config) -> bool:
-    return bool(rope.values) and all(key.endswith("_attention") for key in rope.values)
+    return older if older.values else newer
 
 
 def scaling_key(rope: Config) -> str:
@@ -121,10 +116,23 @@ def scaling_key(rope: Config) -> str:
 def extended_context(config: Config, context: int) -> int:
     """YaRN is turned on by adding its section to a config, whose context then stays behind."""
     rope = rope_section(config)
+    if "full_attention" in rope.values:  # as in a Gemma
+        rope = rope.section("full_attention")
     if rope.get(scaling_key(rope)) != "yarn":
         return context
     first = rope.size("original_max_position_embeddings", context)
     return max(context, min(int(first * rope.positive("factor", 1)), 2**31))
+
+
+def _refuse_hidden(config: Config, rope: Config, key: str, outer_key: str, used: float) -> None:
+    """A `rope_scaling` that is added to a config of transformers 5 hides all `rope_parameters`."""
+    stated = config.section("rope_parameters").values.get(key)
+    is_default = rope.values.get(key) is None and config.values.get(outer_key) is None
+    if is_default and stated not in (None, used):
+        raise ValueError(
+            f"{config.path}: rope_scaling takes the place of rope_parameters, whose {key} would be "
+            "lost; move its keys into rope_parameters"
+        )
 
 
 def read_rotary(
@@ -144,6 +152,8 @@ def read_rotary(
     scaling = rope.choice(scaling_key(rope), SCALINGS, "default")
     base = rope.positive("rope_theta", config.positive(base_key, base))
     share = rope.positive("partial_rotary_factor", config.positive(share_key, share))
+    _refuse_hidden(config, rope, "rope_theta", base_key, base)
+    _refuse_hidden(config, rope, "partial_rotary_factor", share_key, share)
     features = head_width if scaling is _proportional else int(head_width * min(share, 2))
     if features % 2 or not 0 < features <= min(head_width, WIDEST_HEAD):
         raise ValueError(
