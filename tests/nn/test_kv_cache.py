@@ -1,5 +1,8 @@
 """A window's ring and a cache of 16 bits give the results of the whole text."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from captures import counted
@@ -93,6 +96,22 @@ def test_a_snapshot_from_before_the_cache_became_a_ring_still_holds():
     assert_close(feed(layer, large, x[:, 4:]), layer(x)[:, 4:], 5e-6)
     large.restore(snapshot)
     assert_close(feed(layer, large, x[:, 2:]), layer(x)[:, 2:], 5e-6)
+    small.restore(snapshot)
+    assert_close(feed(layer, small, x[:, 2:4]), layer(x)[:, 2:4], 5e-6)
+
+
+@pytest.mark.parametrize("time", [1, 4])
+def test_a_ring_is_freed_without_a_collection(time):
+    layer = attention(window=3)
+    cache = nn.Cache(layer, 10, 2, [0, 1])
+    alive = weakref.ref(cache)
+    gc.disable()
+    try:
+        feed(layer, cache, noise(2, time, 16))
+        del cache
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("window", [None, 3])

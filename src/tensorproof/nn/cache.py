@@ -317,10 +317,7 @@ class Cache(Stateful):
     def rewind(self, length: int) -> None:
         """Forget all but the first `length` tokens. Any cache can go back to 0."""
         if not arguments.size("rewind", "length", length, 0):
-            states = self._layers.values()
-            return self._go_back(
-                0, [{} if state.can_rewind else state._initial for state in states]
-            )
+            return self._go_back(0, [state._initial for state in self._layers.values()])
         if not self.can_rewind:
             raise ValueError("rewind: a layer's state cannot be undone; restore a snapshot")
         if length > self.length:
@@ -330,7 +327,7 @@ class Cache(Stateful):
     def _go_back(self, length: int, states: Sequence[Mapping[str, tp.Tensor]]) -> None:
         self._snapshots = WeakSet(s for s in self._snapshots if s.length <= length)
         for layer, state in zip(self._layers.values(), states, strict=True):
-            layer.restore(state)
+            layer.restore({} if layer.can_rewind else state)
         self._length.assign(tp.asarray(length, tp.int64, self.size.device))
         self._expected.assign(self._length)
 
@@ -352,6 +349,7 @@ class Cache(Stateful):
                 for snapshot in smaller._snapshots:
                     snapshot._states[number] = state
         self._length.assign(smaller._length)
+        self._expected.assign(smaller._expected)
         self._snapshots = WeakSet(smaller._snapshots)
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tensorproof import kernels as tp
+from tensorproof.lazy import cached_property
 from tensorproof.nn.cache import CacheSize, CacheStep, LayerCache
 
 
@@ -74,7 +75,7 @@ class WindowCache(KVCache):
             k, v = ring.turn(self.keys, new.k), ring.turn(self.values, new.v)
         mask = new.mask
         if mask is not None and mask.ndim and mask.shape[-1] > 1:
-            mask = tp.index_select(mask, ring.positions(), axis=-1)
+            mask = tp.index_select(mask, ring.positions, axis=-1)
         return Keys(k, v, mask, ring.key_length, new.sinks)
 
 
@@ -82,7 +83,8 @@ class _Ring:
     """The indices of one step, for all the layers that have this window."""
 
     def __init__(self, step: CacheStep, window: int) -> None:
-        self._step, self._window, start = step, window, step.start
+        # Not the step, which holds this: the cycle would keep the whole cache until a collection.
+        self._window, self._time, self._end, start = window, step.time, step._end, step.start
         if step.time == 1:
             self.slot = start % window
             self.key_length = tp.minimum(step.key_length, window)
@@ -91,22 +93,22 @@ class _Ring:
         self.key_length = step.key_length - self._oldest
         self._read, self._kept = (
             tp.where(at < start, at % window, at - start + window)
-            for at in (self.positions(), self._held())
+            for at in (self.positions, self._held())
         )
 
     def _held(self) -> tp.Tensor:
         """The position in each slot after this step. An empty slot has 0."""
-        last = self._step._end - 1
+        last = self._end - 1
         slots = tp.arange(self._window, device=last.device)
         return tp.maximum(last - (last - slots) % self._window, 0)
 
+    @cached_property
     def positions(self) -> tp.Tensor:
         """Those of the keys that the queries get. Past `key_length` they are only in range."""
-        step = self._step
-        if step.time == 1:
-            return step.shared((_Ring.positions, self._window), self._held)
-        offsets = tp.arange(self._window - 1 + step.time, device=step.start.device)
-        return tp.minimum(self._oldest + offsets, step._end - 1)
+        if self._time == 1:
+            return self._held()
+        offsets = tp.arange(self._window - 1 + self._time, device=self._end.device)
+        return tp.minimum(self._oldest + offsets, self._end - 1)
 
     def turn(self, ring: tp.Variable, new: tp.Tensor) -> tp.Tensor:
         """Put `new` in the ring, and give it in order behind the window that came before it."""
