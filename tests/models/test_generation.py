@@ -236,3 +236,13 @@ def test_a_tokenizer_that_falls_back_on_bytes_gives_whole_characters(prompt):
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     pieces = pieces_of(tokenizer, list(prompt.encode()), "犬é🦙".encode()[:-1])
     assert [piece for piece in pieces if piece] == ["犬", "é"]
+
+    text = prompt + "🦙犬a"
+    for cut in range(1, 4):  # as where a text goes on that max_tokens cut short
+        for each, ids in ((tokenizer, list(text.encode())), (BYTES, BYTES.encode(text).ids)):
+            at = len(prompt.encode()) + cut
+            assert "".join(pieces_of(each, ids[:at], ids[at:])) == "🦙犬a"
+
+
+def test_a_prompts_own_replacement_character_is_not_written_again():
+    assert pieces_of(BYTES, BYTES.encode(REPLACEMENT).ids, BYTES.encode("a").ids) == ["a", ""]

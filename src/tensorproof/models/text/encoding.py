@@ -97,21 +97,30 @@ class Detokenizer:
         # after the ones before it. They must begin with a whole character, of four tokens at most:
         # one stray byte makes a decoder that falls back on bytes replace its neighbours too.
         tails = [list(prompt[-count:]) for count in range(4, 8)]
-        whole = (tail for tail in tails if not self._decode(tail).startswith(REPLACEMENT))
+        whole = (tail for tail in tails if any(t[:1] != REPLACEMENT for t in self._cuts(tail)))
         self._before = next(whole, tails[0])
+        # A prompt of ids may end within a character, which the text then completes.
+        self._is_cut = self._decode(self._before).endswith(REPLACEMENT)
         self._held: list[int] = []
 
+    def _cuts(self, ids: list[int]) -> Iterator[str]:
+        """Their text, and then that without the last few, which may be a part of a character."""
+        return (self._decode(ids[:end]) for end in range(len(ids), -1, -1)[:4])
+
     def _held_text(self) -> str:
-        known = len(self._decode(self._before))
+        known = self._decode(self._before)
         text: str = self._decode(self._before + self._held)
-        return text[known:]
+        if self._is_cut and not text.startswith(known):
+            known = max((cut.rstrip(REPLACEMENT) for cut in self._cuts(self._before)), key=len)
+        return text[len(known) :]
 
     def push(self, token: int) -> str:
         self._held.append(token)
         text = self._held_text()
         if not text or text.endswith(REPLACEMENT):
             return ""
-        self._before, self._held = self._held, []
+        kept = self._before if self._is_cut else []
+        self._before, self._held, self._is_cut = kept + self._held, [], False
         return text
 
     def finish(self) -> str:
