@@ -117,6 +117,22 @@ def test_a_call_may_be_written_as_openai_writes_it(model, theirs):
     assert model.stream(messages).prompt_tokens == theirs(SESSION)
 
 
+def test_json_text_is_parsed_for_a_template_with_a_notation_of_its_own(model):
+    template = AGENT.replace(
+        "{{ call.function.arguments | tojson }}",
+        "{% set given = call.function.arguments %}{{ '{' }}{% if given is string %}{{ given }}"
+        "{% else %}{% for k, v in given.items() %}{{ k }}:{{ v }}{% endfor %}{% endif %}{{ '}' }}",
+    )
+    called = CALLED | {"tool_calls": [{"function": {"name": "add", "arguments": '{"a": 1}'}}]}
+    ids = with_template(model, template).stream([ASKED, called, RESULT]).prompt_tokens
+    assert "add{a:1}" in TOKENIZER.decode(ids)
+
+
+def test_a_conversations_empty_list_of_tools_wins_too(model, theirs):
+    own = {"messages": [ASKED], "tools": []}
+    assert model.stream(own, tools=TOOLS).prompt_tokens == theirs([ASKED])
+
+
 def test_the_template_named_tool_use_serves_only_with_tools(home, tmp_path, theirs):
     named = [{"name": "default", "template": TEMPLATES["headers"]}]
     named.append({"name": "tool_use", "template": AGENT})

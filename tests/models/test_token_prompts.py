@@ -90,6 +90,8 @@ def test_ids_come_in_any_container(model):
     encoded = {"input_ids": torch.tensor([[0, *ids]]), "attention_mask": [[0, 1, 1, 1, 1]]}
     assert model.generate(encoded, **GREEDY) == [text]
     assert "".join(model.stream(encoded, **GREEDY)) == text
+    unpadded = {"input_ids": [ids, model.encode("a")], "attention_mask": [[1] * 4, [1]]}
+    assert model.generate(unpadded, **GREEDY) == [text, other]
 
 
 def test_a_model_without_a_tokenizer_continues_ids(tmp_path):

@@ -49,6 +49,9 @@ def without_padding(ids: Any, mask: object) -> Any:
     try:
         rows = np.asarray(ids.tolist() if hasattr(ids, "tolist") else ids)
     except ValueError:
+        # Rows of several lengths, as a tokenizer gives them when it is not asked to pad.
+        if isinstance(mask, list | tuple) and len(mask) == len(ids):
+            return list(map(without_padding, ids, mask))
         rows = np.asarray(None)
     if rows.dtype.kind not in "iu" or rows.ndim not in (1, 2):
         raise ValueError("attention_mask is for prompts that are token ids, padded to one length")

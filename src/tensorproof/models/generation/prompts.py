@@ -63,7 +63,9 @@ def content_of(prompt: object, variables: Variables) -> str | list[int] | Conver
     content = _plain(prompt)
     if isinstance(content, Mapping):
         content, own = _record(content)
-        variables = {**variables, **own}
+        variables = {
+            name: value for name, value in {**variables, **own}.items() if value is not None
+        }
     if not isinstance(content, str | list | tuple):
         kind = type(prompt).__name__
         raise TypeError(f"the prompt must be a str, token ids or a list of messages, not {kind}")
@@ -83,7 +85,9 @@ def _record(record: Mapping[str, Any]) -> tuple[object, Variables]:
     keys = [key for key in CONTENT_KEYS if key in fields]
     if len(keys) != 1:
         raise ValueError('expected one of "messages", "prompt" and "input_ids"')
-    [key], variables = keys, variables_in(fields)
+    # An empty list takes away those of the call.
+    emptied = {name: None for name in ("tools", "documents") if fields.get(name) in ([], ())}
+    [key], variables = keys, emptied | variables_in(fields)
     content = _plain(fields.pop(key))
     mask = fields.pop("attention_mask", None) if key == "input_ids" else None
     if unknown := [name for name in fields if not is_metadata(str(name))]:

@@ -222,7 +222,9 @@ class Template:
                 for call in (_call(arguments), _call({MARK: 1}))
             )
             if MARK in text:
-                return _Calling(content, arguments in text, bool(of_object))
+                # Gemma 4 puts text between braces of its own, in a notation that is not JSON.
+                takes_text = arguments in text and "{" + arguments not in text
+                return _Calling(content, takes_text, bool(of_object))
         return _Calling("", False)
 
     @cached_property
