@@ -124,6 +124,15 @@ class Program(Planning):
             cost=float(cost),
         )
 
+    def converted(self, view: View, dtype: DType) -> View:
+        """`view`, or a dense copy in another dtype."""
+        if view.spec.dtype is dtype:
+            return view
+        self.note(f"casts {view.spec} to {dtype}")
+        copy = self.buffer(view.spec.like(dtype=dtype))
+        self.elementwise("cast", [view], copy)
+        return copy
+
     def indices(self, index: View, size: int, ignored: int | None = None) -> View:
         """Indices as dense int64, each of which is below `size` or equal to `ignored`.
 

@@ -91,15 +91,6 @@ def rope(program: Program) -> Kernel:
     return program.finish(out)
 
 
-def _cast(program: Program, view: View, dtype: DType) -> View:
-    if view.spec.dtype is dtype:
-        return view
-    program.note(f"casts {view.spec} to {dtype}")
-    converted = program.buffer(view.spec.like(dtype=dtype))
-    program.elementwise("cast", [view], converted)
-    return converted
-
-
 @planner(["attention", "attention_backward"], dtypes.FLOATS)
 def attention(program: Program) -> Kernel | Decline:
     call = program.call
@@ -112,7 +103,7 @@ def attention(program: Program) -> Kernel | Decline:
     lengths = lengths and program.indices(lengths, keys + 1)
     kernel, results = "attention_tiled", list(call.outputs)
     if gradient := program.named.get("gradient"):
-        kernel, k, v = "attention_backward", *(_cast(program, x, call.dtype) for x in (k, v))
+        kernel, k, v = "attention_backward", *(program.converted(x, call.dtype) for x in (k, v))
         results[1:3] = k.spec.like(), v.spec.like()
     elif queries <= _MOST_FEW_QUERIES:
         kernel, k, v = "attention_few_queries", program.dense_rows(k), program.dense_rows(v)
@@ -136,4 +127,4 @@ def attention(program: Program) -> Kernel | Decline:
         **call.attributes,
     )
     rounded = zip(outputs, call.outputs, strict=True)
-    return program.finish(*(_cast(program, view, spec.dtype) for view, spec in rounded))
+    return program.finish(*(program.converted(view, spec.dtype) for view, spec in rounded))

@@ -23,12 +23,7 @@ def _matrix(program: Program, depth: int) -> dict[str, object]:
 
 
 def as_dtype(program: Program, view: View, dtype: dtypes.DType) -> View:
-    if view.spec.dtype is dtype:
-        return program.dense(view)
-    program.note(f"casts {view.spec} to {dtype}")
-    converted = program.buffer(view.spec.like(dtype=dtype))
-    program.elementwise("cast", [view], converted)
-    return converted
+    return program.dense(program.converted(view, dtype))
 
 
 def _as_plain_product(depth: int, columns: int) -> dict[str, object]:

@@ -1,27 +1,16 @@
 """The gated delta rule and its causal convolution."""
 
 from tensorproof.backends.cpu.program import Program, planner
-from tensorproof.backends.planning import View
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Kernel
-from tensorproof.kernels.dtypes import DType
 
 _OPTIONAL = ("state", "gradient")
-
-
-def _converted(program: Program, view: View, dtype: DType) -> View:
-    if view.spec.dtype is dtype:
-        return view
-    program.note(f"copies {view.spec} as {dtype}")
-    copy = program.buffer(view.spec.like(dtype=dtype))
-    program.elementwise("cast", [view], copy)
-    return copy
 
 
 @planner(["causal_conv1d", "causal_conv1d_backward"], dtypes.FLOATS)
 def convolution(program: Program) -> Kernel:
     call, named = program.call, program.named
-    weight = program.dense(_converted(program, named["weight"], dtypes.accumulator(call.dtype)))
+    weight = program.dense(program.converted(named["weight"], dtypes.accumulator(call.dtype)))
     x = program.dense_rows(named["x"])
     state, gradient = (view and program.dense_rows(view) for view in map(named.get, _OPTIONAL))
     # The strides of an absent operand are never used.
@@ -43,7 +32,7 @@ def convolution(program: Program) -> Kernel:
 def delta_rule(program: Program) -> Kernel:
     """16-bit operands are widened first, which costs little beside the work on the state."""
     call, wide = program.call, dtypes.accumulator(program.call.dtype)
-    named = {name: _converted(program, view, wide) for name, view in program.named.items()}
+    named = {name: program.converted(view, wide) for name, view in program.named.items()}
     q, k, v = (program.dense_rows(named[name]) for name in "qkv")
     tokens = [q, k, v, named["log_decay"], named["beta"]]
     state, gradient, of_last = (

@@ -186,9 +186,8 @@ class Levels {
     const I32 units = (I32)below_lowest + 1;
     // Digits end at 127, so a peak just below a power of two counts as that power.
     const I32 bits = (I32)(((U32)peaks + 0x20000) >> 23) - (units >> 23) + 2;
-    const I32 counts = (peaks >= 0x7f800000) | (units < 0x00800000)
-                           ? splat(kMostLimbs + 1)
-                           : larger((bits + 7) >> 3, splat(1));
+    const I32 is_refused = (peaks >= 0x7f800000) | (units < 0x00800000);
+    const I32 counts = is_refused ? splat(kMostLimbs + 1) : larger((bits + 7) >> 3, splat(1));
     write(to + kCount, counts), write(to + kStep, units);
     write(to + kSum, (sums[0] + sums[1]) + (sums[2] + sums[3]));
     const int most = fold(counts, [](I32 a, I32 b) TP_LAMBDA { return larger(a, b); });

@@ -130,8 +130,6 @@ BlockProduct::BlockProduct(const Request& r)
       scale_bytes(scale_count * (format == Format::E4m3 ? sizeof(float) : 1)),
       rounds_x(r.has("activation_bits")) {}
 
-BlockProduct* block_product(const Request& request) { return new BlockProduct(request); }
-
 BlockJob::BlockJob(const BlockProduct& form, Index rows, BlockRows w, Index columns, float* out,
                    Index out_stride)
     : form(form),

@@ -38,8 +38,6 @@ class BlockProduct {
   void expand(float* to, Index stride, BlockRows band, Index first, Index count) const;
 };
 
-BlockProduct* block_product(const Request& request);
-
 // One product. Its last rows of w are a copy, if they need rows of zeros to fill a band.
 class BlockJob {
  public:
