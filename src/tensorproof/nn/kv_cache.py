@@ -1,6 +1,6 @@
 """Attention's caches: of every key, or of a sliding window's, in the activations' dtype or less."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from tensorproof import kernels as tp
 from tensorproof.lazy import cached_property
@@ -58,7 +58,11 @@ class KVCache(LayerCache):
         first = k[:, :, :1] if place is None else tp.take_along_axis(k, place, axis=2)
         origin = tp.where(is_due, first, self.origin)
         self.origin = origin
-        return k - origin
+        if place is None:
+            return k - origin
+        # Padding's keys could overflow, and a mask does not hide an infinite key.
+        is_token = step.shared("is token", lambda: cast(tp.Tensor, step.is_token)[:, None, :, None])
+        return tp.where(is_token, k - origin, 0)
 
 
 class WindowCache(KVCache):
