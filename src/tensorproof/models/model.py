@@ -20,7 +20,7 @@ from tensorproof.models.formats.source import CONFIG_FILE, Name
 from tensorproof.models.formats.tokenizer_files import token_ids
 from tensorproof.models.generation.chat import Chat
 from tensorproof.models.generation.checkpoint_settings import settings_of
-from tensorproof.models.generation.generator import DEFAULT_BATCH_SIZE, Generator
+from tensorproof.models.generation.generator import DEFAULT_BATCH_SIZE, Generator, given
 from tensorproof.models.generation.loop import Completion, Generation
 from tensorproof.models.generation.options import (
     Options,
@@ -52,10 +52,6 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 Completions = Completion | list[Completion]
-
-
-def _given(template: ChatTemplate | None) -> ChatTemplate | None:
-    return template
 
 
 class Model:
@@ -97,9 +93,9 @@ class Model:
         with evaluating(module):
             probe = logits_of(module, tp.zeros((1, 1), tp.int64, activations_of(module)[1]))
         found = open_tokenizer(tokenizer)
-        given = Config(Path(name, CONFIG_FILE), values)
+        stated = Config(Path(name, CONFIG_FILE), values)
         bos, eos = (
-            as_ids(key, own or given.token_ids(key, ()) if value is None else value)
+            as_ids(key, own or stated.token_ids(key, ()) if value is None else value)
             for key, value, own in (
                 ("bos_token_id", bos_token_id, found.bos),
                 ("eos_token_id", eos_token_id, found.eos),
@@ -121,7 +117,7 @@ class Model:
         self._generation_config: Mapping[str, object] = {}
         self._model = LanguageModel(module, probe.shape[-1], int(context))
         self._generator = Generator(
-            name, self._model, found.tokenizer, partial(_given, template), bos, eos
+            name, self._model, found.tokenizer, partial(given, template), bos, eos
         )
 
     @classmethod

@@ -1,6 +1,7 @@
 """A model with its tokenizer: from prompts to the texts that follow them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -52,6 +53,13 @@ class Start(NamedTuple):
     needs_special: bool = False  # whether its special tokens may mean something, as in a tool call
 
 
+def given(template: ChatTemplate | Exception | None) -> ChatTemplate | None:
+    """A template that has been read. A fault in it is raised only for whoever asks."""
+    if isinstance(template, Exception):
+        raise template
+    return template
+
+
 class Generator:
     def __init__(
         self,
@@ -69,8 +77,16 @@ class Generator:
         self._is_checked = False
 
     def __getstate__(self) -> dict[str, object]:
-        """llguidance's tables and Jinja's code cannot be copied, so a copy makes its own."""
-        return vars(self) | {"_token_bytes": {}, "_templates": {}}
+        """llguidance's tables and Jinja's code cannot be copied, so a copy makes its own. Nor can
+        a checkpoint, so a copy gets the template itself.
+        """
+        found: ChatTemplate | Exception | None
+        try:
+            found = self.chat_template()
+        except (OSError, ValueError) as error:
+            found = error
+        fresh = {"_token_bytes": {}, "_templates": {}, "chat_template": partial(given, found)}
+        return vars(self) | fresh
 
     def required_tokenizer(self, remedy: str = "") -> "Tokenizer":
         if self.tokenizer is None:
