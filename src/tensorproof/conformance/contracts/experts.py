@@ -220,7 +220,7 @@ def _variants(*, with_others: bool) -> Callable[[str], list[Variant]]:
 
 def _fuzz(draft: Draft) -> Case:
     cell = draft.cell
-    choices, (count, n, k) = draft.shape("experts", "n", "k", ranks=range(4), scale=4)
+    choices, (count, n, k) = draft.shape("count", "n", "k", ranks=range(4), scale=4)
     count, is_shared = max(count, 1), bool(choices) and draft.choose.flag("shared", 0.5)
     draft.choose.afford(prod(choices) * max(n, k))
     experts = draft.tensor("experts", choices, values.positions(count), cell.index_dtype)

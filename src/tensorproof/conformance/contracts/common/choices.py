@@ -39,6 +39,7 @@ class Choices:
     def __init__(self, source: Random | Made) -> None:
         self._rng = source if isinstance(source, Random) else None
         self._given: Made = {} if isinstance(source, Random) else source
+        self._decided: set[str] = set()
         self.made: dict[str, int | str] = {}
         self.options: dict[str, Sequence[str]] = {}
         """For each `pick`, what there was to pick from, simplest first."""
@@ -72,6 +73,7 @@ class Choices:
 
     def pick(self, key: str, options: Sequence[str], chance: float = 1.0) -> str:
         """One of `options`, of which the first is the simplest. One listed twice is likelier."""
+        self._claim(key)
         self.options[key] = options
         if self._rng is None:
             value = str(self._given.get(key))
@@ -103,7 +105,13 @@ class Choices:
         value = self._given.get(key)
         return value if isinstance(value, int) else simplest
 
+    def _claim(self, key: str) -> None:
+        """A name has one value for each key, so a second decision could not be rebuilt."""
+        assert key not in self._decided, f"the fuzzer decides {key} twice"
+        self._decided.add(key)
+
     def _note(self, key: str, value: int, simplest: int) -> int:
+        self._claim(key)
         if value != simplest:
             self.made[key] = value
         return value
