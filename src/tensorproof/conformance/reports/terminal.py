@@ -26,6 +26,7 @@ _UNDEFINED = "."
 _FAILURES_SHOWN = 20
 _OUTPUTS_SHOWN = 5
 _OPS_NAMED = 12
+_COLUMNS = 80
 _LONGEST_TEXT = 2000
 _LONGEST_BLOCK = 6000
 _LINES_AT_EACH_END = 20
@@ -70,14 +71,16 @@ def grid(report: Json) -> Iterator[Text]:
         statuses = {op: row for op, row in statuses.items() if _was_reached(row)}
     dtypes = [dtype for dtype in ALL if any(dtype in row for row in statuses.values())]
     heads = "".join(short_dtype(dtype).rjust(_width(dtype)) for dtype in dtypes)
-    op_width = max(map(len, ["op", *statuses]))
+    op_width = min(max(map(len, ["op", *statuses])), _COLUMNS - len(f"{heads} error"))
     yield Text(f"{'op':<{op_width}}{heads} error", "bold")
     for op, row in statuses.items():
-        line = Text(op.ljust(op_width))
+        line, end = Text(op), op_width
         for dtype in dtypes:
             found = ((MARKS[s], STYLES[s]) for s in MARKS if s in row.get(dtype, ()))
             mark, style = next(found, (_UNDEFINED, "dim"))
-            line.append(mark.rjust(_width(dtype)), style)
+            end += _width(dtype)
+            # The longest names reach into the blanks before their first mark.
+            line.append(f" {mark}".rjust(end - len(line)), style)
         yield line.append(f" {display.ratio_text(worst[op]):>5}" if worst[op] else "")
     legend = ", ".join(f"{MARKS[s]} {s}" for s in reversed(MARKS) if report["summary"][s])
     yield Text(f"\n{legend}, {_UNDEFINED} no such cell", "dim")
