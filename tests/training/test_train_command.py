@@ -46,8 +46,8 @@ def tokenizer_in_transformers(folder):
 
 @pytest.mark.parametrize("family", ARCHITECTURES)
 def test_transformers_finds_the_held_out_loss_that_we_report(train, text, tmp_path, family):
-    grouped = ["--key-heads", 1] if family == "qwen3" else []
-    printed = train(text, "--family", family, "--rate", 0.02, *grouped)
+    own = {"qwen3": ["--key-heads", 1], "qwen3_5_text": ["--layers", 2]}.get(family, [])
+    printed = train(text, "--family", family, "--rate", 0.02, *own)
     tokenizer, log = tokenizer_in_transformers(tmp_path / "out"), log_of(tmp_path / "out")
     ids = tokenizer(TEXT).input_ids
     assert ids == [sorted(set(TEXT)).index(character) for character in TEXT]

@@ -150,7 +150,7 @@ def _new_config(name: str, has_experts: bool, sizes: Sizes) -> dict[str, object]
     head_dim = sizes.width // sizes.heads
     kinds = blocks.every_nth_full(sizes.layers, 4, LINEAR)
     config |= {
-        "layer_types": [*kinds[:-1], FULL if sizes.layers > 1 else LINEAR],
+        "layer_types": [*kinds[:-1], FULL],  # transformers cannot run a model that never attends
         "linear_num_key_heads": sizes.key_heads or sizes.heads,
         "linear_num_value_heads": sizes.heads,
         "linear_key_head_dim": head_dim,
