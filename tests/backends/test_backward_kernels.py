@@ -15,18 +15,19 @@ def gradients_and_a_step(dtype):
     def normal(*shape):
         return tp.cast(tp.asarray(rng.normal(size=shape)), dtype)
 
-    def loss(table, gain, kv):
+    def loss(table, gain, kv, stack):
         x = tp.layer_norm(tp.index_select(table, ids), gain, gain)
         q = tp.reshape(tp.silu(tp.gelu(x)), (1, 4, 150, 136))
         conv, _ = tp.causal_conv1d(q[0], table[:4].T)
         gate = tp.sigmoid(conv[None, ..., 0])
         q, _ = tp.gated_delta_rule(kv, kv / 16, conv[None], -gate, gate)
         mixed = tp.reshape(tp.attention(q, kv, kv, causal=True), (600, 136))
+        mixed = tp.expert_matmul(mixed, stack, ids[:, None] % 3)[:, 0]
         return tp.cross_entropy(tp.rms_norm(mixed, gain), ids)
 
     ids, table = tp.asarray(rng.integers(0, 99, 600)), normal(99, 136)
     _, gradients = tp.value_and_grad(lambda p: loss(*p))(
-        (table, normal(136), normal(1, 1, 150, 136))
+        (table, normal(136), normal(1, 1, 150, 136), normal(3, 136, 136))
     )
     return [*gradients, *tp.adamw(table, gradients[0], table, abs(table), 0.1, 3)]
 

@@ -202,7 +202,9 @@ def torch_expert_matmul(gradient, x, experts, num_experts):
     rows = torch.tensor(x if x.ndim > experts.ndim else x[..., None, :])
 
     def forward(weights):
-        return (weights[torch.tensor(experts)] @ rows[..., None])[..., 0]
+        # The gradient of `weights[experts]` is summed by several threads, in no fixed order.
+        chosen = weights.index_select(0, torch.tensor(experts).flatten())
+        return (chosen.reshape(*experts.shape, *shape[1:]) @ rows[..., None])[..., 0]
 
     shape = (num_experts, gradient.shape[-1], x.shape[-1])
     return by_autograd(forward, gradient, np.zeros(shape, x.dtype))

@@ -20,6 +20,7 @@ from tensorproof import kernels as tp
 from tensorproof import nn
 from tensorproof.models import Config, load
 from tensorproof.models.families import BUILT_IN
+from tensorproof.models.formats import filling
 from tensorproof.models.formats.checkpoint import named_once
 from tensorproof.models.formats.microgpt import write_microgpt
 from tensorproof.models.formats.source import read_config
@@ -81,15 +82,21 @@ def model(request, originals, tmp_path):
 
 @contextmanager
 def at_first_weight(action):
-    """Do this just before the first numbers of any tensor reach a device."""
-    asarray, done = tp.asarray, []
+    """Do this just before the first numbers of any tensor reach a device, by either way."""
+    done = []
 
-    def watched(*arguments, **options):
-        if not done:
-            done.append(action())
-        return asarray(*arguments, **options)
+    def watching(function):
+        def watched(*arguments, **options):
+            if not done:
+                done.append(action())
+            return function(*arguments, **options)
 
-    with mock.patch.object(tp, "asarray", watched):
+        return watched
+
+    with (
+        mock.patch.object(tp, "asarray", watching(tp.asarray)),
+        mock.patch.object(filling, "_run_all", watching(filling._run_all)),
+    ):
         yield
     assert done
 

@@ -94,7 +94,7 @@ def test_without_a_tokenizer_only_text_is_refused(tiny, folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert"}, r'model_type must be .*\(gpt2, .*\), but is "bert"'),
+        ({"model_type": "bert"}, r'model_type must be .*\(.*, gpt2, .*\), but is "bert"'),
         ({"model_type": ["gpt2"]}, "model_type must be"),
         ({"activation_function": "mish"}, 'activation_function must be .* but is "mish"'),
         ({"add_cross_attention": True}, "add_cross_attention is not supported"),

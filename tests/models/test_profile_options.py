@@ -66,7 +66,7 @@ def test_a_resumed_run_shows_its_first_step(tmp_path):
 def test_a_run_that_is_cut_short_has_a_profile_and_a_failure_none(
     error, status, tiny, tmp_path, monkeypatch
 ):
-    def stop(generation):
+    def stop(generation, as_ids):
         next(generation.by_token())
         raise error
 

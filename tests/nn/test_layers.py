@@ -75,8 +75,9 @@ def test_a_layer_computes_as_pytorchs_from_either_state_dict(name, device):
 def test_arguments_have_pytorchs_names_defaults_and_places(name):
     ours, theirs = (inspect.signature(getattr(lib, name)).parameters for lib in (nn, torch.nn))
     by_place = [n for n, p in ours.items() if p.kind is not p.KEYWORD_ONLY]
+    shared = ours.keys() - {"zero_centered"}
 
-    assert {n: p.default for n, p in ours.items()} == {n: theirs[n].default for n in ours}
+    assert {n: ours[n].default for n in shared} == {n: theirs[n].default for n in shared}
     assert by_place == list(theirs)[: len(by_place)]
 
 

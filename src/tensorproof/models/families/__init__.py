@@ -54,7 +54,7 @@ def find_family(model_type: object) -> Family | None:
 
 
 def family_names() -> list[str]:
-    return [*BUILT_IN, *_registered]
+    return sorted([*BUILT_IN, *_registered])
 
 
 def family_of(config: Config) -> Family:
