@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from models.checkpoints import VOCABULARY, byte_tokenizer
 
-from tensorproof.models import Config, Model, Sizes, load
+from tensorproof.models import Config, Family, Model, Sizes, load
 from tensorproof.models.families import BUILT_IN
 
 IDS = [[3, 1, 4, 1, 5]]
@@ -35,3 +35,9 @@ def test_a_fault_in_the_template_is_copied_and_waits_for_a_chat(folder):
     assert twin(IDS).shape[:2] == (1, 5)
     with pytest.raises(ValueError, match="chat_template must be text"):
         twin.chat()
+
+
+def test_a_family_that_is_not_ours_is_pickled_by_value():
+    own = Family("llama", BUILT_IN["gpt2"].build, prefix="own.")
+
+    assert pickle.loads(pickle.dumps(own)) == own

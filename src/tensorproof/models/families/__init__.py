@@ -4,9 +4,12 @@ A checkpoint only names its family. The code is ours, or the user's: by `registe
 point of a package that the user has installed.
 """
 
+import copyreg
+import pickle
 import re
 from importlib import import_module
 from pkgutil import iter_modules
+from typing import Any
 
 from tensorproof.models.config import Config
 from tensorproof.models.families.family import WITHOUT_EFFECT, Family
@@ -51,6 +54,16 @@ def find_family(model_type: object) -> Family | None:
         register(family)
         return family
     return None
+
+
+def _reduced(family: Family) -> str | tuple[Any, ...]:
+    """One of ours is pickled by its name, since its functions have none."""
+    if BUILT_IN.get(family.model_type) is family:
+        return find_family, (family.model_type,)
+    return family.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+
+
+copyreg.pickle(Family, _reduced)
 
 
 def family_names() -> list[str]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, SupportsIndex
+from typing import Any
 
 from tensorproof import kernels as tp
 from tensorproof import nn
@@ -174,14 +174,6 @@ class Family:
     layouts: tuple[Layout, ...] = ()
     multimodal: Multimodal | None = None
     published_code: str | None = None
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        """One of ours is pickled by its name, since its functions have none."""
-        from tensorproof.models.families import BUILT_IN, find_family
-
-        if BUILT_IN.get(self.model_type) is self:
-            return find_family, (self.model_type,)
-        return super().__reduce_ex__(protocol)
 
     def short_name(self, stored: str) -> str:
         if self.multimodal and (outer := TEXT_PREFIX.match(stored)):
