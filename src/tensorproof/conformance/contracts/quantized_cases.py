@@ -175,6 +175,9 @@ def _matmul_special(cell: Cell) -> Cases:
         yield from _products(cell, "group-of-zeros", shape, 7, form, empty_group)
         yield from _products(cell, "subnormal-x", shape, 7, form, tiny, scales=integers(50, 99))
         yield from _products(cell, "subnormal-scales", shape, 7, form, scales=tiny_scales)
+    # A device that flushes must still read these, whatever it does to them before their scales.
+    least = among([n * FORMATS[cell.dtype].smallest_normal for n in (2, -3, 100, 190)])
+    yield from _products(cell, "barely-normal-x", (2, 96), 7, _Form(), least, scales=normal(999))
     for name, x, n in (
         ("no-rows", (0, 32), 3),
         ("no-columns", (3, 32), 0),

@@ -84,7 +84,8 @@ def quantized_expert_matmul(call: Call, context: StreamContext) -> Lowering | De
 
     def compute(x: Array, experts: Array, *matrix: Array) -> Array:
         def multiply(rows: Array, /, **indices: Any) -> Array:
-            return quantized.times_codes(call, partial(gathered, **indices), rows, *matrix)
+            own = partial(gathered, **indices)
+            return quantized.times_codes(call, context, own, rows, *matrix)
 
         return routed(multiply, rows_of(x), experts)
 

@@ -1,8 +1,9 @@
 """Quantized matrices on MLX's own kernels, in float32: its 16-bit forms round each weight."""
 
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple
 from weakref import finalize
 
 import mlx.core as mx
@@ -17,8 +18,17 @@ _SMALLEST_GROUP = 32
 _IN_FLOAT64 = Decline("MLX's quantized kernels have no float64")
 _RAGGED = Decline(f"MLX's quantized kernels take whole groups of {_SMALLEST_GROUP}")
 
-_Factors: TypeAlias = list[tuple[Array, Array]]
-"""Dense float32 scales and biases, for each of the products that make up a result."""
+# Metal divides x by up to 4,096 and sums before it scales, and flushes what is then subnormal. So a
+# row is multiplied by the first, unless its peak times the largest scale reaches the second.
+_LIFT, _MOST_LIFTED = 2.0**40, 2.0**48
+
+
+class _Factors(NamedTuple):
+    passes: list[tuple[Array, Array]]
+    """Dense float32 scales and biases, for each of the products that make up a result."""
+    ceiling: Array
+    """The peak below which a row can be lifted without overflow."""
+
 
 _kept: dict[tuple[int, ...], _Factors] = {}
 
@@ -30,10 +40,12 @@ def _factors(bits: int, passes: int, scales: Array, *biases: Array) -> _Factors:
     if key not in _kept:
         steps = scales.astype(mx.float32)
         offsets = biases[0].astype(mx.float32) if biases else steps * -(1 << bits - 1)
-        _kept[key] = [
+        dense = [
             (mx.contiguous(steps[:, n::passes]), mx.contiguous(offsets[:, n::passes]))
             for n in range(passes)
         ]
+        sizes = mx.maximum(mx.maximum(mx.abs(steps), mx.abs(offsets)), 1)
+        _kept[key] = _Factors(dense, _MOST_LIFTED / mx.max(mx.where(sizes < math.inf, sizes, 1)))
         for source in sources:
             finalize(source, _kept.pop, key, None)
     return _kept[key]
@@ -69,7 +81,12 @@ def activations(call: Call, context: StreamContext) -> Callable[[Array], Array]:
 
 
 def times_codes(
-    call: Call, multiply: Callable[..., Array], rows: Array, codes: Array, *per_group: Array
+    call: Call,
+    context: StreamContext,
+    multiply: Callable[..., Array],
+    rows: Array,
+    codes: Array,
+    *per_group: Array,
 ) -> Array:
     """`multiply` takes the arguments of `mx.quantized_matmul`.
 
@@ -80,13 +97,20 @@ def times_codes(
         words, scales = mx.view(mx.contiguous(codes), mx.uint32), mx.contiguous(per_group[0])
         return multiply(rows, words, scales, group_size=group, bits=4, mode="mxfp4")
     bits, passes = call.attributes["bits"], max(_SMALLEST_GROUP // group, 1)
-    factors = _factors(bits, passes, *per_group)
+    factors, ceiling = _factors(bits, passes, *per_group)
     multiply = partial(multiply, group_size=group * passes, bits=bits)
-    if passes == 1:
-        return multiply(rows, codes, *factors[0])
-    is_even = (mx.arange(rows.shape[-1]) & group) == 0
-    even, odd = mx.where(is_even, rows, 0), mx.where(is_even, 0, rows)
-    return multiply(even, codes, *factors[0]) + multiply(odd, codes, *factors[1])
+
+    def product(rows: Array) -> Array:
+        if passes == 1:
+            return multiply(rows, codes, *factors[0])
+        is_even = (mx.arange(rows.shape[-1]) & group) == 0
+        even, odd = mx.where(is_even, rows, 0), mx.where(is_even, 0, rows)
+        return multiply(even, codes, *factors[0]) + multiply(odd, codes, *factors[1])
+
+    if not context.is_gpu or call.operands[0].dtype is dtypes.float16:
+        return product(rows)
+    lift = mx.where(mx.max(mx.abs(rows), -1, keepdims=True) < ceiling, _LIFT, 1.0)
+    return product(rows * lift) / lift
 
 
 @planner(["quantized_matmul", "block_matmul"], GPU_FLOATS)
@@ -97,7 +121,7 @@ def quantized_matmul(call: Call, context: StreamContext) -> Lowering | Decline:
     rows_of = activations(call, context)
 
     def compute(x: Array, *matrix: Array) -> Array:
-        total = times_codes(call, mx.quantized_matmul, rows_of(x), *matrix)
+        total = times_codes(call, context, mx.quantized_matmul, rows_of(x), *matrix)
         return mx.reshape(total.astype(MLX[call.output.dtype]), call.output.shape)
 
     floats = (spec for spec in call.operands if spec.dtype.is_float)
