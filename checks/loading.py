@@ -13,6 +13,7 @@ limits are for a device that keeps weights as they are stored.
 import argparse
 import json
 import math
+import mmap
 import multiprocessing
 import re
 import sys
@@ -214,8 +215,20 @@ def resident(field: str) -> int:
     return 1024 * int(found[1])
 
 
-def measure(path: Path, device: str) -> dict[str, float]:
+def touch_memory(nbytes: int) -> None:
+    """Has a virtual machine's host back the memory that is about to be used.
+
+    A host may take back pages that lie free for a few seconds, and the next touch then costs many
+    times a load. That would fall on large checkpoints alone, which run out of recently freed pages.
+    """
+    for _ in range(2):  # The first pass can be so slow that free pages are taken back meanwhile.
+        np.empty(nbytes + nbytes // 2, np.uint8)[:: mmap.PAGESIZE] = 1
+    Path("/proc/self/clear_refs").write_text("5")  # which resets the peak resident size
+
+
+def measure(path: Path, device: str, nbytes: int) -> dict[str, float]:
     tp.zeros((), device=device)  # which loads the back end
+    touch_memory(nbytes)
     before, start, cpu = resident("VmRSS"), time.perf_counter(), time.process_time()
     model = load(path, device)
     loaded, cpu = time.perf_counter(), time.process_time() - cpu
@@ -224,7 +237,8 @@ def measure(path: Path, device: str) -> dict[str, float]:
     return {"load": loaded - start, "cpu": cpu, "token": token, "peak": peak}
 
 
-def plain_read(folder: Path) -> float:
+def plain_read(folder: Path, nbytes: int) -> float:
+    touch_memory(nbytes)
     start = time.perf_counter()
     _kept = [np.fromfile(path, np.uint8) for path in folder.iterdir()]
     return time.perf_counter() - start
@@ -251,9 +265,10 @@ def main() -> None:
         for gigabytes in sorted(options.gigabytes):
             with tempfile.TemporaryDirectory(dir=options.folder) as folder:
                 path, tensors = write(kind, gigabytes, Path(folder))
-                runs = [apart(measure, path, options.device) for _ in range(options.repeats)]
-                read = min(apart(plain_read, Path(folder)) for _ in runs)
-            size, peak = sum(t.nbytes for t in tensors), max(run["peak"] for run in runs)
+                size = sum(t.nbytes for t in tensors)
+                runs = [apart(measure, path, options.device, size) for _ in range(options.repeats)]
+                read = min(apart(plain_read, Path(folder), size) for _ in runs)
+            peak = max(run["peak"] for run in runs)
             seconds, cpu, token = (
                 min(run[key] for run in runs) for key in ("load", "cpu", "token")
             )
