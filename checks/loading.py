@@ -7,7 +7,8 @@ at a time. A fresh process then loads it from the page cache and generates a tok
 repeat counts. "Read" is one thread that reads the same files into new memory. The peak is the
 resident size over the interpreter's, on Linux. It fails if a peak passes the files' size by a tenth
 and 100 MB, or if a gigabyte of the largest takes half as long again as one of the smallest. Those
-limits are for a device that keeps weights as they are stored.
+limits are for a device that keeps weights as they are stored. The cached files and the memory that
+is touched beforehand need 2.5 times the largest size.
 """
 
 import argparse
@@ -223,12 +224,12 @@ def touch_memory(nbytes: int) -> None:
     """
     for _ in range(2):  # The first pass can be so slow that free pages are taken back meanwhile.
         np.empty(nbytes + nbytes // 2, np.uint8)[:: mmap.PAGESIZE] = 1
-    Path("/proc/self/clear_refs").write_text("5")  # which resets the peak resident size
 
 
 def measure(path: Path, device: str, nbytes: int) -> dict[str, float]:
     tp.zeros((), device=device)  # which loads the back end
     touch_memory(nbytes)
+    Path("/proc/self/clear_refs").write_text("5")  # which resets the peak resident size
     before, start, cpu = resident("VmRSS"), time.perf_counter(), time.process_time()
     model = load(path, device)
     loaded, cpu = time.perf_counter(), time.process_time() - cpu
