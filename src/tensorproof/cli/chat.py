@@ -150,7 +150,8 @@ def chat(
         options = writing.with_own_settings(loaded, options)
     conversation = loaded.chat(system, **options)
     if sys.stdin.isatty():
-        err.print(f"Chatting with {model} on {loaded.device}. {HELP}", soft_wrap=True)
+        advice = shared.speed_advice(loaded, compute)
+        err.print(f"Chatting with {model} on {loaded.device}{advice}. {HELP}", soft_wrap=True)
 
     turns: list[dict[str, object]] = []
     try:

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 Results = dict[str, object]
 
 
-def _continue_one(model: "Model", prompt: "Prompt", options: "Options") -> Results:
+def _continue_one(
+    model: "Model", prompt: "Prompt", options: "Options", compute: str | None
+) -> Results:
     generation = model.stream(prompt, **options)
     # A reader wants the whole sentence, and a pipe only the result.
     if sys.stdout.isatty() and isinstance(prompt, str):
@@ -34,11 +36,7 @@ def _continue_one(model: "Model", prompt: "Prompt", options: "Options") -> Resul
     figures = writing.figures_of(generation)
     if generation.stop_reason == "context":
         err.print(f"Stopped: the model's context of {model.context} tokens is full.")
-    read = f"{figures['prompt_tokens']} read in {figures['prefill_seconds']:.2f} s"
-    written = f"{figures['new_tokens']} written"
-    if rate := figures["decode_tokens_per_second"]:
-        written += f" at {rate:.1f} a second"
-    err.print(f"Tokens on {model.device}: {read}, {written}", soft_wrap=True)
+    writing.show_rate(figures, model.device, shared.speed_advice(model, compute))
     return {"text": generation.text} | figures | writing.details_of(generation)
 
 
@@ -207,4 +205,4 @@ def generate(
         if entries:
             _continue_each(loaded, entries, "--batch" if batch else "--batch-json", options, report)
         else:
-            report(_continue_one(loaded, cast("Prompt", given), options))
+            report(_continue_one(loaded, cast("Prompt", given), options, compute))

@@ -27,7 +27,8 @@ ComputeOption = Annotated[
     str | None,
     typer.Option(
         metavar="T",
-        help="The dtype that enters the linear layers: a float, or int8 for quantized weights.",
+        help="The dtype that enters the linear layers: a float, int8 for quantized weights, or "
+        "fastest for the quickest here.",
         show_default="float32",
     ),
 ]
@@ -65,12 +66,22 @@ def load_model(
     cache_dtype: str | None = None,
 ) -> "Model":
     from tensorproof.models import load
-    from tensorproof.models.loading import compute_dtype, float_dtype, kv_cache_dtype
+    from tensorproof.models.loading import float_dtype, kv_cache_dtype
+    from tensorproof.models.precision import compute_setting
 
     with usage_errors():
-        dtypes = float_dtype("dtype", dtype), compute_dtype(compute)
+        dtypes = float_dtype("dtype", dtype), compute_setting(compute)
         cached = kv_cache_dtype(cache_dtype, dtypes[0])
     return load(model, choose_device(device), *dtypes, adapter, cache_dtype=cached)
+
+
+def speed_advice(model: "Model", compute: str | None) -> str:
+    """The end of a line with the rate, for whoever has left the precision as it is."""
+    from tensorproof.models.precision import fastest_compute
+
+    if compute is not None or (fastest := fastest_compute(model._model)) is model.compute:
+        return ""
+    return f"; --compute fastest would be quicker, with {fastest.name} activations"
 
 
 def read_input(path: Path) -> str:

@@ -206,3 +206,11 @@ def figures_of(generation: "Generation") -> Figures:
         "decode_seconds": generation.decode_seconds,
         "decode_tokens_per_second": decoded / generation.decode_seconds if decoded > 0 else None,
     }
+
+
+def show_rate(figures: Figures, device: str, advice: str) -> None:
+    read = f"{figures['prompt_tokens']} read in {figures['prefill_seconds']:.2f} s"
+    written = f"{figures['new_tokens']} written"
+    if rate := figures["decode_tokens_per_second"]:
+        written += f" at {rate:.1f} a second"
+    err.print(f"Tokens on {device}: {read}, {written}{advice}", soft_wrap=True)

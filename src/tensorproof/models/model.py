@@ -34,7 +34,6 @@ from tensorproof.models.generation.prompts import Prompt, Prompts, listed
 from tensorproof.models.generation.sampling import check_integer
 from tensorproof.models.language_model import LanguageModel, evaluating, logits_of
 from tensorproof.models.loading import (
-    compute_dtype,
     conversion_options,
     float_dtype,
     kv_cache_dtype,
@@ -42,6 +41,7 @@ from tensorproof.models.loading import (
     open_checkpoint,
     open_tokenizer,
 )
+from tensorproof.models.precision import FASTEST, compute_setting, use_fastest
 from tensorproof.models.quantization.output import write_model
 from tensorproof.models.text.chat_template import ChatTemplate
 from tensorproof.models.text.encoding import check_text, encode
@@ -169,6 +169,11 @@ class Model:
     @property
     def device(self) -> str:
         return self._model.device
+
+    @property
+    def compute(self) -> tp.DType:
+        """The dtype of what enters its linear layers."""
+        return self._model.compute
 
     @property
     def context(self) -> int:
@@ -369,14 +374,18 @@ def load(
     """Load a checkpoint from a folder or a GGUF file, or by its name on the Hugging Face Hub.
 
     `dtype` converts the weight matrices, which otherwise stay as stored. `compute` is the dtype of
-    what enters the linear layers. Everything else is float32, or float64 if `dtype` is. `adapter`
-    is a LoRA adapter in PEFT's format. `revision` is a branch, a tag or a commit on the Hub, which
-    any name there can also give as NAME@REVISION. `cache_dtype` is that of the KV cache.
+    what enters the linear layers, or "fastest" for the quickest with this device and these weights.
+    Everything else is float32, or float64 if `dtype` is. `adapter` is a LoRA adapter in PEFT's
+    format. `revision` is a branch, a tag or a commit on the Hub, which any name there can also give
+    as NAME@REVISION. `cache_dtype` is that of the KV cache.
     """
     device = resolve_device(device)
-    dtype, compute = float_dtype("dtype", dtype), compute_dtype(compute)
+    dtype, setting = float_dtype("dtype", dtype), compute_setting(compute)
     cache_dtype = kv_cache_dtype(cache_dtype, dtype)
+    compute = setting if isinstance(setting, tp.DType) else None
     model = Model._of(*load_checkpoint(name_or_folder, revision, adapter, device, dtype, compute))
+    if setting is FASTEST:
+        use_fastest(model._model)
     if cache_dtype is not None:
         nn.cache_precision(model.module, cache_dtype)
     return model

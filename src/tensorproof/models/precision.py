@@ -1,0 +1,43 @@
+"""`compute="fastest"`: the device says what its kernels take best beside a model's weights."""
+
+from collections import Counter
+from typing import Final, Literal, TypeAlias
+
+from tensorproof import kernels as tp
+from tensorproof import nn
+from tensorproof.kernels.devices import backend_for
+from tensorproof.kernels.dtypes import DTypeLike
+from tensorproof.models.language_model import LanguageModel
+from tensorproof.models.loading import compute_dtype
+from tensorproof.nn.linear import Projection
+
+FASTEST: Final = "fastest"
+Compute: TypeAlias = tp.DType | Literal["fastest"] | None
+
+
+def compute_setting(value: DTypeLike | None) -> Compute:
+    """`compute` as a user gave it, checked before any weight is read."""
+    if isinstance(value, str) and value == FASTEST:
+        return FASTEST
+    try:
+        return compute_dtype(value)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"compute must be a float dtype, or int8, or {FASTEST!r}, not {value}"
+        ) from None
+
+
+def fastest_compute(model: LanguageModel) -> tp.DType:
+    """The setting that suits most of its weights. Whoever asks for float64 keeps it."""
+    activations, backend = model.dtype, backend_for(model.device)
+    weights: Counter[tp.DType] = Counter()
+    for layer in model.module.modules() if activations is tp.float32 else ():
+        if isinstance(layer, Projection):
+            ask = getattr(backend, "fastest_compute", lambda _: None)
+            weights[ask(layer.weight._stored()) or activations] += layer.weight.size
+    return max(weights, key=weights.__getitem__, default=activations)
+
+
+def use_fastest(model: LanguageModel) -> None:
+    if (compute := fastest_compute(model)) is not model.dtype:
+        nn.mixed_precision(model.module, compute)
