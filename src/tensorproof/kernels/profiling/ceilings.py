@@ -41,10 +41,14 @@ def bandwidth(device: str) -> float | None:
 
 
 def product_rate(device: str, in_16_bits: bool) -> float | None:
-    """FLOP/s. A GPU has faster units for operands of 16 bits."""
+    """FLOP/s. A GPU and some processors have faster units for operands of 16 bits."""
     rates = [_ceiling(device, dtypes.float32)]
-    if in_16_bits and "float32_flops" not in backend_for(device).ceiling_probes():
-        rates.append(_ceiling(device, dtypes.float16))
+    if in_16_bits:
+        probes = backend_for(device).ceiling_probes()
+        if "bfloat16_flops" in probes:
+            rates.append(_ceiling(device, dtypes.bfloat16))
+        elif "float32_flops" not in probes:
+            rates.append(_ceiling(device, dtypes.float16))
     return max(filter(None, rates), default=None)
 
 
