@@ -39,6 +39,9 @@ class Shapes(StrEnum):
     STANDARD = "standard"
     OTHER = "other"
     GPU = "gpu"
+    AWKWARD = "awkward"
+    FLOAT64 = "float64"
+    CHAINS = "chains"
     ALL = "all"
 
 
@@ -113,22 +116,23 @@ def _bench_ops(
     dtypes: list[str],
     asked: "list[Asked]",
     axes: list[str],
+    named_rows: list[str],
     deadline: float,
 ) -> "Report":
     from rich.progress import track
 
     from tensorproof.bench.ops.libraries import BareMlx
     from tensorproof.bench.ops.runner import run_ops
-    from tensorproof.bench.ops.selection import select
+    from tensorproof.bench.ops.selection import matching, select
 
     ours = _ours(device, threads)
     try:
         selection = select(ops, dtypes, asked, axes, shapes, on_gpu=ours.is_gpu)
+        rows = matching(selection.rows, named_rows)
     except ValueError as error:
         raise UsageError(str(error)) from error
     for problem in selection.left_out:
         err.print(f"Left out: {problem}", soft_wrap=True)
-    rows = selection.rows
     peer = _torch_beside(ours, threads, "torch")
     bare = BareMlx(on_gpu=ours.is_gpu) if ours.is_lazy else None
     # No refresh thread: it would take the interpreter's lock from the calls being timed.
@@ -196,7 +200,7 @@ def _bench_training(
     from tensorproof.kernels.dtypes import float32, float64
 
     compute = _one_dtype(dtypes, "--train") or float32
-    if compute is float64 or shapes in (Shapes.OTHER, Shapes.ALL):
+    if compute is float64 or shapes not in (None, Shapes.STANDARD, Shapes.GPU):
         raise UsageError("--train takes float32 or a 16-bit --dtype, and standard or gpu --shapes")
     ours = _ours(device, threads)
     is_large = ours.is_gpu if shapes is None else shapes is Shapes.GPU
@@ -238,11 +242,16 @@ def bench(
     shapes: Annotated[
         Shapes | None,
         typer.Option(
-            metavar="|".join(Shapes),
+            metavar="SET",
             parser=_shape_set,
-            help="The standard rows; odd, small, skinny and large ones; or rows that fill a GPU.",
+            help="standard; other (odd, small and large); gpu; awkward (calls off a model's path); "
+            "float64; chains (captured, beside torch.compile); or all.",
             show_default="gpu on a GPU, or else standard",
         ),
+    ] = None,
+    row: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Only these rows. Repeat it, or use commas."),
     ] = None,
     threads: Annotated[
         int | None,
@@ -303,7 +312,9 @@ def bench(
             raise UsageError("--compile goes with --model or --train")
         deadline = started + (max_seconds or math.inf)
         ops, dtypes, asked = split_names(op), split_names(dtype), _asked(shape or [], shape_file)
-        report = _bench_ops(device, threads, shapes, ops, dtypes, asked, axis or [], deadline)
+        report = _bench_ops(
+            device, threads, shapes, ops, dtypes, asked, axis or [], split_names(row), deadline
+        )
         parts = render_ops(report)
     elif op or max_seconds or shapes not in (None, Shapes.STANDARD):
         raise UsageError(

@@ -5,6 +5,7 @@ The tolerance is a coarse one. The conformance matrix holds the ops to their der
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -18,6 +19,8 @@ ACCUMULATION_ERROR = 2.0**-14
 # A peer rounds some 16-bit intermediates. It need only be computing the same thing.
 PEER_SLACK = 16
 CHECKED_LANES = 64
+# What is timed of a captured function is its replay, so that is what must be checked.
+CALLS_TO_REPLAY = 3
 # The chance that right draws are taken for wrong ones.
 FALSE_ALARM = 1e-9
 
@@ -45,13 +48,15 @@ def reference(inputs: Inputs) -> tuple[Array, ...]:
         wide = np.float32 if workload.exact else np.float64
         arrays = [a.astype(wide, copy=False) if _is_float(a) else a for a in arrays]
     if workload.reference is None:
-        return tuple(results(workload, arrays, Ours("numpy")))
+        return tuple(results(replace(workload, is_chain=False), arrays, Ours("numpy")))
     result = workload.reference(*arrays)
     return result if isinstance(result, tuple) else (np.asarray(result),)
 
 
 def results(workload: Workload, arrays: Sequence[Array], library: Library) -> list[Array]:
-    result = library.function(workload)(*map(library.tensor, arrays))
+    function, operands = library.function(workload), list(map(library.tensor, arrays))
+    for _ in range(CALLS_TO_REPLAY if workload.is_chain else 1):
+        result = function(*operands)
     return [library.array(part) for part in (result if isinstance(result, tuple) else (result,))]
 
 

@@ -48,7 +48,7 @@ class Ours:
         return tensor.numpy()
 
     def function(self, workload: Workload) -> Callable[..., object]:
-        return workload.ours
+        return tp.capture(workload.ours) if workload.is_chain else workload.ours
 
     def synchronize(self, *held: object) -> None:
         self.backend.synchronize()
@@ -83,7 +83,10 @@ class Torch:
         return host_array(tensor)
 
     def function(self, workload: Workload) -> Callable[..., object]:
-        return partial(workload.peer, self.torch)
+        call = workload.peer
+        if workload.is_chain:  # As one graph, or it could fall back to eager calls unseen.
+            call = self.torch.compile(call, fullgraph=True, dynamic=False)
+        return partial(call, self.torch)
 
     def synchronize(self, *held: object) -> None:
         self._runtime.synchronize(*self._which)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 from tensorproof.bench.ops import workloads as w
 from tensorproof.bench.ops.attention_options import with_options
+from tensorproof.bench.ops.awkward import AWKWARD, from_catalog
+from tensorproof.bench.ops.chains import CHAINS
 from tensorproof.bench.ops.workloads import Lanes, Workload
 
 STANDARD = (
@@ -74,6 +76,16 @@ OTHER = (
     w.cross_entropy(768, 65),
 )
 
+# The standard rows, and the functions that take float64 the longest.
+FLOAT64 = (
+    *(replace(workload, dtypes=("float64",)) for workload in STANDARD if workload.op != "cast"),
+    *(
+        workload
+        for op in ("cast", "exp", "log", "tanh", "sin", "erf", "sigmoid", "sqrt")
+        for workload in from_catalog(op, (2048, 2048), "float64")
+    ),
+)
+
 _LARGE_OPERAND = 2**20
 
 
@@ -118,7 +130,15 @@ GPU = (
 # Measures the cost of a call and not of a kernel, so it stays out of the means.
 OVERHEAD = replace(w.add((16,), (16,)), dtypes=("float32",))
 
-SHAPE_SETS = {"standard": STANDARD, "other": OTHER, "gpu": GPU, "overhead": (OVERHEAD,)}
+# These have ops and dtypes of their own, and an op has no default shapes in them.
+SPECIAL_SETS = {"awkward": AWKWARD, "float64": FLOAT64, "chains": CHAINS}
+SHAPE_SETS = {
+    "standard": STANDARD,
+    "other": OTHER,
+    "gpu": GPU,
+    **SPECIAL_SETS,
+    "overhead": (OVERHEAD,),
+}
 OPS = tuple(dict.fromkeys(workload.op for workload in STANDARD))
 DTYPES = ("float32", "float16", "bfloat16")
 
@@ -159,21 +179,31 @@ def select_rows(
     An empty filter keeps every row.
     """
     sets = shape_sets(shapes, on_gpu)
-    for kind, asked, known in (("op", ops, OPS), ("dtype", dtypes, DTYPES)):
-        for name in asked:
-            if name not in known:
-                raise ValueError(
-                    f"no benchmark for {kind} {name!r}; choose from {', '.join(known)}, "
-                    "or name an op with --op"
-                )
+    if shapes == "all" and not on_gpu:
+        sets += tuple(SPECIAL_SETS)
+    if shapes not in SPECIAL_SETS:
+        sets += ("overhead",)
     rows = [
         Row(workload, dtype, shape_set)
         for shape_set, workloads in SHAPE_SETS.items()
-        if shape_set in (*sets, "overhead")
+        if shape_set in sets
         for workload in workloads
-        if not ops or workload.op in ops
         for dtype in workload.dtypes
-        if not dtypes or dtype in dtypes
+    ]
+    for kind, asked, known in (
+        ("op", ops, dict.fromkeys(row.workload.op for row in rows)),
+        ("dtype", dtypes, dict.fromkeys(row.dtype for row in rows)),
+    ):
+        for name in asked:
+            if name not in known:
+                raise ValueError(
+                    f"no benchmark for {kind} {name!r} in these shapes; choose from "
+                    f"{', '.join(known)}, or name an op with --op"
+                )
+    rows = [
+        row
+        for row in rows
+        if (not ops or row.workload.op in ops) and (not dtypes or row.dtype in dtypes)
     ]
     if not rows:
         raise ValueError(f"no benchmark row has {', '.join(ops)} in {', '.join(dtypes)}")

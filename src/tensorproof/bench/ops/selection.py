@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tensorproof.backends import host
-from tensorproof.bench.ops.catalog import CATALOG, EVERY_OP, entry_of
+from tensorproof.bench.ops.catalog import CATALOG, EVERY_OP, entry_of, op_named
 from tensorproof.bench.ops.catalog.entry import Entry, Request, dtype_named
 from tensorproof.bench.ops.inputs import ROTATION_BYTES
-from tensorproof.bench.ops.rows import DTYPES, OPS, Row, select_rows, shape_sets
+from tensorproof.bench.ops.rows import DTYPES, OPS, SPECIAL_SETS, Row, select_rows, shape_sets
 from tensorproof.bench.ops.shapes import Asked, sizes_of
 from tensorproof.bench.ops.workloads import Shape, Workload, label
 from tensorproof.kernels.dtypes import DType
@@ -48,9 +48,15 @@ def select(
 ) -> Selection:
     """`shapes` names the set that serves where no shape is `asked` for."""
     every = EVERY_OP in ops
-    entries = list(CATALOG.values()) if every else [entry_of(op) for op in ops]
     chosen = [dtype_named(name) for name in dtypes]
     names = [dtype.name for dtype in chosen]
+    if names == ["float64"] and not (shapes or ops or asked):
+        shapes = "float64"
+    if shapes in SPECIAL_SETS:
+        if axes:
+            raise ValueError(f"the rows of --shapes {shapes} are fixed, and take no --axis")
+        return Selection(select_rows(shapes, [] if every else list(map(op_named, ops)), names))
+    entries = list(CATALOG.values()) if every else [entry_of(op) for op in ops]
     is_fixed = all(entry.op in OPS for entry in entries) and set(names) <= set(DTYPES)
     if not asked and not axes and (is_fixed or not entries):
         return Selection(select_rows(shapes, [e.op for e in entries], names, on_gpu=on_gpu))
@@ -76,6 +82,14 @@ def select(
     if not selection.rows:
         raise ValueError(left_out[0] if left_out else "--op and --dtype leave none of the shapes")
     return Selection(list({row.id: row for row in selection.rows}.values()), left_out)
+
+
+def matching(rows: Sequence[Row], texts: Sequence[str]) -> list[Row]:
+    """The rows whose id holds one of `texts`, or all if there is none."""
+    for text in texts:
+        if not any(text in row.id for row in rows):
+            raise ValueError(f"--row: no row's id holds {text!r:.60}; an id is like {rows[0].id}")
+    return [row for row in rows if not texts or any(text in row.id for text in texts)]
 
 
 def _jobs(asked: Asked, entries: Sequence[Entry]) -> list[tuple[Entry, Asked]]:

@@ -21,7 +21,8 @@ def _raised(error: str) -> bool:
 
 
 def _rows_table(title: str, records: Sequence[Report], *, with_bare: bool) -> Table:
-    peers = [("torch", "peer", "ratio"), *[("mlx", "bare", "bare_ratio")] * with_bare]
+    torch = "torch.compile" if records[0]["shapes"] == "chains" else "torch"
+    peers = [(torch, "peer", "ratio"), *[("mlx", "bare", "bare_ratio")] * with_bare]
     headers = [header for name, _, _ in peers for header in (name, "ratio")]
     table = new_table(title, ["op and shape"], ["ours", *headers, "of ceiling"])
     for record in records:
@@ -95,6 +96,10 @@ def render_ops(report: Report) -> Iterator[RenderableType]:
         title = f"{record['dtype']}, {record['shapes']} shapes"
         if record["shapes"] == "overhead":
             title = "Cost of a call (not in the means)"
+        elif record["shapes"] == "chains":
+            title = f"{record['dtype']}, captured chains"
+        elif record["shapes"] == "float64":
+            title = "float64"
         if record["ours"] or record["error"]:
             sections.setdefault(title, []).append(record)
     for title, members in sections.items():

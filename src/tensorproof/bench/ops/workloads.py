@@ -63,6 +63,7 @@ class Workload:
     checked_along: Lanes | None = None  # where the whole reference would take too long
     size: int | None = None  # the most elements that it makes, where the operands do not tell
     is_view: bool = False  # it moves no data
+    is_chain: bool = False  # we capture it, and PyTorch compiles it
     has_ties: bool = False  # a peer's results after the first may order equal values otherwise
     # For a random op. Of its result and operands, what is uniform on [0, 1] if the draws are right.
     quantiles: Callable[..., Array] | None = None
