@@ -136,6 +136,8 @@ def chat(
     free_whitespace: writing.WhitespaceOption = False,
     regex: writing.RegexOption = None,
     grammar: writing.GrammarOption = None,
+    prompt_lookup: writing.LookupOption = False,
+    draft_name: writing.DraftOption = None,
     dtype: shared.DtypeOption = None,
     compute: shared.ComputeOption = None,
     cache_dtype: shared.CacheDtypeOption = None,
@@ -148,6 +150,7 @@ def chat(
     loaded = shared.load_model(model, device, dtype, compute, adapter, cache_dtype)
     if checkpoint_sampling:
         options = writing.with_own_settings(loaded, options)
+    options = writing.with_draft(loaded, options, draft_name)
     conversation = loaded.chat(system, **options)
     if sys.stdin.isatty():
         advice = shared.speed_advice(loaded, compute)

@@ -106,6 +106,11 @@ def _require_one_source(given: dict[str, Any]) -> None:
         raise UsageError(f"{sources[0]} holds the prompts, so leave out {sources[1]}")
     if len(sources) > 1:
         raise UsageError(f"give {sources[0]} or {sources[1]}, not both")
+    if batches and (given["prompt_lookup"] or given["draft_name"] is not None):
+        flag = "--prompt-lookup" if given["prompt_lookup"] else "--draft"
+        raise UsageError(
+            f"{flag} guesses for one text at a time, so it cannot go with {batches[0]}"
+        )
     if (idle := flags("tools", "chat_template_kwargs")) and not flags("messages", "batch_json"):
         raise UsageError(
             f"{idle[0]} is for a chat template, so it needs --messages or --batch-json"
@@ -167,6 +172,8 @@ def generate(
     free_whitespace: writing.WhitespaceOption = False,
     regex: writing.RegexOption = None,
     grammar: writing.GrammarOption = None,
+    prompt_lookup: writing.LookupOption = False,
+    draft_name: writing.DraftOption = None,
     dtype: shared.DtypeOption = None,
     compute: shared.ComputeOption = None,
     cache_dtype: shared.CacheDtypeOption = None,
@@ -195,6 +202,7 @@ def generate(
     loaded = shared.load_model(model, device, dtype, compute, adapter, cache_dtype)
     if checkpoint_sampling:
         options = writing.with_own_settings(loaded, options)
+    options = writing.with_draft(loaded, options, draft_name)
 
     def report(results: Results) -> None:
         if json is not None:

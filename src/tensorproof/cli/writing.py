@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypedDict, cast
 import typer
 
 from tensorproof.cli.common import err
-from tensorproof.cli.model_options import read_input, usage_errors, write_text
+from tensorproof.cli.model_options import load_model, read_input, usage_errors, write_text
 from tensorproof.cli.prompt_files import read_object, read_tools
 
 if TYPE_CHECKING:
@@ -90,6 +90,18 @@ RegexOption = Annotated[
 GrammarOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Follow this grammar, in Lark or GBNF.")
 ]
+LookupOption = Annotated[
+    bool,
+    typer.Option(
+        "--prompt-lookup", help="Guess tokens from the text so far: quicker to copy and edit."
+    ),
+]
+DraftOption = Annotated[
+    str | None,
+    typer.Option(
+        "--draft", metavar="MODEL", help="Guess tokens with a smaller model of the same vocabulary."
+    ),
+]
 
 
 def _read_bias(arguments: Sequence[str]) -> dict[str, object]:
@@ -149,6 +161,13 @@ def with_own_settings(model: "Model", options: "Options") -> "Options":
     return settings
 
 
+def with_draft(model: "Model", options: "Options", draft: str | None) -> "Options":
+    """Its guesses are all checked, so it loses nothing by the fastest precision."""
+    if draft is None:
+        return options
+    return options | {"draft": load_model(draft, model.device, None, "fastest", None)}
+
+
 def print_generation(generation: "Generation", as_ids: bool = False) -> None:
     """As it is written. But a pipe gets what follows a grammar whole, or not at all."""
     if generation._row.constraint and not sys.stdout.isatty():
@@ -194,6 +213,8 @@ class Figures(TypedDict):
     prefill_seconds: float
     decode_seconds: float
     decode_tokens_per_second: float | None
+    guesses: int
+    right_guesses: int
 
 
 def figures_of(generation: "Generation") -> Figures:
@@ -205,6 +226,8 @@ def figures_of(generation: "Generation") -> Figures:
         "prefill_seconds": generation.prefill_seconds,
         "decode_seconds": generation.decode_seconds,
         "decode_tokens_per_second": decoded / generation.decode_seconds if decoded > 0 else None,
+        "guesses": generation.guesses,
+        "right_guesses": generation.right_guesses,
     }
 
 
@@ -213,4 +236,6 @@ def show_rate(figures: Figures, device: str, advice: str) -> None:
     written = f"{figures['new_tokens']} written"
     if rate := figures["decode_tokens_per_second"]:
         written += f" at {rate:.1f} a second"
+    if figures["guesses"]:
+        written += f", {figures['right_guesses']} of {figures['guesses']} guesses right"
     err.print(f"Tokens on {device}: {read}, {written}{advice}", soft_wrap=True)

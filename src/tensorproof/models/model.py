@@ -20,6 +20,7 @@ from tensorproof.models.formats.source import CONFIG_FILE, Name
 from tensorproof.models.formats.tokenizer_files import token_ids
 from tensorproof.models.generation.chat import Chat
 from tensorproof.models.generation.checkpoint_settings import settings_of
+from tensorproof.models.generation.drafts import Draft
 from tensorproof.models.generation.generator import DEFAULT_BATCH_SIZE, Generator, given
 from tensorproof.models.generation.loop import Completion, Generation
 from tensorproof.models.generation.options import (
@@ -139,6 +140,9 @@ class Model:
         return MemoryCheckpoint(
             generator.name, self._model, self._config, self._family, *text, self._generation_config
         )
+
+    def _as_draft(self) -> Draft:
+        return Draft(self._generator.name, self._model, self.tokenizer)
 
     def __repr__(self) -> str:
         count = self.module.num_parameters()

@@ -72,6 +72,17 @@ class LayerCache(Stateful):
     def _state(self) -> Sequence[object]:
         return [part for name, part in vars(self).items() if name != "_initial"]
 
+    def _can_undo(self, time: int) -> bool:
+        """Whether `_undo` can take back any of a step's last tokens, and leave the others."""
+        return self.can_rewind
+
+    def _overwritten(self, start: int, time: int) -> Mapping[str, tp.Tensor]:
+        """What `_undo` will need of the state, before a step."""
+        return {}
+
+    def _undo(self, overwritten: Mapping[str, tp.Tensor], start: int, length: int) -> None:
+        """Take back the tokens from `length` on, of a step that began at `start`."""
+
     def _copies(self, names: Mapping[str, object]) -> dict[str, tp.Tensor]:
         return {name: tp.asarray(vars(self)[name]) for name in names}
 
@@ -189,6 +200,14 @@ def step_for(cache: CacheStep | None, time: int, device: str) -> CacheStep:
 class Snapshot:
     length: int
     _states: list[Mapping[str, tp.Tensor]]
+
+
+class Trial(NamedTuple):
+    """What it takes to go back into a step."""
+
+    start: int
+    is_by_token: bool  # If not, only the whole step can be taken back.
+    states: list[Mapping[str, tp.Tensor]]
 
 
 def cached_layers(module: Module) -> list[Module]:
@@ -322,6 +341,21 @@ class Cache(Stateful):
             raise ValueError("rewind: a layer's state cannot be undone; restore a snapshot")
         if length > self.length:
             raise ValueError(f"rewind: the cache holds {self.length} tokens, and not {length}")
+        self._go_back(length, [{}] * len(self._layers))
+
+    def _before_trial(self, time: int) -> Trial:
+        """Before a step, not the first, whose last tokens may have to be taken back."""
+        start, layers = self.length, self._layers.values()
+        if all(layer._can_undo(time) for layer in layers):
+            return Trial(start, True, [layer._overwritten(start, time) for layer in layers])
+        return Trial(start, False, [layer.snapshot() for layer in layers])
+
+    def _undo(self, trial: Trial, length: int) -> None:
+        """`length` is the trial's start, unless it is by token."""
+        if not trial.is_by_token:
+            return self._go_back(trial.start, trial.states)
+        for layer, overwritten in zip(self._layers.values(), trial.states, strict=True):
+            layer._undo(overwritten, trial.start, length)
         self._go_back(length, [{}] * len(self._layers))
 
     def _go_back(self, length: int, states: Sequence[Mapping[str, tp.Tensor]]) -> None:

@@ -1,5 +1,6 @@
 """Attention's caches: of every key, or of a sliding window's, in the activations' dtype or less."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, cast
 
 from tensorproof import kernels as tp
@@ -69,6 +70,24 @@ class WindowCache(KVCache):
     """A ring of `size.capacity` slots, in which each key replaces the one that left the window."""
 
     can_rewind = False
+
+    def _can_undo(self, time: int) -> bool:
+        return time <= self.keys.shape[2]
+
+    def _overwritten(self, start: int, time: int) -> Mapping[str, tp.Tensor]:
+        if start + time <= (window := self.keys.shape[2]):
+            return {}
+        slots = tp.asarray([(start + i) % window for i in range(time)], tp.int64, self.keys.device)
+        return {name: tp.index_select(vars(self)[name], slots, 2) for name in ("keys", "values")}
+
+    def _undo(self, overwritten: Mapping[str, tp.Tensor], start: int, length: int) -> None:
+        window = self.keys.shape[2]
+        slot = length % window
+        for name, old in overwritten.items():
+            ring, entries = vars(self)[name], old[:, :, length - start :]
+            ring.write(entries[:, :, : window - slot], slot, axis=2)
+            if entries.shape[2] > window - slot:
+                ring.write(entries[:, :, window - slot :], 0, axis=2)
 
     def _seen(self, new: Keys, step: CacheStep) -> Keys:
         window = self.keys.shape[2]

@@ -1,17 +1,17 @@
 """A conversation with a model, whose KV cache lasts from turn to turn."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Unpack
 
 from tensorproof import kernels as tp
-from tensorproof.models.generation.decoder import Decoder
 from tensorproof.models.generation.generator import Generator, Start
 from tensorproof.models.generation.loop import FIRST_NEW_TOKENS, Generation
 from tensorproof.models.generation.options import Options, Request, refuse_logprobs
+from tensorproof.models.generation.prefix_cache import PrefixCache, in_common
 from tensorproof.models.generation.prompts import Conversation
-from tensorproof.models.language_model import LanguageModel, Version
+from tensorproof.models.generation.speculation import Lookahead
 from tensorproof.models.text.conversations import SYSTEM_ROLES, checked_messages
 from tensorproof.models.text.encoding import check_text
 from tensorproof.models.text.omissions import require_places
@@ -22,53 +22,6 @@ KEPT_SHARE = 0.75
 # Sets the seeds of a chat's turns far apart: 2**64 over the golden ratio.
 SEED_STEP = 0x9E3779B97F4A7C15
 _NEXT_TURN = ({"role": "assistant", "content": "!"}, {"role": "user", "content": "?"})
-
-
-class _PrefixCache:
-    """A cache that knows its ids, and so reads only where a new text parts from them."""
-
-    def __init__(self, model: LanguageModel) -> None:
-        self._model, self._device = model, model.device
-        self._decoder: Decoder | None = None
-        self._ids: list[int] = []  # the decoder holds the first `length` of these
-        self._version = Version(model.module.modules())
-
-    def is_stale(self) -> bool:
-        """Whether the module has been trained or changed since."""
-        return not self._version.is_same(Version(self._model.module.modules()))
-
-    def read(self, ids: list[int], lasting: Callable[[], int] | None = None) -> tp.Tensor:
-        """The logits after the whole text `ids`.
-
-        For a prompt, `lasting` tells how many of its ids the next turn's will begin with.
-        """
-        if self._decoder is None:
-            self._decoder = Decoder(self._model, len(ids) + FIRST_NEW_TOKENS)
-        decoder = self._decoder
-        # The last token is read in any case, for its logits.
-        same = min(decoder.length, len(ids) - 1)
-        if self._ids[:same] != ids[:same]:
-            same = _in_common(self._ids, ids)
-        same = decoder.rewind(same)
-        self._ids = ids
-        if lasting and not decoder.can_rewind and same < (kept := lasting()) < len(ids):
-            # Qwen3.5 opens an answer with <think>, and drops that later. A snapshot after it
-            # would be of no use, and each turn would read the whole conversation again.
-            self._feed(decoder, ids[same:kept])
-            decoder.mark()
-            return self._feed(decoder, ids[kept:])
-        logits = self._feed(decoder, ids[same:])
-        if lasting:
-            decoder.mark()
-        return logits
-
-    def _feed(self, decoder: Decoder, ids: list[int]) -> tp.Tensor:
-        return decoder.feed(tp.asarray([ids], tp.int64, self._device))
-
-
-def _in_common(first: list[int], second: list[int]) -> int:
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
 
 
 class Chat:
@@ -114,7 +67,8 @@ class Chat:
             self._open[1].close()
         self._open, self._turns, self._dropped = None, [], 0
         self._dropped_before = 0  # the open turn, whose own drops count only if it is kept
-        self._cache = _PrefixCache(self._model)
+        self._cache = PrefixCache(self._model, FIRST_NEW_TOKENS)
+        self._draft_cache: PrefixCache | None = None
 
     def send(self, text: str | Sequence[Message], **options: Unpack[Options]) -> str:
         """The answer to `text`, or to a list of messages such as the results of tools.
@@ -151,13 +105,17 @@ class Chat:
         if len(start.ids) >= context:
             start = self._drop_turns(turns, 0, variables)
         if self._cache.is_stale():
-            self._cache = _PrefixCache(self._model)
+            self._cache = PrefixCache(self._model, FIRST_NEW_TOKENS)
         row = generator.continuation(start, request, context - len(shortest.ids))
+        sampler, rater = request.sampler(self._model.device), generator.rater(request.logprobs)
+        cache: PrefixCache | Lookahead = self._cache
+        if request.speculates:
+            cache = Lookahead(self._cache, row, sampler, request.looks_up, self._draft_for(request))
 
         def lasting() -> int:
             with suppress(ValueError):  # The next turn will tell.
                 later = self._start([*turns, *_NEXT_TURN], self._dropped, variables)
-                return _in_common(start.ids, later.ids)
+                return in_common(start.ids, later.ids)
             return 0
 
         def read(_: list[list[int]]) -> tp.Tensor:
@@ -166,13 +124,18 @@ class Chat:
                 start = self._drop_turns(turns, row.ready, variables)
             # The first read is of the prompt, which the row has yet to count as read.
             is_prompt = is_full or len(row.unread) > len(row.tokens)
-            return self._cache.read(
-                start.ids + row.tokens[: row.ready], lasting if is_prompt else None
-            )
+            return cache.read(start.ids + row.tokens[: row.ready], lasting if is_prompt else None)
 
-        sampler, rater = request.sampler(self._model.device), generator.rater(request.logprobs)
         self._open = turns, Generation(row, read, sampler, rater)
         return self._open[1]
+
+    def _draft_for(self, request: Request) -> PrefixCache | None:
+        if request.draft is None:
+            return None
+        kept = self._draft_cache
+        if kept is None or kept.model is not request.draft.model or kept.is_stale():
+            self._draft_cache = PrefixCache(request.draft.model, FIRST_NEW_TOKENS)
+        return self._draft_cache
 
     def _is_answered(self) -> bool:
         """Not if the last answer failed, or never began."""

@@ -8,7 +8,7 @@ from functools import partial
 from tensorproof import kernels as tp
 from tensorproof import nn
 from tensorproof.models.language_model import LanguageModel, Version, evaluating, logits_of
-from tensorproof.nn.cache import Snapshot, cached_layers
+from tensorproof.nn.cache import Snapshot, Trial, cached_layers
 
 # A longer prompt is read in parts, which bounds the activations' memory at no cost in speed.
 PREFILL_TOKENS = 512
@@ -16,6 +16,8 @@ PREFILL_TOKENS = 512
 CAPACITY_STEP = 256
 # A chat goes back to its last prompt's end or just before, unless it drops its first turn.
 MOST_SNAPSHOTS = 2
+# Attention cuts its keys into runs by their number. Between multiples of this, the cuts stay.
+SAME_SUMS = 256
 
 
 def capacity_for(context: int, tokens: int, padding: Sequence[int] = ()) -> int:
@@ -40,6 +42,7 @@ class _CachedStep:
         self._plain = partial(_step, module, cache)
         self._captured = tp.capture(self._plain)
         self._lengths = {1}
+        self.try_out = tp.capture(partial(_trial_step, module, cache))
 
     def run(self, ids: tp.Tensor) -> tp.Tensor:
         """Most prompts' lengths never come again, so one is recorded only when it does."""
@@ -51,6 +54,13 @@ class _CachedStep:
 def _step(module: nn.Module, cache: nn.Cache, ids: tp.Tensor) -> tp.Tensor:
     with evaluating(module), cache.step(ids.shape[1]) as step:
         return logits_of(module, ids, step, last_only=True)[:, 0]
+
+
+def _trial_step(module: nn.Module, cache: nn.Cache, ids: tp.Tensor) -> tuple[tp.Tensor, tp.Tensor]:
+    """The logits after each token, and whether all are finite."""
+    with evaluating(module), cache.step(ids.shape[1]) as step:
+        logits = logits_of(module, ids, step)
+    return logits, tp.isfinite(tp.max(logits))
 
 
 class Decoder:
@@ -69,6 +79,7 @@ class Decoder:
         self.length = 0
         self._text: tp.Tensor | None = None
         self._snapshots: list[Snapshot] = []
+        self._trial: Trial | None = None  # if the last step was one
         self._withdraw_offer: Callable[[], object] = lambda: None
         self._use(self._step_for(tokens))
         self._has_state = self._step.cache.has_state
@@ -116,6 +127,7 @@ class Decoder:
         time, length = ids.shape[1], self.length
         if self._step.is_changing and self.rewind(length) != length:
             raise RuntimeError("a step was interrupted, and the model's state cannot be undone")
+        self._trial = None
         if length + time > self._step.cache.size.capacity:
             self._grow(length + time)
         step = self._step
@@ -131,6 +143,33 @@ class Decoder:
         self.length, self._passed = length + time, passed
         step.is_changing = False
         return logits
+
+    @property
+    def room_to_try(self) -> int:
+        """The most tokens in a step that treats each as a step of its own would."""
+        length, cache = self.length, self._step.cache
+        if not (length and self._has_state) or self._passed != bisect_left(self._switches, length):
+            return 0
+        ends = [cache.size.capacity, length + 1 + -(length + 1) % SAME_SUMS]
+        return min([*ends, *(switch for switch in self._switches if switch >= length)]) - length
+
+    def try_out(self, ids: tp.Tensor) -> tp.Tensor | None:
+        """Logits [1, time, vocabulary] for ids that fit `room_to_try`. `rewind` can undo them.
+
+        None if any are not finite, since a wrong token's infinite value spoils the rows before it.
+        """
+        step, length = self._step, self.length
+        self._trial = step.cache._before_trial(ids.shape[1])
+        step.is_changing = True
+        if self._switches:
+            self._ids.write(ids, length, axis=1)
+        logits, are_finite = step.try_out(ids)
+        self.length = length + ids.shape[1]
+        step.is_changing = False
+        if are_finite.item():
+            return logits
+        self.rewind(length)
+        return None
 
     def _with_outdated(self, ids: tp.Tensor, passed: int) -> tp.Tensor:
         """The new ids, after all the earlier ones if those were read across a switch."""
@@ -171,13 +210,16 @@ class Decoder:
         self._snapshots = [snapshot for snapshot in self._snapshots if snapshot.length <= length]
         if self._passed is None:  # The next feed reads them all again.
             self.length = length
+        elif self._trial and length >= self._trial.start:
+            self.length = length if self._trial.is_by_token else self._trial.start
+            step.cache._undo(self._trial, self.length)
         elif self._snapshots and not self.can_rewind:
             self.length = self._snapshots[-1].length
             step.cache.restore(self._snapshots[-1])
         else:
             self.length = length if self.can_rewind else 0
             step.cache.rewind(self.length if self._has_state else 0)
-        step.is_changing = False
+        self._trial, step.is_changing = None, False
         return self.length
 
 

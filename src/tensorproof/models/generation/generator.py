@@ -7,20 +7,25 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 from tensorproof.models.generation.constraints import Constraint
 from tensorproof.models.generation.decoder import require_consistent, takes_padding
+from tensorproof.models.generation.drafts import require_same_vocabulary
 from tensorproof.models.generation.logprobs import Rater
 from tensorproof.models.generation.loop import (
+    FIRST_NEW_TOKENS,
     BatchError,
     Completion,
     Continuation,
     Generation,
+    Reader,
     new_reader,
     write,
 )
 from tensorproof.models.generation.options import Request
 from tensorproof.models.generation.penalties import Tally
 from tensorproof.models.generation.perplexity import Score, score
+from tensorproof.models.generation.prefix_cache import PrefixCache
 from tensorproof.models.generation.prompts import Conversation, content_of
-from tensorproof.models.generation.sampling import NotFinite
+from tensorproof.models.generation.sampling import NotFinite, Sampler
+from tensorproof.models.generation.speculation import Lookahead
 from tensorproof.models.generation.token_bytes import TokenBytes
 from tensorproof.models.language_model import LanguageModel, evaluating
 from tensorproof.models.text.chat_template import ChatTemplate
@@ -75,6 +80,7 @@ class Generator:
         self._token_bytes: dict[frozenset[int], TokenBytes] = {}  # by their end tokens
         self._templates: dict[bool, Template] = {}  # with tools, and without
         self._is_checked = False
+        self._like_tokenizer: Tokenizer | None = tokenizer  # the last draft's
 
     def __getstate__(self) -> dict[str, object]:
         """llguidance's tables and Jinja's code cannot be copied, so a copy makes its own. Nor can
@@ -164,6 +170,10 @@ class Generator:
         if not self._is_checked:
             require_consistent(self.model)
             self._is_checked = True
+        draft = request.draft
+        if draft and (draft.tokenizer is not self._like_tokenizer or draft.tokenizer is None):
+            require_same_vocabulary(draft, self.name, self.model, self.tokenizer)
+            self._like_tokenizer = self.tokenizer and draft.tokenizer
 
     def _ends(self, start: Start, request: Request) -> tuple[set[int], tuple[str, ...]]:
         """The tokens and the strings that end a text."""
@@ -209,12 +219,21 @@ class Generator:
     def rater(self, alternatives: int | None) -> Rater | None:
         return None if alternatives is None else Rater(alternatives, self.tokenizer)
 
+    def _reader(self, rows: Sequence[Continuation], request: Request, sampler: Sampler) -> Reader:
+        if not request.speculates:
+            return new_reader(self.model, rows)
+        [row] = rows
+        room = min(row.most, FIRST_NEW_TOKENS)
+        draft = request.draft and PrefixCache(request.draft.model, room)
+        ahead = Lookahead(PrefixCache(self.model, room), row, sampler, request.looks_up, draft)
+        return lambda _: ahead.read(row.prompt + row.tokens[: row.ready])
+
     def stream(self, prompt: object, request: Request) -> Generation:
         start = self.start(prompt, request)
         self.check(request)
         row = self.continuation(start, request)
         sampler, rater = request.sampler(self.model.device), self.rater(request.logprobs)
-        return Generation(row, new_reader(self.model, [row]), sampler, rater)
+        return Generation(row, self._reader([row], request, sampler), sampler, rater)
 
     def completion(self, prompt: object, request: Request) -> Completion:
         generation = self.stream(prompt, request)
@@ -245,6 +264,12 @@ class Generator:
         self, prompts: Sequence[object], request: Request, batch_size: int = DEFAULT_BATCH_SIZE
     ) -> Iterator[tuple[int, Completion | ValueError]]:
         """Each prompt's index, with its text or why it has none, as soon as that is known."""
+        if request.speculates and min(len(prompts), batch_size) > 1:
+            option = "a draft" if request.draft else "prompt_lookup"
+            raise ValueError(
+                f"{option} guesses for one text at a time; give batch_size=1, or leave it out, "
+                "since a batch already shares each pass over the weights"
+            )
         self.check(request)
         sampler, rater = request.sampler(self.model.device), self.rater(request.logprobs)
         starts = {}
@@ -263,7 +288,7 @@ class Generator:
                 except NotFinite as error:
                     yield i, error
             if rows := list(going.values()):
-                steps = write(rows, new_reader(self.model, rows), sampler, rater)
+                steps = write(rows, self._reader(rows, request, sampler), sampler, rater)
             while going:
                 next(steps, None)
                 for i in [i for i, row in going.items() if row.is_done]:

@@ -78,6 +78,7 @@ class Continuation:
         self.most = min(max_tokens, room)
         self.constraint = detokenizer if isinstance(detokenizer, Constraint) else None
         self.mask = b""
+        self.guesses = self.right_guesses = 0
         self.tally = tally
         self.logprobs: list[TokenLogprob] | None = [] if is_rated else None
         self.prompt_logprobs = prompt_logprobs
@@ -230,6 +231,8 @@ class Generation:
             grammar allows no more, "max_tokens", "context", or "cancelled" by `close` or an error.
         prefill_seconds: The time taken to read the prompt and draw the first token.
         decode_seconds: The time taken to draw the others.
+        guesses: How many tokens `prompt_lookup` or a `draft` has put through the model.
+        right_guesses: How many of those have spared it a step.
     """
 
     def __init__(
@@ -254,6 +257,14 @@ class Generation:
     def logprobs(self) -> list[TokenLogprob] | None:
         entries = self._row.logprobs
         return None if entries is None else entries[: len(self.tokens)]
+
+    @property
+    def guesses(self) -> int:
+        return self._row.guesses
+
+    @property
+    def right_guesses(self) -> int:
+        return self._row.right_guesses
 
     def __iter__(self) -> "Generation":
         return self

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from tensorproof.kernels.convert import TensorLike
 from tensorproof.models.generation.constraints import Grammar, grammar_of
+from tensorproof.models.generation.drafts import Draft, DraftModel, draft_of
 from tensorproof.models.generation.penalties import Penalties
 from tensorproof.models.generation.sampling import (
     LARGEST,
@@ -55,6 +56,9 @@ class Options(TypedDict, total=False):
         grammar: A grammar in Lark or GBNF that the text follows.
         tools: The JSON schemas of the functions that an answer may call.
         chat_template_kwargs: Variables for the chat template, such as enable_thinking.
+        prompt_lookup: Guesses that the text repeats a part of the prompt or of itself, and checks
+            several guesses in one step. That is quicker for copying and editing.
+        draft: A smaller `Model` with the same vocabulary, which makes such guesses.
     """
 
     max_tokens: int | None
@@ -78,6 +82,8 @@ class Options(TypedDict, total=False):
     free_whitespace: bool
     tools: Sequence[Mapping[str, object]] | None
     chat_template_kwargs: Mapping[str, object] | None
+    prompt_lookup: bool
+    draft: DraftModel | None
 
 
 class PromptOptions(Options, total=False):
@@ -100,6 +106,8 @@ class Request(NamedTuple):
     prompt_logprobs: int | None
     grammar: Grammar | None
     variables: Mapping[str, Any]  # for a chat template, tools included
+    looks_up: bool
+    draft: Draft | None
 
     @classmethod
     def of(cls, options: Options) -> "Request":
@@ -123,6 +131,8 @@ class Request(NamedTuple):
             raise ValueError(f"a stop string could cut short what {grammar.what} describes")
         if not isinstance(skips := given.get("skip_special_tokens"), bool | None):
             raise TypeError(f"skip_special_tokens must be True or False, not {skips!r}")
+        if not isinstance(looks_up := given.get("prompt_lookup", False), bool):
+            raise TypeError(f"prompt_lookup must be True or False, not {looks_up!r}")
         eos = given.get("eos_token_id")
         return cls(
             _count(given, "max_tokens"),
@@ -136,7 +146,13 @@ class Request(NamedTuple):
             _count(given, "prompt_logprobs", MOST_ALTERNATIVES),
             grammar,
             variables_in(given),
+            looks_up,
+            draft_of(given.get("draft")),
         )
+
+    @property
+    def speculates(self) -> bool:
+        return self.looks_up or self.draft is not None
 
     def check_ids(self, vocab_size: int) -> None:
         for name, ids in (("logit_bias", self.penalties.bias), ("eos_token_id", self.eos or ())):

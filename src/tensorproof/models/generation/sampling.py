@@ -1,5 +1,6 @@
 """Chooses the next token from logits, on their device, in one captured call."""
 
+import copy
 import math
 import numbers
 import secrets
@@ -102,6 +103,10 @@ class Sampler:
             tp.capture(partial(_choose, *settings, candidates))
             for candidates in (CANDIDATES, sys.maxsize)
         ]
+
+    def branch(self) -> "Sampler":
+        """Another, which draws with the bits that this one will use next."""
+        return copy.copy(self)
 
     def __call__(
         self, logits: tp.Tensor, masks: Sequence[bytes] = (), tallies: Sequence[Tally] = ()
