@@ -20,7 +20,7 @@ import numpy as np
 from tensorproof import kernels as tp
 from tensorproof.backends import set_threads
 from tensorproof.bench.models.engines import peak_memory
-from tensorproof.bench.models.training import SIZES
+from tensorproof.bench.models.training import RECIPES
 from tensorproof.models import Sizes
 from tensorproof.models.families import BUILT_IN
 from tensorproof.models.generation.decoder import Decoder
@@ -34,7 +34,7 @@ MODEL = Sizes(vocab_size=8192, context=4096, width=512, layers=4, heads=8, mlp_w
 
 
 def training(rows: int) -> Work:
-    sizes, _ = SIZES["nanoGPT's CPU recipe"]
+    sizes = RECIPES["nanogpt"].sizes
     trainer = Trainer(NewModel(BUILT_IN["gpt2"], sizes).build("cpu"), Hyperparameters(batch=rows))
     text = np.random.default_rng(0).integers(sizes.vocab_size, size=(rows, sizes.context + 1))
     batch = Batch(text[:, :-1].copy(), text[:, 1:].copy())

@@ -107,11 +107,11 @@ def test_a_gpu_ceiling_is_the_best_of_every_side_and_probe(monkeypatch):
     monkeypatch.setattr(runner, "measure", timed)
     rate = 4096**3
     wanted = {"copy_bytes": 30, "float32_flops": rate, "float16_flops": rate}
-    assert runner.first_ceilings(ours, None, None) == wanted
+    assert runner.first_ceilings(ours, None, None).rates == wanted
 
     monkeypatch.setattr("tensorproof.bench.ceilings.PROBE_SECONDS", 0.01)
     monkeypatch.setattr(ours.backend, "ceiling_probes", lambda: {"copy_bytes": lambda: 1e9})
-    assert runner.first_ceilings(ours, None, None)["copy_bytes"] > 1e6
+    assert runner.first_ceilings(ours, None, None).rates["copy_bytes"] > 1e6
 
 
 def record(workload, ratio, share):

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,6 @@ from models.families import make_family
 from processes import run_here
 
 import tensorproof as tp
-from tensorproof.bench import timing
 from tensorproof.bench.models import decoding, training
 from tensorproof.bench.models.processes import EngineError, EngineProcess
 from tensorproof.bench.ops.libraries import Ours, Torch
@@ -38,7 +38,8 @@ def test_a_run_prints_its_rows_and_writes_a_report(tmp_path):
     assert [row["op"] for row in report["rows"]] == ["max", "argmax"]
     for row in report["rows"]:
         assert row["ratio"] == pytest.approx(row["peer"]["median"] / row["ours"]["median"])
-        assert row["ceiling"] == ("cache" if report["ceilings"] else None)
+        assert row["ceiling"] in ("cache", None)
+        assert (row["ceiling_share"] or 0) <= 1
 
 
 def test_without_torch_our_side_is_timed_alone(tmp_path):
@@ -63,6 +64,15 @@ def test_without_torch_our_side_is_timed_alone(tmp_path):
         (["--model", "/absent", "--bits", "3"], "--bits is 4 or 8"),
         (["--bits", "4"], "go with --model"),
         (["--train", "--op", "max"], "do not go with --train"),
+        (["--model", "random:2b"], "size is one of tiny,"),
+        (["--model", "random:1b:Q3"], "format is one of BF16,"),
+        (["--model", "random:1b", "--bits", "4"], "has its format in its name"),
+        (["--model", "random:1b", "--row", "lora"], "--row takes prefill,"),
+        (["--model", "random:1b", "--without", "eager"], "--without takes transformers,"),
+        (["--train", "--row", "decode"], "--row takes nanogpt,"),
+        (["--llama-bench", "x"], "go with --model"),
+        (["--rounds", "2"], "go with --model or --train"),
+        (["--shapes", "chains", "--dtype", "bf16"], "no benchmark for dtype 'bfloat16'"),
         (["--plot", "ratios.txt"], "must end in one of .png"),
     ],
 )
@@ -83,10 +93,11 @@ def test_a_model_is_timed_beside_transformers(tmp_path, monkeypatch):
 
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["kl_from_peer"] < 1e-9
-    assert [change.status for change in tp.bench.diff(report, report).changes] == ["same"] * 2
+    assert [change.status for change in tp.bench.diff(report, report).changes] == ["same"] * 3
     ours, theirs, *_ = report["sides"]
     assert 1e7 < ours["peak_memory"] < theirs["peak_memory"]
-    assert [row["phase"] for row in report["rows"] if row["ratio"] > 0] == ["prefill", "decode"]
+    timed = [row["phase"] for row in report["rows"] if row["ratio"] > 0]
+    assert timed == ["prefill", "decode", "batch decode"]
     block, final_norm, head = 12 * 24 * 24 + 13 * 24, 2 * 24, 257 * 24
     cache = 2 * 2 * (report["prompt_tokens"] + 8) * 24
     assert report["decode_bytes_per_token"] == 4 * (2 * block + final_norm + head + cache)
@@ -117,10 +128,11 @@ def test_an_engine_that_cannot_start_says_why(tmp_path):
 
 
 def test_a_training_step_is_timed_only_beside_one_that_learns_the_same(monkeypatch):
-    monkeypatch.setattr(training, "SIZES", {"a toy": (training._plain(11, 8, 16, 2), 3)})
-    monkeypatch.setattr(timing, "ROUNDS", 1)
-    run = partial(training.run_training, Ours("cpu"), Torch(1), tp.float32, is_large=False)
-    report = run(compiled=False)
+    monkeypatch.setattr("tensorproof.bench.ceilings.measure_ceilings", lambda *_: {})
+    toy = training.Recipe("a toy", training._plain(11, 8, 16, 2), 3)
+    job = training.TrainingJob([toy], rounds=1)
+    run = partial(training.run_training, job, Ours("cpu"), Torch(1))
+    report = run()
     ours, theirs = report["losses"].values()
     assert ours == pytest.approx(theirs, abs=1e-5)
     [row] = report["rows"]
@@ -131,7 +143,19 @@ def test_a_training_step_is_timed_only_beside_one_that_learns_the_same(monkeypat
 
     monkeypatch.setattr(training.Trainer, "_update", lambda *_: None)
     with pytest.raises(ValueError, match="not timed: PyTorch has the losses"):
-        run(compiled=False)
+        run()
+
+
+@pytest.mark.parametrize(("compute", "within"), [(tp.float32, 1e-5), (tp.bfloat16, 2e-2)])
+def test_a_lora_step_learns_what_peft_does(compute, within):
+    sizes = replace(training._plain(11, 8, 16, 2), key_heads=1, mlp_width=24)
+    toy = training.Recipe("a toy", sizes, 3, is_long=True, rank=2)
+    row = training._row(toy, training.TrainingJob([toy], compute, rounds=2), Ours("cpu"), Torch(1))
+
+    assert row["losses"]["ours"] == pytest.approx(row["losses"]["PEFT"], abs=within)
+    assert (row["ours"]["samples"], row["peer"]["samples"]) == (2, 2)
+    weights = 11 * 16 + 2 * (2 * 16 * 16 + 2 * 8 * 16 + 3 * 24 * 16)
+    assert row["flops"] == 3 * 8 * (4 * weights + 6 * 2 * 8 * 16)
 
 
 @pytest.mark.slow

@@ -178,7 +178,7 @@ def test_the_fixed_rows_stay_and_the_rest_have_default_shapes():
 @pytest.fixture
 def brief(monkeypatch):
     monkeypatch.setattr(timing, "wait_until_idle", lambda: None)
-    monkeypatch.setattr("tensorproof.bench.ops.runner.last_ceilings", lambda *_: {})
+    monkeypatch.setattr("tensorproof.bench.ceilings.measure_ceilings", lambda *_: {})
     for name in ("WARM_SECONDS", "ROUND_SECONDS"):
         monkeypatch.setattr(timing, name, 1e-4)
 

@@ -8,7 +8,7 @@ import pytest
 
 from tensorproof import kernels as tp
 from tensorproof.bench import timing
-from tensorproof.bench.ceilings import Work, binding_ceiling, measure_ceilings
+from tensorproof.bench.ceilings import Ceilings, Work, binding_ceiling, measure_ceilings
 from tensorproof.bench.ops import inputs, workloads
 from tensorproof.bench.ops.check import mismatch
 from tensorproof.bench.ops.inputs import Inputs
@@ -16,6 +16,7 @@ from tensorproof.bench.ops.libraries import Ours, Torch
 from tensorproof.bench.ops.measurement import Measurement, measure
 from tensorproof.bench.ops.rows import OVERHEAD, Row
 from tensorproof.bench.ops.runner import row_record
+from tensorproof.bench.ops.slow_products import slow_products
 from tensorproof.bench.ops.summary import summarize
 from tensorproof.bench.ops.tables import render_ops
 from tensorproof.bench.timing import Side, Timing, duration, time_sides, wait_until_idle
@@ -103,6 +104,39 @@ def test_the_slowest_ceiling_binds(work, wanted):
     assert binding_ceiling(work, CEILINGS) == wanted
 
 
+@pytest.mark.parametrize(
+    ("dtype", "seconds"), [("float32", 10), ("float64", 20), ("float16", 10), ("bfloat16", 5)]
+)
+def test_each_dtype_has_its_own_rate_of_products(dtype, seconds):
+    rates = CEILINGS | {"bfloat16_flops": 200.0}
+    assert binding_ceiling(Work(1000, 0, 0), rates, dtype) == ("compute", seconds)
+
+
+@pytest.mark.parametrize(
+    ("work", "dtype", "raised"),
+    [
+        (Work(163, 0, 0), "bfloat16", {"bfloat16_flops": 163}),
+        (Work(120, 0, 0), "float32", {"float32_flops": 120}),
+        (Work(60, 0, 0), "float64", {"float64_flops": 60}),
+        (Work(90, 13, 13), "float32", {"read_bytes": 13}),
+        (Work(90, 80, 0), "float32", {}),
+    ],
+)
+def test_a_beaten_ceiling_is_raised_or_does_not_apply(work, dtype, raised):
+    ceilings = Ceilings({}, CEILINGS)
+    ceilings.admit(work, 1.0, "a peer", dtype)
+    assert ceilings.rates == CEILINGS | raised
+    assert ceilings.record()["ceilings_raised"].keys() == raised.keys()
+    assert ceilings.binding(work, 1.0, dtype)[1] == (1 if raised else 0.9)
+
+
+@pytest.mark.parametrize(("share", "wanted"), [(0.33, {"float32": 0.33}), (0.8, {})])
+def test_slow_products_are_known_by_measurement(monkeypatch, share, wanted):
+    monkeypatch.setattr(Side, "run", lambda _: 1 / share)
+    ours, ceilings = Ours("numpy"), Ceilings({}, {"float32_flops": 2 * 1024**3})
+    assert slow_products(ours, ours, ceilings, ["float32", "bfloat16"]) == pytest.approx(wanted)
+
+
 def test_only_cold_operands_are_rotated(monkeypatch):
     monkeypatch.setattr(inputs, "ROTATION_BYTES", 10 * 32 * 16 * 4)
 
@@ -167,6 +201,18 @@ def test_means_keep_16_bit_matmul_and_the_tiny_add_apart_and_lost_rows_show():
     heading = {"device": "cpu", "environment": {}, "peer": None, "ceilings": CEILINGS}
     lines = map(str, render_ops(heading | {"rows": records, "summary": summary}))
     assert [line for line in lines if line.startswith("Lost")] == ["Lost gelu 1: float32 0.50x"]
+
+
+def test_a_mean_that_slow_products_flatter_is_given_without_them():
+    product = record(workloads.linear(1, 1, 1), "float32", 8)
+    records = [product | {"work": {"flops": 2}}, record(workloads.gelu(1), "float32", 0.5)]
+    summary = summarize(records, slow_products=["float32"])
+    means = {group["group"]: group["geometric_mean"] for group in summary}
+    assert means == pytest.approx({"float32": 2, "float32 without products": 0.5})
+
+    report = {"device": "cpu", "environment": {}, "ceilings": {}, "rows": records}
+    lines = map(str, render_ops(report | {"slow_peer_products": {"float32": 0.33}}))
+    assert any("float32 products reach only 33%" in line for line in lines)
 
 
 @pytest.mark.parametrize(

@@ -338,17 +338,18 @@ def test_the_commands_give_what_the_functions_do(home, tmp_path, monkeypatch):
 def test_the_benchmark_runs_the_plugin_in_its_worker_too(home, tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "COLD_STARTS", 1)
     monkeypatch.setattr(processes, "_SETTLING_SECONDS", 0)
-    monkeypatch.setattr(decoding, "first_ceilings", lambda *_: {})
-    monkeypatch.setattr(decoding, "last_ceilings", lambda *_: {})
-    monkeypatch.setattr("tensorproof.cli.bench._torch_beside", lambda *_: None)
+    monkeypatch.setattr("tensorproof.bench.ceilings.measure_ceilings", lambda *_: {})
     shutil.copy(EXAMPLE, tmp_path / "mine.py")
     options = "--model", home / "model", "--context", 32, "--json", "report.json"
 
-    done = run_here("--plugin", "mine.py", "bench", *options, cwd=tmp_path)
+    done = run_here(
+        "--plugin", "mine.py", "bench", *options, "--without", "transformers", cwd=tmp_path
+    )
 
     assert done.returncode == 0, done.stderr
     rows = json.loads((tmp_path / "report.json").read_text())["rows"]
-    assert [row["phase"] for row in rows if row["ours"]["median"] > 0] == ["prefill", "decode"]
+    timed = [row["phase"] for row in rows if row["ours"]["median"] > 0]
+    assert timed == ["prefill", "decode", "batch decode"]
 
 
 @pytest.mark.usefixtures("unregistered")

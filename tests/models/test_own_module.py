@@ -11,7 +11,7 @@ from training.tiny_runs import TEXT
 
 import tensorproof as tp
 from tensorproof import models, nn, optim
-from tensorproof.bench.models import decoding
+from tensorproof.bench.models import footprint
 from tensorproof.bench.models.engines import Tensorproof, timed
 from tensorproof.models import families
 
@@ -159,9 +159,9 @@ def test_its_folder_loads_and_is_timed_once_a_family_builds_it(kind, tmp_path, m
     np.testing.assert_allclose(
         list(engine.logits([[1, 2, 3], [4]])), small(ids).numpy()[0, 2:], atol=1e-4
     )
-    growth = decoding.bytes_per_step(small._model, 11) - decoding.bytes_per_step(small._model, 1)
+    growth = footprint.cache_bytes(small._model, 11) - footprint.cache_bytes(small._model, 1)
     assert growth == (0 if kind is Uncached else 10 * 2 * WIDTH * 4)
-    assert decoding._weights_of(small._model) == ("float32" if kind is Uncached else "8-bit")
+    assert footprint.weights_of(small._model) == ("float32" if kind is Uncached else "8-bit")
 
 
 @each_kind

@@ -15,7 +15,10 @@ CEILING_LABELS = {
     "cache_read_bytes": "cache {:.1f} GB/s",
     "copy_bytes": "copy {:.1f} GB/s",
     "float32_flops": "compute {:.0f} GFLOP/s",
+    "float64_flops": "float64 compute {:.0f} GFLOP/s",
     "float16_flops": "16-bit compute {:.0f} GFLOP/s",
+    "bfloat16_flops": "bfloat16 compute {:.0f} GFLOP/s",
+    "int8_ops": "int8 compute {:.0f} GOP/s",
 }
 PEER_NAMES = {"peer": "PyTorch", "bare": "bare MLX"}
 
@@ -65,3 +68,14 @@ def heading(report: Report) -> Iterator[RenderableType]:
         labels = [(name, label) for name, label in CEILING_LABELS.items() if name in ceilings]
         rates = (label.format(ceilings[name] / 1e9) for name, label in labels)
         yield Text(f"Ceilings: {', '.join(rates)}")
+    for name, raised in report.get("ceilings_raised", {}).items():
+        probed = CEILING_LABELS[name].format(raised["from"] / 1e9)
+        yield Text(f"Raised from {probed}, which was beaten by {raised['by']}")
+
+
+def slow_product_lines(report: Report, flattered: str) -> Iterator[Text]:
+    for dtype, share in report.get("slow_peer_products", {}).items():
+        yield Text(
+            f"PyTorch's {dtype} products reach only {share:.0%} of the compute ceiling on this "
+            f"processor, which flatters {flattered}."
+        )

@@ -1,6 +1,7 @@
 """Timing of rival calls in one process, in turns, without one disturbing the other."""
 
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -109,11 +110,12 @@ def sample_sides(
     sample_seconds: float,
     round_seconds: float,
     side_seconds: float,
+    rounds: int | None = None,
 ) -> list[list[float]]:
     """Each side's seconds a call, in alternating rounds so that drift touches all alike."""
     samples: list[list[float]] = [[] for _ in sides]
     spent = [0.0] * len(sides)
-    for _ in range(ROUNDS):
+    for _ in range(rounds or ROUNDS):
         for index, side in enumerate(sides):
             if spent[index] > side_seconds:
                 continue
@@ -133,6 +135,10 @@ def time_sides(
     sides: Sequence[Side],
     sample_seconds: float = SAMPLE_SECONDS,
     round_seconds: float | None = None,
+    rounds: int | None = None,
 ) -> list[Timing]:
-    samples = sample_sides(sides, sample_seconds, round_seconds or ROUND_SECONDS, SIDE_SECONDS)
+    """Where `rounds` is given, even a slow side takes them all."""
+    side_seconds = math.inf if rounds else SIDE_SECONDS
+    round_seconds = round_seconds or ROUND_SECONDS
+    samples = sample_sides(sides, sample_seconds, round_seconds, side_seconds, rounds)
     return list(map(Timing.of, samples))

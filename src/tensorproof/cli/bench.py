@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorproof.backends import host
+from tensorproof.cli.bench_models import Options, bench_model, bench_training
+from tensorproof.cli.bench_sides import ours_on, torch_beside
 from tensorproof.cli.common import (
     DeviceOption,
     JsonOption,
     UsageError,
-    choose_device,
     err,
     file_option,
     out,
@@ -22,15 +23,12 @@ from tensorproof.cli.common import (
     write_files,
     write_json,
 )
-from tensorproof.cli.interrupts import unwinding_on_sigterm
-from tensorproof.cli.model_options import ComputeOption, usage_errors
+from tensorproof.cli.model_options import ComputeOption
 from tensorproof.extras import install_hint
 
 if TYPE_CHECKING:
-    from tensorproof.bench.ops.libraries import Ours, Torch
     from tensorproof.bench.ops.shapes import Asked
     from tensorproof.bench.report import Report
-    from tensorproof.kernels.dtypes import DType
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -43,29 +41,6 @@ class Shapes(StrEnum):
     FLOAT64 = "float64"
     CHAINS = "chains"
     ALL = "all"
-
-
-def _ours(device: str, threads: int | None) -> "Ours":
-    from tensorproof.backends import set_threads
-    from tensorproof.bench.ops.libraries import Ours
-
-    ours = Ours(choose_device(device))
-    if threads is not None:
-        set_threads(threads)
-    return ours
-
-
-def _torch_beside(ours: "Ours", threads: int | None, *modules: str) -> "Torch | None":
-    from tensorproof.bench.ops.libraries import Torch, is_installed
-
-    if not is_installed(*modules):
-        remedy = f"For the comparison: pip install {' '.join(modules)}"
-    elif (torch := Torch(threads, ours.torch_device)).is_available():
-        return torch
-    else:
-        remedy = f"torch {torch.describe()['version']} cannot use {ours.torch_device} here."
-    err.print(f"Timing without PyTorch. {remedy}", soft_wrap=True)
-    return None
 
 
 def _shape_set(text: str) -> Shapes:
@@ -125,7 +100,7 @@ def _bench_ops(
     from tensorproof.bench.ops.runner import run_ops
     from tensorproof.bench.ops.selection import matching, select
 
-    ours = _ours(device, threads)
+    ours = ours_on(device, threads)
     try:
         selection = select(ops, dtypes, asked, axes, shapes, on_gpu=ours.is_gpu)
         rows = matching(selection.rows, named_rows)
@@ -133,7 +108,7 @@ def _bench_ops(
         raise UsageError(str(error)) from error
     for problem in selection.left_out:
         err.print(f"Left out: {problem}", soft_wrap=True)
-    peer = _torch_beside(ours, threads, "torch")
+    peer = torch_beside(ours, threads, "torch")
     bare = BareMlx(on_gpu=ours.is_gpu) if ours.is_lazy else None
     # No refresh thread: it would take the interpreter's lock from the calls being timed.
     progress = track(
@@ -154,58 +129,6 @@ def _draw(report: "Report", path: Path) -> None:
         write_files({path: picture})
     else:
         err.print("Drew no plot: no row was timed beside a peer.")
-
-
-def _one_dtype(dtypes: list[str], beside: str) -> "DType | None":
-    from tensorproof.models.loading import float_dtype
-
-    if len(dtypes) > 1:
-        raise UsageError(f"{beside} takes one --dtype")
-    with usage_errors():
-        return float_dtype("--dtype", dtypes[0] if dtypes else None)
-
-
-@unwinding_on_sigterm()  # It keeps copies of the model in a temporary folder.
-def _bench_model(
-    device: str,
-    threads: int | None,
-    model: str,
-    dtypes: list[str],
-    compute: str | None,
-    bits: int | None,
-    context: int | None,
-    compiled: bool,
-    plugins: tuple[str, ...],
-) -> "Report":
-    from tensorproof.bench.models.decoding import LONG_CONTEXT, ModelJob, run_decoding
-    from tensorproof.models.loading import compute_dtype
-
-    dtype = _one_dtype(dtypes, "--model")
-    if bits not in (None, 4, 8):
-        raise UsageError(f"--bits is 4 or 8, not {bits}; for 16 bits use --dtype")
-    with usage_errors():
-        entering = compute_dtype(compute)
-    ours = _ours(device, threads)
-    has_peer = _torch_beside(ours, threads, "torch", "transformers") is not None
-    err.print(f"Timing {model}")
-    threads, context = threads or host.usable_cores(), context or LONG_CONTEXT
-    job = ModelJob(model, threads, dtype, entering, bits, has_peer, compiled, context, plugins)
-    return run_decoding(job, ours)
-
-
-def _bench_training(
-    device: str, threads: int | None, dtypes: list[str], shapes: Shapes | None, compiled: bool
-) -> "Report":
-    from tensorproof.bench.models.training import run_training
-    from tensorproof.kernels.dtypes import float32, float64
-
-    compute = _one_dtype(dtypes, "--train") or float32
-    if compute is float64 or shapes not in (None, Shapes.STANDARD, Shapes.GPU):
-        raise UsageError("--train takes float32 or a 16-bit --dtype, and standard or gpu --shapes")
-    ours = _ours(device, threads)
-    is_large = ours.is_gpu if shapes is None else shapes is Shapes.GPU
-    peer = _torch_beside(ours, threads, "torch")
-    return run_training(ours, peer, compute, is_large=is_large, compiled=compiled)
 
 
 def bench(
@@ -251,7 +174,12 @@ def bench(
     ] = None,
     row: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Only these rows. Repeat it, or use commas."),
+        typer.Option(
+            metavar="NAME",
+            help="Only these rows: any part of an op row's id; with --model, prefill, decode, "
+            "long-prefill, long-decode, batch, first-token or memory; with --train, nanogpt, gpt2, "
+            "gpt2-gpu or lora. Repeat it, or use commas.",
+        ),
     ] = None,
     threads: Annotated[
         int | None,
@@ -259,7 +187,14 @@ def bench(
     ] = None,
     model: Annotated[
         str | None,
-        typer.Option(help="Time this checkpoint's prefill and decoding, and not the ops."),
+        typer.Option(help="Time this checkpoint, or one such as random:1b:Q4_0, and not the ops."),
+    ] = None,
+    llama_bench: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PROGRAM",
+            help="With --model: time this llama-bench too, as in 'PATH -rtr 1'. May be repeated.",
+        ),
     ] = None,
     bits: Annotated[
         int | None, typer.Option(metavar="4|8", help="With --model: quantize it first.")
@@ -276,6 +211,22 @@ def bench(
         bool,
         typer.Option("--compile", help="With --model or --train: time torch.compile too."),
     ] = False,
+    without: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SIDE",
+            help="Leave out transformers, llama.cpp or our exact side; with --train, eager.",
+        ),
+    ] = None,
+    rounds: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=1000,
+            help="With --model or --train: each side's turns.",
+            show_default="3 to 5",
+        ),
+    ] = None,
     max_seconds: Annotated[
         int | None, typer.Option(min=1, metavar="S", help="Start no row after this long.")
     ] = None,
@@ -300,32 +251,29 @@ def bench(
     if plot is not None and plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise UsageError(f"--plot: the name {plot} must end in one of {', '.join(_PLOT_SUFFIXES)}")
     started, others_before = time.perf_counter(), host.others_busy_seconds()
-    if model is None and (bits or compute or context):
-        raise UsageError("--bits, --compute and --context go with --model")
+    if model is None and (bits or compute or context or llama_bench):
+        raise UsageError("--bits, --compute, --context and --llama-bench go with --model")
+    dtypes, rows = split_names(dtype), split_names(row)
+    options = Options(device, threads, dtypes, rows, split_names(without), rounds, compiled)
     if train:
         if model is not None or op or max_seconds:
             raise UsageError("--model, --op and --max-seconds do not go with --train")
-        report = _bench_training(device, threads, split_names(dtype), shapes, compiled)
+        report = bench_training(options, shapes)
         parts = render_training(report)
     elif model is None:
-        if compiled:
-            raise UsageError("--compile goes with --model or --train")
+        if compiled or without or rounds:
+            raise UsageError("--compile, --without and --rounds go with --model or --train")
         deadline = started + (max_seconds or math.inf)
-        ops, dtypes, asked = split_names(op), split_names(dtype), _asked(shape or [], shape_file)
-        report = _bench_ops(
-            device, threads, shapes, ops, dtypes, asked, axis or [], split_names(row), deadline
-        )
+        ops, asked = split_names(op), _asked(shape or [], shape_file)
+        report = _bench_ops(device, threads, shapes, ops, dtypes, asked, axis or [], rows, deadline)
         parts = render_ops(report)
     elif op or max_seconds or shapes not in (None, Shapes.STANDARD):
         raise UsageError(
             "--op, --shapes and --max-seconds are for op rows, and do not go with --model"
         )
     else:
-        dtypes = split_names(dtype)
         plugins = tuple(map(str, call.find_root().params.get("plugin") or ()))
-        report = _bench_model(
-            device, threads, model, dtypes, compute, bits, context, compiled, plugins
-        )
+        report = bench_model(options, model, compute, bits, context, llama_bench or [], plugins)
         parts = render_decoding(report)
     for part in parts:
         out.print(part)

@@ -1,68 +1,65 @@
 """Prefill and greedy decoding of a checkpoint, beside transformers and llama.cpp."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 
-from tensorproof import kernels as tp
-from tensorproof import nn
+from tensorproof.bench.ceilings import Ceilings, Work
+from tensorproof.bench.models import footprint, random_models
 from tensorproof.bench.models.engines import Decoder, timed
-from tensorproof.bench.models.processes import EngineError, EngineProcess
-from tensorproof.bench.ops.libraries import Ours, is_installed
-from tensorproof.bench.ops.runner import first_ceilings, last_ceilings
+from tensorproof.bench.models.passages import DECODE_TOKENS, PROMPT_TOKENS, Passage, passages
+from tensorproof.bench.models.processes import WARMING_CALLS, EngineError, EngineProcess
+from tensorproof.bench.models.sides import (
+    EXACT,
+    ModelJob,
+    llama_sides,
+    own_side,
+    transformers_sides,
+)
+from tensorproof.bench.models.turns import Contender, rate_record, take_turns
+from tensorproof.bench.ops.libraries import Ours
+from tensorproof.bench.ops.runner import first_ceilings
 from tensorproof.bench.ops.workloads import Array, log_softmax
 from tensorproof.bench.report import FORMAT, Report
-from tensorproof.bench.timing import ROUNDS, Timing
-from tensorproof.kernels.quantized_matrix import Quantized, bytes_of
+from tensorproof.bench.timing import ROUNDS
 from tensorproof.models.formats.checkpoint import Checkpoint
-from tensorproof.models.formats.folder import FolderCheckpoint
-from tensorproof.models.formats.source import find_gguf, is_gguf, split_revision
+from tensorproof.models.formats.source import find_gguf, is_gguf
+from tensorproof.models.generation.decoder import capacity_for
 from tensorproof.models.generation.loop import continue_tokens
 from tensorproof.models.generation.sampling import Sampler
-from tensorproof.models.language_model import LanguageModel
 from tensorproof.models.loading import open_checkpoint
+from tensorproof.models.precision import FASTEST, fastest_compute, use_fastest
 from tensorproof.models.quantization.conversion import write_folder
-from tensorproof.nn.cache import cached_layers
 
-PROMPT_TOKENS = 256
-DECODE_TOKENS = 64
-LONG_CONTEXT = 2048
 LONG_ROUNDS = 3
 COLD_STARTS = 2
 COLD_PROMPT_TOKENS = 16
+# From this many weights on, a model writes a shorter text, for fewer steps, and in fewer rounds.
+LARGE_WEIGHTS, LARGE_TEXT_TOKENS = 500_000_000, 16
 # Wide enough for weights rounded to bfloat16, or to 4 bits. A broken model is far beyond them.
 LARGEST_KL, LARGEST_QUANTIZED_KL = 0.1, 1.0
 
-_LLAMA_TYPES = {
-    "float64": ["F32"],
-    "float32": ["F32"],
-    "float16": ["F16"],
-    "bfloat16": ["F16", "BF16"],  # Either can be the faster.
-    "8-bit": ["Q8_0"],
-    "4-bit": ["Q4_0"],
-}
-
-# Takes a prompt and a number of steps, and gives the seconds of the prefill and of a step.
-Run = Callable[[Sequence[int], int], tuple[float, float]]
-
 
 @dataclass(frozen=True)
-class ModelJob:
-    name: str
-    threads: int
-    dtype: tp.DType | None = None
-    compute: tp.DType | None = None
-    bits: int | None = None
-    with_transformers: bool = False
-    compiled: bool = False
-    context: int = LONG_CONTEXT
-    plugins: tuple[str, ...] = ()  # the files that register the user's families
+class Subject:
+    """What the benchmark must know of the model, which it does not keep in memory."""
+
+    path: str
+    weights: str
+    compute: str
+    is_rounded: bool
+    faster_compute: str | None
+    is_large: bool
+    text: list[int]
+    passages: list[Passage]
+    weight_bytes: int  # as few as it has here or in its file
+    step_bytes: dict[str, int]  # that our step reads, by the passage's kind
+    least_step_bytes: dict[str, int]  # that any side's does, with the file and a 16-bit cache
+    cache_bytes: dict[str, int]
 
 
 def mean_kl(wanted_logits: Array, logits: Array) -> float:
@@ -71,183 +68,191 @@ def mean_kl(wanted_logits: Array, logits: Array) -> float:
     return float((np.exp(wanted) * (wanted - got)).sum(axis=-1).mean())
 
 
-def bytes_per_step(model: LanguageModel, live_tokens: int) -> int:
-    """What one decoding step must read: the live cache, and each weight that is not a look-up."""
-    roles = model.roles
-    looked_up = {table.weight for table in roles.tables} - {roles.output_weight}
-    weights = sum(bytes_of(p._stored()) for p in model.module.parameters() if p not in looked_up)
-    size = nn.CacheSize(1, live_tokens, model.dtype, model.device)
-    with tp.default_device(model.device):
-        states = (cast(Any, layer).new_cache(size) for layer in cached_layers(model.module))
-        held = (x for state in states if not state.is_shared for x in vars(state).values())
-        return weights + sum(x.size * x.dtype.itemsize for x in held if isinstance(x, tp.Variable))
-
-
-def _weights_of(model: LanguageModel) -> str:
-    """The form of the largest matrix but the head."""
-    roles = model.roles
-    weights = [layer.weight for layer in (*roles.inner_linears.values(), *roles.stacks.values())]
-    stored = max(weights or model.module.parameters(), key=lambda weight: weight.size)._stored()
-    return stored.kind if isinstance(stored, Quantized) else stored.dtype.name
-
-
-def _interleaved(
-    runs: Sequence[Run], prompt: Sequence[int], steps: int, rounds: int
-) -> list[Report]:
-    for run in runs:
-        # A prompt's length is run, recorded and made ready for replay, in a call each.
-        for _ in range(3 if rounds == ROUNDS else 1):
-            run(prompt, steps)
-    by_round = [[run(prompt, steps) for run in runs] for _ in range(rounds)]
-
-    def record(seconds: Sequence[float], tokens: int) -> Report:
-        timing = Timing.of(seconds)
-        return asdict(timing) | {"tokens_per_second": tokens / timing.median}
-
+def time_decoders(decoders: Sequence[Decoder], prompt: Sequence[int], steps: int) -> list[Report]:
+    """For decoders in this process."""
+    turns = range(WARMING_CALLS + ROUNDS)
+    by_round = [[timed(decoder, prompt, steps) for decoder in decoders] for _ in turns]
     return [
         {
-            "prefill": record([prefill for prefill, _ in seconds], len(prompt)),
-            "decode": record([step for _, step in seconds], 1),
+            "prefill": rate_record([prefill for prefill, _ in seconds], len(prompt)),
+            "decode": rate_record([step for _, step in seconds], 1),
         }
-        for seconds in zip(*by_round, strict=True)
+        for seconds in zip(*by_round[WARMING_CALLS:], strict=True)
     ]
 
 
-def time_decoders(decoders: Sequence[Decoder], prompt: Sequence[int], steps: int) -> list[Report]:
-    """For decoders in this process."""
-    return _interleaved([partial(timed, decoder) for decoder in decoders], prompt, steps, ROUNDS)
-
-
-def _peers(
-    job: ModelJob, source: Checkpoint, weights: str, ours: Ours, folder: Path, notes: list[str]
-) -> Iterator[EngineProcess]:
-    is_plain = type(source) is FolderCheckpoint and source.family.architecture
-    if job.with_transformers and is_plain:
-        name, revision = split_revision(job.name)
-        settings = {
-            "model": name,
-            "revision": revision,
-            "threads": job.threads,
-            "device": ours.torch_device,
-        }
-        yield EngineProcess("transformers", "transformers", **settings, compiled=False)
-        if job.compiled:
-            yield EngineProcess("torch.compile", "transformers", **settings, compiled=True)
-    if ours.is_gpu or source.family.gguf is None:
-        return
-    if not is_installed("llama_cpp"):
-        notes.append("Timed without llama.cpp. For the comparison: pip install llama-cpp-python")
-        return
-    from tensorproof.bench.models.llama_files import llama_file
-
+def _study(job: ModelJob, source: Checkpoint, ours: Ours, folder: Path) -> Subject:
+    is_large = source.skeleton.num_parameters() >= LARGE_WEIGHTS
     context = min(source.context, job.context)
-    llama = partial(EngineProcess, kind="llama.cpp", threads=job.threads, context=context)
-    if is_gguf(job.name):
-        yield llama("llama.cpp", model=str(find_gguf(job.name)))
-        return
-    try:
-        for kind in _LLAMA_TYPES[weights]:
-            yield llama(f"llama.cpp {kind}", model=str(llama_file(job.name, folder, kind)))
-    except (OSError, ValueError) as error:
-        notes.append(f"Timed without llama.cpp: {error}")
+    steps = min(DECODE_TOKENS // 2 if is_large else DECODE_TOKENS, context // 4)
+    if steps == 0:
+        raise ValueError(f"a context of {context} tokens is too short to time")
+    length = min(LARGE_TEXT_TOKENS if is_large else PROMPT_TOKENS, context - steps - 1)
+    compute = None if isinstance(job.compute, str) else job.compute
+
+    # The model's own writing, so that the sides' KL is that of text and not of noise.
+    path, model = job.name, source.load(ours.device, job.dtype, None if job.bits else compute)
+    text = list(continue_tokens(model, [0], length, Sampler(ours.device, seed=0)))
+    if job.bits:
+        path = str(folder / "quantized")
+        write_folder(source, Path(path), bits=job.bits, dtype=job.dtype, device=ours.device)
+        model = open_checkpoint(path).load(ours.device, job.dtype, compute)
+    if job.compute == FASTEST:
+        use_fastest(model)
+    fastest = fastest_compute(model)
+
+    chosen = list(passages(text, model.vocab_size, context, steps, job.rows))
+    held, read = footprint.weight_bytes(model), footprint.weight_bytes_per_step(model)
+    least = min(held, find_gguf(job.name).stat().st_size) if is_gguf(job.name) else held
+    # A batch reads more experts than one token does, and is not bound by memory anyway.
+    single = {each.kind: each.length for each in chosen if each.kind != "batch"}
+    live = {kind: footprint.cache_bytes(model, n + steps // 2) for kind, n in single.items()}
+    return Subject(
+        path=path,
+        weights=footprint.weights_of(model),
+        compute=model.compute.name,
+        is_rounded=model.compute is not model.dtype,
+        faster_compute=fastest.name if not job.compute and fastest is not model.compute else None,
+        is_large=is_large,
+        text=text,
+        passages=chosen,
+        weight_bytes=least,
+        step_bytes={kind: read + cache for kind, cache in live.items()},
+        least_step_bytes={kind: read * least // held + cache // 2 for kind, cache in live.items()},
+        cache_bytes={
+            kind: footprint.cache_bytes(model, capacity_for(model.context, n + steps + 1))
+            for kind, n in single.items()
+        },
+    )
 
 
-def _rows(
-    sides: Sequence[EngineProcess], prompt: Sequence[int], steps: int, *, is_long: bool
-) -> list[Report]:
-    rounds = LONG_ROUNDS if is_long else ROUNDS
-    ours, *others = _interleaved([side.time for side in sides], prompt, steps, rounds)
-    rows = []
-    for phase, own in ours.items():
-        peers = {
-            side.name: other[phase] | {"ratio": other[phase]["median"] / own["median"]}
-            for side, other in zip(sides[1:], others, strict=True)
-        }
-        first = peers.get("transformers")
-        rows.append(
-            {
-                "phase": f"long {phase}" if is_long else phase,
-                "prompt_tokens": len(prompt),
-                "ours": own,
-                "peers": peers,
-                "peer": first,
-                "ratio": first["ratio"] if first else None,
-            }
-        )
-    return rows
+def _start(
+    sides: Sequence[EngineProcess], prompt: Sequence[int], starts: int, notes: list[str]
+) -> dict[EngineProcess, float]:
+    """Each side that runs, and its best time from a new process to a token."""
+    # The first start may find its library's files on the disk and not in memory.
+    seconds = dict.fromkeys(sides, np.inf)
+    for _ in range(starts):
+        for side in list(seconds):
+            try:
+                seconds[side] = min(seconds[side], side.start(prompt))
+            except EngineError as error:
+                if side is sides[0]:
+                    raise
+                notes.append(f"Left out, since {error}")
+                del seconds[side]
+    return seconds
+
+
+def _memory_facts(side: EngineProcess, subject: Subject, kind: str) -> Report:
+    peak = side.ask("memory")
+    needed = subject.weight_bytes + subject.cache_bytes[kind]
+    return {"peak_memory": peak, "peak_memory_ratio": peak / needed}
+
+
+def _hold_to_memory(
+    rows: Sequence[tuple[Passage, Report]], subject: Subject, ceilings: Ceilings
+) -> None:
+    """Give each row of decoding its share of the memory's rate, which no side may beat."""
+    bound = [
+        (row, passage.kind)
+        for passage, row in rows
+        if row["phase"].endswith("decode") and passage.kind in subject.step_bytes
+    ]
+
+    def work(nbytes: int) -> Work:
+        return Work(0, nbytes, nbytes)
+
+    for row, kind in bound:
+        row["bytes"] = subject.step_bytes[kind]
+        for name, timing in {"ours": row["ours"], EXACT: row["exact"], **row["peers"]}.items():
+            nbytes = row["bytes"] if name in ("ours", EXACT) else subject.least_step_bytes[kind]
+            if timing:
+                ceilings.admit(work(nbytes), timing["median"], f"{name} in {row['phase']}")
+    for row, _ in bound:
+        limit = ceilings.binding(work(row["bytes"]), row["ours"]["median"])
+        row["ceiling_share"] = limit and limit[1] / row["ours"]["median"]
 
 
 def run_decoding(job: ModelJob, ours: Ours) -> Report:
     with ExitStack() as held:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="tensorproof-")))
-        source, path = open_checkpoint(job.name), job.name
-        context = min(source.context, job.context)
-        steps = min(DECODE_TOKENS, context // 4)
-        if steps == 0:
-            raise ValueError(f"a context of {context} tokens is too short to time")
-        length, longest = min(PROMPT_TOKENS, context - steps - 1), context - steps - 1
+        name = job.name
+        if made_up := random_models.parse(name):
+            file = random_models.write_random(*made_up, folder / "random.gguf")
+            job = replace(job, name=str(file))
+        return {"model": name} | _run(job, ours, folder, held)
 
-        # The model's own writing, so that the sides' KL is that of text and not of noise.
-        model = source.load(ours.device, job.dtype, None if job.bits else job.compute)
-        prompt = list(continue_tokens(model, [0], length, Sampler(ours.device, seed=0)))
-        if job.bits:
-            path = str(folder / "quantized")
-            write_folder(source, Path(path), bits=job.bits, dtype=job.dtype, device=ours.device)
-            model = open_checkpoint(path).load(ours.device, job.dtype, job.compute)
-        weights = _weights_of(model)
-        step_bytes = [bytes_per_step(model, tokens + steps // 2) for tokens in (length, longest)]
-        compute = model.compute.name
-        del model
 
-        notes: list[str] = []
-        form = {"dtype": job.dtype and job.dtype.name, "compute": compute, "plugins": job.plugins}
-        own = EngineProcess(
-            "ours", "tensorproof", model=path, threads=job.threads, device=ours.device, **form
+def _run(job: ModelJob, ours: Ours, folder: Path, held: ExitStack) -> Report:
+    source = open_checkpoint(job.name)
+    subject, notes = _study(job, source, ours, folder), list[str]()
+    short = subject.passages[0]
+    if {"long-prefill", "long-decode"} & {*job.rows} and subject.passages[-1].kind != "long":
+        notes.append("The context is too short for the long rows.")
+    if subject.faster_compute:
+        notes.append(f"--compute fastest would also time {subject.faster_compute} activations.")
+
+    own = own_side("ours", job, subject.path, ours, subject.compute)
+    with_exact = subject.is_rounded and "exact" not in job.without
+    libraries, programs = llama_sides(job, source, subject.weights, ours, folder, notes)
+    engines = [
+        own,
+        *transformers_sides(job, source, ours),
+        *([own_side(EXACT, job, subject.path, ours, None)] if with_exact else []),
+        *libraries,
+    ]
+    for engine in engines:
+        held.callback(engine.stop)
+    is_cold_timed = "first-token" in job.rows
+    starts = max(COLD_STARTS, job.rounds or 0) if is_cold_timed else 1
+    started = _start(engines, short.prompts[0][:COLD_PROMPT_TOKENS], starts, notes)
+    engines, facts = list(started), []
+    for engine, seconds in started.items():
+        known = {"name": engine.name, "first_token": seconds if is_cold_timed else None}
+        known |= engine.ask("describe") | {"peak_memory": None, "peak_memory_ratio": None}
+        if "memory" in job.rows:  # Now, before the logits that are compared add to it.
+            engine.warm(replace(short, phases=("prefill", "decode")))
+            known |= _memory_facts(engine, subject, "short")
+        facts.append(known)
+
+    is_quantized = "float" not in subject.weights
+    reference = _compare(engines, facts, subject.text, folder, is_quantized=is_quantized)
+    ceilings = first_ceilings(ours, None, None)
+    sides: list[Contender] = [*engines, *programs]
+    rows: list[tuple[Passage, Report]] = []
+    for passage in filter(lambda each: each.phases, subject.passages):
+        rounds = job.rounds or (
+            ROUNDS if passage is short and not subject.is_large else LONG_ROUNDS
         )
-        sides, facts = [], []
-        for side in [own, *_peers(job, source, weights, ours, folder, notes)]:
-            held.callback(side.stop)
-            try:  # The first start may find its library's files on the disk and not in memory.
-                seconds = [side.start(prompt[:COLD_PROMPT_TOKENS]) for _ in range(COLD_STARTS)]
-            except EngineError as error:
-                if side is own:
-                    raise
-                notes.append(f"Left out, since {error}")
-                continue
-            sides.append(side)
-            facts.append({"name": side.name, "first_token": min(seconds)} | side.ask("describe"))
-            side.time(prompt, steps)
-            facts[-1]["peak_memory"] = side.ask("memory")
+        # The memory's rate moves from second to second where the machine is shared.
+        found = take_turns(sides, passage, rounds, lambda: ceilings.measure("read_bytes"), notes)
+        rows += ((passage, row) for row in found)
+    _hold_to_memory(rows, subject, ceilings)
 
-        reference = _compare(sides, facts, prompt, folder, is_quantized=weights.endswith("-bit"))
-        before = first_ceilings(ours, None, None)
-        rows = _rows(sides, prompt, steps, is_long=False)
-        if longest >= 2 * length:
-            rows += _rows(sides, np.resize(prompt, longest).tolist(), steps, is_long=True)
-        ceilings = last_ceilings(ours, before)
-
-    memory_rate = ceilings.get("read_bytes") or ceilings.get("copy_bytes")
-    for row, nbytes in zip(rows[1::2], step_bytes, strict=False):
-        row["bytes"] = nbytes
-        row["ceiling_share"] = memory_rate and nbytes / row["ours"]["median"] / memory_rate
+    decoding = next((row for _, row in rows if row["phase"] == "decode"), {})
+    llama_starts = [started[engine] for engine in libraries if engine in started and is_cold_timed]
     return {
         "format": FORMAT,
         "kind": "model",
-        "model": job.name,
-        "dtype": weights,
-        "compute": compute,
+        "dtype": subject.weights,
+        "compute": subject.compute,
         "device": ours.device,
         "environment": ours.describe(),
         "peer": None if reference == 0 else facts[reference] | {"threads": job.threads},
         "sides": facts,
+        "programs": [program.description for program in programs],
         "notes": notes,
-        "ceilings": ceilings,
-        "prompt_tokens": length,
-        "decode_tokens": steps,
+        **ceilings.record(),
+        "prompt_tokens": short.length,
+        "decode_tokens": short.steps,
         "kl_from_peer": facts[0]["kl"],
-        "decode_bytes_per_token": step_bytes[0],
-        "decode_bandwidth_share": rows[1]["ceiling_share"],
-        "rows": rows,
+        "first_token_over_llama_cpp": started[own] / min(llama_starts) if llama_starts else None,
+        "weight_bytes": subject.weight_bytes,
+        "cache_bytes": subject.cache_bytes["short"],
+        "decode_bytes_per_token": subject.step_bytes["short"],
+        "decode_bandwidth_share": decoding.get("ceiling_share"),
+        "rows": [row for _, row in rows],
     }
 
 

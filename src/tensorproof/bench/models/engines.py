@@ -13,13 +13,15 @@ import resource
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-# Takes a prompt and a count, and yields that many greedy tokens.
-Decoder = Callable[[Sequence[int], int], Iterator[int]]
+# Takes a prompt, or several of one length, and a count. It yields after that many greedy steps.
+Decoder = Callable[[Any, int], Iterator[object]]
+Prompts = Sequence[Sequence[int]]
 Logits = np.ndarray[tuple[int, ...], np.dtype[np.floating]]
 
 
@@ -27,6 +29,8 @@ class Engine(Protocol):
     description: dict[str, str]
 
     def tokens(self, prompt: Sequence[int], count: int) -> Iterator[int]: ...
+
+    def batch(self, prompts: Prompts, count: int) -> Iterator[list[int]]: ...
 
     def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Logits]:
         """The next token's logits after each part of one text, which goes through the cache."""
@@ -59,6 +63,18 @@ class Tensorproof:
         return continue_tokens(
             self._model, prompt, count, Sampler(self._model.device, temperature=0)
         )
+
+    def batch(self, prompts: Prompts, count: int) -> Iterator[list[int]]:
+        from tensorproof import kernels as tp
+        from tensorproof.models.generation import decoder
+        from tensorproof.models.generation.sampling import Sampler
+
+        reader = decoder.Decoder(self._model, len(prompts[0]) + count, len(prompts))
+        sampler = Sampler(self._model.device, temperature=0)
+        ids = tp.asarray([list(prompt) for prompt in prompts], tp.int64, self._model.device)
+        for _ in range(count):
+            ids, tokens = sampler(reader.feed(ids))
+            yield tokens
 
     def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Logits]:
         from tensorproof import kernels as tp
@@ -104,6 +120,13 @@ class Transformers:
             ids = self._torch.tensor([[token]], device=self._device)
             yield token
 
+    def batch(self, prompts: Prompts, count: int) -> Iterator[list[int]]:
+        ids, cache = self._torch.tensor(prompts, device=self._device), None
+        for _ in range(count):
+            logits, cache = self._step(ids, cache)
+            ids = logits.argmax(-1)
+            yield ids[:, 0].tolist()
+
     def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Logits]:
         cache = None
         for part in parts:
@@ -114,46 +137,80 @@ class Transformers:
 class LlamaCpp:
     """Its C interface with its defaults, as llama-bench calls it."""
 
-    def __init__(self, model: str, threads: int, context: int) -> None:
+    def __init__(self, model: str, threads: int) -> None:
         self._llama = importlib.import_module("llama_cpp")
         llama = self._llama
         llama.llama_backend_init()
         loading = llama.llama_model_default_params()
         loading.n_gpu_layers = 0
-        loaded = llama.llama_model_load_from_file(os.fsencode(model), loading)
-        options = llama.llama_context_default_params()
-        options.n_ctx = options.n_batch = context
-        options.n_threads = options.n_threads_batch = threads
-        self._context = loaded and llama.llama_init_from_model(loaded, options)
-        if not self._context:
+        self._model = loaded = llama.llama_model_load_from_file(os.fsencode(model), loading)
+        if not loaded:
             raise ValueError("it cannot load this model")
+        self._threads, self._context, self._room = threads, None, (0, 0)
         self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(loaded))
         features = llama.llama_print_system_info().decode().partition(":")[2].split("|")
         built_for = [feature.split()[0] for feature in features if "= 1" in feature]
         self.description = {"version": llama.__version__, "built_for": " ".join(built_for)}
 
-    def _clear_cache(self) -> None:
-        self._llama.llama_memory_clear(self._llama.llama_get_memory(self._context), False)
+    def _begin(self, tokens: int, texts: int = 1) -> None:
+        """An empty cache that is no larger than the work needs, as ours is."""
+        llama = self._llama
+        if self._room != (tokens, texts):
+            if self._context:
+                llama.llama_free(self._context)
+            options = llama.llama_context_default_params()
+            options.n_ctx = options.n_batch = tokens * texts
+            options.n_seq_max = texts
+            options.n_threads = options.n_threads_batch = self._threads
+            self._context = llama.llama_init_from_model(self._model, options)
+            self._room = tokens, texts
+        if not self._context:
+            raise ValueError("it cannot make a cache for this model")
+        llama.llama_memory_clear(llama.llama_get_memory(self._context), False)
+
+    def _decode(self, batch: object) -> None:
+        if status := self._llama.llama_decode(self._context, batch):
+            raise ValueError(f"llama_decode returned {status}")
 
     def _step(self, ids: Sequence[int]) -> Logits:
         llama, held = self._llama, (ctypes.c_int32 * len(ids))(*ids)
-        if status := llama.llama_decode(self._context, llama.llama_batch_get_one(held, len(ids))):
-            raise ValueError(f"llama_decode returned {status}")
+        self._decode(llama.llama_batch_get_one(held, len(ids)))
         logits = llama.llama_get_logits_ith(self._context, -1)
         return np.ctypeslib.as_array(logits, (self._vocabulary,))
 
     def tokens(self, prompt: Sequence[int], count: int) -> Iterator[int]:
-        self._clear_cache()
+        self._begin(len(prompt) + count)
         for _ in range(count):
             prompt = [int(self._step(prompt).argmax())]
             yield prompt[0]
 
+    def batch(self, prompts: Prompts, count: int) -> Iterator[list[int]]:
+        llama, texts, start = self._llama, len(prompts), 0
+        self._begin(len(prompts[0]) + count, texts)
+        batch = llama.llama_batch_init(texts * len(prompts[0]), 0, 1)
+        try:
+            for _ in range(count):
+                length = len(prompts[0])
+                batch.n_tokens = texts * length
+                for at in range(batch.n_tokens):
+                    text, place = divmod(at, length)
+                    batch.token[at], batch.pos[at] = prompts[text][place], start + place
+                    batch.n_seq_id[at], batch.seq_id[at][0] = 1, text
+                    batch.logits[at] = place == length - 1
+                self._decode(batch)
+                logits = llama.llama_get_logits(self._context)
+                best = np.ctypeslib.as_array(logits, (texts, self._vocabulary)).argmax(1)
+                prompts, start = best[:, None].tolist(), start + length
+                yield best.tolist()
+        finally:
+            llama.llama_batch_free(batch)
+
     def logits(self, parts: Sequence[Sequence[int]]) -> Iterator[Logits]:
-        self._clear_cache()
+        self._begin(sum(map(len, parts)))
         return (self._step(part).copy() for part in parts)
 
 
-def timed(decoder: Decoder, prompt: Sequence[int], steps: int) -> tuple[float, float]:
+def timed(decoder: Decoder, prompt: Sequence[int] | Prompts, steps: int) -> tuple[float, float]:
     """Seconds for the prefill with its token, and for each step after it."""
     start = time.perf_counter()
     tokens = decoder(prompt, 1 + steps)
@@ -181,11 +238,16 @@ def serve(kind: str, settings: dict[str, object]) -> None:
         "llama.cpp": LlamaCpp,
     }
     engine = kinds[kind](**settings)
+
+    def decode(prompts: Prompts, count: int) -> Iterator[object]:
+        return (
+            engine.batch(prompts, count) if len(prompts) > 1 else engine.tokens(prompts[0], count)
+        )
+
     requests: dict[str, Callable[..., object]] = {
         "describe": lambda: engine.description,
-        "time": lambda prompt, steps: timed(engine.tokens, prompt, steps),
-        # One token of a text as long as the next, so that a cache which is kept by size stays.
-        "wake": lambda prompt, count: next(engine.tokens(prompt, count)),
+        "time": lambda prompts, steps: timed(decode, prompts, steps),
+        "begin": lambda prompts, count, taken: list(islice(decode(prompts, count), taken)),
         "logits": lambda parts, path: np.save(path, np.stack(list(engine.logits(parts)))),
         "memory": peak_memory,
     }

@@ -12,10 +12,13 @@ from typing import Any
 import numpy as np
 
 from tensorproof.bench.models import engines
+from tensorproof.bench.models.passages import Passage, Seconds
 from tensorproof.bench.ops.workloads import Array
 
 # An idle thread pool spins for up to this long, on the cores that the next side needs.
 _SETTLING_SECONDS = 0.2
+# A prompt's length is run, recorded and made ready for replay, in a call each.
+WARMING_CALLS = 3
 
 
 class EngineError(ValueError):
@@ -29,6 +32,7 @@ class EngineProcess:
         self._command = [sys.executable, "-P", engines.__file__, kind, json.dumps(settings)]
         self._process: subprocess.Popen[str] | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._warming_calls = 1 if kind == "llama.cpp" else WARMING_CALLS
 
     def start(self, prompt: Sequence[int]) -> float:
         """Start it anew. Returns the seconds until it has the token that follows `prompt`."""
@@ -38,7 +42,7 @@ class EngineProcess:
         self._process = subprocess.Popen(
             self._command, stdin=pipe, stdout=pipe, stderr=self._log, text=True
         )
-        self.ask("time", prompt, 0)
+        self.ask("time", [prompt], 0)
         return time.perf_counter() - began
 
     def stop(self) -> None:
@@ -60,11 +64,24 @@ class EngineProcess:
         cause = said[-1] if said and status > 0 else f"it ended with the status {status}"
         raise EngineError(f"{self.name} failed: {cause}")
 
-    def time(self, prompt: Sequence[int], steps: int) -> tuple[float, float]:
+    def _begin(self, passage: Passage, read: int, taken: int) -> None:
+        """The start of a text as long as the passage, so that a cache kept by its size stays."""
+        prompts = [prompt[:read] for prompt in passage.prompts]
+        self.ask("begin", prompts, passage.length + passage.steps + 1 - len(prompts[0]), taken)
+
+    def warm(self, passage: Passage) -> None:
+        """A long prompt warms its own later parts, and reading it twice would double the wait."""
+        if passage.kind == "short" and "prefill" in passage.phases:
+            for _ in range(self._warming_calls):
+                self._begin(passage, passage.length, 2)
+        else:
+            self._begin(passage, 2, 1 + self._warming_calls)
+
+    def time(self, passage: Passage) -> Seconds:
         time.sleep(_SETTLING_SECONDS)
-        self.ask("wake", prompt[:2], len(prompt) + steps - 1)
-        prefill, step = self.ask("time", prompt, steps)
-        return prefill, step
+        self._begin(passage, 2, 1)
+        prefill, step = self.ask("time", passage.prompts, passage.steps)
+        return {"prefill": prefill, "decode": step}
 
     def logits(self, parts: Sequence[Sequence[int]], folder: Path) -> Array:
         self.ask("logits", parts, str(folder / "logits.npy"))

@@ -1,6 +1,7 @@
-"""A training step of the plain GPT in PyTorch, as nanoGPT takes it."""
+"""Training steps in PyTorch: the plain GPT as nanoGPT takes it, and a Llama under PEFT."""
 
-from collections.abc import Callable, Mapping
+import importlib
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from tensorproof.bench.ops.libraries import Torch
@@ -9,30 +10,17 @@ from tensorproof.models.families.family import Sizes
 from tensorproof.models.training.data import Batch
 from tensorproof.models.training.hyperparameters import Hyperparameters
 
+# Takes ids and their targets.
+Loss = Callable[[Any, Any], Any]
 
-def torch_step(
-    peer: Torch,
-    sizes: Sizes,
-    hyper: Hyperparameters,
-    initial: Mapping[str, Array],
-    compute: str,
-    *,
-    compiled: bool,
-) -> Callable[[Batch], float]:
-    """A function that learns from a batch and returns its loss. It uses every fused call it can."""
-    torch, functional = peer.torch, peer.torch.nn.functional
+
+def gpt_loss(peer: Torch, sizes: Sizes, initial: Mapping[str, Array]) -> tuple[Loss, list[Any]]:
+    """With the weights that are trained. It uses every fused call it can."""
+    functional = peer.torch.nn.functional
     weights = {
         name.removeprefix("transformer."): peer.tensor(array).requires_grad_()
         for name, array in initial.items()
     }
-    groups = [
-        {"params": [w for w in weights.values() if w.ndim == rank], "weight_decay": decay}
-        for rank, decay in ((2, hyper.decay), (1, 0.0))
-    ]
-    betas = (hyper.beta1, hyper.beta2)
-    optimizer = torch.optim.AdamW(groups, hyper.rate, betas, hyper.eps, fused=True)
-    scaler = torch.amp.GradScaler(peer.device.type, enabled=compute == "float16")
-    precision = torch.autocast(peer.device.type, getattr(torch, compute), compute != "float32")
 
     def norm(x: Any, name: str) -> Any:
         return functional.layer_norm(x, x.shape[-1:], weights[f"{name}.weight"])
@@ -52,6 +40,50 @@ def torch_step(
         logits = linear(norm(x, "ln_f"), "wte")
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
+    return loss_of, list(weights.values())
+
+
+def peft_loss(
+    peer: Torch, config: Mapping[str, object], initial: Mapping[str, Array], rank: int
+) -> tuple[Loss, list[Any]]:
+    """Of transformers' Llama with an adapter on each linear layer, and the adapter's factors."""
+    transformers, peft = map(importlib.import_module, ("transformers", "peft"))
+    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config))
+    adapter = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    model = peft.get_peft_model(base, adapter).to(peer.device).train()
+    for name, weight in model.named_parameters():
+        own_name = name.removeprefix("base_model.model.")
+        # Each takes the dtype of ours, so that autocast need not convert the base in every step.
+        weight.data = peer.tensor(
+            initial[own_name.replace(".base_layer", "").replace(".default", "")]
+        )
+
+    def loss_of(ids: Any, targets: Any) -> Any:
+        logits = model(ids, use_cache=False).logits
+        return peer.torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    return loss_of, [weight for weight in model.parameters() if weight.requires_grad]
+
+
+def torch_step(
+    peer: Torch,
+    loss_of: Loss,
+    weights: Collection[Any],
+    hyper: Hyperparameters,
+    compute: str,
+    *,
+    compiled: bool,
+) -> Callable[[Batch], float]:
+    """A function that learns from a batch and returns its loss."""
+    torch = peer.torch
+    groups = [
+        {"params": [w for w in weights if w.ndim == rank], "weight_decay": decay}
+        for rank, decay in ((2, hyper.decay), (1, 0.0))
+    ]
+    betas = (hyper.beta1, hyper.beta2)
+    optimizer = torch.optim.AdamW(groups, hyper.rate, betas, hyper.eps, fused=True)
+    scaler = torch.amp.GradScaler(peer.device.type, enabled=compute == "float16")
+    precision = torch.autocast(peer.device.type, getattr(torch, compute), compute != "float32")
     forward = torch.compile(loss_of) if compiled else loss_of
     taken = 0
 
@@ -63,7 +95,7 @@ def torch_step(
             loss = forward(*(torch.from_numpy(part).to(peer.device) for part in batch))
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
-        torch.nn.utils.clip_grad_norm_(weights.values(), hyper.clip, foreach=True)
+        torch.nn.utils.clip_grad_norm_(weights, hyper.clip, foreach=True)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()

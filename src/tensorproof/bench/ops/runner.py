@@ -5,10 +5,11 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 
-from tensorproof.bench.ceilings import Work, binding_ceiling, measure_ceilings
+from tensorproof.bench.ceilings import Ceilings, Work, binding_ceiling
 from tensorproof.bench.ops.libraries import Library, Ours
 from tensorproof.bench.ops.measurement import Measurement, measure
 from tensorproof.bench.ops.rows import GPU_CEILINGS, Row
+from tensorproof.bench.ops.slow_products import slow_products
 from tensorproof.bench.ops.summary import cuda_goals, summarize
 from tensorproof.bench.report import FORMAT, Report
 
@@ -16,7 +17,8 @@ from tensorproof.bench.report import FORMAT, Report
 def row_record(measurement: Measurement, ceilings: Mapping[str, float]) -> Report:
     row, ours, peer, bare = measurement.row, measurement.ours, measurement.peer, measurement.bare
     bound = share = None
-    limit = binding_ceiling(measurement.work, ceilings, row.dtype)
+    fastest = min((side.median for side in (ours, peer, bare) if side), default=None)
+    limit = binding_ceiling(measurement.work, ceilings, row.dtype, fastest)
     if ours and limit and row.shape_set != "overhead":
         bound, share = limit[0], limit[1] / ours.median
     return {
@@ -39,7 +41,7 @@ def row_record(measurement: Measurement, ceilings: Mapping[str, float]) -> Repor
     }
 
 
-def first_ceilings(ours: Ours, peer: Library | None, bare: Library | None) -> dict[str, float]:
+def first_ceilings(ours: Ours, peer: Library | None, bare: Library | None) -> Ceilings:
     """The back end's own probes and, on a GPU, the best that any side makes of `GPU_CEILINGS`.
 
     The peers count, so that a slow kernel of ours cannot lower the ceiling that judges the rest.
@@ -49,12 +51,10 @@ def first_ceilings(ours: Ours, peer: Library | None, bare: Library | None) -> di
         found = measure(row, ours, peer, bare)
         if seconds := [side.median for side in (found.ours, found.peer, found.bare) if side]:
             rates[name] = (found.work.flops or found.work.bytes) / min(seconds)
-    return last_ceilings(ours, rates)
-
-
-def last_ceilings(ours: Ours, earlier: Mapping[str, float]) -> dict[str, float]:
     probes = {} if ours.backend.is_lost() else ours.backend.ceiling_probes()
-    return measure_ceilings(probes, at_least=earlier)
+    ceilings = Ceilings(probes, rates, ours.backend.is_lost)
+    ceilings.measure()
+    return ceilings
 
 
 def run_ops(
@@ -73,7 +73,7 @@ def run_ops(
         "peer": peer.describe() if peer else None,
         "bare": bare.describe() if bare else None,
     }
-    before = first_ceilings(ours, peer, bare)
+    ceilings = first_ceilings(ours, peer, bare)
     measurements, not_reached = [], []
     for row in rows:
         if time.perf_counter() < deadline and not ours.backend.is_lost():
@@ -81,11 +81,19 @@ def run_ops(
         else:
             measurements.append(Measurement(row, Work(0, 0, 0)))
             not_reached.append(row.id)
-    ceilings = last_ceilings(ours, before)
-    records = [row_record(measurement, ceilings) for measurement in measurements]
+    ceilings.measure()
+    for found in measurements:
+        for name, timing in (("ours", found.ours), ("torch", found.peer), ("mlx", found.bare)):
+            if timing:
+                who = f"{name} in {found.row.id}"
+                ceilings.admit(found.work, timing.median, who, found.row.dtype)
+    records = [row_record(measurement, ceilings.rates) for measurement in measurements]
+    with_products = (found.row.dtype for found in measurements if found.work.flops and found.peer)
+    slow = slow_products(ours, peer, ceilings, with_products)
     return report | {
-        "ceilings": ceilings,
-        "summary": summarize(records),
+        **ceilings.record(),
+        "slow_peer_products": slow,
+        "summary": summarize(records, slow_products=slow),
         "bare_summary": summarize(records, "bare_ratio"),
         "goals": cuda_goals(records) if ours.device.startswith("cuda") else [],
         "not_reached": not_reached,

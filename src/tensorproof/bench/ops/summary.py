@@ -1,16 +1,19 @@
 """What the rows come to: geometric means, and the goals of the CUDA back end."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tensorproof.bench.report import Report
 
 
-def summarize(records: Sequence[Report], ratio: str = "ratio") -> list[Report]:
+def summarize(
+    records: Sequence[Report], ratio: str = "ratio", slow_products: Collection[str] = ()
+) -> list[Report]:
     """Geometric means of the ratios under the key `ratio`, for each set of shapes.
 
     16-bit rows stand apart, and again without matmul: on a processor with no 16-bit matrix
-    instructions PyTorch's is so slow that it would flatter any mean that it joined.
+    instructions PyTorch's is so slow that it would flatter any mean that it joined. Likewise
+    each dtype in `slow_products` has a second mean, without matmul and attention.
     """
     groups: dict[tuple[str, str], list[Report]] = {}
     for record in records:
@@ -19,6 +22,8 @@ def summarize(records: Sequence[Report], ratio: str = "ratio") -> list[Report]:
         names = ["16-bit" if record["dtype"] in ("float16", "bfloat16") else record["dtype"]]
         if names == ["16-bit"] and record["op"] != "matmul":
             names.append("16-bit without matmul")
+        if record["dtype"] in slow_products and not record["work"]["flops"]:
+            names.append(f"{record['dtype']} without products")
         for name in names:
             groups.setdefault((record["shapes"], name), []).append(record)
     return [

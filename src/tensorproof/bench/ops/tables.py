@@ -9,7 +9,14 @@ from rich.text import Text
 from tensorproof.bench.ops.catalog.entry import ALL, FLOATS, INTEGERS, NUMERIC, Entry
 from tensorproof.bench.ops.workloads import label
 from tensorproof.bench.report import Report
-from tensorproof.bench.tables import PEER_NAMES, heading, new_table, ratio_text, timing_text
+from tensorproof.bench.tables import (
+    PEER_NAMES,
+    heading,
+    new_table,
+    ratio_text,
+    slow_product_lines,
+    timing_text,
+)
 
 
 def _name(record: Report) -> str:
@@ -111,6 +118,7 @@ def render_ops(report: Report) -> Iterator[RenderableType]:
         if summary := report.get(key):
             yield from ("", _summary_table(PEER_NAMES[peer], summary))
             yield from _lost_lines(records, summary, ratio, opening)
+    yield from slow_product_lines(report, "the means that include matmul or attention")
     for record in records:
         name = f"{_name(record)}, {record['dtype']}"
         if record["error"]:
