@@ -22,6 +22,23 @@ struct Strides {
   }
 };
 
+// Fetches the next block of keys and values a little at each step of the work on this one, so that
+// the memory is never idle. The hardware alone stops at each page, and at each change of phase.
+struct Lookahead {
+  static constexpr Index kBytes = 128;
+  const void *keys = nullptr, *values = nullptr;
+  Index at = 0, end = 0, each = 0;
+
+  TP_INLINE void step() {
+    TP_ROLLED for (const Index stop = smaller(at + each, end); at < stop; at += kBytes) {
+      TP_UNROLL for (Index line = 0; line < kBytes; line += 64) {
+        prefetch<false, 3>(keys, at + line);
+        prefetch<false, 3>(values, at + line);
+      }
+    }
+  }
+};
+
 // data: q, k, v, mask, int64 key lengths, sinks, and then the kernel's own. Absent operands are
 // never read.
 template <class T>
@@ -70,6 +87,18 @@ struct Attention : Kernel {
       if (key_dtype == DType::BF16) return of(BFloat16{});
     }
     of(T{});
+  }
+
+  // For `count` keys from `first` on, over about `steps` steps.
+  TP_INLINE Lookahead lookahead(char* const* data, Index b, Index h, Index first, Index count,
+                                Index steps) const {
+    Lookahead ahead;
+    with_keys(data, b, h, [&](auto k, auto v) TP_LAMBDA {
+      if (k.across != 1 || v.across != 1 || k.down != width || v.down != value_width) return;
+      const Index bytes = count * larger(width, value_width) * sizeof(*k.data);
+      ahead = {k.at(first, 0), v.at(first, 0), 0, bytes, blocks_of(steps, bytes)};
+    });
+    return ahead;
   }
 
   // A sink is a score that comes before those of the keys.
@@ -128,22 +157,28 @@ struct Attention : Kernel {
     }
   }
 
-  // Applies the mask from (query, key) on to a block of scores, with keys down it if `transposed`.
-  void apply_mask(A* scores, A* buffer, Index stride, Index rows, Index columns, char* data,
-                  Index b, Index h, Index query, Index key, bool transposed) const {
+  // Copies a block of the mask from (query, key) on, with keys down it if `transposed`.
+  void read_mask(A* to, Index stride, Index rows, Index columns, char* data, Index b, Index h,
+                 Index query, Index key, bool transposed) const {
     const auto fetch = [&](auto t) {
       const auto block = mask.of<decltype(t)>(data, b, h).from(query, key);
-      pack(buffer, stride, transposed ? block.transposed() : block, rows, columns);
+      pack(to, stride, transposed ? block.transposed() : block, rows, columns);
     };
-    const bool is_bool = mask_dtype == DType::Bool;
-    is_bool ? fetch(std::uint8_t{}) : with_float(mask_dtype, fetch);
+    mask_dtype == DType::Bool ? fetch(std::uint8_t{}) : with_float(mask_dtype, fetch);
+  }
+
+  TP_INLINE V masked(V score, V entry) const {
+    if (mask_dtype == DType::Bool) return entry != 0 ? score : splat(kMasked);
+    return entry == kMasked ? score + entry : nan_unless_finite(score + entry);
+  }
+
+  // Applies such a block to one of scores.
+  void apply_mask(A* scores, A* buffer, Index stride, Index rows, Index columns, char* data,
+                  Index b, Index h, Index query, Index key, bool transposed) const {
+    read_mask(buffer, stride, rows, columns, data, b, h, query, key, transposed);
     for (Index row = 0; row < rows; ++row) {
-      for (Index at = row * stride; at < row * stride + columns; at += N) {
-        const V score = read<V>(scores + at), entry = read<V>(buffer + at);
-        const V sum = score + entry;
-        write(scores + at, is_bool ? (entry != 0 ? score : splat(kMasked))
-                                   : (entry == kMasked ? sum : nan_unless_finite(sum)));
-      }
+      for (Index at = row * stride; at < row * stride + columns; at += N)
+        write(scores + at, masked(read<V>(scores + at), read<V>(buffer + at)));
     }
   }
 
@@ -184,5 +219,7 @@ struct Attention : Kernel {
   // While a query has seen nothing its scores are not shifted, since -inf less itself is NaN.
   static TP_INLINE V shift_for(V peak) { return peak == kMasked ? V{} : peak; }
 };
+
+Kernel* attention_of_few_queries(const Request& request);
 
 }  // namespace tp::TP_ISA
