@@ -1,0 +1,36 @@
+// Weights that stay in the system's cache of a file, for as long as nobody writes to that file.
+//
+// A plain mapping would follow a later write, and kill the process if the file were cut short. So
+// each mapped file is leased: Linux then holds back whoever opens it for writing and signals a
+// thread of ours, which puts a copy in the place of the mapped pages and only then lets go.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace tp {
+
+// Fresh memory, parts of which may be a file's pages.
+class MappedBlock {
+ public:
+  // It begins `phase` bytes into a huge page, since only like places of pages can meet.
+  MappedBlock(std::size_t size, std::int64_t phase);
+  ~MappedBlock();
+  MappedBlock(const MappedBlock&) = delete;
+
+  struct Range {
+    std::size_t start, stop;
+  };
+
+  // Puts the file's bytes from `offset` on into as much of `wanted` as it safely can, which may be
+  // none, and gives that part.
+  Range map(Range wanted, int descriptor, std::int64_t offset);
+
+  const std::size_t bytes;
+  char* data;
+
+ private:
+  char* const base_;
+};
+
+}  // namespace tp
