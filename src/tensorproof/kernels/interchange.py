@@ -102,7 +102,9 @@ def _is_array(data: object) -> bool:
 
 
 def _host_array(data: object, wanted: DType | None, must_share: bool = False) -> HostArray:
-    if isinstance(data, np.ma.MaskedArray):
+    # Only a subclass can be masked, and `np.ma` takes 20 ms to import.
+    is_subclass = isinstance(data, np.ndarray) and type(data) is not np.ndarray
+    if is_subclass and isinstance(data, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask; pass .filled(value)")
     if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
         return dlpack.from_producer(data, must_share)
