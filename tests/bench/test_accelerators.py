@@ -20,7 +20,7 @@ from tensorproof.bench.ops.runner import row_record, run_ops
 from tensorproof.bench.ops.summary import cuda_goals
 from tensorproof.bench.ops.tables import goal_line, render_ops
 from tensorproof.bench.timing import Side, Timing
-from tensorproof.cli.bench import _torch_beside
+from tensorproof.cli.bench_sides import torch_beside
 from tensorproof.kernels.devices import resolve_device
 
 CEILINGS = {"copy_bytes": 10.0, "float32_flops": 100.0, "float16_flops": 1000.0}
@@ -167,7 +167,7 @@ def test_a_row_that_raises_or_comes_too_late_does_not_cost_the_report():
 
 def test_a_torch_that_lacks_the_gpu_is_no_peer(monkeypatch, capsys):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    assert _torch_beside(SimpleNamespace(torch_device="cuda:1"), None, "torch") is None
+    assert torch_beside(SimpleNamespace(torch_device="cuda:1"), None, "torch") is None
     assert "cannot use cuda:1 here" in capsys.readouterr().err
 
 
