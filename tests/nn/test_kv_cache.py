@@ -169,3 +169,33 @@ def test_misuse_is_refused():
         nn.cache_precision(attention(), "int8")
     with pytest.raises(ValueError, match="Linear has no attention"):
         nn.cache_precision(nn.Linear(2, 2), "float16")
+
+
+@pytest.mark.parametrize("window", [None, 11])
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_a_trial_on_cpu_has_the_bits_of_single_steps_and_can_be_undone(window, dtype):
+    layer = nn.DotProductAttention(2, 16, rotary=nn.RotaryEmbedding(16), window=window)
+    nn.cache_precision(layer, dtype)
+    with tp.default_device("cpu"):
+        q, k, v, wrong = tp.unstack(tp.random.normal(tp.random.key(0), (4, 1, 2, 90, 16)))
+        plain, tried = nn.Cache(layer, 90), nn.Cache(layer, 90)
+
+    def attend(cache, start, right, time):
+        given = [
+            tp.concat([x[:, :, start : start + right], wrong[:, :, : time - right]], axis=2)
+            for x in (q, k, v)
+        ]
+        with cache.step(time) as step:
+            step._is_trial = time > 1
+            keys = layer.extend(*given[1:], step)
+            first, again = (layer.over(given[0], keys, step).numpy() for _ in range(2))
+        np.testing.assert_array_equal(first, again)
+        return first[:, :right]
+
+    wanted = np.concatenate([attend(plain, start, 1, 1) for start in range(90)], axis=1)
+    attend(tried, 0, 1, 1)
+    for right in [8, 3, 1, 5, 2, 7] * 3:
+        start, trial = tried.length, tried._before_trial(8)
+        found = attend(tried, start, right, 8)
+        np.testing.assert_array_equal(found, wanted[:, start : start + right])
+        tried._undo(trial, start + right)

@@ -125,13 +125,19 @@ class DotProductAttention(Module):
         if self.rotary is not None:
             is_cut = last_only and cache is not None and q.shape[2] < cache.time
             q = self.rotary(q, cache, last_only=True) if is_cut else self.rotary(q, cache)
-        k, v, mask, key_length, sinks = keys
-        q = q[:, :, -1:] if last_only else q
+        if keys.by_token is not None:
+            each = [self._attend(q[:, :, i : i + 1], own) for i, own in enumerate(keys.by_token)]
+            return merge_heads(each[-1] if last_only else tp.concat(each, axis=2))
+        q, mask = q[:, :, -1:] if last_only else q, keys.mask
         if last_only and mask is not None and mask.ndim > 1 and mask.shape[-2] > 1:
-            mask = mask[..., -1:, :]
+            keys = keys._replace(mask=mask[..., -1:, :])
+        return merge_heads(self._attend(q, keys))
+
+    def _attend(self, q: tp.Tensor, keys: Keys) -> tp.Tensor:
+        k, v, mask, key_length, sinks, _ = keys
         # A window that holds every key changes nothing, and may keep a device from its best kernel.
         window = self.window if self.window is not None and self.window < k.shape[2] else None
-        attended = tp.attention(
+        return tp.attention(
             q,
             k,
             v,
@@ -143,7 +149,6 @@ class DotProductAttention(Module):
             softcap=self.softcap,
             sinks=sinks,
         )
-        return merge_heads(attended)
 
     def extra_repr(self) -> str:
         text = f"num_kv_heads={self.num_kv_heads}, head_dim={self.head_dim}"

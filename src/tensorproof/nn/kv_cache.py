@@ -1,6 +1,6 @@
 """Attention's caches: of every key, or of a sliding window's, in the activations' dtype or less."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, cast
 
 from tensorproof import kernels as tp
@@ -16,6 +16,7 @@ class Keys(NamedTuple):
     mask: tp.Tensor | None = None
     key_length: tp.Tensor | None = None
     sinks: tp.Tensor | None = None
+    by_token: "_TokenByToken | None" = None  # if each query has other keys, in place of these
 
 
 class KVCache(LayerCache):
@@ -91,6 +92,8 @@ class WindowCache(KVCache):
 
     def _seen(self, new: Keys, step: CacheStep) -> Keys:
         window = self.keys.shape[2]
+        if step._is_trial and step.time <= window and new.mask is None:
+            return new._replace(by_token=_TokenByToken(self, new, step))
         ring = step.shared((_Ring, window), lambda: _Ring(step, window))
         if step.time == 1:  # Softmax heeds no order, so one query reads the ring as it lies.
             k, v = self._write(new.k, new.v, ring.slot)
@@ -100,6 +103,37 @@ class WindowCache(KVCache):
         if mask is not None and mask.ndim and mask.shape[-1] > 1:
             mask = tp.index_select(mask, ring.positions, axis=-1)
         return Keys(k, v, mask, ring.key_length, new.sinks)
+
+
+class _TokenByToken:
+    """Gives each of a few queries the ring as it would lie in a step of its own.
+
+    Its sums then have that step's order, and the ring is not copied.
+    """
+
+    def __init__(self, cache: WindowCache, new: Keys, step: CacheStep) -> None:
+        window = cache.keys.shape[2]
+
+        def indices() -> tuple[tp.Tensor, list[tuple[tp.Tensor, tp.Tensor]]]:
+            slots, lengths = step._slots % window, tp.minimum(step._slots + 1, window)
+            lengths = tp.broadcast_to(lengths[:, None], (step.time, len(new.k)))
+            return slots, list(zip(tp.unstack(slots), tp.unstack(lengths), strict=True))
+
+        slots, self._places = step.shared((_TokenByToken, window), indices)
+        self._cache, self._new, self._has_turned = cache, new, False
+        self._old = [tp.index_select(ring, slots, axis=2) for ring in (cache.keys, cache.values)]
+
+    def _put(self, k: tp.Tensor, v: tp.Tensor, token: int) -> tuple[tp.Tensor, tp.Tensor]:
+        one = slice(token, token + 1)
+        return self._cache._write(k[:, :, one], v[:, :, one], self._places[token][0])
+
+    def __iter__(self) -> Iterator[Keys]:
+        if self._has_turned:  # for an earlier layer that shares these keys
+            for token in range(1, len(self._places)):
+                self._put(self._old[0], self._old[1], token)
+        self._has_turned, new = True, self._new
+        for token, (_, key_length) in enumerate(self._places):
+            yield Keys(*self._put(new.k, new.v, token), None, key_length, new.sinks)
 
 
 class _Ring:

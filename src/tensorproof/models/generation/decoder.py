@@ -17,7 +17,7 @@ CAPACITY_STEP = 256
 # A chat goes back to its last prompt's end or just before, unless it drops its first turn.
 MOST_SNAPSHOTS = 2
 # Attention cuts its keys into runs by their number. Between multiples of this, the cuts stay.
-SAME_SUMS = 256
+SAME_SUMS = 16384
 
 
 def capacity_for(context: int, tokens: int, padding: Sequence[int] = ()) -> int:
@@ -59,6 +59,7 @@ def _step(module: nn.Module, cache: nn.Cache, ids: tp.Tensor) -> tp.Tensor:
 def _trial_step(module: nn.Module, cache: nn.Cache, ids: tp.Tensor) -> tuple[tp.Tensor, tp.Tensor]:
     """The logits after each token, and whether all are finite."""
     with evaluating(module), cache.step(ids.shape[1]) as step:
+        step._is_trial = True
         logits = logits_of(module, ids, step)
     return logits, tp.isfinite(tp.max(logits))
 
