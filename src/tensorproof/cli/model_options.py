@@ -71,8 +71,8 @@ def load_model(
 
     with usage_errors():
         dtypes = float_dtype("dtype", dtype), compute_setting(compute)
-        cached = kv_cache_dtype(cache_dtype, dtypes[0])
-    return load(model, choose_device(device), *dtypes, adapter, cache_dtype=cached)
+        kv_cache_dtype(cache_dtype, dtypes[0])
+    return load(model, choose_device(device), *dtypes, adapter, cache_dtype=cache_dtype)
 
 
 def speed_advice(model: "Model", compute: str | None) -> str:

@@ -385,11 +385,11 @@ def load(
     """
     device = resolve_device(device)
     dtype, setting = float_dtype("dtype", dtype), compute_setting(compute)
-    cache_dtype = kv_cache_dtype(cache_dtype, dtype)
+    narrow = kv_cache_dtype(cache_dtype, dtype)
     compute = setting if isinstance(setting, tp.DType) else None
     model = Model._of(*load_checkpoint(name_or_folder, revision, adapter, device, dtype, compute))
     if setting is FASTEST:
-        use_fastest(model._model)
-    if cache_dtype is not None:
-        nn.cache_precision(model.module, cache_dtype)
+        use_fastest(model._model, keeps_cache=cache_dtype is not None)
+    if narrow is not None:
+        nn.cache_precision(model.module, narrow)
     return model

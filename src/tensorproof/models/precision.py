@@ -38,6 +38,11 @@ def fastest_compute(model: LanguageModel) -> tp.DType:
     return max(weights, key=weights.__getitem__, default=activations)
 
 
-def use_fastest(model: LanguageModel) -> None:
-    if (compute := fastest_compute(model)) is not model.dtype:
-        nn.mixed_precision(model.module, compute)
+def use_fastest(model: LanguageModel, keeps_cache: bool) -> None:
+    """Beside rounded activations, a cache in float16 adds little error, and speeds a long text."""
+    if (compute := fastest_compute(model)) is model.dtype:
+        return
+    nn.mixed_precision(model.module, compute)
+    has_keys = any(isinstance(layer, nn.DotProductAttention) for layer in model.module.modules())
+    if has_keys and not keeps_cache:
+        nn.cache_precision(model.module, tp.float16)
