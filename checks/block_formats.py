@@ -22,7 +22,8 @@ from tensorproof.kernels.quantized_matrix import Quantized, bytes_of
 from tensorproof.kernels.regrouping import regrouped
 
 # The upper bytes of a block's scales, and a value for them that keeps the weights ordinary.
-SCALE_BYTES = {"q4_k": (1, 3), "q5_k": (1, 3), "q6_k": (209,), "q5_0": (1,), "mxfp4": (0,)}
+SCALE_BYTES = {"q4_k": (1, 3), "q5_k": (1, 3), "q6_k": (209,), "mxfp4": (0,)}
+SCALE_BYTES |= dict.fromkeys(("q4_0", "q5_0", "q8_0"), (1,))
 SMALL_HALF, SMALL_E8M0, FLOAT8_BLOCK = 0x14, 120, 128
 
 

@@ -17,7 +17,7 @@ def weights_of(blocks, scales=None, *, format, out_dtype="float32"):
     return select(np.arange(len(blocks)), blocks, scales, format=format, out_dtype=out_dtype)
 
 
-@pytest.mark.parametrize("format", ["q4_k", "q5_k", "q6_k", "q5_0", "mxfp4"])
+@pytest.mark.parametrize("format", ["q4_k", "q5_k", "q6_k", "q4_0", "q5_0", "q8_0", "mxfp4"])
 def test_the_reference_reads_any_bytes_as_the_gguf_package_does(format):
     blocks = np.random.default_rng(0).integers(0, 256, (300, 2 * LAYOUTS[format].size), np.uint8)
     if format == "mxfp4":  # whose NaN scale ggml takes for a number

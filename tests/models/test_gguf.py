@@ -97,7 +97,8 @@ def test_q_k_and_v_may_be_one_tensor(path):
         ("Q4_0 F16 Q4_1", 3),
         ("F16 BF16 F32", 3),
         ("Q2_K Q3_K Q5_K", 3),
-        ("IQ4_NL Q8_0 Q5_1", 2),
+        ("IQ4_NL IQ4_NL Q5_1", 2),
+        ("IQ4_NL Q8_0 Q5_1", 3),
     ],
 )
 def test_q_k_and_v_may_differ_in_type(path, tmp_path, kinds, parts):

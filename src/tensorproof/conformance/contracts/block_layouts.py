@@ -19,7 +19,9 @@ LAYOUTS = {
     "q4_k": Layout(256, 144, 15, (0, 2)),
     "q5_k": Layout(256, 176, 31, (0, 2)),
     "q6_k": Layout(256, 210, 32, (208,), 16),
+    "q4_0": Layout(32, 18, 8, (0,)),
     "q5_0": Layout(32, 22, 16, (0,)),
+    "q8_0": Layout(32, 34, 128, (0,)),
     "mxfp4": Layout(32, 17, 6),
     "e2m1": Layout(32, 16, 6),
     "e4m3": Layout(1, 1, 448),
@@ -85,6 +87,10 @@ def _of_blocks(blocks: Array, scales: Array | None, format: str) -> Terms:
         high = _field(blocks, 128 + 32 * half + n % 32, 2 * quarter, 2)
         factors = blocks[..., 192 + n // 16].astype(np.int8)
         return Terms(_half(blocks, 208) * factors, low + 16 * high - 32, none)
+    if format == "q4_0":
+        return Terms(_half(blocks, 0), _field(blocks, 2 + n % 16, n // 16 * 4, 4) - 8, none)
+    if format == "q8_0":
+        return Terms(_half(blocks, 0), blocks[..., 2:].astype(np.int8), none)
     if format == "q5_0":
         low, high = _field(blocks, 6 + n % 16, n // 16 * 4, 4), _field(blocks, 2 + n // 8, n % 8, 1)
         return Terms(_half(blocks, 0), low + 16 * high - 16, none)

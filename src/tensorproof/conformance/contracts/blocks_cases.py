@@ -192,7 +192,8 @@ def _matmul_overflow(cell: Cell) -> Cases:
     yield from _products(cell, "past-65504", (2,), 7, "q5_0", normal(300), scales=normal(9))
     if _is_thorough(cell):
         # Integer instructions that sum pairs of products in 16 bits saturate here.
-        tops = {"q4_k": 255, "q5_k": 255, "q6_k": 255, "q5_0": 255, "mxfp4": 0x77}
+        tops = dict.fromkeys(("q4_k", "q5_k", "q6_k", "q4_0", "q5_0"), 255)
+        tops |= {"q8_0": 128, "mxfp4": 0x77}
         for rows, (format, top) in product((1, 19), tops.items()):
             fills = {"scales": _unit_scales(format), "codes": constant(top)}
             yield from _products(
@@ -200,7 +201,8 @@ def _matmul_overflow(cell: Cell) -> Cases:
             )
         # The last digit of each carries into all the others.
         edges = among((1 - 2**-24, 127 / 128, 255 / 256, 32639 / 32768, 32640 / 32768, -1, 2**-23))
-        yield _products(cell, "carries", (3,), 7, "q5_0", edges)[0]
+        for format in ("q5_0", "q8_0"):
+            yield _products(cell, "carries", (3,), 7, format, edges)[0]
     if cell.is_plain and cell.dtype != "float16":
         for rows in (1, 19):
             tiny, huge = integers(20, 30), integers(220, 230)
@@ -254,7 +256,7 @@ def _matrix_errors(sound: Case) -> Cases:
     """`sound` has 5 rows of 160 weights, in e2m1."""
     _, blocks, scales = sound.inputs.args
     for name, position, value, error, cause in (
-        ("unknown-format", "format", "q4_0", ValueError, "q4_k"),
+        ("unknown-format", "format", "q3_k", ValueError, "q4_k"),
         ("scales-twice", "format", "mxfp4", ValueError, "mxfp4"),
         ("byte-scales", "format", "e4m3", TypeError, "float32"),
         ("signed-blocks", 1, replace(blocks, dtype="int8"), TypeError, "uint8"),

@@ -103,6 +103,14 @@ def _q5_0(blocks: Tensor) -> Groups:
     return Groups(_in_groups(codes, 32), _half(blocks, 0), zero=16)
 
 
+def _q4_0(blocks: Tensor) -> Groups:
+    return Groups(_in_groups(_planes(blocks[:, 2:], 4, 16), 32), _half(blocks, 0), zero=8)
+
+
+def _q8_0(blocks: Tensor) -> Groups:
+    return Groups(_in_groups(blocks[:, 2:] ^ 128, 32), _half(blocks, 0), zero=128)
+
+
 class BlockFormat(NamedTuple):
     block_weights: int
     block_bytes: int
@@ -128,7 +136,9 @@ FORMATS: Mapping[str, BlockFormat] = {
     "q4_k": BlockFormat(256, 144, 4, groups=_q4_k),
     "q5_k": BlockFormat(256, 176, 5, groups=_q5_k),
     "q6_k": BlockFormat(256, 210, 6, group=16, groups=_q6_k),
+    "q4_0": BlockFormat(32, 18, 4, groups=_q4_0),
     "q5_0": BlockFormat(32, 22, 5, groups=_q5_0),
+    "q8_0": BlockFormat(32, 34, 8, groups=_q8_0),
     "mxfp4": BlockFormat(32, 17, 4),
     "e2m1": BlockFormat(32, 16, 4, scale_dtype=dtypes.uint8),
     "e4m3": BlockFormat(1, 1, 8, scale_dtype=dtypes.float32),

@@ -136,9 +136,9 @@ def block_select(
 ) -> Tensor:
     """The rows that `index` names of a matrix of stored bytes, in float32 or `out_dtype`.
 
-    `q4_k`, `q5_k`, `q6_k`, `q5_0` and `mxfp4` are GGUF's blocks. `e2m1` is MXFP4 as safetensors
-    have it: two codes in a byte, the low one first, and a uint8 e8m0 scale for each 32. `e4m3` is
-    float8, with a float32 scale for each row or for each 128 weights of one.
+    `q4_k`, `q5_k`, `q6_k`, `q4_0`, `q5_0`, `q8_0` and `mxfp4` are GGUF's blocks. `e2m1` is MXFP4 as
+    safetensors have it: two codes in a byte, the low one first, and a uint8 e8m0 scale for each 32.
+    `e4m3` is float8, with a float32 scale for each row or for each 128 weights of one.
     """
     dtype = rules.choose_dtype(out_dtype, dtypes.float32)
     own = None if scales is None else index_select(scales, index)

@@ -6,7 +6,7 @@
 namespace tp {
 
 // In the order of `FORMATS` in block_formats.py.
-enum BlockFormat { kQ4K, kQ5K, kQ6K, kQ50, kMxfp4, kE2m1, kE4m3 };
+enum BlockFormat { kQ4K, kQ5K, kQ6K, kQ40, kQ50, kQ80, kMxfp4, kE2m1, kE4m3 };
 
 // The smallest group, so that a run has one scale.
 constexpr int kBlockRun = 16;
@@ -96,6 +96,16 @@ TP_DEVICE Run run_at(const uint8* blocks, const uint8* scales, const BlockMatrix
     read_nibbles(run, block + group / 4 * 64 + k % 64, group / 2 % 2);
     top_up<2>(run, block + 128 + group / 4 * 32 + k % 32, group % 4);
     run.scale = half_at(block + 208) * float(int8(block[192 + k / 16 % 16]));
+  } else if constexpr (Format == kQ40) {
+    const uint8* const block = own + k / 32 * 18;
+    read_nibbles(run, block + 2, half);
+    run.scale = half_at(block);
+  } else if constexpr (Format == kQ80) {
+    const uint8* const block = own + k / 32 * 34;
+    read_words(run.words, block + 2 + 16 * half);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) run.words[i] ^= 128 * kEachByte;
+    run.scale = half_at(block);
   } else if constexpr (Format == kQ50) {
     const uint8* const block = own + k / 32 * 22;
     read_nibbles(run, block + 6, half);
@@ -137,7 +147,11 @@ TP_DEVICE float level_at(const Run& run, int j) {
   } else if constexpr (Format == kMxfp4 || Format == kE2m1) {
     return __uint_as_float((code & 7) << 22 | (code & 8) << 28) * 0x1p126f;
   } else {
-    constexpr float kZero = Format == kQ6K ? 32 : Format == kQ50 ? 16 : 0;
+    constexpr float kZero = Format == kQ80   ? 128
+                            : Format == kQ6K ? 32
+                            : Format == kQ50 ? 16
+                            : Format == kQ40 ? 8
+                                             : 0;
     return __uint_as_float(code | 0x4b000000) - (0x1p23f + kZero);
   }
 }

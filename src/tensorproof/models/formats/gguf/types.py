@@ -78,14 +78,6 @@ def _nibbles_as_bytes(packed: Bytes, run: int) -> Bytes:
     return _side_by_side(packed & 15, packed >> 4, run).reshape(len(packed), -1)
 
 
-def _q8_0(blocks: _Blocks) -> Repacked:
-    return blocks.matrix(8, blocks.field(2, 34) ^ 128, blocks.half(0))
-
-
-def _q4_0(blocks: _Blocks) -> Repacked:
-    return blocks.matrix(4, _nibbles_in_order(blocks.field(2, 18), 16), blocks.half(0))
-
-
 def _q4_1(blocks: _Blocks) -> Repacked:
     codes = _nibbles_in_order(blocks.field(4, 20), 16)
     return blocks.matrix(4, codes, blocks.half(0), blocks.half(2))
@@ -185,8 +177,8 @@ TYPES = {
     0: TensorType("F32", 1, 4, tp.float32),
     1: TensorType("F16", 1, 2, tp.float16),
     30: TensorType("BF16", 1, 2, tp.bfloat16),
-    8: TensorType("Q8_0", 32, 34, None, _q8_0, "Q8_0"),
-    2: TensorType("Q4_0", 32, 18, None, _q4_0, "Q4_0"),
+    8: TensorType("Q8_0", 32, 34, None, _as_stored("q8_0"), "Q8_0"),
+    2: TensorType("Q4_0", 32, 18, None, _as_stored("q4_0"), "Q4_0"),
     3: TensorType("Q4_1", 32, 20, None, _q4_1, "Q4_1"),
     6: TensorType("Q5_0", 32, 22, None, _as_stored("q5_0"), "Q5_0"),
     7: TensorType("Q5_1", 32, 24, None, _q5_1, "Q5_1"),
@@ -196,7 +188,7 @@ TYPES = {
     13: TensorType("Q5_K", 256, 176, None, _as_stored("q5_k"), "Q5_K"),
     14: TensorType("Q6_K", 256, 210, None, _as_stored("q6_k"), "Q6_K"),
     39: TensorType("MXFP4", 32, 17, None, _as_stored("mxfp4"), "MXFP4"),
-    20: TensorType("IQ4_NL", 32, 18, None, _iq4_nl, "Q8_0"),
+    20: TensorType("IQ4_NL", 32, 18, None, _iq4_nl, "IQ4_NL"),
     23: TensorType("IQ4_XS", 256, 136, None, _iq4_xs, "IQ4_XS"),
     28: TensorType("F64", 1, 8, tp.float64),
     16: TensorType("IQ2_XXS", 256, 66),

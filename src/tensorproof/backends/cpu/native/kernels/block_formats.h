@@ -177,6 +177,69 @@ struct SixBits : Codes<16, 63, 32> {
   }
 };
 
+struct FourBits : Codes<32, 15, 8> {
+  static constexpr Index kBytes = 18, kWeights = 32;
+
+  template <class Visit>
+  static TP_INLINE void decode(const BlockProduct& form, BlockRows band, Index first, Index count,
+                               Visit visit) {
+    const Index down = form.row_bytes, end = (first + count) / 32;
+    const auto visit_block = [&](Index g, U32 scale, auto word) TP_LAMBDA {
+      U32 planes[8];
+      TP_UNROLL for (int p = 0; p < 4; ++p) {
+        const U32 pairs = word(p);
+        planes[p] = pairs & kNibbles, planes[p + 4] = pairs >> 4 & kNibbles;
+      }
+      visit(g, planes, low_half(scale), F32{});
+    };
+    Index g = first / 32;
+    // Two blocks are nine words, so four take five pieces where they would take eight one by one.
+    for (; g + 4 <= end; g += 4) {
+      const Byte* const at = band.blocks + g * kBytes;
+      U32 words[18];
+      const auto take = [&](int word) TP_LAMBDA {
+        const Piece piece(at + 4 * word, down);
+        TP_UNROLL for (int i = 0; i < 4; ++i) words[word + i] = piece[i];
+      };
+      const auto visit_even = [&](int block, const U32* own) TP_LAMBDA {
+        visit_block(g + block, own[0],
+                    [&](int p) TP_LAMBDA { return own[p] >> 16 | own[p + 1] << 16; });
+      };
+      const auto visit_odd = [&](int block, const U32* own) TP_LAMBDA {
+        visit_block(g + block, own[0] >> 16, [&](int p) TP_LAMBDA { return own[p + 1]; });
+      };
+      take(0), take(4), visit_even(0, words);
+      take(8), visit_odd(1, words + 4);
+      take(12), visit_even(2, words + 9);
+      take(14), visit_odd(3, words + 13);
+    }
+    for (; g < end; ++g) {
+      const Piece codes(band.blocks + g * kBytes + 2, down);
+      visit_block(g, Piece(band.blocks + g * kBytes, down)[0],
+                  [&](int p) TP_LAMBDA { return codes[p]; });
+    }
+  }
+};
+
+struct EightBits : Codes<32, 255, 128> {
+  static constexpr Index kBytes = 34, kWeights = 32;
+
+  template <class Visit>
+  static TP_INLINE void decode(const BlockProduct& form, BlockRows band, Index first, Index count,
+                               Visit visit) {
+    const Index down = form.row_bytes;
+    for (Index g = first / 32, end = (first + count) / 32; g < end; ++g) {
+      const Byte* const at = band.blocks + g * kBytes;
+      const Piece front(at + 2, down), back(at + 18, down);
+      U32 planes[8];
+      TP_UNROLL for (int p = 0; p < 8; ++p) {
+        planes[p] = (p < 4 ? front[p] : back[p - 4]) ^ 128 * kEachByte;
+      }
+      visit(g, planes, low_half(Piece(at, down)[0]), F32{});
+    }
+  }
+};
+
 struct FiveBits : Codes<32, 31, 16> {
   static constexpr Index kBytes = 22, kWeights = 32;
 
@@ -302,7 +365,9 @@ auto with_codes(Format format, Visit visit) {
     case Format::Q4K: return visit(WithMinimums<4>{});
     case Format::Q5K: return visit(WithMinimums<5>{});
     case Format::Q6K: return visit(SixBits{});
+    case Format::Q40: return visit(FourBits{});
     case Format::Q50: return visit(FiveBits{});
+    case Format::Q80: return visit(EightBits{});
     case Format::Mxfp4: return visit(Mxfp4{});
     case Format::E2m1: return visit(E2m1{});
     case Format::E4m3: break;

@@ -17,7 +17,7 @@ namespace tp::TP_ISA {
 template <class F>
 struct QuadSums {
   static constexpr int kRun = F::kPlanes;
-  static constexpr bool kIsWide = true;
+  static constexpr bool kIsWide = true, kNeedsStart = F::kZero != 0, kTakesLimbs = true;
   static TP_INLINE U32 add(U32 partial, U32 codes, const Word* levels) {
     asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(partial) : "v"(codes), "m"(*levels));
     return partial;
@@ -32,9 +32,10 @@ struct QuadSums {
 // the products of `kRun` planes.
 template <class F>
 struct PlainSums {
+  static constexpr bool kNeedsStart = F::kZero != 0, kTakesLimbs = true;
 #if defined(__AVX2__)
   static constexpr int kMostRun = 32767 / (2 * 128 * F::kMostCode);
-  static constexpr int kRun = kMostRun >= 8 ? 8 : kMostRun >= 4 ? 4 : 2;
+  static constexpr int kRun = kMostRun >= F::kPlanes ? F::kPlanes : kMostRun >= 4 ? 4 : 2;
   static constexpr bool kIsWide = false;
   static TP_INLINE U32 add(U32 partial, U32 codes, U32 levels) {
     return NibbleDot::add(partial, codes, levels);
@@ -62,6 +63,35 @@ struct PlainSums {
     return add(partial, codes, splat(*levels));
   }
 };
+
+#if defined(__AVX2__) || defined(__aarch64__)
+// Codes that fill their bytes would saturate x86's sums of pairs, and be negative to Arm. So their
+// zero comes off first.
+template <>
+struct PlainSums<EightBits> {
+  static constexpr int kRun = EightBits::kPlanes;
+  // x86 moves a code's sign to its level, which therefore may not be -128, as a limb's can.
+  static constexpr bool kIsWide = true, kNeedsStart = false, kTakesLimbs = false;
+  static TP_INLINE U32 add(U32 partial, U32 codes, U32 levels) {
+    const U32 centred = codes ^ 128 * kEachByte;
+#if defined(__aarch64__)
+    return PlainSums<FourBits>::add(partial, centred, levels);
+#else
+    using Signed = Vec<std::int8_t>;
+#if defined(__AVX512F__)
+    const Signed turned = (Signed)centred < 0 ? -(Signed)levels : (Signed)levels;
+#else
+    const Signed turned = (Signed)_mm256_sign_epi8((Integers)levels, (Integers)centred);
+#endif
+    const auto pairs = TP_X86(maddubs_epi16)(TP_X86(abs_epi8)((Integers)centred), (Integers)turned);
+    return partial + pair_products((U32)pairs, splat(0x10001u));
+#endif
+  }
+  static TP_INLINE U32 add(U32 partial, U32 codes, const Word* levels) {
+    return add(partial, codes, splat(*levels));
+  }
+};
+#endif
 
 // `start` plus the products of a group's planes with `levels(plane)`.
 template <class F, class Sums, class Take>
@@ -148,7 +178,7 @@ class Levels {
   static TP_INLINE I32 finish(Word* limb) {
     U32 ones[F::kPlanes];
     TP_UNROLL for (int p = 0; p < F::kPlanes; ++p) ones[p] = splat(kEachByte);
-    const U32 sum = group_sum<F, PlainSums<F>>(
+    const U32 sum = group_sum<F, PlainSums<Codes<F::kGroup, 1, 0>>>(
         U32{}, ones, [&](int p) TP_LAMBDA { return read<U32>(limb + p * N); });
     write(limb + kStart, (I32)sum * -F::kZero);
     return (I32)sum;

@@ -7,7 +7,8 @@ namespace tp::TP_ISA {
 namespace {
 
 Format format_of(const Request& r) {
-  const char* const names[] = {"q4_k", "q5_k", "q6_k", "q5_0", "mxfp4", "e2m1", "e4m3"};
+  const char* const names[] = {"q4_k", "q5_k",  "q6_k", "q4_0", "q5_0",
+                               "q8_0", "mxfp4", "e2m1", "e4m3"};
   int i = 0;
   while (!r.is("format", names[i])) {
     if (++i > int(Format::E4m3)) r.refuse();

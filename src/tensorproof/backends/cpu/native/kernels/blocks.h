@@ -11,7 +11,7 @@ namespace tp::TP_ISA {
 using Byte = std::uint8_t;
 constexpr int kBand = kLanes<float>;
 
-enum class Format { Q4K, Q5K, Q6K, Q50, Mxfp4, E2m1, E4m3 };
+enum class Format { Q4K, Q5K, Q6K, Q40, Q50, Q80, Mxfp4, E2m1, E4m3 };
 
 // Dense rows. Only e2m1 and e4m3 read `scales`.
 struct BlockRows {
@@ -49,6 +49,11 @@ class BlockJob {
            Index out_stride);
   BlockRows band(Index column) const {
     return column + kBand <= columns ? form.from_row(w_, column) : last_;
+  }
+  // An address to fetch, which may lie past the matrix.
+  const void* ahead(Index column, Index byte) const {
+    return reinterpret_cast<const void*>(std::uintptr_t(w_.blocks) + column * form.row_bytes +
+                                         byte);
   }
 
  private:

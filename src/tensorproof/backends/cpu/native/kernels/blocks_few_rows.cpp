@@ -53,7 +53,7 @@ TP_NOINLINE void band_by_levels(const BlockJob& job, const Levels<F>& x, BlockRo
     return [=](Index row, F32 total) TP_LAMBDA {
       const Word* const own = first + row * stride;
       const auto product = [&](const Word* limb) TP_LAMBDA {
-        const U32 start = F::kZero ? splat(limb[X::kStart]) : U32{};
+        const U32 start = Sums::kNeedsStart ? splat(limb[X::kStart]) : U32{};
         return convert<float>((I32)group_sum<F, Sums>(
             start, planes, [&](int p) TP_LAMBDA { return limb + p * kBand; }));
       };
@@ -87,7 +87,7 @@ template <class F, class Sums>
 bool by_levels(const BlockJob& job, const float* elements) {
   // Without an instruction for products of bytes, five of them cost more than one of floats.
 #if defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
-  const Index most_split_rows = Sums::kIsWide ? 3 : 1;
+  const Index most_split_rows = !Sums::kTakesLimbs ? 0 : Sums::kIsWide ? 3 : 1;
 #else
   const Index most_split_rows = 0;
 #endif

@@ -1,5 +1,6 @@
 // With many rows of x, bands are first decoded into panels, of floats or of codes.
 #include "block_levels.h"
+#include "lookahead.h"
 #include "matmul.h"
 
 namespace tp::TP_ISA {
@@ -38,35 +39,60 @@ TP_INLINE void settle([[maybe_unused]] U32& partial) {
 #endif
 }
 
+// A tile has an integer sum and a float total for each result, and both must stay in registers.
+constexpr int kCodeVectors = 2;
+constexpr Index kCodePanel = kCodeVectors * kBand;
+
 // A panel has, for each group, a row of words for each plane, then one of scales and one of biases.
 template <class F>
-constexpr Index kGroupWords = (F::kPlanes + 1 + F::kHasBiases) * kPanel;
+constexpr Index kGroupWords = (F::kPlanes + 1 + F::kHasBiases) * kCodePanel;
 
 template <class F>
 TP_NOINLINE void fill_codes(Word* to, const BlockProduct& form, BlockRows band, Index first,
                             Index count) {
-  NextBand<F> next(form, band, first);
   const auto visit = [&](Index group, const U32* planes, F32 scale, F32 bias) TP_LAMBDA {
-    next.fetch_share();
     Word* const own = to + (group - first / F::kGroup) * kGroupWords<F>;
-    TP_UNROLL for (int p = 0; p < F::kPlanes; ++p) write(own + p * kPanel, planes[p]);
-    write(own + F::kPlanes * kPanel, scale);
-    if constexpr (F::kHasBiases) write(own + (F::kPlanes + 1) * kPanel, bias);
+    TP_UNROLL for (int p = 0; p < F::kPlanes; ++p) write(own + p * kCodePanel, planes[p]);
+    write(own + F::kPlanes * kCodePanel, scale);
+    if constexpr (F::kHasBiases) write(own + (F::kPlanes + 1) * kCodePanel, bias);
   };
   F::decode(form, band, first, count, visit);
 }
 
-// Adds to `totals`, whose rows are a panel wide.
+// A part of the output, and the groups of the depth that are to be added to it.
+struct Patch {
+  float* out;
+  Index out_stride, row, height, width, first_group, groups;
+};
+
+// A tile advances its lookaheads once in this many groups.
+constexpr Index kTurnGroups = 2;
+
 template <class F, class Sums, int Rows>
-TP_NOINLINE void tile(const Levels<F>& x, Index row, Index first_group, Index groups,
-                      const Word* panel, float* totals) {
+TP_NOINLINE void multiply_tile(const Levels<F>& x, const Patch& tile, const Word* panel,
+                               Lookahead& next_x, Lookahead& next_codes) {
   using X = Levels<F>;
-  constexpr int N = kBand, V = kTileVectors;
+  constexpr int N = kBand, V = kCodeVectors;
   const Index stride = x.stride;
-  for (Index g = 0; g < groups; ++g, panel += kGroupWords<F>) {
-    const Word* const own = x.at(row, first_group + g);
+  F32 totals[Rows][V] = {};
+  const auto each_result = [&](auto visit) TP_LAMBDA {
+    TP_UNROLL for (int r = 0; r < Rows; ++r) {
+      TP_UNROLL for (int v = 0; v < V; ++v) {
+        if (r >= tile.height || v * N >= tile.width) continue;
+        float* const place = tile.out + r * tile.out_stride + v * N;
+        const Index left = tile.width - v * N;
+        left >= N ? visit(totals[r][v], place, Full{}) : visit(totals[r][v], place, int(left));
+      }
+    }
+  };
+  if (tile.first_group > 0) {
+    each_result([](F32& total, float* place, auto n) TP_LAMBDA { total = read<F32>(place, n); });
+  }
+  for (Index g = 0; g < tile.groups; ++g, panel += kGroupWords<F>) {
+    if (g % kTurnGroups == 0) next_x.advance(), next_codes.advance();
+    const Word* const own = x.at(tile.row, tile.first_group + g);
     const auto start = [&](int r) TP_LAMBDA {
-      return F::kZero ? splat(own[r * stride + X::kLimbs + X::kStart]) : U32{};
+      return Sums::kNeedsStart ? splat(own[r * stride + X::kLimbs + X::kStart]) : U32{};
     };
     U32 sums[Rows][V];
     TP_UNROLL for (int first = 0; first < F::kPlanes; first += Sums::kRun) {
@@ -76,7 +102,7 @@ TP_NOINLINE void tile(const Levels<F>& x, Index row, Index first_group, Index gr
       }
       TP_UNROLL for (int p = first; p < first + Sums::kRun; ++p) {
         U32 codes[V];
-        TP_UNROLL for (int v = 0; v < V; ++v) codes[v] = read<U32>(panel + p * kPanel + v * N);
+        TP_UNROLL for (int v = 0; v < V; ++v) codes[v] = read<U32>(panel + p * kCodePanel + v * N);
         TP_UNROLL for (int r = 0; r < Rows; ++r) {
           const U32 levels = splat(own[r * stride + X::kLimbs + p * N]);
           TP_UNROLL for (int v = 0; v < V; ++v) {
@@ -93,52 +119,76 @@ TP_NOINLINE void tile(const Levels<F>& x, Index row, Index first_group, Index gr
         }
       }
     }
-    const Word* const scales = panel + F::kPlanes * kPanel;
+    const Word* const scales = panel + F::kPlanes * kCodePanel;
     TP_UNROLL for (int r = 0; r < Rows; ++r) {
       const F32 step = splat_float(own + r * stride + X::kStep);
       TP_UNROLL for (int v = 0; v < V; ++v) {
-        float* const place = totals + r * kPanel + v * N;
-        F32 total = read<F32>(place);
+        F32& total = totals[r][v];
         if constexpr (F::kHasBiases) {
-          total = multiply_add(read<F32>(scales + kPanel + v * N),
+          total = multiply_add(read<F32>(scales + kCodePanel + v * N),
                                splat_float(own + r * stride + X::kSum), total);
         }
-        write(place, multiply_add(convert<float>((I32)sums[r][v]) * step, read<F32>(scales + v * N),
-                                  total));
+        total =
+            multiply_add(convert<float>((I32)sums[r][v]) * step, read<F32>(scales + v * N), total);
       }
     }
   }
+  each_result([](F32& total, float* place, auto n) TP_LAMBDA { write(place, total, n); });
 }
 
+// Decodes a block of the matrix into panels, and passes strips of x over them. Meanwhile the next
+// strip and the next block are fetched, so that neither is waited for.
 template <class F, class Sums>
 void by_levels(const BlockJob& job, const float* elements) {
-  // A panel of this depth and this many rows of x stay in the second-level cache.
-  constexpr Index kBlockDepth = 2048, kBlockRows = 48 * kTileRows;
-  constexpr Index kPanelWords = kBlockDepth / F::kGroup * kGroupWords<F>;
+  // The panels stay in the second-level cache. Few rows are soon done with them, and fewer panels
+  // then leave more of the matrix to be fetched behind the arithmetic.
+  constexpr Index kBlockDepth = 2048;
+  const Index most_width = (job.rows <= 8 * kTileRows ? 1 : 4) * kCodePanel;
   const Index depth = job.form.depth, most = even_blocks(depth, kBlockDepth, kDepthUnit);
+  const Index panel_words = most / F::kGroup * kGroupWords<F>;
   const Levels<F> x(elements, job.rows, depth, true, kRowUnit);
   const auto compute = [&](Index row, Index height, Index column, Index width) {
-    const Index padded = rounded_up(height, kRowUnit);
-    Word* const panel = as<Word>(scratch((kPanelWords + padded * kPanel) * sizeof(Word)));
-    float* const totals = reinterpret_cast<float*>(panel + kPanelWords);
-    std::memset(totals, 0, padded * kPanel * sizeof(float));
-    if (width <= kPanel - kBand) std::memset(panel, 0, kPanelWords * sizeof(Word));
+    const Index panels = blocks_of(kCodePanel, width), strips = blocks_of(kTileRows, height);
+    Word* const block = as<Word>(scratch(panels * panel_words * sizeof(Word)));
+    if (blocks_of(kBand, width) % kCodeVectors) {
+      std::memset(block + (panels - 1) * panel_words, 0, panel_words * sizeof(Word));
+    }
     for (Index first = 0; first < depth; first += most) {
-      const Index count = smaller(most, depth - first);
+      const Index count = smaller(most, depth - first), groups = count / F::kGroup;
       for (Index at = 0; at < width; at += kBand) {
-        fill_codes<F>(panel + at, job.form, job.band(column + at), first, count);
+        fill_codes<F>(block + at / kCodePanel * panel_words + at % kCodePanel, job.form,
+                      job.band(column + at), first, count);
       }
-      for (Index r = 0; r < padded; r += kTileRows) {
-        with_count<kTileRows / kRowUnit>((padded - r) / kRowUnit, [&](auto units) TP_LAMBDA {
-          tile<F, Sums, units * kRowUnit>(x, row + r, first / F::kGroup, count / F::kGroup, panel,
-                                          totals + r * kPanel);
-        });
+      stop_if_asked();
+      const Index next = first + most < depth ? first + most : 0;
+      const Index turns = panels * blocks_of(kTurnGroups, groups);
+      Lookahead next_codes(
+          job.ahead(next ? column : column + width, next / F::kWeights * F::kBytes), most_width,
+          job.form.row_bytes, smaller(most, depth - next) / F::kWeights * F::kBytes,
+          strips * turns);
+      for (Index r = row; r < row + height; r += kTileRows) {
+        const Index tall = smaller<Index>(kTileRows, row + height - r);
+        const bool is_last = r + tall == row + height;
+        Lookahead next_x(x.at(is_last ? row : r + tall, (is_last ? next : first) / F::kGroup),
+                         strips > 8 ? kTileRows : 0, x.stride * sizeof(Word),
+                         blocks_of(kBand, groups) * x.record * sizeof(Word), turns);
+        for (Index at = 0; at < width; at += kCodePanel) {
+          const Patch tile{job.out + r * job.out_stride + column + at,
+                           job.out_stride,
+                           r,
+                           tall,
+                           width - at,
+                           first / F::kGroup,
+                           groups};
+          with_count<kTileRows / kRowUnit>(blocks_of(kRowUnit, tall), [&](auto units) TP_LAMBDA {
+            multiply_tile<F, Sums, units * kRowUnit>(x, tile, block + at / kCodePanel * panel_words,
+                                                     next_x, next_codes);
+          });
+        }
       }
     }
-    unpack(Matrix<float>{job.out + row * job.out_stride + column, job.out_stride, 1}, totals,
-           kPanel, height, width);
   };
-  each_piece(job, kBlockRows, kPanel, 1 / 32.0, compute);
+  each_piece(job, 1024, most_width, 1 / 32.0, compute);
 }
 
 template <class F>
