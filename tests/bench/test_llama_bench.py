@@ -125,11 +125,11 @@ def test_the_command_sets_a_random_model_beside_the_fastest_program(tmp_path, mo
     assert result.returncode == 0, result.stderr
 
     report = json.loads((tmp_path / "run.json").read_text())
-    decode, batch, long = report["rows"]
+    decode, long, batch = report["rows"]
     assert [(row["phase"], row["best_peer"]) for row in report["rows"]] == [
         ("decode", "ik llama-bench -rtr 1"),
-        ("batch decode", "llama-bench"),
         ("long prefill", "ik llama-bench -rtr 1"),
+        ("batch decode", "llama-bench"),
     ]
     assert decode["best_ratio"] == pytest.approx(1e-8 / decode["ours"]["median"])
     assert decode["exact"]["best_ratio"] == pytest.approx(1e-8 / decode["exact"]["median"])

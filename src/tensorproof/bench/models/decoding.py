@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,7 @@ COLD_PROMPT_TOKENS = 16
 LARGE_WEIGHTS, LARGE_TEXT_TOKENS = 500_000_000, 16
 # Wide enough for weights rounded to bfloat16, or to 4 bits. A broken model is far beyond them.
 LARGEST_KL, LARGEST_QUANTIZED_KL = 0.1, 1.0
+FLOAT_WEIGHTS = ("float64", "float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,9 @@ def _study(job: ModelJob, source: Checkpoint, ours: Ours, folder: Path) -> Subje
     least = min(held, find_gguf(job.name).stat().st_size) if is_gguf(job.name) else held
     # A batch reads more experts than one token does, and is not bound by memory anyway.
     single = {each.kind: each.length for each in chosen if each.kind != "batch"}
-    live = {kind: footprint.cache_bytes(model, n + steps // 2) for kind, n in single.items()}
+    live = {
+        kind: partial(footprint.cache_bytes, model, n + steps // 2) for kind, n in single.items()
+    }
     return Subject(
         path=path,
         weights=footprint.weights_of(model),
@@ -117,8 +121,10 @@ def _study(job: ModelJob, source: Checkpoint, ours: Ours, folder: Path) -> Subje
         text=text,
         passages=chosen,
         weight_bytes=least,
-        step_bytes={kind: read + cache for kind, cache in live.items()},
-        least_step_bytes={kind: read * least // held + cache // 2 for kind, cache in live.items()},
+        step_bytes={kind: read + cache() for kind, cache in live.items()},
+        least_step_bytes={
+            kind: read * least // held + cache(widest=2) for kind, cache in live.items()
+        },
         cache_bytes={
             kind: footprint.cache_bytes(model, capacity_for(model.context, n + steps + 1))
             for kind, n in single.items()
@@ -142,12 +148,6 @@ def _start(
                 notes.append(f"Left out, since {error}")
                 del seconds[side]
     return seconds
-
-
-def _memory_facts(side: EngineProcess, subject: Subject, kind: str) -> Report:
-    peak = side.ask("memory")
-    needed = subject.weight_bytes + subject.cache_bytes[kind]
-    return {"peak_memory": peak, "peak_memory_ratio": peak / needed}
 
 
 def _hold_to_memory(
@@ -184,16 +184,49 @@ def run_decoding(job: ModelJob, ours: Ours) -> Report:
         return {"model": name} | _run(job, ours, folder, held)
 
 
+def _time_rows(
+    job: ModelJob,
+    subject: Subject,
+    facts: dict[EngineProcess, Report],
+    programs: Sequence[Contender],
+    ceilings: Ceilings,
+    notes: list[str],
+) -> list[Report]:
+    """It also notes in `facts` each engine's peak memory after the short rows and the long ones."""
+    rows: list[tuple[Passage, Report]] = []
+    for passage in subject.passages:
+        is_quick = passage.kind == "short" and not subject.is_large
+        rounds = job.rounds or (ROUNDS if is_quick else LONG_ROUNDS)
+        if passage.phases:
+            # The memory's rate moves from second to second where the machine is shared.
+            probe = partial(ceilings.measure, "read_bytes")
+            found = take_turns([*facts, *programs], passage, rounds, probe, notes)
+            rows += ((passage, row) for row in found)
+        if "memory" in job.rows and passage.kind in subject.cache_bytes:
+            key = "peak_memory" if passage.kind == "short" else "long_peak_memory"
+            needed = subject.weight_bytes + subject.cache_bytes[passage.kind]
+            for engine, known in facts.items():
+                if engine.is_running:
+                    if not passage.phases:
+                        engine.time(passage)
+                    known[key] = engine.ask("memory")
+                    known[f"{key}_ratio"] = known[key] / needed
+    _hold_to_memory(rows, subject, ceilings)
+    return [row for _, row in rows]
+
+
 def _run(job: ModelJob, ours: Ours, folder: Path, held: ExitStack) -> Report:
     source = open_checkpoint(job.name)
     subject, notes = _study(job, source, ours, folder), list[str]()
     short = subject.passages[0]
-    if {"long-prefill", "long-decode"} & {*job.rows} and subject.passages[-1].kind != "long":
+    if {"long-prefill", "long-decode"} & {*job.rows} and "long" not in subject.step_bytes:
         notes.append("The context is too short for the long rows.")
     if subject.faster_compute:
         notes.append(f"--compute fastest would also time {subject.faster_compute} activations.")
 
-    own = own_side("ours", job, subject.path, ours, subject.compute)
+    # "fastest" sets more than the dtype that it chose, so it is handed on as it is.
+    setting = FASTEST if job.compute == FASTEST else subject.compute
+    own = own_side("ours", job, subject.path, ours, setting)
     with_exact = subject.is_rounded and "exact" not in job.without
     libraries, programs = llama_sides(job, source, subject.weights, ours, folder, notes)
     engines = [
@@ -207,30 +240,20 @@ def _run(job: ModelJob, ours: Ours, folder: Path, held: ExitStack) -> Report:
     is_cold_timed = "first-token" in job.rows
     starts = max(COLD_STARTS, job.rounds or 0) if is_cold_timed else 1
     started = _start(engines, short.prompts[0][:COLD_PROMPT_TOKENS], starts, notes)
-    engines, facts = list(started), []
-    for engine, seconds in started.items():
-        known = {"name": engine.name, "first_token": seconds if is_cold_timed else None}
-        known |= engine.ask("describe") | {"peak_memory": None, "peak_memory_ratio": None}
-        if "memory" in job.rows:  # Now, before the logits that are compared add to it.
-            engine.warm(replace(short, phases=("prefill", "decode")))
-            known |= _memory_facts(engine, subject, "short")
-        facts.append(known)
+    facts = [
+        {"name": engine.name, "first_token": seconds if is_cold_timed else None}
+        | engine.ask("describe")
+        | {"peak_memory": None}
+        for engine, seconds in started.items()
+    ]
+    is_quantized = subject.weights not in FLOAT_WEIGHTS
+    reference = _compare(list(started), facts, subject.text, folder, is_quantized=is_quantized)
+    ceilings = first_ceilings(ours, None, None, "read_bytes", "copy_bytes")
+    rows = _time_rows(
+        job, subject, dict(zip(started, facts, strict=True)), programs, ceilings, notes
+    )
 
-    is_quantized = "float" not in subject.weights
-    reference = _compare(engines, facts, subject.text, folder, is_quantized=is_quantized)
-    ceilings = first_ceilings(ours, None, None)
-    sides: list[Contender] = [*engines, *programs]
-    rows: list[tuple[Passage, Report]] = []
-    for passage in filter(lambda each: each.phases, subject.passages):
-        rounds = job.rounds or (
-            ROUNDS if passage is short and not subject.is_large else LONG_ROUNDS
-        )
-        # The memory's rate moves from second to second where the machine is shared.
-        found = take_turns(sides, passage, rounds, lambda: ceilings.measure("read_bytes"), notes)
-        rows += ((passage, row) for row in found)
-    _hold_to_memory(rows, subject, ceilings)
-
-    decoding = next((row for _, row in rows if row["phase"] == "decode"), {})
+    decoding = next((row for row in rows if row["phase"] == "decode"), {})
     llama_starts = [started[engine] for engine in libraries if engine in started and is_cold_timed]
     return {
         "format": FORMAT,
@@ -252,7 +275,7 @@ def _run(job: ModelJob, ours: Ours, folder: Path, held: ExitStack) -> Report:
         "cache_bytes": subject.cache_bytes["short"],
         "decode_bytes_per_token": subject.step_bytes["short"],
         "decode_bandwidth_share": decoding.get("ceiling_share"),
-        "rows": [row for _, row in rows],
+        "rows": rows,
     }
 
 

@@ -244,11 +244,16 @@ def serve(kind: str, settings: dict[str, object]) -> None:
             engine.batch(prompts, count) if len(prompts) > 1 else engine.tokens(prompts[0], count)
         )
 
+    def save_logits(parts: Prompts, path: str) -> None:
+        with open(path, "wb") as file:  # One at a time, so that they add nothing to the peak.
+            for logits in engine.logits(parts):
+                np.save(file, logits)
+
     requests: dict[str, Callable[..., object]] = {
         "describe": lambda: engine.description,
         "time": lambda prompts, steps: timed(decode, prompts, steps),
         "begin": lambda prompts, count, taken: list(islice(decode(prompts, count), taken)),
-        "logits": lambda parts, path: np.save(path, np.stack(list(engine.logits(parts)))),
+        "logits": save_logits,
         "memory": peak_memory,
     }
     for line in sys.stdin:

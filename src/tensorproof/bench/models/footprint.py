@@ -23,12 +23,15 @@ def weight_bytes(model: LanguageModel) -> int:
     return sum(bytes_of(weight._stored()) for weight in model.module.parameters())
 
 
-def cache_bytes(model: LanguageModel, tokens: int) -> int:
+def cache_bytes(model: LanguageModel, tokens: int, widest: int = 8) -> int:
+    """If no number in it took more than `widest` bytes."""
     size = nn.CacheSize(1, tokens, model.dtype, model.device)
     with tp.default_device(model.device):
         states = (cast(Any, layer).new_cache(size) for layer in cached_layers(model.module))
         held = (x for state in states if not state.is_shared for x in vars(state).values())
-        return sum(x.size * x.dtype.itemsize for x in held if isinstance(x, tp.Variable))
+        return sum(
+            x.size * min(x.dtype.itemsize, widest) for x in held if isinstance(x, tp.Variable)
+        )
 
 
 def _experts_used(model: LanguageModel) -> int:

@@ -49,9 +49,9 @@ def passages(
         return tuple(phase for phase in both if prefix + phase in rows)
 
     yield Passage("short", [ids[:length]], steps, asked(""))
+    if asked("long-") and longest >= 2 * length:
+        yield Passage("long", [ids[:longest]], steps, asked("long-"))
     if "batch" in rows:
         each = min(BATCH_PROMPT_TOKENS, length)
         prompts = [ids[row * each : (row + 1) * each] for row in range(BATCH)]
         yield Passage("batch", prompts, max(1, steps // 2), ("decode",))
-    if asked("long-") and longest >= 2 * length:
-        yield Passage("long", [ids[:longest]], steps, asked("long-"))

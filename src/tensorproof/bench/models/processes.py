@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ class EngineProcess:
         self._command = [sys.executable, "-P", engines.__file__, kind, json.dumps(settings)]
         self._process: subprocess.Popen[str] | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._warming_calls = 1 if kind == "llama.cpp" else WARMING_CALLS
+        self._records = kind != "llama.cpp"
 
     def start(self, prompt: Sequence[int]) -> float:
         """Start it anew. Returns the seconds until it has the token that follows `prompt`."""
@@ -51,11 +52,16 @@ class EngineProcess:
             self._process.communicate()
             self._process = None
 
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
     def ask(self, *request: object) -> Any:
         assert self._process
         assert self._process.stdin
         assert self._process.stdout
-        print(json.dumps(request), file=self._process.stdin, flush=True)
+        with suppress(BrokenPipeError):  # It has ended, and the rest says why.
+            print(json.dumps(request), file=self._process.stdin, flush=True)
         if answer := self._process.stdout.readline():
             return json.loads(answer)
         status = self._process.wait()
@@ -71,11 +77,11 @@ class EngineProcess:
 
     def warm(self, passage: Passage) -> None:
         """A long prompt warms its own later parts, and reading it twice would double the wait."""
-        if passage.kind == "short" and "prefill" in passage.phases:
-            for _ in range(self._warming_calls):
+        if self._records and passage.kind == "short" and "prefill" in passage.phases:
+            for _ in range(WARMING_CALLS):
                 self._begin(passage, passage.length, 2)
         else:
-            self._begin(passage, 2, 1 + self._warming_calls)
+            self._begin(passage, 2, 1 + min(WARMING_CALLS, passage.steps))
 
     def time(self, passage: Passage) -> Seconds:
         time.sleep(_SETTLING_SECONDS)
@@ -85,5 +91,5 @@ class EngineProcess:
 
     def logits(self, parts: Sequence[Sequence[int]], folder: Path) -> Array:
         self.ask("logits", parts, str(folder / "logits.npy"))
-        logits: Array = np.load(folder / "logits.npy")
-        return logits
+        with (folder / "logits.npy").open("rb") as file:
+            return np.stack([np.load(file) for _ in parts])

@@ -77,6 +77,8 @@ def render_decoding(report: Report) -> Iterator[RenderableType]:
             yield from ("", table)
     if ratio := report["first_token_over_llama_cpp"]:
         yield Text(f"Our first token takes {ratio:.2f}x llama.cpp's time.")
+    if ratio := report["sides"][0].get("long_peak_memory_ratio"):
+        yield Text(f"After the long rows our peak memory is {ratio:.2f}x the weights and cache.")
     weights, cache, read = (
         f"{report[key] / 1e6:,.0f} MB"
         for key in ("weight_bytes", "cache_bytes", "decode_bytes_per_token")

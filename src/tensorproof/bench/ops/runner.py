@@ -41,19 +41,22 @@ def row_record(measurement: Measurement, ceilings: Mapping[str, float]) -> Repor
     }
 
 
-def first_ceilings(ours: Ours, peer: Library | None, bare: Library | None) -> Ceilings:
+def first_ceilings(ours: Ours, peer: Library | None, bare: Library | None, *names: str) -> Ceilings:
     """The back end's own probes and, on a GPU, the best that any side makes of `GPU_CEILINGS`.
 
     The peers count, so that a slow kernel of ours cannot lower the ceiling that judges the rest.
+    `names` limits it to those ceilings.
     """
     rates = {}
     for name, row in GPU_CEILINGS.items() if ours.is_gpu else ():
+        if names and name not in names:
+            continue
         found = measure(row, ours, peer, bare)
         if seconds := [side.median for side in (found.ours, found.peer, found.bare) if side]:
             rates[name] = (found.work.flops or found.work.bytes) / min(seconds)
     probes = {} if ours.backend.is_lost() else ours.backend.ceiling_probes()
     ceilings = Ceilings(probes, rates, ours.backend.is_lost)
-    ceilings.measure()
+    ceilings.measure(*names)
     return ceilings
 
 
