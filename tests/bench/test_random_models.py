@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 
 from tensorproof import models
-from tensorproof.bench.models import footprint, random_models
+from tensorproof.bench.models import decoding, footprint, random_models
 from tensorproof.bench.models.random_models import DEVIATION, FORMATS, SIZES, write_random
+from tensorproof.bench.models.sides import ModelJob
+from tensorproof.bench.ops.libraries import Ours
+from tensorproof.models.loading import open_checkpoint
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -42,3 +45,13 @@ def test_a_step_reads_only_the_experts_that_it_takes(tmp_path):
     model = models.load(write_random(SIZES["tiny-moe"], "BF16", tmp_path / "m.gguf"), "cpu")._model
     unread = 2 * (8 - 2) * 3 * 256 * 256 * 2
     assert footprint.weight_bytes_per_step(model) == footprint.weight_bytes(model) - unread
+
+
+def test_the_fastest_setting_is_studied_as_a_load_makes_it(tmp_path):
+    path = str(write_random(SIZES["tiny"], "Q4_0", tmp_path / "m.gguf"))
+    job = ModelJob(path, 1, compute="fastest", context=32)
+    subject = decoding._study(job, open_checkpoint(path), Ours("cpu"), tmp_path)
+
+    loaded = models.load(path, "cpu", compute="fastest")._model
+    assert subject.compute == loaded.compute.name
+    assert subject.cache_bytes == {"short": footprint.cache_bytes(loaded, 256)}

@@ -100,7 +100,7 @@ def _study(job: ModelJob, source: Checkpoint, ours: Ours, folder: Path) -> Subje
         write_folder(source, Path(path), bits=job.bits, dtype=job.dtype, device=ours.device)
         model = open_checkpoint(path).load(ours.device, job.dtype, compute)
     if job.compute == FASTEST:
-        use_fastest(model)
+        use_fastest(model, keeps_cache=False)
     fastest = fastest_compute(model)
 
     chosen = list(passages(text, model.vocab_size, context, steps, job.rows))
