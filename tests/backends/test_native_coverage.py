@@ -14,7 +14,14 @@ from tensorproof.conformance.matrix.selection import select
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.plan import intercept
 
-NEVER_PLANNED = {"probe_read", "probe_multiply_add", "probe_bfloat16_pairs", "probe_byte_quads"}
+# Only a replay has groups, and test_fusion_bits.py runs them whole and split.
+NEVER_PLANNED = {
+    "fused",
+    "probe_read",
+    "probe_multiply_add",
+    "probe_bfloat16_pairs",
+    "probe_byte_quads",
+}
 if not _native.has_fast_bfloat16_pairs():
     NEVER_PLANNED.add("matmul_bfloat16_pairs")
 HAVE_A_BUILD_FOR_EACH_FLOAT = (

@@ -277,7 +277,7 @@ def test_training_keeps_its_bits_wherever_it_is_recorded(device, inside):
 
 
 def test_a_cpu_replay_is_timed_inside_its_one_native_call(monkeypatch):
-    step, x = tp.capture(lambda x: tp.exp(x.T) + 1), noise(3, 3)
+    step, x = tp.capture(lambda x: tp.exp(x.T).T + 1), noise(3, 3)
     step(x), step(x)
     monkeypatch.setattr("tensorproof.kernels.profiling.timer.step_by_step", None)
     with tp.profile() as p:
@@ -395,13 +395,13 @@ def test_the_trace_has_the_times_of_its_ops(queued):
 
 
 def test_a_full_trace_leaves_the_rows_whole():
-    step, x = tp.capture(lambda x: tp.exp(x) + x), noise(3)
+    step, x = tp.capture(lambda x: tp.cumsum(x) + x), noise(3)
     step(x), step(x), tp.sin(x)
     with tp.profile(max_events=10) as p:
         for _ in range(600):
             step(tp.sin(x))
 
-    assert calls(p) == {"sin": 600, "exp": 600, "add": 600}
+    assert calls(p) == {"sin": 600, "cumsum": 600, "add": 600}
     assert (len(slices_of(p.chrome_trace())), p.dropped_events) == (9, 2391)
     assert json.loads(p.chrome_trace())["otherData"]["dropped_events"] == 2391
 

@@ -12,7 +12,10 @@ from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.spec import Shape, Spec
 
 if TYPE_CHECKING:
+    from tensorproof.kernels.capturing.groups import Fuser
     from tensorproof.kernels.capturing.recording import Recording, Replay
+    from tensorproof.kernels.mappable import Mappable
+    from tensorproof.kernels.quantized_matrix import Weight
 
 
 class Backend(ABC):
@@ -70,6 +73,10 @@ class Backend(ABC):
         """Dense memory for a loader to read a weight into, and then to give to `share_numpy`."""
         raise NotImplementedError
 
+    def mappable(self, nbytes: int, phase: int) -> "Mappable | None":
+        """As `unfilled`, for memory whose first byte is to be a file's at the offset `phase`."""
+        return None
+
     def to_producer(self, array: Any) -> Any:
         """A DLPack producer over the memory of a device array."""
         raise NotImplementedError
@@ -81,6 +88,14 @@ class Backend(ABC):
     def weight_dtype(self, stored: DType) -> DType:
         """The dtype in which this device wants a model's weight that is stored as `stored`."""
         return stored
+
+    def fastest_compute(self, weight: "Weight") -> DType | None:
+        """A narrower dtype for the activations, if their product with `weight` is then quicker."""
+        return None
+
+    def fuser(self) -> "Fuser | None":
+        """What builds one kernel for a group of a captured function's ops."""
+        return None
 
     def replayer(self, recording: "Recording") -> "Replay | None":
         """A faster way to run a captured function's kernels than to call them one by one."""

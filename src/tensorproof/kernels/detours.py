@@ -15,7 +15,8 @@ TO_DEVICE, TO_HOST = "to device", "to host"
 
 
 class Recorded(Protocol):
-    recording: Recording
+    @property
+    def recording(self) -> Recording: ...
 
     @property
     def replay(self) -> Replay: ...

@@ -5,16 +5,19 @@ from contextlib import contextmanager
 from functools import cache
 
 from tensorproof.backends import host
-from tensorproof.backends.cpu import _native, probes
+from tensorproof.backends.cpu import _native, precision, probes
+from tensorproof.backends.cpu.fusion import CpuFuser
 from tensorproof.backends.cpu.planners import TABLE
 from tensorproof.backends.cpu.program import instruction_set_of
 from tensorproof.backends.cpu.replay import native_replay
 from tensorproof.backends.fences import Fences
 from tensorproof.backends.numpy import NumpyBackend
+from tensorproof.kernels.capturing.groups import Fuser
 from tensorproof.kernels.capturing.recording import Recording, Replay
 from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.errors import DeviceError
+from tensorproof.kernels.quantized_matrix import Weight
 from tensorproof.kernels.spec import Shape
 
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
@@ -41,6 +44,9 @@ class CpuBackend(NumpyBackend):
     def unfilled(self, shape: Shape, dtype: DType) -> HostArray:
         return _native.empty(shape, dtype.numpy)
 
+    def mappable(self, nbytes: int, phase: int) -> _native.MappedBlock:
+        return _native.MappedBlock(nbytes, phase)
+
     def describe(self) -> dict[str, str | int]:
         native: dict[str, str | int] = {
             "instruction_set": instruction_set_of(self.device),
@@ -50,6 +56,9 @@ class CpuBackend(NumpyBackend):
 
     def weight_dtype(self, stored: DType) -> DType:
         return stored
+
+    def fastest_compute(self, weight: Weight) -> DType | None:
+        return precision.fastest_compute(self.device, weight)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -61,6 +70,9 @@ class CpuBackend(NumpyBackend):
         finally:
             _native.swap_allocator(previous)
         fences.check()
+
+    def fuser(self) -> Fuser:
+        return CpuFuser()
 
     def replayer(self, recording: Recording) -> Replay | None:
         return native_replay(recording, self.device)

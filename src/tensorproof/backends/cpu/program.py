@@ -1,7 +1,7 @@
 """Assembling one call's native program: its buffers, its steps, and the copies between layouts."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tensorproof.backends.cpu import _native
 from tensorproof.backends.planning import (
@@ -13,6 +13,7 @@ from tensorproof.backends.planning import (
     split_innermost,
 )
 from tensorproof.kernels import dtypes
+from tensorproof.kernels.capturing.groups import TARGET
 from tensorproof.kernels.dispatch import Call, Decline, Kernel, KernelTable
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.spec import Spec
@@ -45,6 +46,12 @@ def rows_of(view: View) -> dict[str, object]:
     }
 
 
+class Step(NamedTuple):
+    kernel: str
+    operands: Sequence[View | None]
+    parameters: dict[str, Any]
+
+
 class Assembled(NamedTuple):
     """A finished program, and what it takes to make it a part of a longer one."""
 
@@ -52,6 +59,7 @@ class Assembled(NamedTuple):
     buffers: dict[int, Spec]
     """By slot. The operands have the slots before these."""
     results: list[int]
+    steps: list[Step]
 
 
 class Program(Planning):
@@ -63,7 +71,7 @@ class Program(Planning):
             len(self.inputs),
             largest >= _UNLOCKED_FROM_ELEMENTS,
         )
-        self._steps: list[str] = []
+        self._steps: list[Step] = []
         self._buffers: dict[int, Spec] = {}
         self._bytes = 0
 
@@ -82,7 +90,7 @@ class Program(Planning):
         places = [(v.slot, v.offset * v.spec.dtype.itemsize) if v else (0, 0) for v in operands]
         encoded = {name: _encoded(value) for name, value in parameters.items()}
         self._native.add_step(kernel, places, encoded)
-        self._steps.append(kernel)
+        self._steps.append(Step(kernel, operands, parameters))
 
     def copy(self, source: View, target: View, at: View | None = None, shift: int = 0) -> None:
         """Copy between views of one shape. The int64 in `at` moves the target by `shift` a unit."""
@@ -153,14 +161,14 @@ class Program(Planning):
     def finish(self, *results: View) -> Kernel:
         slots = [view.slot for view in results]
         self._native.set_results(slots)
-        if self.call.op in _IN_PLACE or is_delta_step(self.call):
+        if self.call.op in _IN_PLACE or TARGET in self.call.names or is_delta_step(self.call):
             self._native.keep_whole()
         return Kernel(
-            "native." + "+".join(dict.fromkeys(self._steps)),
+            "native." + "+".join(dict.fromkeys(step.kernel for step in self._steps)),
             self._native.run,
             tuple(self._notes),
             max(0, self._bytes - sum(spec.nbytes for spec in self.call.outputs)),
-            program=Assembled(self._native, self._buffers, slots),
+            program=Assembled(self._native, self._buffers, slots, self._steps),
         )
 
 

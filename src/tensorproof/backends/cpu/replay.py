@@ -39,12 +39,17 @@ def _views_to_outputs(recording: Recording, roots: Sequence[int]) -> Replay:
     """What is left for Python: the outputs as views of the arrays that hold them."""
     needed, steps = set(recording.outputs), []
     for step in reversed(recording.steps):
-        if step.plan.is_view and step.results[0] in needed:
+        if needed.isdisjoint(step.results):
+            continue
+        if not (program := _program_of(step)):
             needed.add(step.operands[0])
-            if _program_of(step):  # a write, which has been done
-                plan = replace(step.plan, run=lambda array: array)
-                step = KernelCall(plan, step.operands[:1], (), step.results, None)
             steps.append(step)
+            continue
+        for value, slot in zip(step.results, program.results, strict=True):
+            if value in needed and slot < len(step.operands):  # a write, which has been done
+                needed.add(step.operands[slot])
+                plan = replace(step.plan, run=lambda array: array)
+                steps.append(KernelCall(plan, (step.operands[slot],), (), (value,), None))
     constants = {value: array for value, array in recording.constants.items() if value in needed}
     rest = replace(recording, steps=steps[::-1], inputs=roots, constants=constants, written=())
     return step_by_step(rest)
@@ -115,7 +120,7 @@ def _place(
             if slot not in program.results:
                 inside[i, slot] = placement.LiveRange(i, i, spec.nbytes)
         for value, spec in zip(step.results, step.plan.call.outputs, strict=True):
-            if not step.plan.is_view and value not in inside:
+            if recording.roots[value] == value and value not in inside:
                 places[value] = (joined.add_buffer(spec.shape, spec.dtype.numpy), 0)
     offsets, nbytes = placement.pack(inside.items(), _CACHE_LINE)
     arena = joined.add_buffer([nbytes], np.dtype(np.uint8))

@@ -7,7 +7,8 @@ from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 from tensorproof.kernels.capturing.arguments import Form, StandIns, with_leaves
-from tensorproof.kernels.capturing.recorder import Recorder
+from tensorproof.kernels.capturing.fusion import fused
+from tensorproof.kernels.capturing.recorder import Recorder, current_recorder, explaining
 from tensorproof.kernels.capturing.recording import Recording, Replay, step_by_step
 from tensorproof.kernels.capturing.surroundings import Surroundings, UnknownStateError
 from tensorproof.kernels.detours import Timer, detours, timed_as, timer_here
@@ -33,8 +34,8 @@ class _Output(int):
 
 
 def _replay_of(recording: Recording) -> Replay:
-    devices = {step.plan.output.device for step in recording.steps}
-    own = backend_for(devices.pop()).replayer(recording) if len(devices) == 1 else None
+    device = recording.device
+    own = backend_for(device).replayer(recording) if device else None
     return own or step_by_step(recording)
 
 
@@ -67,7 +68,7 @@ class _Captured:
 
         self._form = with_leaves(stand_in, returned)
         self.surroundings, self._held = surroundings, held
-        self.recording = recording = recorder.finish(outputs)
+        self._recorded = recording = recorder.finish(outputs)
         self._variables = list(recorder.variables)
         self._leases = list(recorder.leases)
         owners = {place: variable for variable, place in recorder.variables.items()}
@@ -78,6 +79,11 @@ class _Captured:
             (tensor._spec, places.get(recording.roots[value]), tensor._lease)
             for tensor, value in zip(outputs, recording.outputs, strict=True)
         ]
+
+    @cached_property
+    def recording(self) -> Recording:
+        """As it is replayed."""
+        return timed_as("compiling", fused, self._recorded)
 
     @cached_property
     def replay(self) -> Replay:
@@ -104,7 +110,7 @@ class _Captured:
         others = announce([*arguments, *self._variables], "capture") if watchers else ()
         inputs = [tensor._array for tensor in arguments]
         inputs += [variable._value._array for variable in self._variables]
-        contents: Sequence[Any] = [inputs[place] for place, _ in self.recording.written]
+        contents: Sequence[Any] = [inputs[place] for place, _ in self._recorded.written]
         try:
             arrays, contents = self.replay(inputs) if timer is None else timer.replay(self, inputs)
             if contents:
@@ -189,6 +195,28 @@ def _record(
     return _Unrecorded.FOR_GOOD if recorder.has_survivors() else captured, returned
 
 
+def _op_by_op(
+    fn: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]
+) -> object:
+    """Inside `explain` it is recorded too, for the groups that a replay would have."""
+    tell, form = explaining.get(), None
+    if tell is not None and current_recorder() is None:
+        with suppress(UnknownStateError):
+            form = Form(args, kwargs)
+    if tell is None or form is None:
+        return fn(*args, **kwargs)
+    recorder = Recorder(None)
+    stand_ins = StandIns((args, kwargs), form.tensors, list(map(recorder.argument, form.tensors)))
+    try:
+        returned = recorder.watch(partial(fn, *stand_ins.arguments[0], **stand_ins.arguments[1]))
+    finally:
+        stand_ins.pass_changes_on()
+    outputs: list[object] = []
+    with_leaves(outputs.append, returned)
+    tell(recorder, [leaf for leaf in outputs if type(leaf) is Tensor])
+    return returned
+
+
 def capture(fn: F) -> F:
     """`fn`, recorded on its first call and replayed from then on with no Python between its ops.
 
@@ -233,7 +261,7 @@ def capture(fn: F) -> F:
     @wraps(fn)
     def captured(*args: Any, **kwargs: object) -> object:
         if interceptor.get() is not None:
-            return fn(*args, **kwargs)
+            return _op_by_op(fn, args, kwargs)
         if detours and (timer := timer_here()):
             return timer.span("capture", partial(call, args, kwargs, timer))
         return call(args, kwargs, None)

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from threading import get_ident
 from typing import Any
 from weakref import ref
@@ -23,8 +24,8 @@ _MOST_KEPT_BYTES = 1 << 22
 class Recorder(Watcher):
     """It keeps no result alive, so recording takes no more memory than running."""
 
-    def __init__(self, surroundings: Surroundings) -> None:
-        self.surroundings: Surroundings | None = surroundings
+    def __init__(self, surroundings: Surroundings | None) -> None:
+        self.surroundings = surroundings
         """None once the function has used state that cannot be compared."""
         self.is_faithful = True
         """Whether the recorded kernels are all that led from the inputs to the results."""
@@ -54,12 +55,12 @@ class Recorder(Watcher):
         self._name(tensor, value)
         return value
 
-    def _known(self, tensor: Tensor) -> int | None:
+    def known(self, tensor: Tensor) -> int | None:
         entry = self._values.get(id(tensor))
         return entry[1] if entry and entry[0]() is tensor else None
 
     def _value_of(self, tensor: Tensor) -> int:
-        value = self._known(tensor)
+        value = self.known(tensor)
         if value is None:
             value = self._new_value(tensor)
             self._constants[value] = tensor._array
@@ -68,7 +69,7 @@ class Recorder(Watcher):
         return value
 
     def varies(self, tensor: Tensor) -> bool:
-        value = self._known(tensor)
+        value = self.known(tensor)
         return value is not None and value not in self._constants
 
     def argument(self, tensor: Tensor) -> Tensor:
@@ -204,6 +205,12 @@ class Recorder(Watcher):
             len(self._inputs) - len(self.variables),
             self._origins,
         )
+
+
+explaining: ContextVar[Callable[[Recorder, Sequence[Tensor]], None] | None] = ContextVar(
+    "explaining", default=None
+)
+"""Inside `explain`, what is told of each captured function's steps and results."""
 
 
 def current_recorder() -> Recorder | None:

@@ -36,7 +36,10 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Recording:
-    """The view steps share their first operand's memory. Of them, `write` alone changes it."""
+    """The view steps share their first operand's memory. Of them, `write` alone changes it.
+
+    Once it is fused, so does a step with a result that is not its own root.
+    """
 
     steps: Sequence[KernelCall]
     inputs: Sequence[int]
@@ -51,6 +54,12 @@ class Recording:
     argument_count: int
     origins: Sequence[Origin]
     """One for each step."""
+
+    @property
+    def device(self) -> str | None:
+        """That of every step, if they have but one."""
+        devices = {step.plan.output.device for step in self.steps}
+        return devices.pop() if len(devices) == 1 else None
 
 
 Replay: TypeAlias = Callable[[Sequence[Any]], tuple[Sequence[Any], Sequence[Any]]]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tensorproof.kernels.capturing.groups import FUSED, TARGET
 from tensorproof.kernels.dispatch import Call
 from tensorproof.kernels.plan import Plan
 from tensorproof.kernels.spec import Spec
@@ -65,6 +66,8 @@ def work_of(plan: Plan, key_lengths: Sequence[int] | None = None) -> Work:
         # and recalls and writes again.
         products = 3 if call.op == "gated_delta_rule" else 8
         flops = 2 * products * operands["v"].size * operands["k"].shape[3]
+    elif call.op == FUSED:
+        shares = {TARGET: 0}
     elif call.op in _GATHERED:
         shares = dict.fromkeys(_GATHERED[call.op], _gathered_share(call, operands))
     read = sum(

@@ -31,7 +31,7 @@ namespace {
 
 // NumPy has its own cache for blocks this small.
 constexpr std::size_t kSmallBytes = 1024;
-constexpr int kMaxSlotsPerStep = 16;
+constexpr int kMaxSlotsPerStep = 64;
 // Each poll for a signal needs the interpreter's lock, which a busy thread keeps for 5 ms.
 constexpr std::int64_t kPollNanoseconds = 200'000'000;
 

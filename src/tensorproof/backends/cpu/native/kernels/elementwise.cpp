@@ -23,17 +23,6 @@ void where_span(char* out, char* const* in, Index count, unsigned) {
   }
 }
 
-Span find_span(const Request& request) {
-  const DType dtype = request.dtype("dtype");
-  if (request.is("op", "cast")) return cast_span(request);
-  if (request.is("op", "where")) {
-    return with_size(size_of(dtype), [](auto t) -> Span { return where_span<decltype(t)>; });
-  }
-  const Span span = dtype >= DType::F16 ? float_span(request) : integer_span(request);
-  if (span == nullptr) request.refuse();
-  return span;
-}
-
 // Lays `count` short rows of one operand side by side. It may write a vector past their end.
 template <class T>
 void gather_rows(char* buffer, char* data, const Loop& rows, int operand, Index first, Index count,
@@ -168,6 +157,17 @@ struct Elementwise : Kernel {
 };
 
 }  // namespace
+
+Span find_span(const Request& request) {
+  const DType dtype = request.dtype("dtype");
+  if (request.is("op", "cast")) return cast_span(request);
+  if (request.is("op", "where")) {
+    return with_size(size_of(dtype), [](auto t) -> Span { return where_span<decltype(t)>; });
+  }
+  const Span span = dtype >= DType::F16 ? float_span(request) : integer_span(request);
+  if (span == nullptr) request.refuse();
+  return span;
+}
 
 extern const KernelEntry elementwise_kernels[] = {{"elementwise", plain<Elementwise>}, {}};
 

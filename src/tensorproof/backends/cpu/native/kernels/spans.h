@@ -10,6 +10,7 @@ namespace tp::TP_ISA {
 using Span = void (*)(char* out, char* const* in, Index count, unsigned repeats);
 
 // Each reads "op" and the dtypes from the request, and gives null for an op that it lacks.
+Span find_span(const Request& request);
 Span cast_span(const Request& request);
 Span float_span(const Request& request);
 Span integer_span(const Request& request);
