@@ -44,7 +44,7 @@ class CpuBackend(NumpyBackend):
     def unfilled(self, shape: Shape, dtype: DType) -> HostArray:
         return _native.empty(shape, dtype.numpy)
 
-    def mappable(self, nbytes: int, phase: int) -> _native.MappedBlock:
+    def mappable(self, nbytes: int, phase: int) -> "_native.MappedBlock":
         return _native.MappedBlock(nbytes, phase)
 
     def describe(self) -> dict[str, str | int]:
