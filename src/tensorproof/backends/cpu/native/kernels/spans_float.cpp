@@ -34,11 +34,22 @@ void span(char* out, char* const* in, Index count, unsigned repeats) {
   auto* const results = as<std::conditional_t<kIsTest, Bool, T>>(out);
   const auto put = [&](Index at, Result result, auto n) TP_LAMBDA {
     if constexpr (kIsTest) result &= 1;
+#if defined(__AVX512F__)
+    // GCC would narrow these a lane at a time.
+    if constexpr (kIsTest && N == 8) {
+      const auto bytes = (Vec<std::uint8_t, 16>)_mm512_cvtepi64_epi8((__m512i)result);
+      if constexpr (std::is_same_v<decltype(n), Full>) {
+        return write(results + at, ((Vec<std::uint64_t, 2>)bytes)[0]);
+      } else {
+        return write(results + at, bytes, n);
+      }
+    }
+#endif
     store(results + at, result, n);
   };
   Index at = 0;
   // A function is one long chain of operations, and only several at once keep the processor busy.
-  if constexpr (!Op::kIsBulky && sizeof(T) <= 4) {
+  if constexpr (!Op::kIsBulky) {
     for (; at + kTogether * N <= count; at += kTogether * N) {
       constexpr int kBytes = kTogether * N * sizeof(T);
       fetch_ahead<kBytes>(a + (at & a_moves));
@@ -52,15 +63,33 @@ void span(char* out, char* const* in, Index count, unsigned repeats) {
                        [&](Index i, auto n) TP_LAMBDA { put(at + i, compute(at + i, n), n); });
 }
 
-#define TP_OP(name, arity, bulky, expression)                                        \
-  if (request.is("op", name)) {                                                      \
-    struct Op {                                                                      \
-      enum { kArity = arity, kIsBulky = bulky };                                     \
-      static TP_INLINE auto apply(V a, [[maybe_unused]] V b, [[maybe_unused]] V c) { \
-        return expression;                                                           \
-      }                                                                              \
-    };                                                                               \
-    return span<T, Op>;                                                              \
+#define TP_DEFINE_OP(Op, arity, bulky, expression)                                 \
+  struct Op {                                                                      \
+    enum { kArity = arity, kIsBulky = bulky };                                     \
+    static TP_INLINE auto apply(V a, [[maybe_unused]] V b, [[maybe_unused]] V c) { \
+      return expression;                                                           \
+    }                                                                              \
+  }
+
+// One exponent throughout need not be looked at in every vector. The bits are those of `any_power`.
+template <class T>
+void power_span(char* out, char* const* in, Index count, unsigned repeats) {
+  using V = Vec<Wide<T>>;
+  TP_DEFINE_OP(Square, 1, false, a * a);
+  TP_DEFINE_OP(Cube, 1, false, a * a * a);
+  TP_DEFINE_OP(Root, 1, false, half_power(a));
+  TP_DEFINE_OP(Power, 2, true, any_power(a, b));
+  const Wide<T> exponent = repeats & 2 ? cast<Wide<T>>(*as<T>(in[1])) : 0;
+  if (exponent == 2) return span<T, Square>(out, in, count, repeats);
+  if (exponent == 3) return span<T, Cube>(out, in, count, repeats);
+  if (exponent == 0.5) return span<T, Root>(out, in, count, repeats);
+  span<T, Power>(out, in, count, repeats);
+}
+
+#define TP_OP(name, arity, bulky, expression)   \
+  if (request.is("op", name)) {                 \
+    TP_DEFINE_OP(Op, arity, bulky, expression); \
+    return span<T, Op>;                         \
   }
 #define TP_UNARY(name, expression) TP_OP(name, 1, false, expression)
 // For an op that calls the C library for some lanes, and is too much code to unroll.
@@ -77,7 +106,7 @@ Span find(const Request& request) {
   TP_BINARY("divide", a / b)
   TP_BULKY("floor_divide", 2, floored_division(a, b).quotient)
   TP_BULKY("remainder", 2, floored_division(a, b).remainder)
-  TP_BULKY("pow", 2, any_power(a, b))
+  if (request.is("op", "pow")) return power_span<T>;
   TP_BINARY("maximum", maximum(a, b))
   TP_BINARY("minimum", minimum(a, b))
   TP_OP("clip", 3, false, minimum(maximum(a, b), c))

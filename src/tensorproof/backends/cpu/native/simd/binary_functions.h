@@ -1,10 +1,19 @@
-// Floored division and powers. Ordinary float32 lanes are computed in float64 vectors, and any
-// others by the C library.
+// Floored division and powers. Ordinary lanes are computed in vectors with bits to spare: float64
+// for float32, and a fused multiply-add for float64. Any others go to the C library.
 #pragma once
 
 #include "functions.h"
 
 namespace tp::TP_ISA {
+
+#if defined(__FMA__) || defined(__aarch64__)
+constexpr bool kFuses = true;
+#else
+constexpr bool kFuses = false;
+#endif
+
+template <class V>
+constexpr unsigned kEveryLane = (1u << kLanesOf<V>)-1;
 
 template <class V>
 struct Division {
@@ -34,28 +43,84 @@ TP_INLINE Division<V> divide_lanes(V a, V b, Division<V> result, unsigned lanes)
   return result;
 }
 
-TP_INLINE Division<F64> floored_division(F64 a, F64 b) {
-  return divide_lanes(a, b, Division<F64>{}, (1u << kLanes<double>)-1);
+// `a - n * b`, for the whole n that is nearest to their ratio. It is smaller than b, and exact.
+TP_INLINE F32 exact_rest(F32 a, F32 n, F32 b) {
+  if constexpr (kFuses) return multiply_add(-n, b, a);
+  return convert<float>(convert<double>(a) - convert<double>(n) * convert<double>(b));
 }
+TP_INLINE F64 exact_rest(F64 a, F64 n, F64 b) { return multiply_add(-n, b, a); }
 
-TP_INLINE Division<F32> floored_division(F32 a, F32 b) {
-  const F32 ratio = a / b, nearest = ratio + kRounder - kRounder;
-  // Exact: the product has at most 46 bits, and the difference is smaller than b.
-  const F32 rest =
-      convert<float>(convert<double>(a) - convert<double>(nearest) * convert<double>(b));
+template <class V>
+TP_INLINE Division<V> floored_division(V a, V b) {
+  using A = Element<V>;
+  if constexpr (sizeof(A) == 8 && !kFuses)
+    return divide_lanes<V>(a, b, Division<V>{}, kEveryLane<V>);
+  constexpr A kLargestRatio = sizeof(A) == 4 ? 0x1p21 : 0x1p48;
+  const V ratio = a / b, nearest = nearest_whole(ratio), rest = exact_rest(a, nearest, b);
   const auto overshot = (b < 0 ? -rest : rest) < 0;
-  const F32 quotient = overshot ? nearest - 1 : nearest, remainder = overshot ? rest + b : rest;
+  const V quotient = overshot ? nearest - 1 : nearest, remainder = overshot ? rest + b : rest;
   const unsigned ordinary =
-      lane_bits(magnitude(ratio) < 0x1p21f) & lane_bits(magnitude(b) < kInfinity<float>);
-  return divide_lanes<F32>(
+      lane_bits(magnitude(ratio) < kLargestRatio) & lane_bits(magnitude(b) < kInfinity<A>);
+  return divide_lanes<V>(
       a, b, {signed_like(magnitude(quotient), ratio), signed_like(magnitude(remainder), b)},
-      ~ordinary & ((1u << kLanes<float>)-1));
+      ~ordinary & kEveryLane<V>);
 }
 
-// The library gives NaN for 1 to a signalling NaN, and for one to the power 0.
+// A number as the sum of a rounded part and what that lacks.
+struct Extended {
+  F64 high, low;
+};
+
+// For an `a` that is zero or no smaller than `b`.
+TP_INLINE Extended exact_sum(F64 a, F64 b) { return {a + b, b - (a + b - a)}; }
+TP_INLINE Extended exact_product(F64 a, F64 b) { return {a * b, multiply_add(a, b, -(a * b))}; }
+
+// To about 64 bits, for a positive x that is normal: `2s + 2s^3 / 3 + ...` with s = f / (2 + f).
+TP_INLINE Extended extended_log(F64 x) {
+  const auto [e, f] = binade_of(x);
+  const F64 inverse = 1 / (f + 2), s = f * inverse;
+  const F64 s_low = multiply_add(-s, f, f - (s + s)) * inverse;
+  const Extended square = exact_product(s, s), cube = exact_product(square.high, s);
+  const F64 curve = polynomial(square.high, 0.3999999999999998, 0.28571428571445096,
+                               0.22222222217539706, 0.18181818870000224, 0.1538455688750206,
+                               0.1333631695112379, 0.11674825005376771, 0.11988981307437804);
+  const F64 two_thirds = splat(0x1.5555555555555p-1), two_thirds_low = splat(0x1.5555555555555p-55);
+  const Extended second = exact_product(cube.high, two_thirds);
+  const Extended first = exact_sum(e * kLn2High, s + s), both = exact_sum(first.high, second.high);
+  F64 low = multiply_add(e, splat(kLn2Low), first.low + both.low + second.low);
+  low = multiply_add(multiply_add(square.low, s, cube.low), two_thirds, low);
+  // The series has the slope 2 / (1 - s^2).
+  low = multiply_add(s_low, polynomial(square.high, 2.0, 2.0, 2.0), low);
+  low = multiply_add(cube.high, multiply_add(square.high, curve, two_thirds_low), low);
+  return exact_sum(both.high, low);
+}
+
+// Before its last rounding the result is within half of one, so an exact power comes out exact.
 TP_INLINE F64 power(F64 a, F64 b) {
-  return each_lane([](double x, double y) { return x == 1 || y == 0 ? 1 : __builtin_pow(x, y); }, a,
-                   b);
+  F64 result{};
+  unsigned others = kEveryLane<F64>;
+  if constexpr (kFuses) {
+    const F64 base = magnitude(a);
+    const Extended logarithm = extended_log(base), y = exact_product(b, logarithm.high);
+    const F64 shifted = multiply_add(y.high, splat(kLog2OfE), splat(kWideRounder));
+    const F64 n = shifted - kWideRounder;
+    const auto [r, r_low] =
+        exact_sum(multiply_add(n, splat(-kLn2High), y.high),
+                  multiply_add(n, splat(-kLn2Low), multiply_add(b, logarithm.low, y.low)));
+    const Extended line = exact_sum(splat(1.0), r);
+    const F64 rest = multiply_add(r * r, exp_curve(r), multiply_add(r_low, line.high, line.low));
+    result = times_power_of_two(line.high + rest, shifted);
+    result = nearest_whole(b * 0.5) == b * 0.5 ? result : signed_like(result, a);
+    others &= ~(lane_bits(base >= 0x1p-1022) & lane_bits(base < kInfinity<double>) &
+                lane_bits(magnitude(y.high) < 700) &
+                (lane_bits(a > 0) | lane_bits(b == nearest_whole(b))));
+  }
+  for (; others != 0; others &= others - 1) {
+    const int i = __builtin_ctz(others);
+    // The library gives NaN for 1 to a signalling NaN, and for one to the power 0.
+    result[i] = a[i] == 1 || b[i] == 0 ? 1 : __builtin_pow(a[i], b[i]);
+  }
+  return result;
 }
 
 // Only the lanes whose bits are set in `wanted` count.
@@ -104,12 +169,19 @@ TP_INLINE F32 power(F32 a, F32 b) {
   return others ? (b == whole ? result : power_by_series(a, b, others)) : result;
 }
 
-// Squares and cubes, which are most of the uses, take no more than their products.
+// Unlike the square root, it is positive at -0 and at -inf.
+template <class V>
+TP_INLINE V half_power(V a) {
+  return a == -kInfinity<Element<V>> ? -a : sqrt(a + 0);
+}
+
+// Squares, cubes and roots, which are most of the uses, take no more than their own operations.
 template <class V>
 TP_INLINE V any_power(V a, V b) {
   const V low = b == 2 ? a * a : a * a * a;
-  const auto is_low = (b == 2) | (b == 3);
-  return any(~is_low) ? (is_low ? low : power(a, b)) : low;
+  const auto is_low = (b == 2) | (b == 3), is_root = b == Element<V>(0.5);
+  const V result = any(~(is_low | is_root)) ? (is_low ? low : power(a, b)) : low;
+  return any(is_root) ? (is_root ? half_power(a) : result) : result;
 }
 
 }  // namespace tp::TP_ISA

@@ -43,11 +43,7 @@ template <class V>
 TP_INLINE V gelu_derivative(V x) {
   const V a = clamped_magnitude(x), gaussian = exp_of_small(a * a * Element<V>(-0.5));
   const V density = splat(Element<V>(0.3989422804014327));
-  if constexpr (std::is_same_v<V, F32>) {
-    return mirrored(gaussian * multiply_add(-a, density, tail_ratio(a)), x);
-  } else {
-    return mirrored(normal_tail(a) - a * density * gaussian, x);
-  }
+  return mirrored(gaussian * multiply_add(-a, density, tail_ratio(a)), x);
 }
 
 }  // namespace tp::TP_ISA

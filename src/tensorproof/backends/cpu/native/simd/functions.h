@@ -1,31 +1,10 @@
 // Elementary functions on vectors. The float32 polynomials are weighted minimax fits whose own
-// error is far below one rounding. float64 goes to the C library, a lane at a time.
+// error is far below one rounding. Those of float64 have a file of their own.
 #pragma once
 
-#include "vector.h"
+#include "float64_functions.h"
 
 namespace tp::TP_ISA {
-
-template <class A>
-constexpr A kInfinity = A(__builtin_inf());
-
-template <class V>
-TP_INLINE V magnitude(V x) {
-  return (V)((Mask<V>)x & ~(Mask<V>)(-V{}));
-}
-
-// `positive` with the sign of `source`.
-template <class V>
-TP_INLINE V signed_like(V positive, V source) {
-  return (V)((Mask<V>)positive | ((Mask<V>)source & (Mask<V>)(-V{})));
-}
-
-// c0 + x * (c1 + x * (...))
-TP_INLINE F32 polynomial(F32, float c0) { return splat(c0); }
-template <class... Rest>
-TP_INLINE F32 polynomial(F32 x, float c0, Rest... rest) {
-  return multiply_add(polynomial(x, rest...), x, splat(c0));
-}
 
 // Adding this rounds a small float32 to a whole number, and leaves that in the low bits.
 constexpr float kRounder = 0x1.8p23f;
@@ -91,14 +70,22 @@ TP_INLINE F32 logarithm(F32 x) {
   const F32 outside = x == 0.0f ? splat(-kInfinity<float>) : splat(__builtin_nanf(""));
   return x > 0.0f ? (x < kInfinity<float> ? result : x) : outside;
 }
-TP_INLINE F32 log(F32 x) { return logarithm<false>(x); }
-TP_INLINE F32 log2(F32 x) { return logarithm<true>(x); }
 
-TP_INLINE F32 log1p(F32 x) {
-  const F32 sum = x + 1.0f, logarithm = log(sum);
+template <class V>
+TP_INLINE V log(V x) {
+  return logarithm<false>(x);
+}
+template <class V>
+TP_INLINE V log2(V x) {
+  return logarithm<true>(x);
+}
+
+template <class V>
+TP_INLINE V log1p(V x) {
+  const V sum = x + 1, logarithm = log(sum);
   // To first order, what rounding took from the sum is missing from its logarithm.
-  const F32 corrected = logarithm + (x - (sum - 1.0f)) / sum;
-  return sum == 1.0f ? x : (magnitude(logarithm) < kInfinity<float> ? corrected : logarithm);
+  const V corrected = logarithm + (x - (sum - 1)) / sum;
+  return sum == 1 ? x : (magnitude(logarithm) < kInfinity<Element<V>> ? corrected : logarithm);
 }
 
 TP_INLINE F32 tanh(F32 x) {
@@ -152,48 +139,14 @@ TP_INLINE F32 shifted_sine(F32 x, unsigned quarter_turns) {
   };
   return far ? each_lane(exact, x) : result;
 }
-TP_INLINE F32 sin(F32 x) { return x == 0.0f ? x : shifted_sine(x, 0); }
-TP_INLINE F32 cos(F32 x) { return shifted_sine(x, 1); }
-
-#define TP_FROM_C_LIBRARY(name)                                        \
-  TP_INLINE F64 name(F64 x) {                                          \
-    return each_lane([](double v) { return __builtin_##name(v); }, x); \
-  }
-TP_FROM_C_LIBRARY(exp)
-TP_FROM_C_LIBRARY(expm1)
-TP_FROM_C_LIBRARY(log)
-TP_FROM_C_LIBRARY(log2)
-TP_FROM_C_LIBRARY(log1p)
-TP_FROM_C_LIBRARY(tanh)
-TP_FROM_C_LIBRARY(erf)
-TP_FROM_C_LIBRARY(erfc)
-TP_FROM_C_LIBRARY(sin)
-TP_FROM_C_LIBRARY(cos)
-TP_INLINE F64 exp_of_small(F64 x) { return exp(x); }
-TP_INLINE F64 normal_tail(F64 a) { return erfc(a * 0.7071067811865476) * 0.5; }
-
-#if defined(__x86_64__)
-TP_INLINE F32 sqrt(F32 x) { return TP_X86(sqrt_ps)(x); }
-TP_INLINE F64 sqrt(F64 x) { return TP_X86(sqrt_pd)(x); }
-#else
-TP_INLINE F32 sqrt(F32 x) {
-  return each_lane([](float v) { return __builtin_sqrtf(v); }, x);
-}
-TP_FROM_C_LIBRARY(sqrt)
-#endif
-
-// Half to even.
-template <class V>
-TP_INLINE V nearest_whole(V x) {
-  constexpr Element<V> kAllWhole = sizeof(Element<V>) == 4 ? 0x1p23 : 0x1p52;
-  const V a = magnitude(x);
-  return a < kAllWhole ? signed_like(a + kAllWhole - kAllWhole, x) : x;
-}
 
 template <class V>
-TP_INLINE V whole_below(V x) {
-  const V nearest = nearest_whole(x);
-  return nearest > x ? nearest - 1 : nearest;
+TP_INLINE V sin(V x) {
+  return x == 0 ? x : shifted_sine(x, 0);
+}
+template <class V>
+TP_INLINE V cos(V x) {
+  return shifted_sine(x, 1);
 }
 
 // What `log(exp(a) + exp(b))` has beyond the larger of the two, given `a - b`.
