@@ -97,6 +97,14 @@ class Backend(ABC):
         """What builds one kernel for a group of a captured function's ops."""
         return None
 
+    def view_repeater(self, source: Any, view: Any) -> Callable[..., Any] | None:
+        """A function that takes the same view of any array with the spec of `source`.
+
+        A second argument moves the view by so many bytes. None if `view` is a copy, or if the
+        back end has no quicker way than its kernels.
+        """
+        return None
+
     def replayer(self, recording: "Recording") -> "Replay | None":
         """A faster way to run a captured function's kernels than to call them one by one."""
         return None

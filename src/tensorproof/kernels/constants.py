@@ -14,6 +14,8 @@ from tensorproof.kernels.tensor import Tensor
 
 def as_scalar(value: object) -> Scalar | None:
     """`value` as a Python number, or None if it is no number."""
+    if type(value) is float or type(value) is int:
+        return value
     if isinstance(value, np.generic):
         value = value.item()
     return value if isinstance(value, int | float) else None
@@ -26,11 +28,13 @@ def default_dtype(*numbers: Scalar) -> DType:
 
 
 def constant(value: Scalar, dtype: DType, device: str) -> Tensor:
-    # Equal keys would confuse 0.0 with -0.0, and NaN would never be found again.
-    return _constant(value.hex() if isinstance(value, float) else int(value), dtype, device)
+    if isinstance(value, float):
+        # Equal keys would confuse 0.0 with -0.0, and NaN would never be found again.
+        return _constant(value if value and value == value else value.hex(), dtype, device)
+    return _constant(int(value), dtype, device)
 
 
-@lru_cache(maxsize=1024)
-def _constant(key: int | str, dtype: DType, device: str) -> Tensor:
+@lru_cache(maxsize=1024, typed=True)
+def _constant(key: float | str, dtype: DType, device: str) -> Tensor:
     array = scalar_array(float.fromhex(key) if isinstance(key, str) else key, dtype)
     return Tensor(dense((), dtype, device), backend_for(device).from_numpy(array))

@@ -18,6 +18,8 @@ from tensorproof.kernels.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Outputs])
 
+_NUMBERS = (float, int)
+
 
 def _are_exact(arguments: Iterable[object]) -> bool:
     """The cache tells 6 from 6.0 and 1 from True, but not inside a tuple."""
@@ -40,7 +42,7 @@ def with_short_cuts(
     A profile makes a second one over timed plans, so that it times the way that calls really take.
     """
     bind, apply, current_interceptor = op.bind, op.apply, interceptor.get
-    takes_a_number, takes_no_tuple = 1 in op.take_numbers, not op.take_tuples
+    take_numbers, takes_no_tuple = op.take_numbers, not op.take_tuples
 
     def general(*args: object, **kwargs: object) -> Outputs:
         return detour(args, kwargs) if obstacles else apply(bind(args, kwargs))
@@ -67,10 +69,20 @@ def with_short_cuts(
     def of_two_tensors(*args: Any, **kwargs: object) -> Outputs:
         if obstacles:
             return detour(args, kwargs)
+        if len(args) < 2:
+            return apply(bind(args, kwargs))
+        a, b = args[0], args[1]
+        if type(a) is not type(b) and take_numbers and len(args) == 2:
+            try:
+                if type(a) is Tensor and type(b) in _NUMBERS and 1 in take_numbers:
+                    b = constant(b, a._spec.dtype, a._spec.device)
+                elif type(b) is Tensor and type(a) in _NUMBERS and 0 in take_numbers:
+                    a = constant(a, b._spec.dtype, b._spec.device)
+            except (TypeError, ValueError, OverflowError):
+                pass
+            args = a, b
         if (
-            len(args) > 1
-            and type(a := args[0]) is Tensor
-            and type(b := args[1]) is Tensor
+            type(a) is Tensor is type(b)
             and (a._lease is None or not a._lease.expired)
             and (b._lease is None or not b._lease.expired)
             and current_interceptor() is None
@@ -88,18 +100,6 @@ def with_short_cuts(
                     return Tensor(plan.output, plan.run(a._array, b._array))
                 if plan.kernel is not None:
                     return plan.execute(args, (a._array, b._array), None)
-        if (
-            takes_a_number
-            and len(args) == 2
-            and type(args[1]) in (float, int)
-            and type(a) is Tensor
-        ):
-            try:
-                number = constant(args[1], a._spec.dtype, a._spec.device)
-            except (TypeError, ValueError, OverflowError):
-                pass
-            else:
-                return of_two_tensors(a, number, **kwargs)
         return apply(bind(args, kwargs))
 
     if op.offsets or op.is_variadic:

@@ -98,6 +98,8 @@ def require_same_device(*specs: Spec) -> None:
 
 
 def as_integer(value: object, name: str) -> int:
+    if type(value) is int:
+        return value
     # In older versions of NumPy, its booleans have an index too.
     is_bool = isinstance(value, (bool, np.bool_))
     if is_bool or getattr(value, "ndim", 0) > 0 or not hasattr(value, "__index__"):
@@ -106,11 +108,15 @@ def as_integer(value: object, name: str) -> int:
 
 
 def is_several(values: object) -> bool:
+    if (kind := type(values)) is tuple or kind is int:  # Asking `Sequence` is slow.
+        return kind is tuple
     return isinstance(values, Sequence) or getattr(values, "ndim", 0) > 0
 
 
 def as_integers(values: Any, name: str) -> tuple[int, ...]:
-    return tuple(as_integer(value, name) for value in (values if is_several(values) else (values,)))
+    if not is_several(values):
+        return (as_integer(values, name),)
+    return tuple([value if type(value) is int else as_integer(value, name) for value in values])
 
 
 def as_number(value: object, name: str) -> Scalar:
@@ -139,7 +145,7 @@ def as_flag(value: object, name: str) -> bool:
 
 def as_shape(shape: object) -> Shape:
     sizes = as_integers(shape, "shape")
-    if any(n < 0 for n in sizes):
+    if sizes and min(sizes) < 0:
         raise ValueError(f"sizes cannot be negative, got {list(sizes)}")
     return sizes
 

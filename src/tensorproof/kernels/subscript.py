@@ -8,13 +8,50 @@ import numpy as np
 from tensorproof.kernels import interchange, rules
 from tensorproof.kernels.convert import TensorLike
 from tensorproof.kernels.ops import indexing, layout
+from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.tensor import Box, Tensor, as_tensor
+from tensorproof.kernels.views import KnownView, is_unwatched, known_view, remember
 
 _BASIC = frozenset({int, slice, EllipsisType, type(None)})
+_END_OF_SLICE = frozenset({int, type(None)})
+
+# By spec: its first row, the number of rows, and the bytes from each to the next.
+_rows: dict[Spec, tuple[KnownView, int, int] | None] = {}
+_views: dict[tuple[object, ...], KnownView | None] = {}
 
 
 def subscript(x: Tensor, key: object) -> Tensor:
     """NumPy's basic indexing, as a view, or a selection by one array of indices."""
+    if not is_unwatched(x):
+        return _by_ops(x, key)
+    spec = x._spec
+    if type(key) is int:
+        if rows := _rows.get(spec):
+            (row, repeat), length, step = rows
+            if -length <= key < length:
+                return Tensor(row, repeat(x._array, key % length * step), x._lease)
+        made = _by_ops(x, key)
+        if spec not in _rows:
+            first, step = known_view(x, _by_ops(x, 0)), spec.strides[0] * spec.dtype.itemsize
+            remember(_rows, spec, first and (first, spec.shape[0], step))
+        return made
+    parts: list[object] = [spec]
+    for part in key if type(key) is tuple else (key,):
+        if type(part) is slice:
+            part = start, stop, stride = part.start, part.stop, part.step
+            if not _END_OF_SLICE.issuperset((type(start), type(stop), type(stride))):
+                return _by_ops(x, key)
+        elif type(part) not in _BASIC:
+            return _by_ops(x, key)
+        parts.append(part)
+    if view := _views.get(exact := tuple(parts)):
+        return Tensor(view[0], view[1](x._array), x._lease)
+    made = _by_ops(x, key)
+    remember(_views, exact, known_view(x, made))
+    return made
+
+
+def _by_ops(x: Tensor, key: object) -> Tensor:
     key = key if isinstance(key, tuple) else (key,)
     if not _BASIC.issuperset(map(type, key)):
         for part in key:

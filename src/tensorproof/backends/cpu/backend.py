@@ -74,6 +74,9 @@ class CpuBackend(NumpyBackend):
     def fuser(self) -> Fuser:
         return CpuFuser()
 
+    def view_repeater(self, source: HostArray, view: HostArray) -> Callable[..., HostArray] | None:
+        return _native.view_repeater(source, view)
+
     def replayer(self, recording: Recording) -> Replay | None:
         return native_replay(recording, self.device)
 

@@ -20,10 +20,12 @@ from tensorproof.kernels.ops.layout import broadcast_to, concat, permute, reshap
 from tensorproof.kernels.rules import Axes, ShapeLike
 from tensorproof.kernels.spec import Shape, Spec
 from tensorproof.kernels.tensor import Tensor
+from tensorproof.kernels.views import is_unwatched, known_view, repeatable
 
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
+@repeatable
 def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     """A view with the `source` axes at `destination`, and the others in their old order."""
     with rules.errors_of("moveaxis"):
@@ -37,6 +39,7 @@ def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence
     return permute(x, tuple(placed[a] if a in placed else next(others) for a in range(spec.ndim)))
 
 
+@repeatable
 def swapaxes(x: Tensor, axis1: int, axis2: int) -> Tensor:
     """A view with two axes exchanged."""
     with rules.errors_of("swapaxes"):
@@ -45,6 +48,7 @@ def swapaxes(x: Tensor, axis1: int, axis2: int) -> Tensor:
     return permute(x, tuple({first: second, second: first}.get(a, a) for a in range(spec.ndim)))
 
 
+@repeatable
 def flip(x: Tensor, axis: Axes = None) -> Tensor:
     """A view that runs backwards along the given axes, or along all."""
     with rules.errors_of("flip"):
@@ -79,10 +83,19 @@ def unstack(x: Tensor, axis: int = 0) -> tuple[Tensor, ...]:
         spec = rules.spec_of(x)
         axis = rules.as_axis(axis, spec)
     shape = rules.replace_axis(spec.shape, axis)
-    entries = (layout.slice(x, n, n + 1, axis=axis) for n in range(spec.shape[axis]))
-    return tuple(reshape(entry, shape) for entry in entries)
+
+    def entry(n: int) -> Tensor:
+        return reshape(layout.slice(x, n, n + 1, axis=axis), shape)
+
+    places = range(spec.shape[axis])
+    if places and is_unwatched(x) and (first := known_view(x, entry(0))):
+        (each, repeat), step = first, spec.strides[axis] * spec.dtype.itemsize
+        array, lease = x._array, x._lease
+        return tuple([Tensor(each, repeat(array, n * step), lease) for n in places])
+    return tuple(map(entry, places))
 
 
+@repeatable
 def split(x: Tensor, indices_or_sections: int | Sequence[int], axis: int = 0) -> tuple[Tensor, ...]:
     """Views of so many equal parts of an axis, or of the parts between the given positions."""
     with rules.errors_of("split"):
@@ -180,7 +193,7 @@ def _pad_rule(x: Spec, value: Spec, before: Shape, after: Shape, mode: str) -> R
     shape = tuple(map(sum, zip(before, x.shape, after, strict=True)))
     if mode != "constant" and any(n == 0 < size for n, size in zip(x.shape, shape, strict=True)):
         raise ValueError(f"only a constant can pad an empty axis, and {x} has one")
-    return result(x.like(shape))
+    return result(x.like(shape), before=before, mode=mode)
 
 
 def _padded_axes(before: Shape, after: Shape) -> list[tuple[int, int, int]]:
@@ -253,10 +266,10 @@ def pad(
 
 
 def _triangle_rule(x: Spec, k: int) -> Result:
-    rules.as_integer(k, "k")
+    k = rules.as_integer(k, "k")
     if x.ndim < 2:
         raise ValueError(f"needs a matrix or a stack of them, got {x}")
-    return result(x.like())
+    return result(x.like(), k=k)
 
 
 @composite(_triangle_rule)

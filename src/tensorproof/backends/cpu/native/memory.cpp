@@ -10,6 +10,8 @@
 #include <new>
 #include <utility>
 
+#include "kept_blocks.h"
+
 namespace tp {
 namespace {
 
@@ -83,6 +85,14 @@ class BlockCache {
     total_ += bytes;
   }
 
+  void clear() {
+    std::lock_guard<std::mutex> lock(mutex);
+    while (count_ > 0) {
+      const std::size_t bytes = blocks_[count_ - 1].bytes;
+      give_back(remove(count_ - 1), bytes);
+    }
+  }
+
  private:
   struct FreeBlock {
     char* data;
@@ -121,6 +131,8 @@ Block::Block(std::size_t bytes) : capacity_(kExact ? bytes : size_class(bytes)) 
 }
 
 Block::~Block() { block_cache->keep(data, capacity_); }
+
+void release_kept_blocks() { block_cache->clear(); }
 
 char* scratch(std::size_t bytes) {
   if (kExact || !area || bytes > area_size) {

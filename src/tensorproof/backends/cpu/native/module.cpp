@@ -20,9 +20,11 @@
 #include <vector>
 
 #include "instruction_sets.h"
+#include "kept_blocks.h"
 #include "kernel.h"
 #include "memory.h"
 #include "pool.h"
+#include "views.h"
 
 namespace nb = nanobind;
 
@@ -275,11 +277,11 @@ class Program {
   void run(const std::vector<Slot>& slots, InterruptPoller& poller, std::int64_t* times) const {
     const StandardArithmetic arithmetic;
     if (times != nullptr) *times++ = nanoseconds();
+    char* data[kMaxSlotsPerStep] = {};
     for (const Step& step : steps_) {
       poller.is_masked = !step.may_stop_before;
       if (&step != steps_.data() && poller.is_interrupted()) throw Stopped{};
       poller.is_masked = !step.may_stop_inside;
-      char* data[kMaxSlotsPerStep] = {};
       char** next = data;
       for (const auto& [slot, offset] : step.operands) *next++ = slots[slot].data + offset;
       const std::uint64_t before = split_jobs();
@@ -289,6 +291,8 @@ class Program {
         bad.step = &step - steps_.data();
         throw;
       }
+      // A kernel takes null for an operand that was left out.
+      std::fill(data, next, nullptr);
       (split_jobs() == before ? step.usage->whole : step.usage->split)
           .fetch_add(1, std::memory_order_relaxed);
       if (times != nullptr) *times++ = nanoseconds();
@@ -338,6 +342,8 @@ void throw_unhandled_size(Index bytes) {
   throw std::logic_error("no native kernel moves elements of " + std::to_string(bytes) + " bytes");
 }
 
+void bind_mapping(nb::module_& module);
+
 }  // namespace tp
 
 NB_MODULE(_native, module) {
@@ -362,7 +368,10 @@ NB_MODULE(_native, module) {
       .def("set_results", &Program::set_results)
       .def("run", &Program::call)
       .def("run_timed", &Program::call_timed);
+  bind_views(module);
+  bind_mapping(module);
   module.def("empty", &empty);
+  module.def("release_kept_blocks", &release_kept_blocks);
   module.def("has_fast_bfloat16_pairs", &has_fast_bfloat16_pairs);
   module.def("get_threads", &thread_count);
   module.def("set_threads", &set_thread_count);
