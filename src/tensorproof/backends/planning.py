@@ -53,6 +53,13 @@ def memory_order(spec: Spec) -> list[int]:
     return sorted(range(spec.ndim), key=lambda axis: -abs(spec.strides[axis]))
 
 
+def is_transposed(spec: Spec) -> bool:
+    """Whether it is large, and dense along an axis other than its last."""
+    steps = [step for _, (step,) in loops_over(spec.shape, spec)]
+    is_large = spec.size >= _TRANSPOSED_FROM_ELEMENTS
+    return is_large and 1 in steps and 0 not in steps and abs(steps[-1]) > 1
+
+
 def around_axis(spec: Spec, axis: int) -> dict[str, int]:
     """A dense tensor as [outer, length, width]."""
     before, after = spec.shape[:axis], spec.shape[axis + 1 :]
@@ -137,11 +144,8 @@ class Planning(ABC):
         return view if spec.shape[-1] <= 1 or spec.strides[-1] == 1 else self.dense(view)
 
     def untransposed(self, view: View) -> View:
-        """`view`, or a copy if it is large and dense along an axis other than its last."""
-        steps = [step for _, (step,) in loops_over(view.spec.shape, view.spec)]
-        is_transposed = 1 in steps and 0 not in steps and abs(steps[-1]) > 1
-        is_large = view.spec.size >= _TRANSPOSED_FROM_ELEMENTS
-        return self.dense(view) if is_transposed and is_large else view
+        """`view`, or a dense copy if it is transposed."""
+        return self.dense(view) if is_transposed(view.spec) else view
 
     @contextmanager
     def writing_with_last(self, axis: int, *outputs: View) -> Iterator[list[View]]:

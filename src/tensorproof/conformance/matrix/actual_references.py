@@ -75,6 +75,8 @@ _RESPELT: dict[str, Callable[..., Arguments]] = {
     "concat": lambda call, axis, tensors: _given(tensors, axis),
     "iota": lambda call, length, device: _given(length, dtype="int64"),
     "full": lambda call, value, shape: _given(shape, value, call.output.dtype.name),
+    "eye": lambda call, one, shape, k: _given(*shape, k, dtype=call.output.dtype.name),
+    "linspace": lambda call, device, **named: _given(**named),
     "one_hot": lambda call, dtype, **rest: _given(**rest, dtype=call.output.dtype.name),
     "randint": lambda call, **named: _given(**named),
     "adamw": lambda call, **named: _given(**named),

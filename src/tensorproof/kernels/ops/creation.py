@@ -9,7 +9,7 @@ from tensorproof.kernels.constants import constant, default_dtype
 from tensorproof.kernels.convert import Scalar, scalar_array
 from tensorproof.kernels.declare import composite, primitive
 from tensorproof.kernels.devices import resolve_device
-from tensorproof.kernels.dtypes import DTypeLike
+from tensorproof.kernels.dtypes import DType, DTypeLike
 from tensorproof.kernels.op import Result, result
 from tensorproof.kernels.ops import casting, layout
 from tensorproof.kernels.rules import ShapeLike
@@ -93,6 +93,12 @@ def columns_and_diagonal(rows: int, columns: int, k: int, device: str) -> tuple[
     return iota(columns, device), layout.reshape(iota(rows, device) + k, (rows, 1))
 
 
+@composite(lambda one, shape, k: result(one.like(shape), k=k))
+def _eye(one: Tensor, shape: Shape, k: int) -> Tensor:
+    columns, diagonal = columns_and_diagonal(shape[0], shape[1], k, one.device)
+    return casting.cast(columns == diagonal, one.dtype)
+
+
 def eye(
     n_rows: int,
     n_cols: int | None = None,
@@ -108,8 +114,7 @@ def eye(
         )
         spec = dense(shape, rules.choose_dtype(dtype, dtypes.float32), resolve_device(device))
         k = rules.as_integer(k, "k")
-    columns, diagonal = columns_and_diagonal(rows, shape[1], k, spec.device)
-    return casting.cast(columns == diagonal, spec.dtype)
+    return _eye(constant(True, spec.dtype, spec.device), shape, k)
 
 
 def arange(
@@ -157,6 +162,40 @@ def _arange_length(start: float, stop: float, step: float) -> int:
     return max(1, math.ceil(min(steps / step, 2.0**64)))
 
 
+def _linspace_rule(
+    start: float, stop: float, num: int, dtype: DType, device: str, endpoint: bool
+) -> Result:
+    output = dense(rules.as_shape(num), dtype, device)
+    scalar_array(start, dtype)
+    scalar_array(stop, dtype)
+    step = (stop - start) / max(num - endpoint, 1)
+    return result(output, start=start, step=step, last=stop if endpoint else None)
+
+
+def is_ordinary_step(step: float) -> bool:
+    """Whether `linspace` is just `start + i * step`."""
+    return sys.float_info.min <= abs(step) < math.inf
+
+
+@composite(_linspace_rule)
+def _linspace(
+    start: float, stop: float, num: int, dtype: DType, device: str, endpoint: bool
+) -> Tensor:
+    count = num - endpoint
+    steps = casting.cast(iota(count, device), dtypes.float64)
+    step = (stop - start) / max(count, 1)
+    if is_ordinary_step(step):
+        values = steps * step + start
+    elif math.isinf(step):
+        values = (steps * ((stop / 2 - start / 2) / max(count, 2)) + start / 2) * 2
+    else:
+        # A subnormal step has few digits, and its error would grow with every element.
+        values = steps / max(count, 1) * (stop - start) + start
+    if endpoint:
+        values = layout.concat([values, full(1, stop, dtypes.float64, device)])
+    return casting.cast(values, dtype)
+
+
 def linspace(
     start: float,
     stop: float,
@@ -171,22 +210,8 @@ def linspace(
     """
     with rules.errors_of("linspace"):
         start, stop = rules.as_finite(start, "start"), rules.as_finite(stop, "stop")
-        (num,) = shape = rules.as_shape(rules.as_integer(num, "num"))
+        num = rules.as_integer(num, "num")
         chosen = rules.choose_dtype(dtype, dtypes.float32, dtypes.FLOATS)
-        device = dense(shape, chosen, resolve_device(device)).device
+        device = resolve_device(device)
         ends_at_stop = rules.as_flag(endpoint, "endpoint") and num > 1
-        scalar_array(start, chosen)
-        scalar_array(stop, chosen)
-    count = num - ends_at_stop
-    steps = casting.cast(iota(count, device), dtypes.float64)
-    step = (stop - start) / max(count, 1)
-    if math.isinf(step):
-        values = (steps * ((stop / 2 - start / 2) / max(count, 2)) + start / 2) * 2
-    elif abs(step) < sys.float_info.min:
-        # A subnormal step has few digits, and its error would grow with every element.
-        values = steps / max(count, 1) * (stop - start) + start
-    else:
-        values = steps * step + start
-    if ends_at_stop:
-        values = layout.concat([values, full(1, stop, dtypes.float64, device)])
-    return casting.cast(values, chosen)
+    return _linspace(start, stop, num, chosen, device, ends_at_stop)

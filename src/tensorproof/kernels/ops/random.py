@@ -140,7 +140,7 @@ def _randint_rule(key: Spec, shape: Shape, dtype: DType, low: int, high: int) ->
         raise ValueError(f"`low` must be less than `high`, got {low} and {high}")
     if any(end not in dtypes.integer_range(dtype) for end in (low, high - 1)):
         raise TypeError(f"[{low}, {high}) does not fit {dtype}")
-    return verdict
+    return result(*verdict.outputs, low=low, high=high)
 
 
 @composite(_randint_rule, keyed_by="result")

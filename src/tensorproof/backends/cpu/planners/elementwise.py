@@ -1,6 +1,7 @@
 """Elementwise ops and casts."""
 
 from tensorproof.backends.cpu.program import Program, planner
+from tensorproof.backends.planning import is_transposed, memory_order
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Decline, Kernel
 
@@ -28,6 +29,23 @@ _ON_BOOLS = {
 }
 
 
+def _computed(program: Program, op: str, cost: int) -> Kernel:
+    out = program.buffer(program.call.output)
+    spread = [view.viewed_as(view.spec.broadcast_to(out.spec.shape)) for view in program.inputs]
+    transposed = [view for view in spread if is_transposed(view.spec)]
+    order = memory_order(transposed[0].spec) if transposed else []
+    if len(transposed) > 1 and not any(is_transposed(v.spec.permuted(order)) for v in spread):
+        # In the operands' own order, the result is all that has to be transposed.
+        target = out.with_last(*order)
+        turned = program.buffer(target.spec)
+        program.elementwise(op, [view.with_last(*order) for view in spread], turned, cost)
+        program.note(f"copies {out.spec} into place")
+        program.copy(turned, target)
+    else:
+        program.elementwise(op, [program.untransposed(view) for view in program.inputs], out, cost)
+    return program.finish(out)
+
+
 @planner(_COST_OF.keys() - _ONLY_ON_FLOATS, dtypes.ALL)
 @planner(_ONLY_ON_FLOATS, dtypes.FLOATS)
 def elementwise(program: Program) -> Kernel:
@@ -35,16 +53,11 @@ def elementwise(program: Program) -> Kernel:
     op = f"{call.op}_by_tanh" if call.attributes.get("approximate") else call.op
     if call.dtype is dtypes.bool_:
         op = _ON_BOOLS.get(op, op)
-    inputs = [program.untransposed(view) for view in program.inputs]
-    out = program.buffer(call.output)
-    program.elementwise(op, inputs, out, _COST_OF[call.op])
-    return program.finish(out)
+    return _computed(program, op, _COST_OF[call.op])
 
 
 @planner("clip", dtypes.FLOATS)
 def clip(program: Program) -> Kernel | Decline:
     if len(program.inputs) < 3:
         return Decline("with one limit, the body is already a single pass")
-    out = program.buffer(program.call.output)
-    program.elementwise("clip", [program.untransposed(view) for view in program.inputs], out)
-    return program.finish(out)
+    return _computed(program, "clip", 1)

@@ -19,8 +19,9 @@ _LONGEST_ROW_BYTES = 1 << 16
 _CACHED_TABLE_BYTES = 1 << 21
 
 
-def _gather(program: Program, x: View, index: View, out: View, shift: int) -> None:
+def _gather(program: Program, x: View, index: View, out: View, axis: int) -> None:
     """`x` and `index` have the shape of `out`, and `x` stands still along the indexed axis."""
+    source, given = program.call.operands
     loops = loops_over(out.spec.shape, x.spec, index.spec)
     rows, width, (source_step, index_step) = split_innermost(loops, 2)
     program.step(
@@ -31,8 +32,18 @@ def _gather(program: Program, x: View, index: View, out: View, shift: int) -> No
         width=width,
         source_step=source_step,
         index_step=index_step,
-        shift=shift,
+        shift=source.strides[axis],
+        size=source.shape[axis],
+        is_signed=given.dtype in dtypes.SIGNED,
     )
+
+
+def _in_64_bits(program: Program, index: View) -> View:
+    if index.spec.dtype.itemsize == 8:
+        return index
+    wide = program.buffer(index.spec.like(dtype=dtypes.int64))
+    program.elementwise("cast", [index], wide)
+    return wide
 
 
 @planner("index_select", dtypes.ALL)
@@ -40,7 +51,6 @@ def index_select(program: Program) -> Kernel:
     x, index = program.inputs
     axis = program.call.attributes["axis"]
     shape, strides, itemsize = x.spec.shape, x.spec.strides, x.spec.dtype.itemsize
-    index = program.indices(index, shape[axis])
     out = program.buffer(program.call.output)
 
     rest, outer, (outer_step,) = split_innermost(merge_axes(shape[:axis], [strides]), 1)
@@ -48,7 +58,7 @@ def index_select(program: Program) -> Kernel:
     if not rest and row.is_dense and row.size > 1 and row.nbytes <= _LONGEST_ROW_BYTES:
         program.step(
             "gather_rows",
-            [x, index, out],
+            [x, program.indices(index, shape[axis]), out],
             outer=outer,
             count=index.spec.size,
             bytes=row.nbytes,
@@ -57,10 +67,11 @@ def index_select(program: Program) -> Kernel:
             is_large=x.spec.nbytes > _CACHED_TABLE_BYTES,
         )
     else:
+        index = _in_64_bits(program, index)
         spread_x = x.spec.view(out.spec.shape, replace_axis(strides, axis, *[0] * index.spec.ndim))
         index_strides = replace_axis((0,) * x.spec.ndim, axis, *index.spec.strides)
         spread_index = index.spec.view(out.spec.shape, index_strides)
-        _gather(program, x.viewed_as(spread_x), index.viewed_as(spread_index), out, strides[axis])
+        _gather(program, x.viewed_as(spread_x), index.viewed_as(spread_index), out, axis)
     return program.finish(out)
 
 
@@ -68,11 +79,11 @@ def index_select(program: Program) -> Kernel:
 def take_along_axis(program: Program) -> Kernel:
     x, index = program.inputs
     axis = program.call.attributes["axis"]
-    index = program.indices(index, x.spec.shape[axis])
+    index = _in_64_bits(program, index)
     out = program.buffer(program.call.output)
     spread_x = x.viewed_as(x.spec.view(out.spec.shape, replace_axis(x.spec.strides, axis, 0)))
     spread_index = index.viewed_as(index.spec.broadcast_to(out.spec.shape))
-    _gather(program, spread_x, spread_index, out, x.spec.strides[axis])
+    _gather(program, spread_x, spread_index, out, axis)
     return program.finish(out)
 
 

@@ -1,9 +1,27 @@
-// Copies between any two layouts.
+// Copies between any two layouts, and of a band of each matrix.
 #include "../simd/lanes.h"
 #include "common.h"
 
 namespace tp::TP_ISA {
 namespace {
+
+template <int N>
+struct Reversed {
+  static constexpr int from(int lane) { return N - 1 - lane; }
+};
+
+// `from` is the last element in memory, and `count` is at least one vector.
+template <class T>
+void copy_reversed(T* to, const T* from, Index count) {
+  constexpr int N = kLanes<T>;
+  const auto move = [&](Index at) TP_LAMBDA {
+    const Vec<T> v = read<Vec<T>>(from - at - (N - 1));
+    if constexpr (kVectorBytes >= 32) fetch_ahead(to + at);
+    write(to + at, shuffle<Reversed<N>>(v, v));
+  };
+  for (Index at = 0; at < count - N; at += N) move(at);
+  move(count - N);
+}
 
 // data: source, target, and optionally an int64 that moves the target by `shift` for each unit.
 template <class T>
@@ -20,16 +38,50 @@ struct Copy : Kernel {
 
   void run(char* const* data) const override {
     T* const target = as<T>(data[1]) + (data[2] ? *as<Index>(data[2]) * shift : 0);
-    parallel_pieces<2>(rows, width, 1,
-                       [source = as<T>(data[0]), target, source_step = source_step,
+    const auto piece = [source = as<T>(data[0]), target, source_step = source_step,
                         target_step = target_step](const auto& at, Index, Index column, Index count)
                            TP_LAMBDA {
                              const T* from = source + at[0] + column * source_step;
                              T* to = target + at[1] + column * target_step;
-                             if (target_step == 1) return copy_run(to, from, source_step, count);
-                             for (Index i = 0; i < count; ++i)
-                               to[i * target_step] = from[i * source_step];
-                           });
+                             if (target_step != 1) {
+                               for (Index i = 0; i < count; ++i)
+                                 to[i * target_step] = from[i * source_step];
+                             } else if (source_step == -1 && count >= kLanes<T>) {
+                               copy_reversed(to, from, count);
+                             } else {
+                               copy_run(to, from, source_step, count);
+                             }
+                           };
+    parallel_pieces<2>(rows, width, 1, piece);
+  }
+};
+
+// data: source, dense target. Row i of each matrix keeps the columns from `i + first` up to
+// `i + end`, and the rest is zero.
+template <class T>
+struct Band : Kernel {
+  const Loop rows;
+  const Index height, width, step, first, end;
+
+  explicit Band(const Request& r)
+      : rows(r.loop("rows")),
+        height(r.integer("height")),
+        width(r.integer("width")),
+        step(r.integer("step")),
+        first(r.integer("first")),
+        end(r.integer("end")) {}
+
+  void run(char* const* data) const override {
+    parallel_pieces<1>(rows, width, 1, [&](const auto& at, Index row, Index column, Index count) {
+      const Index stop = column + count, i = row % height;
+      const Index low = larger(column, smaller(i + first, stop));
+      const Index high = larger(low, smaller(i + end, stop));
+      T* const to = as<T>(data[1]) + row * width;
+      const T zero = 0;
+      if (column < low) copy_run(to + column, &zero, 0, low - column);
+      if (low < high) copy_run(to + low, as<T>(data[0]) + at[0] + low * step, step, high - low);
+      if (high < stop) copy_run(to + high, &zero, 0, stop - high);
+    });
   }
 };
 
@@ -100,6 +152,6 @@ struct Transpose : Kernel {
 }  // namespace
 
 extern const KernelEntry copy_kernels[] = {
-    {"copy", for_sizes<Copy>}, {"transpose", for_sizes<Transpose>}, {}};
+    {"copy", for_sizes<Copy>}, {"band", for_sizes<Band>}, {"transpose", for_sizes<Transpose>}, {}};
 
 }  // namespace tp::TP_ISA

@@ -1,5 +1,5 @@
-// Gathering and scattering. Indices of every dtype are first cast to int64 and checked, so the
-// other kernels exist for one index type, and see only values that are in range.
+// Gathering and scattering. Indices of every dtype are first cast to int64, so the kernels exist
+// for one index type. `gather` checks them as it goes, and the others see only checked ones.
 #include "common.h"
 
 namespace tp::TP_ISA {
@@ -36,38 +36,75 @@ struct CheckIndices : Kernel {
   }
 };
 
-// data: source, indices, dense output. The loops step through the first two, and the index moves
-// the source by `shift` for each unit.
+// data: source, 64-bit indices, dense output. The loops step through the first two, and the index
+// moves the source by `shift` for each unit. Throws for the first that is not below `size`.
 template <class T>
 struct Gather : Kernel {
   const Loop rows;
   const Index width, source_step, index_step, shift;
+  const std::uint64_t size;
+  const bool is_signed;
 
   explicit Gather(const Request& r)
       : rows(r.loop("rows")),
         width(r.integer("width")),
         source_step(r.integer("source_step")),
         index_step(r.integer("index_step")),
-        shift(r.integer("shift")) {}
+        shift(r.integer("shift")),
+        size(r.integer("size")),
+        is_signed(r.integer("is_signed")) {}
+
+  // Each index is read once, since another thread could change it between a check and its use.
+  static TP_INLINE std::uint64_t read_once(const std::uint64_t* index) {
+    return __atomic_load_n(index, __ATOMIC_RELAXED);
+  }
+
+  // Gives a bad index, or else 0.
+  static TP_INLINE std::uint64_t pick(T* to, const T* from, const std::uint64_t* indices,
+                                      Index count, std::uint64_t size, Index step, Index index_step,
+                                      Index shift) {
+    _Pragma("GCC unroll 4") for (Index i = 0; i < count; ++i) {
+      const std::uint64_t index = read_once(indices + i * index_step);
+      if (__builtin_expect(index >= size, 0)) return index;
+      to[i] = from[i * step + Index(index) * shift];
+    }
+    return 0;
+  }
+
+  TP_INLINE std::uint64_t piece(char* const* data, const Cursor<2>& at, Index row, Index column,
+                                Index count) const {
+    const T* from = as<T>(data[0]) + at[0] + column * source_step;
+    const std::uint64_t* indices = as<std::uint64_t>(data[1]) + at[1] + column * index_step;
+    T* to = as<T>(data[2]) + row * width + column;
+    if (index_step == 0) {
+      const std::uint64_t index = read_once(indices);
+      if (index >= size) return index;
+      copy_run(to, from + Index(index) * shift, source_step, count);
+      return 0;
+    }
+    if (source_step == 0 && index_step == 1 && shift == 1)
+      return pick(to, from, indices, count, size, 0, 1, 1);
+    return pick(to, from, indices, count, size, source_step, index_step, shift);
+  }
 
   void run(char* const* data) const override {
     const double cost = index_step == 0 && source_step == 1 ? 1 : 4;
-    const auto piece = [source = as<T>(data[0]), all_indices = as<Index>(data[1]),
-                        out = as<T>(data[2]), width = width, step = source_step,
-                        index_step = index_step, shift = shift](
-                           const auto& at, Index row, Index column, Index count) TP_LAMBDA {
-      const T* __restrict from = source + at[0] + column * step;
-      const Index* __restrict indices = all_indices + at[1] + column * index_step;
-      T* __restrict to = out + row * width + column;
-      if (index_step == 0) {
-        copy_run(to, from + *indices * shift, step, count);
-      } else if (step == 0 && index_step == 1 && shift == 1) {
-        _Pragma("GCC unroll 4") for (Index i = 0; i < count; ++i) to[i] = from[indices[i]];
-      } else {
-        for (Index i = 0; i < count; ++i) to[i] = from[i * step + indices[i * index_step] * shift];
+    std::uint64_t found = 0;
+    parallel_pieces<2>(rows, width, cost,
+                       [&](const auto& at, Index row, Index column, Index count) TP_LAMBDA {
+                         if (const std::uint64_t bad = piece(data, at, row, column, count))
+                           __atomic_store_n(&found, bad, __ATOMIC_RELAXED);
+                       });
+    if (found == 0) return;
+    // Which bad index the threads met last is chance, so the first is looked for.
+    Cursor<1> at(rows, 0, 1);
+    for (Index row = 0; row < rows.count; ++row, at.advance()) {
+      for (Index i = 0; i < width; ++i) {
+        const std::uint64_t index = read_once(as<std::uint64_t>(data[1]) + at[0] + i * index_step);
+        if (index >= size) throw_out_of_range(index, is_signed, size);
       }
-    };
-    parallel_pieces<2>(rows, width, cost, piece);
+    }
+    throw_out_of_range(found, is_signed, size);
   }
 };
 

@@ -31,6 +31,44 @@ struct RangeMonitor {
   }
 };
 
+// Products whose exponents are summed apart from their fractions, so that none leaves the range.
+struct ScaledProducts {
+  F64 fraction = splat(1.0), exponent{};
+
+  // Moves the exponent of `x` here and gives the rest. Zero, inf and NaN stay as they are.
+  TP_INLINE F64 absorb_exponent(F64 x) {
+    const auto is_subnormal = magnitude(x) < 0x1p-1022;
+    const F64 raised = is_subnormal ? x * 0x1p54 : x;
+    const U64 field = (U64)raised & (U64)splat(kInfinity<double>);
+    exponent += (F64)(field >> 52 | (U64)splat(0x1p52)) -
+                (is_subnormal ? splat(0x1p52 + 1023 + 54) : splat(0x1p52 + 1023));
+    const F64 rest = (F64)(((U64)raised ^ field) | (U64)splat(1.0));
+    return x == 0 ? x : (magnitude(x) < kInfinity<double> ? rest : x);
+  }
+
+  // Multiplies by `factor(i)` for each i below `count`, which come from elements of type T.
+  template <class T, class Factor>
+  TP_INLINE void take(Index count, Factor factor) {
+    // This many factors of at most 32 bits stay within float64's range. So do any 512 fractions.
+    constexpr Index kRun = sizeof(T) < 8 ? 6 : 1, kBlock = 512 * kRun;
+    for (Index block = 0; block < count; block += kBlock) {
+      const Index end = smaller(block + kBlock, count);
+      for (Index start = block; start < end; start += kRun) {
+        F64 run = factor(start);
+        TP_UNROLL for (Index i = 1; i < kRun; ++i) {
+          if (start + i < end) run *= factor(start + i);
+        }
+        fraction *= absorb_exponent(run);
+      }
+      fraction = absorb_exponent(fraction);
+    }
+  }
+
+  static double joined(double fraction, double exponent) {
+    return __builtin_ldexp(fraction, int(larger(smaller(exponent, 4096.0), -4096.0)));
+  }
+};
+
 // data: input, dense output, and for a variance each output's centre as A. `groups` indexes the
 // input over the kept axes; in each group `length` entries, `step` apart and of `width` dense
 // elements each, become one.
@@ -78,26 +116,36 @@ struct Reduction : Kernel {
     }
   }
 
-  // With the exponents summed apart from the fractions, no partial product leaves the range.
+  // For products that have left the range on the way.
   void multiply_apart(const T* x, Out* out) const {
-    constexpr Index kRun = sizeof(T) < 8 ? 6 : 1;  // This many factors stay within float64's range.
-    parallel_pieces<1>(
-        groups, width, 16.0 * length, [&](auto& at, Index group, Index first, Index count) {
-          for (Index column = first; column < first + count; ++column) {
-            double fraction = 1;
-            Index exponent = 0;
-            for (Index start = 0; start < length; start += kRun) {
-              double run = 1;
-              for (Index i = start; i < smaller(start + kRun, length); ++i) {
-                run *= cast<double>(x[at[0] + i * step + column]);
+    const Index strips = blocks_of(N, width);
+    parallel_ranges(
+        groups.count * strips, 2.0 * length * smaller<Index>(width, N) + 64,
+        [&](Index begin, Index end) {
+          for (Index i = begin; i < end; ++i) {
+            const Index group = i / strips, column = i % strips * N;
+            const T* from = x + Cursor<1>(groups, group)[0] + column;
+            Out* to = out + group * width + column;
+            ScaledProducts products;
+            if (width == 1) {
+              const Index whole = length / N;
+              products.take<T>(whole,
+                               [&](Index at) TP_LAMBDA { return load_as<A>(from + at * N); });
+              if (const int rest = int(length % N)) {
+                products.take<T>(1, [&](Index) TP_LAMBDA {
+                  return padded(load_as<A>(from + whole * N, rest), rest, splat(1.0));
+                });
               }
-              int own = 0;
-              fraction *= __builtin_frexp(run, &own);
-              exponent += own;
-              if (__builtin_fabs(fraction) < 0x1p-512) fraction *= 0x1p512, exponent -= 512;
+              *to = cast<Out>(products.joined(fold(products.fraction, combine),
+                                              fold(products.exponent, Plus{})));
+            } else {
+              const int lanes = int(smaller<Index>(N, width - column));
+              products.take<T>(
+                  length, [&](Index at) TP_LAMBDA { return load_as<A>(from + at * step, lanes); });
+              for (int lane = 0; lane < lanes; ++lane)
+                to[lane] =
+                    cast<Out>(products.joined(products.fraction[lane], products.exponent[lane]));
             }
-            const int power = int(larger<Index>(smaller<Index>(exponent, 4096), -4096));
-            out[group * width + column] = cast<Out>(__builtin_ldexp(fraction, power));
           }
         });
   }
@@ -140,16 +188,39 @@ struct Rows : Reduction<T, Fold, Out> {
   }
 
   void short_rows(const T* x, Out* out, const A* centres, Monitor& monitor) const {
-    monitor.ranges(blocks_of(N, groups.count), N * (length + 8.0), [&](Index begin, Index end) {
-      each_row_group<N>(x, groups, begin, end, [&](const T* const* rows, Index first, int count) {
-        const Vec<A> totals =
-            fold_together<Fold>(count, length, [&](int row, Index at, auto n) TP_LAMBDA {
-              const Vec<A> term = load_as<A>(rows[row] + at, n);
-              return kIsVariance ? Base::squared_distance(term, centres[first + row]) : term;
-            });
+    const auto finish = [&](Index first, int count, Vec<A> totals) TP_LAMBDA {
+      if (this->divides) totals /= A(this->divisor);
+      if constexpr (kIsFloat<T> && std::is_same_v<A, Wide<Out>>) {
+        count == N ? store(out + first, totals) : store(out + first, totals, count);
+      } else {
         A results[N];
-        write(results, this->divides ? totals / A(this->divisor) : totals);
+        write(results, totals);
         cast_run(out + first, results, count);
+      }
+    };
+    const auto term = [&](const T* from, Index row, auto n) TP_LAMBDA {
+      const Vec<A> elements = load_as<A>(from, n);
+      return kIsVariance ? Base::squared_distance(elements, centres[row]) : elements;
+    };
+    monitor.ranges(blocks_of(N, groups.count), N * (length + 8.0), [&](Index begin, Index end) {
+      // Evenly spaced rows of one vector are folded in registers, in the order of `fold_together`.
+      if (kIsFloat<T> && length <= N && groups.rank == 1) {
+        const Index stride = groups.stride[0][0], whole = smaller(end, groups.count / N);
+        for (const int n = int(length); begin < whole; ++begin) {
+          Vec<A> rows[N];
+          TP_UNROLL for (int i = 0; i < N; ++i) {
+            const Index row = begin * N + i;
+            if (i % 4 == 0) prefetch<false, 3>(x + row * stride, 2048);
+            rows[i] = padded(term(x + row * stride, row, n), n, splat(Fold::kIdentity));
+          }
+          finish(begin * N, N, fold_each(rows, Fold{}));
+        }
+      }
+      each_row_group<N>(x, groups, begin, end, [&](const T* const* rows, Index first, int count) {
+        finish(first, count,
+               fold_together<Fold>(count, length, [&](int row, Index at, auto n) TP_LAMBDA {
+                 return term(rows[row] + at, first + row, n);
+               }));
       });
     });
   }
@@ -292,6 +363,7 @@ Kernel* reduction(const Request& request) {
     if (request.is("op", "prod")) return new K<T, Product<T>, Grown>(request);
     if constexpr (kIsFloat<T>) {
       if (request.is("op", "var")) return new K<T, Variance<T>, T>(request);
+      if (request.is("op", "unrounded_var")) return new K<T, Variance<T>, Wide<T>>(request);
       if (request.is("op", "unrounded_mean")) return new K<T, Sum<T>, Wide<T>>(request);
     }
     if (!request.is("op", "sum") && !request.is("op", "mean")) request.refuse();

@@ -1,4 +1,4 @@
-// Kernels whose output follows from a position: counting, running sums and random bits.
+// Kernels whose output follows from a position: counting, running sums and random draws.
 #include "folds.h"
 
 namespace tp::TP_ISA {
@@ -17,6 +17,35 @@ struct Iota : Kernel {
   }
 };
 
+// data: output. Element i is `i * step + start` in float64, but for the last, which is `last`.
+template <class T>
+struct Linspace : Kernel {
+  static constexpr Index kChunk = 512;
+  const Index length;
+  const double start, step, last;
+
+  explicit Linspace(const Request& r)
+      : length(r.integer("length")),
+        start(r.real("start")),
+        step(r.real("step")),
+        last(r.real("last")) {}
+
+  void run(char* const* data) const override {
+    T* const out = as<T>(data[0]);
+    parallel_ranges(blocks_of(kChunk, length), 2 * kChunk, [&](Index begin, Index end) {
+      alignas(64) double values[kChunk];
+      for (Index at = begin * kChunk; at < end * kChunk; at += kChunk) {
+        const Index count = smaller(kChunk, length - at);
+        F64 places = lane_numbers<F64>() + double(at);
+        for (Index i = 0; i < count; i += kLanes<double>, places += double(kLanes<double>))
+          write(values + i, places * step + start);
+        cast_run(out + at, values, count);
+      }
+    });
+    out[length - 1] = cast<T>(last);
+  }
+};
+
 // data: input and output, both dense [outer, length, width]. Floats run in float64.
 template <class T>
 struct Cumsum : Kernel {
@@ -28,6 +57,31 @@ struct Cumsum : Kernel {
   explicit Cumsum(const Request& r)
       : outer(r.integer("outer")), length(r.integer("length")), width(r.integer("width")) {}
 
+  // Each sum waits for the one before, so several rows run side by side.
+  template <int Rows>
+  void along_rows(Out* out, const T* x) const {
+    Running totals[Rows] = {};
+    const auto add_up = [&](auto* to, const auto* from, Index stride, Index count) TP_LAMBDA {
+      for (Index i = 0; i < count; ++i) {
+        Running terms[Rows];
+        TP_UNROLL for (int row = 0; row < Rows; ++row) terms[row] = Running(from[row * stride + i]);
+        TP_UNROLL for (int row = 0; row < Rows; ++row) to[row * stride + i] = totals[row] +=
+            terms[row];
+      }
+    };
+    if constexpr (kIsShortFloat<T>) {
+      Running sums[Rows * kChunk];
+      for (Index at = 0; at < length; at += kChunk) {
+        const Index count = smaller(kChunk, length - at);
+        for (int i = 0; i < Rows; ++i) cast_run(sums + i * kChunk, x + i * length + at, count);
+        add_up(sums, sums, kChunk, count);
+        for (int i = 0; i < Rows; ++i) cast_run(out + i * length + at, sums + i * kChunk, count);
+      }
+    } else {
+      add_up(out, x, length, length);
+    }
+  }
+
   // Of a strip that is narrower than the input, a chunk holds one row; otherwise as many as fit.
   void strip(Out* out, const T* x, Index columns) const {
     Running totals[kChunk], terms[kChunk];
@@ -36,20 +90,22 @@ struct Cumsum : Kernel {
     for (Index row = 0; row < length; row += rows_per_chunk) {
       const Index count = smaller(rows_per_chunk, length - row) * columns;
       cast_run(terms, x + row * width, count);
-      if (columns == 1) {
-        Running total = totals[0];
-        for (Index i = 0; i < count; ++i) terms[i] = total += terms[i];
-        totals[0] = total;
-      } else {
-        for (Index first = 0; first < count; first += columns) {
-          for (Index i = 0; i < columns; ++i) terms[first + i] = totals[i] += terms[first + i];
-        }
+      for (Index first = 0; first < count; first += columns) {
+        for (Index i = 0; i < columns; ++i) terms[first + i] = totals[i] += terms[first + i];
       }
       cast_run(out + row * width, terms, count);
     }
   }
 
   void run(char* const* data) const override {
+    if (width == 1) {
+      return parallel_ranges(outer, 4.0 * length, [&](Index row, Index end) {
+        Out* const out = as<Out>(data[1]);
+        const T* const x = as<T>(data[0]);
+        for (; row + 2 <= end; row += 2) along_rows<2>(out + row * length, x + row * length);
+        if (row < end) along_rows<1>(out + row * length, x + row * length);
+      });
+    }
     const Index strips = blocks_of(kChunk, width);
     parallel_ranges(
         outer * strips, 4.0 * length * smaller(kChunk, width), [&](Index begin, Index end) {
@@ -92,14 +148,56 @@ struct RandomBits : Kernel {
     }
   }
 
-  void run(char* const* data) const override {
-    const std::uint32_t* key = as<std::uint32_t>(data[0]);
+  // `first` is a multiple of N.
+  static void draw(T* to, const std::uint32_t* key, Index key_step, Index first, Index count) {
+    constexpr int kTogether = 4;
     const std::uint32_t schedule[3] = {key[0], key[key_step], key[0] ^ key[key_step] ^ 0x1BD11BDA};
+    Index at = 0;
+    for (; at + kTogether * N <= count; at += kTogether * N) {
+      decltype(block(schedule, 0)) several[kTogether];
+      TP_UNROLL for (int i = 0; i < kTogether; ++i) several[i] =
+          block(schedule, first + at + i * N);
+      TP_UNROLL for (int i = 0; i < kTogether; ++i) store(to + at + i * N, several[i]);
+    }
+    each_vector<std::uint32_t>(count - at, [&](Index i, auto n) TP_LAMBDA {
+      store(to + at + i, block(schedule, first + at + i), n);
+    });
+  }
+
+  void run(char* const* data) const override {
     parallel_ranges(blocks_of(N, length), 4 * N, [&](Index begin, Index end) {
-      each_vector<std::uint32_t>(
-          smaller(end * N, length) - begin * N, [&](Index at, auto n) TP_LAMBDA {
-            store(as<T>(data[1]) + begin * N + at, block(schedule, begin * N + at), n);
-          });
+      draw(as<T>(data[1]) + begin * N, as<std::uint32_t>(data[0]), key_step, begin * N,
+           smaller(end * N, length) - begin * N);
+    });
+  }
+};
+
+// data: as for `RandomBits`. Each element is `low` plus the whole part of `span` times a fraction
+// of 128 bits.
+template <class T>
+struct RandomIntegers : Kernel {
+  static constexpr Index kChunk = 256;
+  const Index length, key_step;
+  const std::uint64_t low, span;
+
+  explicit RandomIntegers(const Request& r)
+      : length(r.integer("length")),
+        key_step(r.integer("key_step")),
+        low(r.integer("low")),
+        span(r.integer("span")) {}
+
+  void run(char* const* data) const override {
+    parallel_ranges(blocks_of(kChunk, length), 16 * kChunk, [&](Index begin, Index end) {
+      const unsigned __int128 scale = span;
+      alignas(64) std::uint64_t words[2 * kChunk];
+      for (Index at = begin * kChunk; at < end * kChunk; at += kChunk) {
+        const Index count = smaller(kChunk, length - at);
+        RandomBits<std::uint64_t>::draw(words, as<std::uint32_t>(data[0]), key_step, 2 * at,
+                                        2 * count);
+        T* __restrict to = as<T>(data[1]) + at;
+        for (Index i = 0; i < count; ++i)
+          to[i] = T(low + ((words[2 * i] * scale + (words[2 * i + 1] * scale >> 64)) >> 64));
+      }
     });
   }
 };
@@ -107,8 +205,10 @@ struct RandomBits : Kernel {
 }  // namespace
 
 extern const KernelEntry sequence_kernels[] = {{"iota", plain<Iota>},
+                                               {"linspace", for_floats<Linspace>},
                                                {"cumsum", for_numbers<Cumsum>},
                                                {"random_bits", for_sizes<RandomBits>},
+                                               {"random_integers", for_sizes<RandomIntegers>},
                                                {}};
 
 }  // namespace tp::TP_ISA
