@@ -23,7 +23,7 @@ NEVER_PLANNED = {
     "probe_byte_quads",
 }
 if not _native.has_fast_bfloat16_pairs():
-    NEVER_PLANNED.add("matmul_bfloat16_pairs")
+    NEVER_PLANNED |= {"matmul_bfloat16_pairs", "matmul_streamed_pairs"}
 HAVE_A_BUILD_FOR_EACH_FLOAT = (
     "matmul_packed",
     "matmul_few",

@@ -149,7 +149,7 @@ def stack_in(form, count, n, k):
         codes = Quantized.of_blocks(form, *(tp.asarray(part, device="cpu") for part in parts))
     else:
         weights = normal(count, n, k)
-        weights[0, 0, 0] = 1e-30  # with which bfloat16's pairs give up
+        weights[0, 0, 0] = 1e-37  # with which bfloat16's pairs give up
         weights = tp.asarray(weights, device="cpu")
         if form != "4-bit":
             narrow = tp.cast(weights, form)

@@ -14,7 +14,7 @@ from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Decline, Kernel
 
 # From here on every format has one kernel, its packed one.
-_MANY_ROWS = 64
+_MANY_ROWS = 65
 
 
 def _tiers(kernel_for: Callable[[int], str]) -> dict[str, object]:

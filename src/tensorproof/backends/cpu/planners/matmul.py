@@ -15,6 +15,10 @@ _ONE_ROW_DEPTHS = range(128, 8193)
 _FEWEST_ONE_ROW_COLUMNS = 16
 # Up to here, packing b would cost more than the tiles that read it in place lose.
 _MOST_FEW_ROWS = 16
+# These rows fill more than half of one to four vectors, and stay in the second-level cache.
+_STREAMED_PAIR_ROWS = range(9, 65)
+_MOST_STREAMED_TERMS = 1 << 18
+_LEAST_STREAMED_SIDE = 192
 # A dot product pays for a fold across its lanes, which a short one does not earn back.
 _SHORTEST_DOT_PER_ROW = 16
 _MOST_TINY_TERMS = 40
@@ -33,14 +37,39 @@ def _is_one_row_by_one_run(product: Product) -> bool:
     )
 
 
+def _takes_pairs(product: Product, accumulator: DType) -> bool:
+    a, b = product.a, product.b
+    return (
+        a.view.spec.dtype is b.view.spec.dtype is dtypes.bfloat16
+        and accumulator is dtypes.float32
+        and 1 in (a.down, a.across)
+        and 1 in (b.down, b.across)
+        and instruction_set_of(product.c.view.spec.device) == "avx512"
+        and _native.has_fast_bfloat16_pairs()
+    )
+
+
+def _streams_pairs(product: Product, accumulator: DType) -> bool:
+    rows, depth = product.rows, product.depth
+    return (
+        rows in _STREAMED_PAIR_ROWS
+        and product.a.across == product.b.down == 1
+        and min(depth, product.columns) >= _LEAST_STREAMED_SIDE
+        and rows * depth <= _MOST_STREAMED_TERMS
+        and _takes_pairs(product, accumulator)
+    )
+
+
 def _few_rows_kernel(product: Product, accumulator: DType) -> str | None:
     stored = product.b.view.spec.dtype
     if not stored.is_float or dtypes.accumulator(stored) is not accumulator:
         return None
-    if product.rows > _MOST_FEW_ROWS:
-        return None
     if _is_one_row_by_one_run(product) and accumulator is dtypes.float32:
         return "matmul_one_row"
+    if _streams_pairs(product, accumulator):
+        return "matmul_streamed_pairs"
+    if product.rows > _MOST_FEW_ROWS:
+        return None
     if product.b.down == 1 and product.depth >= _SHORTEST_DOT_PER_ROW * min(
         product.rows, product.columns
     ):
@@ -48,23 +77,13 @@ def _few_rows_kernel(product: Product, accumulator: DType) -> str | None:
     return "matmul_few_rows_outer" if product.b.across == 1 else None
 
 
-def _packed_kernel(product: Product, accumulator: DType, device: str) -> str:
-    a, b = product.a, product.b
-    in_pairs = (
-        a.view.spec.dtype is b.view.spec.dtype is dtypes.bfloat16
-        and accumulator is dtypes.float32
-        and a.across == 1
-        and 1 in (b.down, b.across)
-        and instruction_set_of(device) == "avx512"
-        and _native.has_fast_bfloat16_pairs()
-    )
-    return "matmul_bfloat16_pairs" if in_pairs else "matmul_packed"
+def _packed_kernel(product: Product, accumulator: DType) -> str:
+    return "matmul_bfloat16_pairs" if _takes_pairs(product, accumulator) else "matmul_packed"
 
 
 def kernel_for(product: Product, accumulator: DType) -> str:
     """For a product that may not be turned round."""
-    device = product.c.view.spec.device
-    return _few_rows_kernel(product, accumulator) or _packed_kernel(product, accumulator, device)
+    return _few_rows_kernel(product, accumulator) or _packed_kernel(product, accumulator)
 
 
 def _choice(straight: Product, accumulator: DType) -> tuple[Product, str]:
@@ -76,7 +95,7 @@ def _choice(straight: Product, accumulator: DType) -> tuple[Product, str]:
     # The larger operand is the one to stream.
     ways = [straight.transposed(), straight] if straight.columns < straight.rows else [straight]
     choices = ((way, _few_rows_kernel(way, accumulator)) for way in ways)
-    packed = _packed_kernel(straight, accumulator, straight.c.view.spec.device)
+    packed = _packed_kernel(straight, accumulator)
     return next(((w, k) for w, k in choices if k), (straight, packed))
 
 

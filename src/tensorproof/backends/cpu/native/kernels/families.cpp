@@ -5,6 +5,8 @@
 namespace tp::TP_ISA {
 
 extern const KernelEntry block_kernels[], fused_kernels[];
+extern const KernelEntry block_kernels[];
+extern const KernelEntry matmul_stream_kernels[];
 extern const KernelEntry attention_kernels[], copy_kernels[], elementwise_kernels[],
     index_kernels[], matmul_kernels[], matmul_pair_kernels[], norm_kernels[], order_kernels[],
     position_kernels[], probe_kernels[], reduce_kernels[], rope_kernels[], sequence_kernels[],
@@ -25,6 +27,7 @@ extern const KernelEntry* const families[] = {attention_kernels,
                                               matmul_kernels,
                                               matmul_one_row_kernels,
                                               matmul_pair_kernels,
+                                              matmul_stream_kernels,
                                               norm_kernels,
                                               order_kernels,
                                               position_kernels,

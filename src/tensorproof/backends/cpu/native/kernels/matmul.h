@@ -4,7 +4,7 @@
 // does not change a bit of it.
 #pragma once
 
-#include "tiles.h"
+#include "strips.h"
 
 namespace tp::TP_ISA {
 
@@ -48,6 +48,12 @@ struct Operand {
     return data + (row * down + column * across) * size;
   }
   bool is_ready() const { return is_accumulator && across == 1; }
+  // Nothing is fetched of a block that is dense in neither direction.
+  Lookahead lookahead(char* data, Index rows, Index columns, Index turns) const {
+    if (across == 1) return {data, rows, down * size, columns * size, turns};
+    if (down == 1) return {data, columns, across * size, rows * size, turns};
+    return {};
+  }
   void pack_into(A* to, Index stride, char* data, Index rows, Index columns) const {
     packer(to, stride, data, down, across, rows, columns);
   }
@@ -82,28 +88,41 @@ struct Matmul : Kernel {
     Index rows, columns, first_column;
   };
 
+  // The outputs, cut into pieces of one size.
+  struct Grid {
+    const Matmul& m;
+    char* const* data;
+    const Index height, width, down = blocks_of(height, m.rows),
+                               in_batch = down * blocks_of(width, m.columns),
+                               count = m.batches.count * in_batch;
+
+    Piece operator[](Index i) const {
+      const Cursor<3> batch(m.batches, i / in_batch);
+      const Index row = i % down * height, column = i % in_batch / down * width;
+      return {m.a.at(data[0] + batch[0] * m.a.size, row, 0),
+              m.b.at(data[1] + batch[1] * m.b.size, 0, column),
+              m.c.at(data[2] + batch[2] * m.c.size, row, column),
+              smaller(height, m.rows - row),
+              smaller(width, m.columns - column),
+              column};
+    }
+  };
+
   // Calls `compute(piece, area)` on each block of each output, with `area_size` elements to use.
   template <class Compute>
   void each_piece(char* const* data, Index height, Index width, double cost, Index area_size,
                   Compute compute) const {
-    const Index down = blocks_of(height, rows), pieces = down * blocks_of(width, columns);
-    parallel_ranges(batches.count * pieces, cost, [&](Index begin, Index end) {
+    const Grid grid{*this, data, height, width};
+    parallel_ranges(grid.count, cost, [&](Index begin, Index end) {
       A* area = as<A>(scratch(area_size * sizeof(A)));
-      for (Index i = begin; i < end; ++i) {
-        const Cursor<3> batch(batches, i / pieces);
-        const Index row = i % down * height, column = i % pieces / down * width;
-        compute(Piece{a.at(data[0] + batch[0] * a.size, row, 0),
-                      b.at(data[1] + batch[1] * b.size, 0, column),
-                      c.at(data[2] + batch[2] * c.size, row, column), smaller(height, rows - row),
-                      smaller(width, columns - column), column},
-                area);
-      }
+      for (Index i = begin; i < end; ++i) compute(grid[i], area);
     });
   }
 };
 
 // Each task packs a block of b that stays in its second-level cache, and passes the rows of a over
-// it, six at a time from the first. Tasks share nothing, so none waits for another.
+// it, six at a time from the first. Tasks share nothing, so none waits for another. While the tiles
+// work they fetch the next rows of a and c, and the next block of b.
 //
 // A `Packing` says how operands become the words that its tiles multiply, `kTerms` of the depth in
 // each.
@@ -111,7 +130,7 @@ template <class A>
 struct Packed : Matmul<A> {
   using Base = Matmul<A>;
   using Base::a, Base::b, Base::c, Base::rows, Base::columns, Base::depth, Base::batches;
-  using typename Base::Piece;
+  using typename Base::Piece, typename Base::Grid;
   static constexpr Index kPanel = kTileColumns<A>;
   static constexpr Index kBlockBytes = (kVectorBytes == 64 ? 432 : 256) << 10;
   static constexpr Index kMostWords = (kVectorBytes == 64 ? 3072 : 2048) / sizeof(A);
@@ -131,10 +150,6 @@ struct Packed : Matmul<A> {
     // Where rows of b are dense, a few whole ones are read at a time, and not a strip of each.
     const Index together = b.across == 1 ? 8 : count;
     for (Index k = 0; k < count; k += together) {
-      // The runs are too short for the hardware to learn where the next begins.
-      for (Index later = k + 2 * together; later < smaller(k + 3 * together, count); ++later) {
-        for (Index at = 0; at < width * b.size; at += 64) prefetch(b.at(source, later, 0), at);
-      }
       for (Index column = 0; column < width; column += kPanel) {
         packing.pack_right(block + column * words + k / Packing::kTerms * kPanel,
                            b.at(source, k, column), smaller(together, count - k),
@@ -149,6 +164,8 @@ struct Packed : Matmul<A> {
 
     bool left_is_ready() const { return a.is_ready(); }
     bool has_given_up() const { return false; }
+    bool rounds_results() const { return false; }
+    void inspect_left(char*, Index, Index) const {}
     void pack_left(A* to, Index stride, char* from, Index height, Index count) const {
       a.pack_into(to, stride, from, height, count);
     }
@@ -158,11 +175,12 @@ struct Packed : Matmul<A> {
     void pack_block(A* block, const Piece& piece, Index first, Index count) const {
       pack_panels(*this, block, piece, first, count);
     }
-    static constexpr auto multiply = multiply_panel<A>;
+    static constexpr auto multiply = multiply_strip<A>;
   };
 
+  // `next` is the piece that this thread is likely to take after this one. It may have no rows.
   template <class Packing>
-  void compute(const Packing& packing, const Piece& piece, A* area, Index width,
+  void compute(const Packing& packing, const Piece& piece, const Piece& next, A* area, Index width,
                Index block_words) const {
     const Index block_depth = block_words * Packing::kTerms, band_stride = block_words + 16;
     A* const block = area;
@@ -170,31 +188,51 @@ struct Packed : Matmul<A> {
     A* const totals = band + kBandRows * band_stride;
     // A transposing pack wants whole vectors of rows; any other is best used while it is hot.
     const Index band_rows = a.across == 1 ? kTileRows : kBandRows;
+    Strip<A> strip;
+    strip.block = block, strip.columns = piece.columns, strip.rounded_stride = c.down;
+    strip.a_stride = packing.left_is_ready() ? a.down / Packing::kTerms : band_stride;
+    strip.c_stride = c.is_ready() ? c.down : width;
     for (Index k = 0; k < depth; k += block_depth) {
-      const Index count = smaller(block_depth, depth - k),
-                  words = blocks_of(Packing::kTerms, count);
+      const Index count = smaller(block_depth, depth - k);
+      const bool is_last = k + count == depth;
+      const Piece& later = is_last ? next : piece;
+      const Index later_k = is_last ? 0 : k + count,
+                  later_count = later.rows ? smaller(block_depth, depth - later_k) : 0;
       packing.pack_block(block, piece, k, count);
-      for (Index row = 0; row < piece.rows; row += kTileRows) {
+      strip.words = blocks_of(Packing::kTerms, count), strip.adds = k > 0;
+      const Index turns = blocks_of(kPanel, piece.columns) * blocks_of(kTurnWords, strip.words);
+      strip.next_b = b.lookahead(b.at(later.b, later_k, 0), later_count, later.columns,
+                                 turns * blocks_of(kTileRows, piece.rows));
+      for (Index first = 0; first < piece.rows; first += band_rows) {
         if (packing.has_given_up()) return;
         // By the band, since the first pass down a wide output waits for a fresh page in each row.
-        if (row % kBandRows == 0 && k + row > 0) stop_if_asked();
-        const Index height = smaller<Index>(kTileRows, piece.rows - row);
-        Matrix<A> left{as<A>(a.at(piece.a, row, k)), a.down, 1};
+        if (first % kBandRows == 0 && k + first > 0) stop_if_asked();
+        const Index end = smaller(first + band_rows, piece.rows);
+        char* const left = a.at(piece.a, first, k);
         if (!packing.left_is_ready()) {
-          if (row % band_rows == 0) {
-            packing.pack_left(band, band_stride, a.at(piece.a, row, k),
-                              smaller(band_rows, piece.rows - row), count);
-          }
-          left = {band + row % band_rows * band_stride, band_stride, 1};
+          packing.pack_left(band, band_stride, left, end - first, count);
+        } else if (piece.first_column == 0) {
+          packing.inspect_left(left, end - first, count);
         }
-        Matrix<A> out{as<A>(c.at(piece.c, row, 0)), c.down, 1};
-        if (!c.is_ready()) out = {totals + (depth > block_depth ? row * width : 0), width, 1};
-        for (Index column = 0; column < piece.columns; column += kPanel) {
-          Packing::multiply(left, height, block + column * words, kPanel, words, out.data + column,
-                            out.down, smaller(kPanel, piece.columns - column), k > 0);
-        }
-        if (!c.is_ready() && k + count == depth) {
-          c.unpack_from(c.at(piece.c, row, 0), out.data, width, height, piece.columns);
+        const Index band_turns = turns * blocks_of(kTileRows, end - first);
+        strip.next_a = end < piece.rows
+                           ? a.lookahead(a.at(piece.a, end, k),
+                                         smaller(band_rows, piece.rows - end), count, band_turns)
+                           : a.lookahead(a.at(later.a, 0, later_k), smaller(band_rows, later.rows),
+                                         later_count, band_turns);
+        for (Index row = first; row < end; row += kTileRows) {
+          char* const out = c.at(piece.c, row, 0);
+          strip.rows = smaller<Index>(kTileRows, end - row);
+          strip.a = packing.left_is_ready() ? as<A>(left) : band + (row - first) * band_stride;
+          strip.c = c.is_ready() ? as<A>(out) : totals + (depth > block_depth ? row * width : 0);
+          strip.rounded = is_last && packing.rounds_results() ? as<BFloat16>(out) : nullptr;
+          const Index below = smaller<Index>(kTileRows, piece.rows - row - strip.rows);
+          strip.next_c = is_last || c.is_ready()
+                             ? c.lookahead(c.at(out, strip.rows, 0), below, piece.columns, turns)
+                             : Lookahead{};
+          Packing::multiply(strip);
+          if (is_last && !c.is_ready() && !strip.rounded)
+            c.unpack_from(out, strip.c, width, strip.rows, piece.columns);
         }
       }
     }
@@ -224,7 +262,9 @@ struct Packed : Matmul<A> {
 
   template <class Packing>
   void run_with(const Packing& packing, char* const* data) const {
-    const Index words = even_blocks(blocks_of(Packing::kTerms, depth), kMostWords, 16);
+    // A shallow block is a wide one, so that an a that has to be transposed is so less often.
+    const Index most_words = a.across == 1 ? kMostWords : kMostWords / 3;
+    const Index words = even_blocks(blocks_of(Packing::kTerms, depth), most_words, 16);
     const Index fitting = smaller<Index>(kBlockBytes / sizeof(A) / words, 1024) / kPanel * kPanel;
     Index width = even_blocks(columns, fitting, kPanel);
     Index height = even_blocks(rows, c.is_ready() ? 4096 : 768, kTileRows);
@@ -233,9 +273,17 @@ struct Packed : Matmul<A> {
     const Index totals =
         c.is_ready() ? 0 : (depth > words * Packing::kTerms ? height : kTileRows) * padded_width;
     const double cost = (smaller(height, rows) / 16.0 + 1) * smaller(width, columns) * depth + 256;
-    this->each_piece(
-        data, height, width, cost, words * padded_width + kBandRows * (words + 16) + totals,
-        [&](const Piece& piece, A* area) { compute(packing, piece, area, padded_width, words); });
+    const Index area_size = words * padded_width + kBandRows * (words + 16) + totals;
+    const Grid grid{*this, data, height, width};
+    parallel_ranges(grid.count, cost, [&](Index begin, Index end) {
+      A* const area = as<A>(scratch(area_size * sizeof(A)));
+      Piece piece = grid[begin];
+      for (Index i = begin + 1; i <= end; ++i) {
+        const Piece next = i < grid.count ? grid[i] : Piece{piece.a, piece.b, piece.c, 0, 0, 0};
+        compute(packing, piece, next, area, padded_width, words);
+        piece = next;
+      }
+    });
   }
 
   void run(char* const* data) const override { run_with(Widening{a, b}, data); }

@@ -74,7 +74,6 @@ void multiply_by_columns(Matrix<A> a, Index rows, const B* b, Index b_stride, In
 
 TP_PANELS(float)
 TP_PANELS(double)
-TP_PANELS(std::uint64_t)
 TP_STREAMS(float, Half)
 TP_STREAMS(float, BFloat16)
 TP_STREAMS(float, float)

@@ -85,9 +85,74 @@ void unpack(Matrix<T> to, const A* from, Index stride, Index rows, Index columns
 }
 
 struct MultiplyAdd {
+  static constexpr bool kRounds = false;
+
   template <class V>
   TP_INLINE V operator()(V a, V b, V total) const {
     return multiply_add(a, b, total);
+  }
+};
+
+// The compiler moves nothing across this. It would else hoist loads until the totals spill.
+TP_INLINE void keep_order() {
+#if defined(__x86_64__)
+  asm volatile("" :);
+#endif
+}
+
+// The totals of Rows rows by Vectors vectors of columns, in registers.
+template <int Rows, int Vectors, class A>
+struct Tile {
+  static constexpr int N = kLanes<A>;
+  Vec<A> totals[Rows][Vectors];
+
+  TP_INLINE Tile() {
+    TP_UNROLL for (int r = 0; r < Rows; ++r) {
+      TP_UNROLL for (int v = 0; v < Vectors; ++v) totals[r][v] = Vec<A>{};
+    }
+  }
+
+  // Adds a @ b, of which whole vectors are read.
+  template <class Step, class Left, class B>
+  TP_INLINE void add_products(Matrix<Left> a, const B* b, Index b_stride, Index depth,
+                              Index b_ahead = 0) {
+    TP_ROLLED for (Index k = 0; k < depth; ++k) {
+      Vec<A> row[Vectors];
+      TP_UNROLL for (int v = 0; v < Vectors; ++v) {
+        if (b_ahead && v * N * sizeof(B) % 64 == 0) prefetch(b + k * b_stride + v * N, b_ahead);
+        row[v] = load_as<A>(b + k * b_stride + v * N);
+      }
+      TP_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Vec<A> factor = splat(read<A>(a.at(r, k)));
+        TP_UNROLL for (int v = 0; v < Vectors; ++v) totals[r][v] =
+            Step{}(factor, row[v], totals[r][v]);
+        keep_order();
+      }
+    }
+  }
+
+  // Calls `visit(row, vector, lanes)` on each total, of a tile that has this many columns.
+  template <class Visit>
+  TP_INLINE void each(Index columns, Visit visit) const {
+    const auto all = [&](auto last) TP_LAMBDA {
+      TP_UNROLL for (int r = 0; r < Rows; ++r) {
+        TP_UNROLL for (int v = 0; v < Vectors - 1; ++v) visit(r, v, Full{});
+        visit(r, Vectors - 1, last);
+      }
+    };
+    columns == Vectors* N ? all(Full{}) : all(int(columns - (Vectors - 1) * N));
+  }
+
+  TP_INLINE void add(const A* c, Index stride, Index columns) {
+    each(columns, [&](int r, int v, auto n) TP_LAMBDA {
+      totals[r][v] += read<Vec<A>>(c + r * stride + v * N, n);
+      keep_order();
+    });
+  }
+
+  TP_INLINE void write_to(A* c, Index stride, Index columns) const {
+    each(columns,
+         [&](int r, int v, auto n) TP_LAMBDA { write(c + r * stride + v * N, totals[r][v], n); });
   }
 };
 
@@ -96,37 +161,17 @@ struct MultiplyAdd {
 template <int Rows, int Vectors, class Step = MultiplyAdd, class A, class B>
 TP_INLINE void outer_tile(Matrix<A> a, const B* b, Index b_stride, Index depth, A* c,
                           Index c_stride, Index columns, bool adds, Index b_ahead) {
-  constexpr int N = kLanes<A>;
-  Vec<A> totals[Rows][Vectors];
-  TP_UNROLL for (int r = 0; r < Rows; ++r) {
-    TP_UNROLL for (int v = 0; v < Vectors; ++v) totals[r][v] = Vec<A>{};
-    TP_UNROLL for (int v = 0; v < Vectors; v += 64 / kVectorBytes)
-        __builtin_prefetch(c + r * c_stride + v * N, 1);
-  }
-  _Pragma("GCC unroll 2") for (Index k = 0; k < depth; ++k) {
-    Vec<A> row[Vectors];
-    TP_UNROLL for (int v = 0; v < Vectors; ++v) {
-      if (b_ahead && v * N * sizeof(B) % 64 == 0) prefetch(b + k * b_stride + v * N, b_ahead);
-      row[v] = load_as<A>(b + k * b_stride + v * N);
-    }
-    TP_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec<A> factor = splat(*a.at(r, k));
-      TP_UNROLL for (int v = 0; v < Vectors; ++v) totals[r][v] =
-          Step{}(factor, row[v], totals[r][v]);
+  // A short tile would end before the lines came.
+  if (depth > 64) {
+    TP_ROLLED for (int r = 0; r < Rows; ++r) {
+      TP_UNROLL for (int at = 0; at < Vectors * kVectorBytes; at += 64)
+          prefetch<true, 3>(c + r * c_stride, at);
     }
   }
-  const auto finish = [&](int v, auto n) TP_LAMBDA {
-    TP_UNROLL for (int r = 0; r < Rows; ++r) {
-      A* target = c + r * c_stride + v * N;
-      write(target, adds ? totals[r][v] + read<Vec<A>>(target, n) : totals[r][v], n);
-    }
-  };
-  TP_UNROLL for (int v = 0; v < Vectors - 1; ++v) finish(v, Full{});
-  if (columns == Vectors * N) {
-    finish(Vectors - 1, Full{});
-  } else {
-    finish(Vectors - 1, int(columns - (Vectors - 1) * N));
-  }
+  Tile<Rows, Vectors, A> tile;
+  tile.template add_products<Step>(a, b, b_stride, depth, b_ahead);
+  if (adds) tile.add(c, c_stride, columns);
+  tile.write_to(c, c_stride, columns);
 }
 
 // The product with a panel: up to kTileColumns columns, in rows of A padded to whole vectors.
