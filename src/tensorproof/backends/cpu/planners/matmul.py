@@ -10,6 +10,8 @@ from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Kernel
 from tensorproof.kernels.dtypes import DType
 
+# Each of so many rows has the bits that it has alone, on which speculative decoding relies.
+_MOST_ROWS_AS_ONE = 8
 # A shorter row does not earn back its fold, and a longer one is summed in blocks.
 _ONE_ROW_DEPTHS = range(128, 8193)
 _FEWEST_ONE_ROW_COLUMNS = 16
@@ -27,9 +29,9 @@ _LONGEST_SIDE_OF_A_CUT = 128
 _MOST_CUTS = 32
 
 
-def _is_one_row_by_one_run(product: Product) -> bool:
+def _streams_one_run(product: Product) -> bool:
     return (
-        product.rows == 1
+        product.rows <= _MOST_ROWS_AS_ONE
         and not product.batches
         and (product.b.down, product.b.across) == (1, product.depth)
         and product.depth in _ONE_ROW_DEPTHS
@@ -64,7 +66,7 @@ def _few_rows_kernel(product: Product, accumulator: DType) -> str | None:
     stored = product.b.view.spec.dtype
     if not stored.is_float or dtypes.accumulator(stored) is not accumulator:
         return None
-    if _is_one_row_by_one_run(product) and accumulator is dtypes.float32:
+    if _streams_one_run(product) and accumulator is dtypes.float32:
         return "matmul_one_row"
     if _streams_pairs(product, accumulator):
         return "matmul_streamed_pairs"
