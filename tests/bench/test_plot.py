@@ -37,6 +37,12 @@ def test_a_model_is_drawn_by_phase():
     assert [label.get_text() for label in axes.get_yticklabels()] == ["prefill", "decode"]
 
 
+def test_a_model_without_transformers_is_drawn_beside_its_fastest_peer():
+    rows = [{"phase": "decode", "ratio": None, "best_ratio": 1.5}]
+    [axes] = figure_of(report(rows=rows, model="tiny", dtype="4-bit", peer=None)).axes
+    assert axes.get_xlabel().startswith("time of the fastest peer over ours")
+
+
 @pytest.mark.parametrize(
     ("name", "start"), [("a.PNG", b"\x89PNG"), ("a.svg", b"<?xml"), ("a.pdf", b"%PDF")]
 )

@@ -53,11 +53,18 @@ def _panel(axes: Axes, report: Report, labels: Sequence[str], key: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
+def _peer_name(report: Report, key: str) -> str:
+    if key == "best_ratio":
+        return "the fastest peer"
+    peer = report["bare" if key == "bare_ratio" else "peer"]
+    return f"{peer['name']} {peer['version']}"
+
+
 def figure_of(report: Report) -> Figure | None:
     """A line for each op and shape, and a panel for each peer. None if there is no ratio."""
     peers = {
-        key: report[peer]
-        for peer, key in (("peer", "ratio"), ("bare", "bare_ratio"))
+        key: _peer_name(report, key)
+        for key in ("ratio", "bare_ratio", "best_ratio")
         if any(record.get(key) is not None for record in report["rows"])
     }
     if not peers:
@@ -69,7 +76,7 @@ def figure_of(report: Report) -> Figure | None:
     legend: dict[str, Artist] = {}
     for axes, (key, peer) in zip(panels, peers.items(), strict=True):
         _panel(axes, report, labels, key)
-        axes.set_xlabel(f"time of {peer['name']} {peer['version']} over ours (shaded: we lose)")
+        axes.set_xlabel(f"time of {peer} over ours (shaded: we lose)")
         handles, names = axes.get_legend_handles_labels()
         legend |= dict(zip(names, handles, strict=True))
     panels[0].set_yticks(range(len(labels)), labels, fontsize=9)

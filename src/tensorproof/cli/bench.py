@@ -4,6 +4,7 @@ import math
 import os
 import time
 from enum import StrEnum
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -31,6 +32,9 @@ if TYPE_CHECKING:
     from tensorproof.bench.report import Report
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_MORE_ROWS = (
+    "For more: --shapes other, awkward, float64 or chains; --model random:1b:Q4_0; --train."
+)
 
 
 class Shapes(StrEnum):
@@ -267,6 +271,8 @@ def bench(
         ops, asked = split_names(op), _asked(shape or [], shape_file)
         report = _bench_ops(device, threads, shapes, ops, dtypes, asked, axis or [], rows, deadline)
         parts = render_ops(report)
+        if not (shapes or ops or dtypes or asked or rows):
+            parts = chain(parts, [_MORE_ROWS])
     elif op or max_seconds or shapes not in (None, Shapes.STANDARD):
         raise UsageError(
             "--op, --shapes and --max-seconds are for op rows, and do not go with --model"
