@@ -1,15 +1,19 @@
 """Softmax, the norms, the loss, rope and attention."""
 
-from tensorproof.backends.cpu.program import Program, planner, rows_of
+from tensorproof.backends.cpu import _native
+from tensorproof.backends.cpu.program import Program, instruction_set_of, planner, rows_of
 from tensorproof.backends.planning import View, around_axis, loops_over
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Decline, Kernel
 from tensorproof.kernels.dtypes import DType
+from tensorproof.kernels.spec import Spec
 
 # Narrower columns would leave most of each vector empty, so they are transposition into rows.
 _NARROWEST_COLUMNS = 8
 # With more, queries fill enough of a vector's lanes for the tiled kernel to win.
 _MOST_FEW_QUERIES = 8
+# With AVX-512's 16 lanes that takes more, once there are keys enough to pay for setting out.
+_MOST_FEW_QUERIES_OF_MANY_KEYS, _MANY_KEYS = 24, 256
 # It bounds the working area that each thread keeps.
 _WIDEST_HEAD = 4096
 
@@ -91,6 +95,24 @@ def rope(program: Program) -> Kernel:
     return program.finish(out)
 
 
+def _are_few(queries: int, k: Spec, v: Spec) -> bool:
+    is_long = k.shape[2] >= _MANY_KEYS and k.strides[3] == v.strides[3] == 1
+    if is_long and k.dtype is not dtypes.float64 and instruction_set_of(k.device) == "avx512":
+        return queries <= _MOST_FEW_QUERIES_OF_MANY_KEYS
+    return queries <= _MOST_FEW_QUERIES
+
+
+def _scores_in_pairs(q: Spec, k: Spec, scale: float) -> bool:
+    """That instruction flushes subnormal sums, which only a vast scale would bring to light."""
+    return (
+        q.dtype is dtypes.bfloat16
+        and all(x.strides[3] == 1 and x.shape[3] % 2 == x.strides[2] % 2 == 0 for x in (q, k))
+        and abs(scale) <= 2.0**60
+        and instruction_set_of(q.device) == "avx512"
+        and _native.has_fast_bfloat16_pairs()
+    )
+
+
 @planner(["attention", "attention_backward"], dtypes.FLOATS)
 def attention(program: Program) -> Kernel | Decline:
     call = program.call
@@ -105,7 +127,7 @@ def attention(program: Program) -> Kernel | Decline:
     if gradient := program.named.get("gradient"):
         kernel, k, v = "attention_backward", *(program.converted(x, call.dtype) for x in (k, v))
         results[1:3] = k.spec.like(), v.spec.like()
-    elif queries <= _MOST_FEW_QUERIES:
+    elif _are_few(queries, k.spec, v.spec):
         kernel, k, v = "attention_few_queries", program.dense_rows(k), program.dense_rows(v)
     # The strides of an absent operand are never used.
     spread = mask.spec.broadcast_to((batch, heads, queries, keys)) if mask else q.spec
@@ -120,6 +142,7 @@ def attention(program: Program) -> Kernel | Decline:
         group=heads // key_heads,
         keys=keys,
         value_width=value_width,
+        in_pairs=_scores_in_pairs(q.spec, k.spec, call.attributes["scale"]),
         has_lengths=lengths is not None,
         mask_dtype=_dtype_of(mask),
         sink_dtype=_dtype_of(sinks),
