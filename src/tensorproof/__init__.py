@@ -18,13 +18,16 @@ if _is_command and _signal.getsignal(_signal.SIGINT) is _signal.default_int_hand
 
 import importlib as _importlib  # noqa: E402
 
-from tensorproof import backends as backends  # noqa: E402
-from tensorproof import einops_backend as _einops_backend  # noqa: E402
-from tensorproof import kernels as _kernels  # noqa: E402
-from tensorproof.kernels import *  # noqa: E402, F403
-from tensorproof.kernels.hints import module_hints as _module_hints  # noqa: E402
 from tensorproof.lazy import after_import as _after_import  # noqa: E402
-from tensorproof.serialization.trees import load, save  # noqa: E402
+from tensorproof.lazy import collector_paused as _collector_paused  # noqa: E402
+
+with _collector_paused():
+    from tensorproof import backends as backends
+    from tensorproof import einops_backend as _einops_backend
+    from tensorproof import kernels as _kernels
+    from tensorproof.kernels import *  # noqa: F403
+    from tensorproof.kernels.hints import module_hints as _module_hints
+    from tensorproof.serialization.trees import load, save
 
 __version__ = "0.1.0"
 __all__ = ["load", "save"]

@@ -1,9 +1,11 @@
 """Attributes and imports that wait for their first use, and do not hang a forked child."""
 
+import gc
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Generic, TypeVar
@@ -16,6 +18,21 @@ importing = threading.RLock()
 os.register_at_fork(
     before=importing.acquire, after_in_parent=importing.release, after_in_child=importing.release
 )
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Around work that makes many objects and no garbage, as imports and vocabularies do."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # This moves them to the oldest generation, unsearched.
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
 
 
 class cached_property(Generic[_Value]):

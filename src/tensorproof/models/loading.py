@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tensorproof import kernels as tp
 from tensorproof.files import require_absent, require_vacant
 from tensorproof.kernels.dtypes import DTypeLike, as_dtype
+from tensorproof.lazy import collector_paused
 from tensorproof.models.config import Config
 from tensorproof.models.families import own_config
 from tensorproof.models.formats.checkpoint import Checkpoint
@@ -179,8 +180,9 @@ def load_checkpoint(
     dtype: tp.DType | None,
     compute: tp.DType | None,
 ) -> tuple[Checkpoint, LanguageModel, "Tokenizer | None"]:
-    checkpoint = _open(with_revision(name, revision), adapter)
-    tokenizer = checkpoint.tokenizer()
+    with collector_paused():
+        checkpoint = _open(with_revision(name, revision), adapter)
+        tokenizer = checkpoint.tokenizer()
     checkpoint.settle()
     model = checkpoint.load(device, dtype, compute)
     checkpoint.close()

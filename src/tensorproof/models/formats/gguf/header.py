@@ -30,6 +30,7 @@ NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "
 NUMBERS[12] = "d"
 _LENGTH = struct.Struct("<Q")
 _READ_AHEAD = 2**16
+_SINGLY = 1024
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,27 @@ class Header(NamedTuple):
     metadata: dict[str, Any]
     tensors: dict[str, GgufTensor]
     spans: dict[str, tuple[int, int]]  # the offset and the size of each key's type and value
+
+
+def _short_strings(window: bytearray, most: int) -> tuple[list[str], int]:
+    """The first strings and their size, short of any that is long, empty or holds a zero.
+
+    Each of the others begins with one byte of length and seven zeros, so all are found at once.
+    """
+    data, head = np.frombuffer(window, np.uint8), _LENGTH.size
+    zeros = np.flatnonzero(data == 0)
+    zeros = zeros[: (head - 1) * min(most, len(zeros) // (head - 1))].reshape(-1, head - 1)
+    starts, texts = zeros[:, 0] - 1, zeros[:, -1] + 1
+    ends = texts + data[starts]
+    # A string is known to hold no zero only once the next zero has been seen.
+    is_sound = (texts - starts == head)[:-1] & (ends[:-1] == starts[1:])
+    count = int(np.argmin(np.append(is_sound, False)))
+    if not count or starts[0] != 0:
+        return [], 0
+    is_kept = data[: starts[count]] != 0
+    is_kept[starts[:count]], is_kept[texts[1:count] - 1] = False, True
+    text = data[: starts[count]][is_kept].tobytes().decode(errors="replace")
+    return text.split("\0"), int(starts[count])
 
 
 class _Cursor:
@@ -114,6 +136,18 @@ class _Cursor:
         self.at = at
         return found
 
+    def many_strings(self, count: int) -> list[str]:
+        """As `strings`, which would take tenths of a second over a large vocabulary."""
+        found: list[str] = []
+        while len(found) < count:
+            self._fetch(end := min(self.at + _READ_AHEAD, self.file.size, MOST_HEADER_BYTES))
+            run, size = _short_strings(self._data[self.at : end], count - len(found))
+            self.at += size
+            found += run
+            # If runs keep ending early, they are not worth their cost for each string.
+            found += self.strings(min(count - len(found), 1 if 2 * size > _READ_AHEAD else _SINGLY))
+        return found
+
     def value(self) -> Any:
         kind = self.number(U32)
         if kind == STRING:
@@ -129,7 +163,9 @@ class _Cursor:
             raise ValueError(
                 f"{self.path}: {self.within} passes the limit of {MOST_ITEMS:,} items in arrays"
             )
-        return self.strings(count) if kind == STRING else self.numbers(kind, count)
+        if kind != STRING:
+            return self.numbers(kind, count)
+        return self.many_strings(count) if count > _SINGLY else self.strings(count)
 
     def name(self, taken: Container[str]) -> str:
         self.within = "the header"

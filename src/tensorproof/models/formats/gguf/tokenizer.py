@@ -1,7 +1,10 @@
 """The tokenizer that a GGUF file's metadata describes."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from tensorproof.lazy import cached_property
 from tensorproof.models.config import Config
 from tensorproof.models.formats.sentencepiece import CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
 from tensorproof.models.text import tokenizer_steps as steps
@@ -74,6 +77,10 @@ def _array(metadata: Config, name: str, kinds: set[type], length: int | None = N
     return items
 
 
+def _most_bytes(texts: Iterable[str]) -> int:
+    return max(map(len, map(str.encode, texts)), default=0)
+
+
 class GgufVocabulary:
     def __init__(self, metadata: Config) -> None:
         self._metadata = metadata
@@ -99,6 +106,7 @@ class GgufVocabulary:
     def _of_type(self, *types: int) -> list[int]:
         return [i for i, kind in enumerate(self._types) if kind in types]
 
+    @cached_property
     def _ends_by_text(self) -> list[int]:
         """Whatever their type, since converters often give a turn's end the wrong one."""
         absent = (texts for role, texts in _CODE_ENDS.items() if not self.ids(role))
@@ -114,7 +122,7 @@ class GgufVocabulary:
     def ends(self) -> tuple[int, ...]:
         """The tokens at which generation stops, with EOS first."""
         named = self.ids("eos", "eot", "eom", *_CODE_ENDS)
-        return tuple(dict.fromkeys((*named, *self._ends_by_text())))
+        return tuple(dict.fromkeys((*named, *self._ends_by_text)))
 
     def special_tokens(self) -> dict[str, str]:
         return {
@@ -140,7 +148,7 @@ class GgufVocabulary:
         ids = {token: i for i, token in enumerate(self.tokens) if self._types[i] != UNUSED}
         tokenizer = self._build(ids)
         self._add_normalizers(tokenizer)
-        special = {*self._of_type(UNKNOWN, CONTROL), *self._ends_by_text()}
+        special = {*self._of_type(UNKNOWN, CONTROL), *self._ends_by_text}
         is_phi3 = self._is_sentencepiece and names_phi3(str(metadata.get("general.name", "")))
         tokenizer.add_tokens(
             [
@@ -188,26 +196,41 @@ class GgufVocabulary:
         if self._prepend_scheme() == "first":  # which is for pairs of characters, not of bytes
             raise metadata.invalid(f"{KEY}metaspace.prepend_scheme", "absent from byte pairs")
         composes = metadata.flag(f"{KEY}normalizer.nfc", splitting.composes)
-        return steps.byte_level(ids, self._merges(ids), splitting._replace(composes=composes))
+        with self._merges(ids) as merges:
+            return steps.byte_level(ids, merges, splitting._replace(composes=composes))
 
     def _pairs(self, ids: dict[str, int]) -> "Tokenizer":
         """Gemma 4's: merges of characters, with SentencePiece's spaces and bytes."""
         unknown = self.special_tokens().get("unk_token")
-        tokenizer = steps.character_pairs(ids, self._merges(ids), unknown)
+        with self._merges(ids) as merges:
+            tokenizer = steps.character_pairs(ids, merges, unknown)
         steps.mark_spaces(tokenizer, "first" if self._prepend_scheme() == "first" else "never")
         return tokenizer
 
-    def _merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
-        metadata, merges = self._metadata, []
+    @contextmanager
+    def _merges(self, ids: dict[str, int]) -> Iterator[list[tuple[str, str]]]:
+        """`tokenizers` checks them as it builds a model, so here a bad one need only be named."""
+        metadata = self._metadata
         # The gguf package leaves an empty array out.
-        for merge in _array(metadata, "merges", {str}) if f"{KEY}merges" in metadata.values else ():
-            left, _, right = merge.partition(" ")
-            if left not in ids or right not in ids or left + right not in ids:
-                raise ValueError(f"{metadata.path}: the merge {merge[:100]!r} names no two tokens")
-            merges.append((left, right))
-        if not merges and any(len(self.tokens[i]) > 1 for i in self._of_type(NORMAL)):
+        texts = _array(metadata, "merges", {str}) if f"{KEY}merges" in metadata.values else []
+        if not texts and any(len(self.tokens[i]) > 1 for i in self._of_type(NORMAL)):
             raise ValueError(f"{metadata.path} lacks {KEY}merges, which its tokens need")
-        return merges
+        merges = [text.partition(" ")[::2] for text in texts]
+
+        def check() -> None:
+            for text, (left, right) in zip(texts, merges, strict=True):
+                if left not in ids or right not in ids or left + right not in ids:
+                    raise ValueError(
+                        f"{metadata.path}: the merge {text[:100]!r} names no two tokens"
+                    )
+
+        if _most_bytes(texts) > _most_bytes(ids) + len(" ") or "" in ids:  # It may panic at these.
+            check()
+        try:
+            yield merges
+        except Exception:  # It raises nothing narrower.
+            check()
+            raise
 
     def _sentencepiece(self, ids: dict[str, int]) -> "Tokenizer":
         scores = _array(self._metadata, "scores", {int, float}, len(self.tokens))
