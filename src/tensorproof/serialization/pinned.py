@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
@@ -30,11 +31,7 @@ def version_of(status: os.stat_result) -> tuple[int, int, int, int]:
 
 
 class PinnedFile:
-    """Stays open, so that a rename over its path changes nothing. A write to it is an error.
-
-    It is read and not mapped: mapped pages count as the process's memory, and a mapped file that
-    is cut short kills the process.
-    """
+    """Stays open, so that a rename over its path changes nothing. A write to it is an error."""
 
     _closer: "weakref.finalize[[int], PinnedFile] | None" = None
 
@@ -46,13 +43,32 @@ class PinnedFile:
         self.size, self._version = status.st_size, version_of(status)
         _refuse_pointer(path, bytes(self.read(0, min(self.size, len(_LFS_POINTER)))))
 
-    def read_into(self, buffer: memoryview, offset: int) -> None:
+    def fileno(self) -> int:
         if not (self._closer and self._closer.alive):
             raise ValueError(f"{self.path} was closed, so this version of it cannot be read again")
-        while buffer and (count := os.preadv(self._descriptor, [buffer[: 2**30]], offset)):
-            buffer, offset = buffer[count:], offset + count
-        if buffer or version_of(os.fstat(self._descriptor)) != self._version:
+        return self._descriptor
+
+    def require_unchanged(self) -> None:
+        if version_of(os.fstat(self.fileno())) != self._version:
             raise changed(self.path)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        while buffer and (count := os.preadv(self.fileno(), [buffer[: 2**30]], offset)):
+            buffer, offset = buffer[count:], offset + count
+        if buffer:
+            raise changed(self.path)
+        self.require_unchanged()
+
+    def scatter(self, data: memoryview, places: Sequence[int], width: int, offset: int) -> None:
+        """Read rows of `width` bytes, each into its place among those of `data`."""
+        step = os.sysconf("SC_IOV_MAX")
+        for top in range(0, len(places), step):
+            rows = [data[at * width : (at + 1) * width] for at in places[top : top + step]]
+            start = offset + top * width
+            if os.preadv(self.fileno(), rows, start) < len(rows) * width:  # as it may, past 2 GiB
+                for index, row in enumerate(rows):
+                    self.read_into(row, start + index * width)
+        self.require_unchanged()
 
     def read(self, offset: int, count: int) -> bytearray:
         data = bytearray(count)

@@ -25,13 +25,13 @@ def assemble(pieces: Sequence[LazyRows]) -> Weight:
     return assemble_all([pieces])[0]
 
 
-def assemble_all(weights: Sequence[Sequence[LazyRows]]) -> list[Weight]:
+def assemble_all(weights: Sequence[Sequence[LazyRows]], may_map: bool = False) -> list[Weight]:
     direct = {
         place: [piece.runs for piece in pieces if isinstance(piece.runs, HostRuns)]
         for place, pieces in enumerate(weights)
         if all(can_fill(piece.runs) for piece in pieces)
     }
-    done = dict(zip(direct, filled(list(direct.values())), strict=True))
+    done = dict(zip(direct, filled(list(direct.values()), may_map), strict=True))
     return [done[at] if at in done else _written(pieces) for at, pieces in enumerate(weights)]
 
 

@@ -185,7 +185,7 @@ class Checkpoint(ABC):
             for _, alike in groupby(pieces, lambda piece: (piece[1].form, piece[1].shape[1:])):
                 parameters, rows = zip(*alike, strict=True)
                 joined.append((parameters, rows))
-        wholes = assemble_all([rows for _, rows in joined])
+        wholes = assemble_all([rows for _, rows in joined], may_map=True)
         for at, whole in enumerate(wholes):  # in place, so that only one is in memory twice
             wholes[at] = for_its_device(whole) if isinstance(whole, Quantized) else whole
         for (parameters, _), whole in zip(joined, wholes, strict=True):

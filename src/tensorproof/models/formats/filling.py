@@ -11,9 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorproof import kernels as tp
+from tensorproof.kernels.convert import HostArray
 from tensorproof.kernels.devices import backend_for
 from tensorproof.kernels.quantized_matrix import Weight
 from tensorproof.kernels.spec import Shape, dense
+from tensorproof.models.formats.mapping import MappedWeight, Origin, is_worth_mapping
 
 # Several huge pages, so that two threads seldom wait for the same one to be cleared.
 FILL_BYTES = 2**23
@@ -26,6 +28,7 @@ class Fill(NamedTuple):
 
     count: int  # type: ignore[assignment]
     into: Callable[..., None]
+    origin: Origin | None = None  # if it fills one array, with a file's bytes as they lie
 
 
 def _itself(tensor: tp.Tensor) -> Weight:
@@ -43,11 +46,15 @@ class HostRuns:
     weight: Callable[..., Weight] = _itself  # from those tensors
 
     @property
+    def row_bytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.row)
+
+    @property
     def nbytes(self) -> int:
-        return self.count * sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.row)
+        return self.count * self.row_bytes
 
     def __iter__(self) -> Iterator[Weight]:
-        for count, into in self.fills:
+        for count, into, _ in self.fills:
             arrays = [np.empty((count, *shape), dtype.numpy) for shape, dtype in self.row]
             into(*arrays)
             yield self.weight(*(tp.asarray(array, device=self.device) for array in arrays))
@@ -63,37 +70,59 @@ def can_fill(runs: Iterable[Weight]) -> bool:
     return isinstance(runs, HostRuns) and backend_for(runs.device).filling_threads() > 0
 
 
-def filled(weights: Sequence[Sequence[HostRuns]]) -> list[Weight]:
+class _Filling:
+    """The memory of one weight, and the work that fills it."""
+
+    def __init__(self, pieces: Sequence[HostRuns], may_map: bool) -> None:
+        self._first = first = pieces[0]
+        self._backend = backend = backend_for(first.device)
+        self._fills = [fill for piece in pieces for fill in piece.fills]
+        count = sum(piece.count for piece in pieces)
+        assert count == sum(fill.count for fill in self._fills), "some rows would stay unread"
+        parts = [(fill.count * first.row_bytes, fill.origin) for fill in self._fills]
+        self.mapped = MappedWeight.of(backend, parts) if may_map else None
+        self._arrays: list[HostArray] = [
+            self.mapped.data.view(dtype.numpy).reshape(count, *shape)
+            if self.mapped
+            else backend.unfilled((count, *shape), dtype)
+            for shape, dtype in first.row
+        ]
+
+    def reads(self) -> Iterator[Callable[[], None]]:
+        top = 0
+        for count, into, origin in self._fills:
+            if not (origin and self.mapped):
+                yield partial(into, *(array[top : top + count] for array in self._arrays))
+            top += count
+        if self.mapped:
+            yield from self.mapped.reads(FILL_BYTES)
+
+    def weight(self) -> Weight:
+        first, share = self._first, self._backend.share_numpy
+        return first.weight(
+            *(
+                tp.Tensor(dense(array.shape, dtype, first.device), share(array))
+                for array, (_, dtype) in zip(self._arrays, first.row, strict=True)
+            )
+        )
+
+
+def filled(weights: Sequence[Sequence[HostRuns]], may_map: bool = False) -> list[Weight]:
     """Each weight from its pieces. All are read together, so that small ones share the threads."""
     if not weights:
         return []
-    device = weights[0][0].device
-    backend, nbytes = backend_for(device), sum(p.nbytes for pieces in weights for p in pieces)
+    backend = backend_for(weights[0][0].device)
+    nbytes = sum(piece.nbytes for pieces in weights for piece in pieces)
     if nbytes > FILL_BYTES:
         backend.require_memory(nbytes)
-    memory = [
-        [backend.unfilled((sum(p.count for p in pieces), *s), d) for s, d in pieces[0].row]
-        for pieces in weights
-    ]
-
-    def jobs() -> Iterator[Callable[[], None]]:
-        for pieces, arrays in zip(weights, memory, strict=True):
-            top = 0
-            for count, into in (fill for piece in pieces for fill in piece.fills):
-                yield partial(into, *(array[top : top + count] for array in arrays))
-                top += count
-            assert top == len(arrays[0]), "the fills of a weight leave rows of it unread"
-
-    _run_all(jobs(), min(backend.filling_threads(), MOST_THREADS, 1 + nbytes // FILL_BYTES))
-    return [
-        pieces[0].weight(
-            *(
-                tp.Tensor(dense(array.shape, dtype, device), backend.share_numpy(array))
-                for array, (_, dtype) in zip(arrays, pieces[0].row, strict=True)
-            )
-        )
-        for pieces, arrays in zip(weights, memory, strict=True)
-    ]
+    may_map = may_map and is_worth_mapping(nbytes)
+    fillings = [_Filling(pieces, may_map) for pieces in weights]
+    threads = min(backend.filling_threads(), MOST_THREADS, 1 + nbytes // FILL_BYTES)
+    # First, since a read beside a place that is yet to be mapped would clear a huge page there.
+    if may_map:
+        _run_all((job for each in fillings if each.mapped for job in each.mapped.maps()), threads)
+    _run_all((job for each in fillings for job in each.reads()), threads)
+    return [each.weight() for each in fillings]
 
 
 def _run_all(jobs: Iterator[Callable[[], None]], threads: int) -> None:

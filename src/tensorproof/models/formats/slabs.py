@@ -1,6 +1,6 @@
 """Reads a module's tensor out of the stored ones in which its placement has it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +11,7 @@ from tensorproof.kernels.spec import Shape
 from tensorproof.models.families.layout import Placement
 from tensorproof.models.formats.assembly import LazyRows
 from tensorproof.models.formats.filling import Fill, HostRuns, spans
+from tensorproof.models.formats.mapping import LEAST_RUN_BYTES, Origin
 from tensorproof.nn.state import converted
 from tensorproof.serialization.reader import StoredTensor
 
@@ -43,14 +44,21 @@ def _read_slabs(slabs: Sequence[StoredTensor], rows: range, out: HostArray) -> N
         slab.read_into(rows, out[index : index + 1])
 
 
-def _fills(slabs: Sequence[StoredTensor], rows: range, is_stack: bool) -> Iterable[Fill]:
+def _origin(slab: StoredTensor, rows: range) -> Origin | None:
+    return Origin(slab.file, slab.offset + rows.start * slab.row_bytes) if rows.step == 1 else None
+
+
+def _fills(slabs: Sequence[StoredTensor], rows: range, is_stack: bool) -> Iterator[Fill]:
     first = slabs[0]
     if not is_stack:
-        return row_fills([[first.read_into]], rows, first.row_bytes)
-    return (
-        Fill(stop - start, partial(_read_slabs, slabs[start:stop], rows))
-        for start, stop in spans(len(slabs), len(rows) * first.row_bytes)
-    )
+        for start, stop in spans(len(rows), first.row_bytes):
+            some = rows[start:stop]
+            yield Fill(len(some), partial(first.read_into, some), _origin(first, some))
+    elif (slab_bytes := len(rows) * first.row_bytes) >= LEAST_RUN_BYTES:
+        yield from (Fill(1, partial(slab.read_into, rows), _origin(slab, rows)) for slab in slabs)
+    else:
+        for start, stop in spans(len(slabs), slab_bytes):
+            yield Fill(stop - start, partial(_read_slabs, slabs[start:stop], rows))
 
 
 def _columns(

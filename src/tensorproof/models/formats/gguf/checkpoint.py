@@ -91,7 +91,7 @@ class GgufCheckpoint(Checkpoint):
         if kind.dtype is dtype:
             spans = stored.spans(place.count if place.axis else self._rows_to_fill(stored))
             fills = (
-                Fill(1 if place.axis else stop - start, partial(stored.read_into, at, start, stop))
+                stored.fill(at, start, stop, 1 if place.axis else stop - start)
                 for at, start, stop in spans
             )
             return LazyRows(shape, dtype, HostRuns(device, [(shape[1:], dtype)], shape[0], fills))
@@ -100,9 +100,10 @@ class GgufCheckpoint(Checkpoint):
         shape = (place.stack * place.count, place.width)
         if stored.columns_left is not None:
             return LazyRows(shape, (kind.form, "regrouped"), self._codes(stored, device))
-        into = stored.read_into if kind.name.lower() in FORMATS else stored.repack_into
         fills = (
-            Fill(stop - start, partial(into, matrix, start, stop))
+            stored.fill(matrix, start, stop, stop - start)
+            if kind.name.lower() in FORMATS
+            else Fill(stop - start, partial(stored.repack_into, matrix, start, stop))
             for matrix, start, stop in stored.spans(self._rows_to_fill(stored))
         )
         arrays, weight = kind.repacked(np.zeros((1, stored.row_bytes), np.uint8))

@@ -1,16 +1,19 @@
 """Reads a module's tensors out of a GGUF file's, which may be fused, split or in another order."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorproof.models.families.gguf import Order
+from tensorproof.models.formats.filling import Fill
 from tensorproof.models.formats.gguf.blocks import GROUP
 from tensorproof.models.formats.gguf.header import GgufTensor
 from tensorproof.models.formats.gguf.placement import Placement
 from tensorproof.models.formats.gguf.types import F32, Bytes, TensorType
+from tensorproof.models.formats.mapping import Origin
 from tensorproof.nn.state import refuse_faults
 from tensorproof.serialization.reader import CHUNK_ELEMENTS
 
@@ -23,6 +26,8 @@ FUSED = {
 }
 # At a time. Each pass over them stays in a core's cache, and malloc maps no new pages for it.
 _REPACKED_BYTES = 2**17
+# Shorter rows are put in order more quickly by NumPy than as they are read.
+_LEAST_SCATTERED_BYTES = 256
 
 
 class Piece(NamedTuple):
@@ -78,6 +83,11 @@ class StoredTensor:
     def read_into(self, matrix: int, start: int, stop: int, out: NDArray[Any]) -> None:
         """One of the `spans`. It calls no op, so it may run on any thread."""
         place, data = self.place, out.reshape(stop - start, -1).view(np.uint8)
+        is_scattered = place.rows is not None and self.row_bytes >= _LEAST_SCATTERED_BYTES
+        if is_scattered and (origin := self._origin(matrix, start)):
+            assert place.rows is not None
+            places = place.rows.tolist()
+            return origin.file.scatter(data.reshape(-1).data, places, self.row_bytes, origin.offset)
         stored, top = data if place.rows is None else np.empty_like(data), 0
         for piece in self.pieces:
             low, high = max(start - top, 0), min(stop - top, piece.count)
@@ -95,6 +105,20 @@ class StoredTensor:
             if np.isnan(floats).any():
                 tensor = self.pieces[0].tensor
                 raise ValueError(f"{tensor.file.path}: {tensor.name} holds a number out of range")
+
+    def fill(self, matrix: int, start: int, stop: int, count: int) -> Fill:
+        """One of the `spans`, as `count` entries of a weight's first axis."""
+        origin = self._origin(matrix, start) if self.place.rows is None else None
+        return Fill(count, partial(self.read_into, matrix, start, stop), origin)
+
+    def _origin(self, matrix: int, row: int) -> Origin | None:
+        """Where the rows lie from this one on, if their bytes need no change."""
+        piece, *others = self.pieces
+        is_changed = self._columns is not None or self.place.values or piece.scales
+        if others or is_changed or piece.tensor.type is not self.type:
+            return None
+        rows_before = matrix * piece.of + piece.start + row
+        return Origin(piece.tensor.file, piece.tensor.offset + rows_before * self.row_bytes)
 
     def repack_into(self, matrix: int, start: int, stop: int, *outs: NDArray[Any]) -> None:
         """As `read_into`, for the arrays that its type's `repacked` gives."""

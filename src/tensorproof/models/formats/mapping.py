@@ -1,0 +1,101 @@
+"""Leaves the rows of a weight in the system's cache of their file, where the device can use them.
+
+That saves a copy, and the first touch of as much memory. The back end sees to it that a later write
+to the file does not reach them.
+"""
+
+import mmap
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from tensorproof.kernels.backend import Backend
+from tensorproof.kernels.mappable import Mappable
+from tensorproof.serialization.pinned import PinnedFile
+
+SWITCH = "TENSORPROOF_MAP_WEIGHTS"
+# A smaller model is read in a few hundredths of a second.
+LEAST_MODEL_BYTES = 2**26
+LEAST_RUN_BYTES = 2**18
+# Of one mapping, so that threads share a large weight and Ctrl-C is heard on a slow disk.
+_LONGEST_RUN_BYTES = 2**27
+# Every file format that we read promises this much, and no dtype needs more.
+_ALIGNMENT = 8
+
+
+class Origin(NamedTuple):
+    file: PinnedFile
+    offset: int
+
+
+def is_worth_mapping(nbytes: int) -> bool:
+    if (setting := os.environ.get(SWITCH) or "1") not in ("0", "1"):
+        raise ValueError(f"{SWITCH} must be 0 or 1, not {setting!r}")
+    return setting == "1" and nbytes >= LEAST_MODEL_BYTES
+
+
+@dataclass
+class _Run:
+    """Some bytes of a weight, each of which lies `shift` further on in the file."""
+
+    file: PinnedFile
+    shift: int
+    start: int
+    stop: int
+    mapped: tuple[int, int] | None = None
+
+
+def _runs(parts: Sequence[tuple[int, Origin | None]]) -> list[_Run]:
+    runs: list[_Run] = []
+    at = 0
+    for nbytes, origin in parts:
+        if origin:
+            run, last = _Run(origin.file, origin.offset - at, at, at + nbytes), runs and runs[-1]
+            follows = last and (last.file, last.shift, last.stop) == (run.file, run.shift, at)
+            if follows and run.stop - runs[-1].start <= _LONGEST_RUN_BYTES:
+                runs[-1].stop = run.stop
+            else:
+                runs.append(run)
+        at += nbytes
+    return runs
+
+
+class MappedWeight:
+    """Its runs are first mapped as far as they can be, and what is left of them is then read."""
+
+    def __init__(self, memory: Mappable, runs: list[_Run]) -> None:
+        self._memory, self._runs, self.data = memory, runs, memory.array()
+
+    @classmethod
+    def of(
+        cls, backend: Backend, parts: Sequence[tuple[int, Origin | None]]
+    ) -> "MappedWeight | None":
+        """From its parts, each with its size. It lies so that most of them meet whole pages."""
+        runs = _runs(parts)
+        fit = [r for r in runs if r.stop - r.start >= LEAST_RUN_BYTES and r.shift % _ALIGNMENT == 0]
+        shares: Counter[int] = Counter()
+        for run in fit:
+            shares[run.shift % mmap.PAGESIZE] += run.stop - run.start
+        if not fit:
+            return None
+        best = max(fit, key=lambda run: (shares[run.shift % mmap.PAGESIZE], run.stop - run.start))
+        memory = backend.mappable(sum(nbytes for nbytes, _ in parts), best.shift)
+        return None if memory is None else cls(memory, runs)
+
+    def maps(self) -> Iterator[Callable[[], None]]:
+        return (partial(self._map, r) for r in self._runs if r.stop - r.start >= LEAST_RUN_BYTES)
+
+    def _map(self, run: _Run) -> None:
+        run.mapped = self._memory.map(run.start, run.stop, run.file.fileno(), run.start + run.shift)
+        run.file.require_unchanged()
+
+    def reads(self, most_bytes: int) -> Iterator[Callable[[], None]]:
+        for run in self._runs:
+            low, high = run.mapped or (run.start, run.start)
+            for start, stop in ((run.start, low), (high, run.stop)):
+                for at in range(start, stop, most_bytes):
+                    place = self.data[at : min(at + most_bytes, stop)]
+                    yield partial(run.file.read_into, place.data, at + run.shift)
