@@ -1,6 +1,7 @@
 """Generation and chat through a window's ring, and through a cache of 16 bits."""
 
 import json
+import weakref
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from models.texts import TEXT
 from processes import run_here
 
 from tensorproof import kernels as tp
+from tensorproof import nn
 from tensorproof.models import load
 from tensorproof.models.generation import decoder
 
@@ -83,3 +85,32 @@ def test_pythia_stays_finite_and_close_with_a_float16_cache(name):
         ids = np.array([model.encode(text)])
 
         assert mean_kl(model(ids).numpy(), in_chunks(model, ids, (1, 3, 60))) < 2e-5
+
+
+def test_a_growing_cache_lets_go_of_each_layer_before_it_makes_the_next(windowed, monkeypatch):
+    monkeypatch.setattr(decoder, "CAPACITY_STEP", 2)
+    reader, ids = decoder.Decoder(load(windowed)._model, 2), tp.asarray(IDS[:1])
+    for place in range(2):  # which records a step
+        reader.feed(ids[:, place : place + 1])
+    states = reader._step.cache._layers.values()
+    old, alive = [weakref.ref(s.keys) for s in states if isinstance(s, nn.KVCache)], []
+    new_cache = nn.DotProductAttention.new_cache
+
+    def counting(layer, size):
+        alive.append(sum(keys() is not None for keys in old))
+        return new_cache(layer, size)
+
+    monkeypatch.setattr(nn.DotProductAttention, "new_cache", counting)
+    reader.feed(ids[:, 2:3])
+    assert alive == [3, 2, 1]
+
+
+def test_the_rows_of_a_batch_share_the_tokens_of_a_part(windowed, monkeypatch):
+    model, run, shapes = load(windowed), decoder._CachedStep.run, []
+    monkeypatch.setattr(decoder._CachedStep, "run", lambda s, x: shapes.append(x.shape) or run(s, x))
+    ids = tp.asarray([list(range(row, row + 150)) for row in range(4)])
+
+    logits = decoder.Decoder(model._model, 150, batch=4).feed(ids)
+
+    assert shapes == [(4, 64), (4, 64), (4, 22)]
+    assert mean_kl(model(ids).numpy()[:, -1], logits.numpy()) < 1e-9

@@ -33,8 +33,8 @@ def fastest_compute(model: LanguageModel) -> tp.DType:
     weights: Counter[tp.DType] = Counter()
     for layer in model.module.modules() if activations is tp.float32 else ():
         if isinstance(layer, Projection):
-            ask = getattr(backend, "fastest_compute", lambda _: None)
-            weights[ask(layer.weight._stored()) or activations] += layer.weight.size
+            found = backend.fastest_compute(layer.weight._stored())
+            weights[found or activations] += layer.weight.size
     return max(weights, key=weights.__getitem__, default=activations)
 
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from weakref import WeakSet
 
 from tensorproof import kernels as tp
+from tensorproof.kernels.devices import backend_for
 from tensorproof.kernels.plan import interceptor
 from tensorproof.kernels.state import Stateful
 from tensorproof.nn import arguments
@@ -251,16 +252,24 @@ class Cache(Stateful):
             self._length = tp.Variable(tp.zeros((), tp.int64))
             self._expected = tp.Variable(tp.zeros((), tp.int64))
         self._snapshots: WeakSet[Snapshot] = WeakSet()
-        self._last_position = min(context or capacity, capacity) - 1
+        self._context = context
         self._pads = tuple(padding) if any(padding) else ()
-        self._padding = self._mask = None
+        self._padding: tp.Tensor | None = None
+        self._mask: tp.Tensor | None = None
         if self._pads:
             if len(padding) != batch or not self.skips_padding:
                 raise ValueError(
                     "Cache: padding needs a count for each row, and layers that skip it"
                 )
             self._padding = tp.asarray(list(padding), tp.int64, size.device)[:, None]
-            self._mask = (tp.arange(capacity, device=size.device) >= self._padding)[:, None, None]
+        self._resize(size)
+
+    def _resize(self, size: CacheSize) -> None:
+        self._last_position = min(self._context or size.capacity, size.capacity) - 1
+        if self._padding is not None:
+            slots = tp.arange(size.capacity, device=size.device)
+            self._mask = (slots >= self._padding)[:, None, None]
+        self.size = size
 
     def _state(self) -> Sequence[object]:
         """All that a step reads and that can change is in variables."""
@@ -377,15 +386,32 @@ class Cache(Stateful):
             raise ValueError("take_over: the caches may differ only in that this one is larger")
         pairs = zip(self._layers.values(), smaller._layers.values(), strict=True)
         for number, (ours, theirs) in enumerate(pairs):
-            ours.restore({name: vars(theirs)[name].value for name in theirs._initial})
-            if theirs.can_rewind and not ours.can_rewind and smaller._snapshots:
-                # A window's cache becomes a ring, and overwrites what those snapshots rely on.
-                state = ours.snapshot()
-                for snapshot in smaller._snapshots:
-                    snapshot._states[number] = state
+            smaller._hand_over(number, theirs, ours)
         self._length.assign(smaller._length)
         self._expected.assign(smaller._expected)
         self._snapshots = WeakSet(smaller._snapshots)
+
+    def _hand_over(self, number: int, old: LayerCache, new: LayerCache) -> None:
+        new.restore({name: vars(old)[name].value for name in old._initial})
+        if old.can_rewind and not new.can_rewind and self._snapshots:
+            # A window's cache becomes a ring, and overwrites what those snapshots rely on.
+            state = new.snapshot()
+            for snapshot in self._snapshots:
+                snapshot._states[number] = state
+
+    def _grow(self, capacity: int) -> None:
+        """A layer at a time, so that the cache is never in memory twice. No recording survives it.
+
+        If it is interrupted, call it again before the next step.
+        """
+        size = self.size._replace(capacity=capacity)
+        for number, layer in enumerate(self._owners):
+            with tp.default_device(size.device):
+                larger = _new_cache(layer, size)
+            self._hand_over(number, self._layers[id(layer)], larger)
+            self._layers[id(layer)] = larger
+            backend_for(size.device).release_memory()
+        self._resize(size)
 
 
 _NOT_A_STEP = "a module takes one step of a cache: `with cache.step(time) as s: module(ids, s)`"

@@ -2,16 +2,25 @@
 
 import weakref
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from tensorproof import kernels as tp
 from tensorproof import nn
+from tensorproof.kernels.devices import backend_for
+from tensorproof.kernels.quantized_matrix import bytes_of
 from tensorproof.models.language_model import LanguageModel, Version, evaluating, logits_of
 from tensorproof.nn.cache import Snapshot, Trial, cached_layers
 
-# A longer prompt is read in parts, which bounds the activations' memory at no cost in speed.
+# A longer prompt is read in parts, which bounds the activations' memory at little cost in speed.
 PREFILL_TOKENS = 512
+# Beside fewer bytes of weights than these, parts of that size would add a tenth to the peak.
+SMALL_MODEL_BYTES, SMALL_MODEL_PREFILL_TOKENS = 1_500_000_000, 256
+# The rows of a batch share those tokens, but attention slows with fewer than these from each.
+LEAST_PART = 32
+# The activations of fewer tokens than these take too little memory to give back.
+MANY_TOKENS = 128
 # Capacities come in steps, so that prompts of similar lengths share plans and recordings.
 CAPACITY_STEP = 256
 # A chat goes back to its last prompt's end or just before, unless it drops its first turn.
@@ -23,6 +32,16 @@ SAME_SUMS = 16384
 def capacity_for(context: int, tokens: int, padding: Sequence[int] = ()) -> int:
     most = context + max(padding, default=0)
     return min(most, -(-tokens // CAPACITY_STEP) * CAPACITY_STEP)
+
+
+def prefill_tokens(module: nn.Module, count: int) -> int:
+    """The most in a part, of `count`. Experts share them out, and so need the longer parts."""
+    if count <= SMALL_MODEL_PREFILL_TOKENS:
+        return PREFILL_TOKENS
+    has_experts = any(isinstance(layer, nn.ExpertLinear) for layer in module.modules())
+    if has_experts or sum(bytes_of(p._stored()) for p in module.parameters()) > SMALL_MODEL_BYTES:
+        return PREFILL_TOKENS
+    return min(PREFILL_TOKENS, SMALL_MODEL_PREFILL_TOKENS)
 
 
 def takes_padding(model: LanguageModel) -> bool:
@@ -41,14 +60,25 @@ class _CachedStep:
         self.is_changing = False
         self._plain = partial(_step, module, cache)
         self._captured = tp.capture(self._plain)
-        self._lengths = {1}
+        self._runs = Counter({1: 1})  # by their lengths: first op by op, then recorded, then replayed
+        self._last_large: tuple[int, bool] | None = None
         self.try_out = tp.capture(partial(_trial_step, module, cache))
+
+    def expect(self, time: int) -> None:
+        """That steps of this many tokens will come several times."""
+        self._runs[time] = max(self._runs[time], 1)
 
     def run(self, ids: tp.Tensor) -> tp.Tensor:
         """Most prompts' lengths never come again, so one is recorded only when it does."""
-        run = self._captured if ids.shape[1] in self._lengths else self._plain
-        self._lengths.add(ids.shape[1])
-        return run(ids)
+        time = ids.shape[1]
+        earlier = self._runs[time]
+        self._runs[time] += 1
+        if ids.size >= MANY_TOKENS:
+            # A replay, and each length that runs op by op, has blocks of memory of its own sizes.
+            last, self._last_large = self._last_large, (time, earlier > 1)
+            if last not in (None, self._last_large):
+                backend_for(ids.device).release_memory()
+        return (self._captured if earlier else self._plain)(ids)
 
 
 def _step(module: nn.Module, cache: nn.Cache, ids: tp.Tensor) -> tp.Tensor:
@@ -83,6 +113,7 @@ class Decoder:
         self._trial: Trial | None = None  # if the last step was one
         self._withdraw_offer: Callable[[], object] = lambda: None
         self._use(self._step_for(tokens))
+        self._capacity = self._step.cache.size.capacity  # more than the cache's while that grows
         self._has_state = self._step.cache.has_state
         self._switches = self._step.cache.switches
         # How many switches the cached text was read as past. None while it is being read again.
@@ -92,11 +123,14 @@ class Decoder:
             self._ids = tp.Variable(tp.zeros((batch, room), tp.int64, model.device))
         self.rewind(0)
 
+    def _key(self, capacity: int) -> tuple[object, ...]:
+        # Only the very same size will do: a sum's order, and so a seed's text, may depend on it.
+        return capacity, self._batch, self._padding, self._model.dtype, self._model.device
+
     def _step_for(self, tokens: int) -> _CachedStep:
         model, batch, padding = self._model, self._batch, self._padding
         capacity = capacity_for(model.context, tokens, padding)
-        # Only the very same size will do: a sum's order, and so a seed's text, may depend on it.
-        key = (capacity, batch, padding, model.dtype, model.device)
+        key = self._key(capacity)
         # A layer's first state and its tables may be made of its weights and attributes.
         parts = (part for layer in cached_layers(model.module) for part in layer.modules())
         version = Version({id(part): part for part in parts}.values())
@@ -116,10 +150,14 @@ class Decoder:
         ).detach
 
     def _grow(self, tokens: int) -> None:
-        """The smaller cache stays in use until the larger holds all of it."""
-        larger = self._step_for(max(tokens, 2 * self._step.cache.size.capacity))
-        larger.cache.take_over(self._step.cache)
-        self._use(larger)
+        """The recordings go first, since they hold the smaller cache. It has no key meanwhile."""
+        model, cache = self._model, self._step.cache
+        if tokens > self._capacity:
+            tokens = max(tokens, 2 * self._capacity)
+            self._capacity = capacity_for(model.context, tokens, self._padding)
+        self._use(_CachedStep((), self._step.version, model.module, cache))
+        cache._grow(self._capacity)
+        self._step.key = self._key(self._capacity)
 
     def feed(self, ids: tp.Tensor) -> tp.Tensor:
         """Logits [batch, vocabulary] for the token after ids [batch, time], of one or more."""
@@ -129,27 +167,38 @@ class Decoder:
         if self._step.is_changing and self.rewind(length) != length:
             raise RuntimeError("a step was interrupted, and the model's state cannot be undone")
         self._trial = None
-        if length + time > self._step.cache.size.capacity:
+        if max(length + time, self._capacity) > self._step.cache.size.capacity:
             self._grow(length + time)
         step = self._step
         step.is_changing = True
         passed = bisect_left(self._switches, length + time)
         if self._switches:
             ids = self._with_outdated(ids, passed)
-        if ids.shape[1] <= PREFILL_TOKENS:
-            logits = step.run(ids)
-        else:
-            for start in range(0, ids.shape[1], PREFILL_TOKENS):
-                logits = step.run(ids[:, start : start + PREFILL_TOKENS])
+        logits = self._in_parts(ids, length + time)
         self.length, self._passed = length + time, passed
         step.is_changing = False
+        return logits
+
+    def _in_parts(self, ids: tp.Tensor, end: int) -> tp.Tensor:
+        step, (batch, time) = self._step, ids.shape
+        tokens = prefill_tokens(self._model.module, ids.size) if time > 1 else 1
+        size = max(tokens // batch, min(tokens, LEAST_PART))
+        if time <= size:
+            return step.run(ids)
+        if self._switches:
+            step.cache.expect(end)
+        if time >= 2 * size:
+            step.expect(size)
+        for start in range(0, time, size):
+            logits = step.run(ids[:, start : start + size])
         return logits
 
     @property
     def room_to_try(self) -> int:
         """The most tokens in a step that treats each as a step of its own would."""
         length, cache = self.length, self._step.cache
-        if not (length and self._has_state) or self._passed != bisect_left(self._switches, length):
+        is_settled = length and self._has_state and self._capacity == cache.size.capacity
+        if not is_settled or self._passed != bisect_left(self._switches, length):
             return 0
         ends = [cache.size.capacity, length + 1 + -(length + 1) % SAME_SUMS]
         return min([*ends, *(switch for switch in self._switches if switch >= length)]) - length
@@ -180,8 +229,6 @@ class Decoder:
             self._passed, self._snapshots = None, []
             cache.rewind(0)
             ids = tp.asarray(self._ids[:, :end])
-        if ids.shape[1] > PREFILL_TOKENS:
-            cache.expect(end)
         return ids
 
     def _read_again(self, ids: tp.Tensor) -> tp.Tensor:
