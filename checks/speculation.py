@@ -1,6 +1,6 @@
 """Speculative decoding beside plain decoding, on work where guesses succeed and where they fail.
 
-    python checks/speculation.py [MODEL] [--draft MODEL] [--compute T] [--work NAME ...]
+    python checks/speculation.py [MODEL] [--draft MODEL] [--spoil] [--compute T] [--work NAME ...]
 
 The sides write at once, taking turns every few tokens, so both meet the same machine. The times
 are those after the first token, and include recording each new width and reading the draft's
@@ -78,13 +78,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or ''")
+    parser.add_argument("--spoil", action="store_true", help="make the draft always wrong")
     parser.add_argument("--compute")
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--tokens", type=int, default=200)
     given = parser.parse_args()
     sides: dict[str, dict[str, Any]] = {"lookup": {"prompt_lookup": True}}
     if given.draft:
-        sides["draft"] = {"draft": load(given.draft, compute="fastest")}
+        sides["draft"] = {"draft": (draft := load(given.draft, compute="fastest"))}
+        if given.spoil:
+            last_norm = [parameter for parameter in draft.parameters() if parameter.ndim == 1][-1]
+            last_norm.assign(-last_norm)
     model = load(given.model, compute=given.compute)
     for work in given.work:
         compare(model, sides, work, given.tokens)

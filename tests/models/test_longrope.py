@@ -57,16 +57,14 @@ def test_a_decoder_grows_goes_back_and_reads_in_parts(tmp_path, monkeypatch, win
     assert_reads(Decoder(model, 60, batch=2), wanted, [(0, 10), (10, 11)])
 
 
-def test_a_short_text_grows_into_the_spare_cache_of_a_long_one(made, monkeypatch):
+def test_a_short_text_grows_after_a_long_one_has_left_its_cache(made, monkeypatch):
     monkeypatch.setattr(decoder, "PREFILL_TOKENS", 16)
     monkeypatch.setattr(decoder, "CAPACITY_STEP", 12)
     model, wanted = load(made[0])._model, made[1]
     short = Decoder(model, 12, batch=2)
     assert_reads(short, wanted, [(0, 12)])
     assert_reads(Decoder(model, 24, batch=2), wanted, [(0, 24)])
-    spare = model.spare["step"]
     assert_reads(short, wanted, [(12, 14)])
-    assert short._step is spare
 
 
 def test_each_row_of_a_batch_switches_at_its_own_length(made, device):

@@ -22,7 +22,7 @@ LONGEST_MATCH = 32
 # By the least probability that a draft gives its own token, the chance that it is right.
 DRAFT_CHANCES = {0.0: 0.3, 0.25: 0.5, 0.5: 0.7, 0.8: 0.92}
 # A draft that does not pay sits out this many tokens, and each time this factor more.
-FIRST_REST, REST_GROWTH = 8, 4
+FIRST_REST, REST_GROWTH = 32, 8
 
 
 class Guess(NamedTuple):
@@ -98,6 +98,7 @@ class Drafter:
         self._rates, self._overall = HitRates(DRAFT_CHANCES), HitRate(0.75)
         self._open: dict[int, tuple[int, HitRate]] = {}  # its last guesses, by their places
         self._rest, self._rest_ends = FIRST_REST, 0
+        self._is_on_probation = True  # Until a guess is right, none goes through the larger model.
 
     def follow(self, ids: list[int], is_new: bool) -> None:
         if is_new:
@@ -110,7 +111,9 @@ class Drafter:
                 self._open = {}
                 if self._overall.chance < self._cost:
                     self._rest_ends, self._rest = len(ids) + self._rest, self._rest * REST_GROWTH
+                    self._is_on_probation = True
                 return
+            self._is_on_probation = False
             if self._overall.chance > (1 + self._cost) / 2:
                 self._rest = FIRST_REST
 
@@ -135,6 +138,8 @@ class Drafter:
             [rating] = self._rater(logits, [token])
             rate = self._rates[math.exp(rating.logprob)]
             self._open[len(text)], reach = (token, rate), reach * rate.chance
+            if self._is_on_probation:
+                break
             guesses.append(Guess(token, rate.chance))
         return guesses
 

@@ -72,6 +72,7 @@ class Lookahead:
         self._used_widths: set[int] = set()
         self._logits: tp.Tensor | None = None  # of the last step
         self._start, self._guesses = 0, list[int]()  # the text's length then, and what followed
+        self._meant = 0  # of those guesses. The others only fill the width.
 
     def read(self, ids: list[int], lasting: Callable[[], int] | None = None) -> tp.Tensor:
         """`ids` goes on from the last call's, unless it is a prompt, which comes with `lasting`."""
@@ -80,37 +81,37 @@ class Lookahead:
             guesser.follow(ids, is_new=last is None)
         if last is not None:
             if (new := ids[self._start :]) == self._guesses[: len(new)]:
-                self._row.right_guesses += 1
+                self._row.right_guesses += len(new) <= self._meant
                 return last[:, len(new)]
-            guesses = self._guess(ids, last)
+            guesses, self._meant = self._guess(ids, last)
             if guesses and (logits := self._cache.try_out(ids, guesses)) is not None:
                 self._start, self._guesses, self._logits = len(ids), guesses, logits
-                self._row.guesses += len(guesses)
+                self._row.guesses += self._meant
                 return logits[:, 0]
         logits = self._cache.read(ids, lasting)
         self._start, self._guesses, self._logits = len(ids), [], logits[:, None]
         return logits
 
-    def _guess(self, ids: list[int], like: tp.Tensor) -> list[int]:
-        """As many as fill the width that promises the most tokens for its cost. It may be none."""
+    def _guess(self, ids: list[int], like: tp.Tensor) -> tuple[list[int], int]:
+        """Tokens that fill the width with the best promise, if any, and how many are guesses."""
         decoder = self._cache.rewound(ids)
         unread, room = len(ids) - decoder.length, decoder.room_to_try
         widths = [width for width in WIDTHS if unread < width <= room]
         # The text's last token is never read.
         most = min(max(widths, default=0) - unread, self._row.most - self._row.ready - 1)
         if most < 1:
-            return []
+            return [], 0
         guesses = self._lookup.guesses(ids, most) if self._lookup else []
         if self._drafter and not (guesses and guesses[0].chance >= SURE_ENOUGH):
             guesses = self._drafter.guesses(ids, most, like) or guesses
         if not guesses:
-            return []
+            return [], 0
         gain, width = max((self._gain(guesses, unread, width), width) for width in widths)
         if gain < LEAST_GAIN:
-            return []
+            return [], 0
         self._used_widths.add(width)
-        tokens = [guess.token for guess in guesses]
-        return (tokens + tokens[-1:] * width)[: width - unread]
+        tokens = [guess.token for guess in guesses[: width - unread]]
+        return tokens + tokens[-1:] * (width - unread - len(tokens)), len(tokens)
 
     def _gain(self, guesses: Sequence[Guess], unread: int, width: int) -> float:
         """The tokens to expect for a cost, over those of a step without guesses."""
