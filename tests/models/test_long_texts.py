@@ -107,7 +107,9 @@ def test_a_growing_cache_lets_go_of_each_layer_before_it_makes_the_next(windowed
 
 def test_the_rows_of_a_batch_share_the_tokens_of_a_part(windowed, monkeypatch):
     model, run, shapes = load(windowed), decoder._CachedStep.run, []
-    monkeypatch.setattr(decoder._CachedStep, "run", lambda s, x: shapes.append(x.shape) or run(s, x))
+    monkeypatch.setattr(
+        decoder._CachedStep, "run", lambda s, x: shapes.append(x.shape) or run(s, x)
+    )
     ids = tp.asarray([list(range(row, row + 150)) for row in range(4)])
 
     logits = decoder.Decoder(model._model, 150, batch=4).feed(ids)

@@ -57,6 +57,9 @@ class Backend(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Do slow work ahead of use, such as compiling every kernel into a cache on disk."""
 
+    def release_memory(self) -> None:  # noqa: B027
+        """Give back the freed memory that is kept for reuse, since other sizes come next."""
+
     def is_lost(self) -> bool:
         """Whether an error has left the device unusable for the rest of this process."""
         return False

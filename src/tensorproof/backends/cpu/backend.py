@@ -47,6 +47,9 @@ class CpuBackend(NumpyBackend):
     def mappable(self, nbytes: int, phase: int) -> "_native.MappedBlock":
         return _native.MappedBlock(nbytes, phase)
 
+    def release_memory(self) -> None:
+        _native.release_kept_blocks()
+
     def describe(self) -> dict[str, str | int]:
         native: dict[str, str | int] = {
             "instruction_set": instruction_set_of(self.device),

@@ -26,7 +26,7 @@ WIDTHS = (2, 4, 8)
 NEW_WIDTH_COST = 0.3
 # What each further token adds to a step: over weights that are read once for all, over codes that
 # become floats for each, and over experts, of which each token needs others.
-ROW_COST, DECODED_ROW_COST, EXPERT_ROW_COST = 0.08, 0.3, 0.5
+ROW_COST, DECODED_ROW_COST, EXPERT_ROW_COST = 0.1, 0.3, 0.5
 # About this share of the experts is read for a token.
 EXPERT_SHARE = 1 / 8
 # The estimates are rough, so a smaller gain is not worth the risk.
