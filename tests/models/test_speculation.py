@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from models import dense
 from models.agreement import odd_config, write_random
-from models.chats import character_tokenizer, make_chat_checkpoint
+from models.chats import character_tokenizer, make_chat_checkpoint, record_feeds
 from models.checkpoints import CONTEXT, VOCABULARY, byte_tokenizer, make_checkpoint
 from models.sparse import write_sparse
 from models.test_own_module import Remembering, Uncached, model_of
@@ -240,13 +240,38 @@ def test_a_chat_with_guesses_goes_as_one_without(talker):
     assert guessing.dropped == plain.dropped > 0
 
 
+def chatty(folder):
+    loaded = load(folder)
+    template = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
+    return Model(loaded.module, loaded.tokenizer, chat_template=template, context=83)
+
+
+@pytest.mark.usefixtures("free_drafts")
+@pytest.mark.parametrize("family", ["window", "recurrent"])
+def test_prompts_and_forced_tokens_take_the_steps_that_they_take_without(
+    family, tmp_path, monkeypatch
+):
+    """Those may be too long to round as steps of one token do."""
+    model, feeds = chatty(FAMILIES[family](tmp_path)), record_feeds(monkeypatch)
+
+    def long_steps(**guessing):
+        feeds.clear()
+        chat = model.chat(seed=0, regex="[a-z]{5} is forced [a-z]{4}", **guessing)
+        answers = [written(chat.stream("A question")) for _ in range(2)]
+        assert all(answer.right_guesses for answer in answers) == bool(guessing)
+        return [feed for feed in feeds if len(feed[1]) > max(speculation.WIDTHS)]
+
+    plain, draft = long_steps(), chatty(tmp_path)
+    assert len(plain) >= 4
+    guessed = long_steps(draft=draft)
+    assert all(step in guessed for step in plain)
+
+
 @pytest.mark.usefixtures("free_drafts")
 @pytest.mark.parametrize("family", ["window", "recurrent"])
 @pytest.mark.parametrize("trials", [3, pytest.param(400, marks=pytest.mark.slow)])
 def test_a_chat_with_guesses_goes_on_after_ctrl_c(family, trials, tmp_path):
-    loaded, draft = load(FAMILIES[family](tmp_path)), blurred(tmp_path)
-    template = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
-    model = Model(loaded.module, loaded.tokenizer, chat_template=template, context=83)
+    model, draft = chatty(FAMILIES[family](tmp_path)), blurred(tmp_path)
     options = {"max_tokens": 10, "seed": 0, "logit_bias": dict.fromkeys(range(64, 90), 30)}
     within = tuple(f"{MODELS}/generation/{name}.py" for name in ("decoder", "prefix_cache"))
 

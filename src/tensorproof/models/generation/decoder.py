@@ -60,9 +60,8 @@ class _CachedStep:
         self.is_changing = False
         self._plain = partial(_step, module, cache)
         self._captured = tp.capture(self._plain)
-        self._runs = Counter(
-            {1: 1}
-        )  # by their lengths: first op by op, then recorded, then replayed
+        # By length. Each first runs op by op, is then recorded, and from then on replayed.
+        self._runs = Counter({1: 1})
         self._last_large: tuple[int, bool] | None = None
         self.try_out = tp.capture(partial(_trial_step, module, cache))
 

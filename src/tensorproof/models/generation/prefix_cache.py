@@ -22,6 +22,8 @@ class PrefixCache:
         self.model, self._device, self._new_tokens = model, model.device, new_tokens
         self._decoder: Decoder | None = None
         self._ids: list[int] = []  # the decoder holds the first `length` of these
+        self.confirmed: list[int] | None = None
+        """If the last step tried guesses, the text as far as its logits have been used."""
         self._version = Version(model.module.modules())
 
     def is_stale(self) -> bool:
@@ -42,6 +44,12 @@ class PrefixCache:
 
         For a prompt, `lasting` tells how many of its ids the next one will begin with.
         """
+        confirmed, self.confirmed = self.confirmed, None
+        if confirmed is not None and confirmed != ids[:-1]:
+            # From where it would be without guesses, since longer steps round in other ways.
+            decoder = self.rewound([*confirmed, 0])
+            if unread := confirmed[decoder.length :]:
+                decoder.feed(self._tensor(unread))
         decoder = self.rewound(ids)
         same = decoder.length
         if lasting and not decoder.can_rewind and same < (kept := lasting()) < len(ids):
@@ -59,8 +67,10 @@ class PrefixCache:
         """The logits [1, 1 + guesses, vocabulary] after `ids` and after each guess, if finite."""
         decoder = self.rewound(ids)
         self._ids, start = ids + guesses, decoder.length
-        logits = decoder.try_out(self._tensor(self._ids[start:]))
-        return None if logits is None else logits[:, len(ids) - 1 - start :]
+        if (logits := decoder.try_out(self._tensor(self._ids[start:]))) is None:
+            return None
+        self.confirmed = ids
+        return logits[:, len(ids) - 1 - start :]
 
     def _tensor(self, ids: list[int]) -> tp.Tensor:
         return tp.asarray([ids], tp.int64, self._device)

@@ -70,6 +70,7 @@ class Lookahead:
             share = _StepCost.of(draft.model).weight_bytes / self._cost.weight_bytes
             self._drafter = Drafter(draft, row, sampler, share + self._cost.row)
         self._used_widths: set[int] = set()
+        self._length = 0  # of the last call's text
         self._logits: tp.Tensor | None = None  # of the last step
         self._start, self._guesses = 0, list[int]()  # the text's length then, and what followed
         self._meant = 0  # of those guesses. The others only fill the width.
@@ -79,9 +80,12 @@ class Lookahead:
         last = None if lasting else self._logits
         for guesser in filter(None, (self._lookup, self._drafter)):
             guesser.follow(ids, is_new=last is None)
-        if last is not None:
+        # Tokens that a constraint forces come several at once, and take a step of their own.
+        self._length, is_next = len(ids), len(ids) == self._length + 1
+        if last is not None and is_next:
             if (new := ids[self._start :]) == self._guesses[: len(new)]:
                 self._row.right_guesses += len(new) <= self._meant
+                self._cache.confirmed = ids
                 return last[:, len(new)]
             guesses, self._meant = self._guess(ids, last)
             if guesses and (logits := self._cache.try_out(ids, guesses)) is not None:
