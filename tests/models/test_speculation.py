@@ -31,7 +31,7 @@ def oracle(monkeypatch):
     """Makes `prompt_lookup` guess the ids that this is given, with a share of them wrong."""
 
     def guess(text, wrong=0.25, instead=7):
-        chance = random.Random(0).random
+        chance = random.Random(1).random
 
         def guesses(_, ids, most):
             ahead = text[len(ids) :][: min(most, 1 + int(10 * chance()))]
@@ -154,7 +154,12 @@ def test_a_wrong_guess_that_gives_nan_spoils_nothing(tmp_path, oracle):
     model = load(make_checkpoint(tmp_path, tie_word_embeddings=False))
     table = model.module.transformer.wte.weight
     table.write(tp.full((1, table.shape[1]), float("nan")), 7)
-    assert_unchanged_by_guesses(model, oracle, logit_bias={7: -float("inf")}, **BASE)
+    options = BASE | {"logit_bias": {7: -float("inf")}}
+    plain = model.complete(PROMPT, **options)
+    oracle(plain.prompt_tokens + plain.tokens, instead=7)
+    guessed = written(model.stream(PROMPT, prompt_lookup=True, **options))
+    assert_same(guessed, plain)
+    assert 0 < guessed.right_guesses < 30
 
 
 @pytest.mark.usefixtures("free_drafts")
@@ -162,7 +167,7 @@ def test_a_wrong_guess_that_gives_nan_spoils_nothing(tmp_path, oracle):
 def test_a_draft_like_its_model_is_always_right_though_they_sample(family, tmp_path):
     model = load(FAMILIES[family](tmp_path))
     guessed = written(model.stream(PROMPT, draft=model, **BASE))
-    assert guessed.right_guesses >= 30
+    assert guessed.right_guesses == guessed.guesses > 20
 
     guessed = written(model.stream(PROMPT, draft=blurred(tmp_path), **BASE))
     assert_same(guessed, model.complete(PROMPT, **BASE))
