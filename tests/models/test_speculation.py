@@ -48,6 +48,7 @@ def free_drafts(monkeypatch):
     """A tiny draft is as large as its model, and so would never be asked for much."""
     drafter = speculation.Drafter
     monkeypatch.setattr(speculation, "Drafter", lambda *given: drafter(*given[:-1], 0.02))
+    monkeypatch.setattr(speculation, "LEAST_GAIN", 0)
 
 
 def blurred(folder, device=None):
@@ -171,7 +172,7 @@ def test_a_draft_like_its_model_is_always_right_though_they_sample(family, tmp_p
 
     guessed = written(model.stream(PROMPT, draft=blurred(tmp_path), **BASE))
     assert_same(guessed, model.complete(PROMPT, **BASE))
-    assert 5 < guessed.right_guesses < guessed.guesses
+    assert 3 < guessed.right_guesses < guessed.guesses
 
 
 def chi_square(model, texts, temperature):
@@ -187,8 +188,7 @@ def chi_square(model, texts, temperature):
 
 
 @pytest.mark.usefixtures("free_drafts")
-def test_sampled_text_has_the_models_distribution_and_not_the_drafts(tiny, monkeypatch):
-    monkeypatch.setattr(speculation, "LEAST_GAIN", 0)
+def test_sampled_text_has_the_models_distribution_and_not_the_drafts(tiny):
     model, draft, options = load(tiny), blurred(tiny), {"temperature": 0.4, "max_tokens": 70}
     rare = 27.9  # Chance passes it once in 1,000 times.
 

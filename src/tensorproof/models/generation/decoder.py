@@ -138,7 +138,9 @@ class Decoder:
         spare: _CachedStep | None = model.spare.pop("step", None)
         if spare and spare.key == key and spare.version.is_same(version) and not spare.is_changing:
             return spare
-        del spare  # freed before the next is made
+        if spare:
+            del spare  # freed before the next is made
+            backend_for(model.device).release_memory()
         cache = nn.Cache(model.module, capacity, batch, padding, context=model.context)
         return _CachedStep(key, version, model.module, cache)
 
