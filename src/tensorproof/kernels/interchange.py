@@ -16,6 +16,7 @@ from tensorproof.kernels.ops import casting, layout
 from tensorproof.kernels.plan import interceptor
 from tensorproof.kernels.spec import MAX_RANK, Shape, dense, strided
 from tensorproof.kernels.tensor import BORROWED, Tensor, as_tensor
+from tensorproof.kernels.views import is_unwatched
 from tensorproof.kernels.watching import announce, watchers, watchers_here
 
 
@@ -32,6 +33,8 @@ def asarray(
     copy. With `copy=False` it shares the memory and strides of `data`, which must then not change
     while an op reads it.
     """
+    if (copy is None or copy is True) and dtype is None is device and is_unwatched(data):
+        return layout.copy(data)
     data = as_tensor(data)
     with rules.errors_of("asarray"):
         wanted = None if dtype is None else dtypes.as_dtype(dtype)

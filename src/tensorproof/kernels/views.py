@@ -5,7 +5,7 @@ A view moves no data, so its whole cost is Python's. Whatever watches ops sees t
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeGuard, TypeVar, cast
 
 from tensorproof.kernels.detours import detours
 from tensorproof.kernels.devices import backend_for
@@ -21,12 +21,12 @@ KnownView: TypeAlias = tuple[Spec, Callable[..., Any]]
 """Its spec, and the back end's function from the source's array to its own."""
 
 # Equal values of these mean the same, which 1, 1.0 and True do not.
-_PLAIN = frozenset({int, type(None), str, DType})
+PLAIN = frozenset({int, type(None), str, DType})
 _MOST_PARTS = 64
 _current_interceptor = interceptor.get
 
 
-def is_unwatched(x: object) -> bool:
+def is_unwatched(x: object) -> TypeGuard[Tensor]:
     """Whether `x` is a valid plain tensor, and nothing would notice an op on it."""
     return (
         type(x) is Tensor
@@ -50,7 +50,7 @@ def remember(known: dict[Any, Any], key: object, value: object) -> None:
 def _as_key(arguments: tuple[object, ...]) -> tuple[object, ...] | None:
     """The arguments with a tuple for each list, unless one could pass for another."""
     for argument in arguments:
-        if (kind := type(argument)) in _PLAIN:
+        if (kind := type(argument)) in PLAIN:
             continue
         if kind is list:
             return _as_key(tuple([tuple(a) if type(a) is list else a for a in arguments]))
@@ -62,7 +62,7 @@ def _as_key(arguments: tuple[object, ...]) -> tuple[object, ...] | None:
     return arguments
 
 
-def repeatable(function: F) -> F:
+def repeatable_view(function: F) -> F:
     """Decorate a function whose views of its first argument follow from the spec and the rest."""
     known: dict[object, KnownView | list[KnownView] | None] = {}
 

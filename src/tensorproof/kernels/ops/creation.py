@@ -12,6 +12,7 @@ from tensorproof.kernels.devices import resolve_device
 from tensorproof.kernels.dtypes import DType, DTypeLike
 from tensorproof.kernels.op import Result, result
 from tensorproof.kernels.ops import casting, layout
+from tensorproof.kernels.repeats import repeatable
 from tensorproof.kernels.rules import ShapeLike
 from tensorproof.kernels.spec import Shape, Spec, dense
 from tensorproof.kernels.tensor import Tensor
@@ -43,6 +44,7 @@ def _filled(
     return _full(element, sizes)
 
 
+@repeatable
 def full(
     shape: ShapeLike, fill_value: Scalar, dtype: DTypeLike | None = None, device: str | None = None
 ) -> Tensor:
@@ -50,11 +52,13 @@ def full(
     return _filled("full", shape, fill_value, dtype, device)
 
 
+@repeatable
 def zeros(shape: ShapeLike, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
     """All zeros, float32 by default."""
     return _filled("zeros", shape, 0.0, dtype, device)
 
 
+@repeatable
 def ones(shape: ShapeLike, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
     """All ones, float32 by default."""
     return _filled("ones", shape, 1.0, dtype, device)
@@ -69,6 +73,7 @@ def _filled_like(
     return _filled(op, spec.shape, value, chosen, spec.device if device is None else device)
 
 
+@repeatable
 def full_like(
     x: Tensor, fill_value: Scalar, dtype: DTypeLike | None = None, device: str | None = None
 ) -> Tensor:
@@ -76,11 +81,13 @@ def full_like(
     return _filled_like("full_like", x, fill_value, dtype, device)
 
 
+@repeatable
 def zeros_like(x: Tensor, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
     """Zeros in the shape of `x`, and by default in its dtype and on its device."""
     return _filled_like("zeros_like", x, 0, dtype, device)
 
 
+@repeatable
 def ones_like(x: Tensor, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
     """Ones in the shape of `x`, and by default in its dtype and on its device."""
     return _filled_like("ones_like", x, 1, dtype, device)
@@ -99,6 +106,7 @@ def _eye(one: Tensor, shape: Shape, k: int) -> Tensor:
     return casting.cast(columns == diagonal, one.dtype)
 
 
+@repeatable
 def eye(
     n_rows: int,
     n_cols: int | None = None,
@@ -117,6 +125,12 @@ def eye(
     return _eye(constant(True, spec.dtype, spec.device), shape, k)
 
 
+@composite(lambda length, dtype, device: result(dense((length,), dtype, device)))
+def _arange(length: int, dtype: DType, device: str) -> Tensor:
+    return casting.cast(iota(length, device), dtype)
+
+
+@repeatable
 def arange(
     start: float,
     stop: float | None = None,
@@ -138,15 +152,15 @@ def arange(
             for value in (start, start + step * min(1, length - 1), start + step * (length - 1)):
                 scalar_array(value, chosen)
 
-    values = iota(length, device)
     if (start, step) == (0, 1):
-        return casting.cast(values, chosen)
+        return _arange(length, chosen, device)
     if chosen.is_float:
-        return casting.cast(casting.cast(values, dtypes.float64) * step + start, chosen)
+        return casting.cast(_arange(length, dtypes.float64, device) * step + start, chosen)
     # Every value fits, so arithmetic modulo 2^64 gives it exactly.
     wrap = 1 << 64
     with unchecked():
-        values = layout.bitcast(values, dtypes.uint64) * (int(step) % wrap) + int(start) % wrap
+        values = layout.bitcast(iota(length, device), dtypes.uint64)
+        values = values * (int(step) % wrap) + int(start) % wrap
         return casting.cast(values, chosen)
 
 
@@ -196,6 +210,7 @@ def _linspace(
     return casting.cast(values, dtype)
 
 
+@repeatable
 def linspace(
     start: float,
     stop: float,

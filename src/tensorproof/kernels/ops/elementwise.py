@@ -20,6 +20,7 @@ from tensorproof.kernels.dtypes import ALL, BOOL, FLOATS, INTEGERS, NUMERIC, DTy
 from tensorproof.kernels.op import Result, Rule, Way, result
 from tensorproof.kernels.ops import casting
 from tensorproof.kernels.ops.casting import unrounded_output, widen
+from tensorproof.kernels.repeats import repeatable
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.tensor import Operand, Tensor
 
@@ -213,6 +214,7 @@ def _where_gradient(forward: Forward, condition: Tensor, a: Tensor, b: Tensor) -
     return {"a": lambda g: where(condition, g, 0), "b": lambda g: where(condition, 0, g)}
 
 
+@repeatable
 @composite(elementwise_rule(ALL))
 def clip(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """`x` raised to `min`, then lowered to `max`. NaN propagates."""
@@ -278,11 +280,13 @@ def isinf(x: Tensor) -> Tensor:
 
 def square(x: Tensor) -> Tensor:
     """`x * x`. Integers wrap."""
-    with rules.errors_of("square"):
-        rules.require_dtype(rules.spec_of(x), NUMERIC)
+    if type(x) is not Tensor or x._spec.dtype is bool_:
+        with rules.errors_of("square"):
+            rules.require_dtype(rules.spec_of(x), NUMERIC)
     return multiply(x, x)
 
 
+@repeatable
 def reciprocal(x: Tensor) -> Tensor:
     """`1 / x`, for floats."""
     with rules.errors_of("reciprocal"):

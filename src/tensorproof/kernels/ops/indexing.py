@@ -21,6 +21,7 @@ from tensorproof.kernels.ops.layout import (
     write,
     zeros_view,
 )
+from tensorproof.kernels.repeats import repeatable
 from tensorproof.kernels.spec import Spec, dense_strides
 from tensorproof.kernels.tensor import Tensor
 
@@ -69,6 +70,7 @@ def _take_rule(x: Spec, indices: Spec, axis: int | None) -> Result:
     return result(x.like(indices.shape)) if axis is None else _index_select_rule(x, indices, axis)
 
 
+@repeatable
 @composite(_take_rule, index="indices")
 def take(x: Tensor, indices: Tensor, axis: int | None = None) -> Tensor:
     """`index_select` under NumPy's name. With no axis, `indices` count all of `x`, row-major."""
@@ -85,6 +87,7 @@ def _one_hot_rule(indices: Spec, num_classes: int, dtype: DTypeLike | None) -> R
     return result(indices.like(indices.shape + classes, rules.choose_dtype(dtype, dtypes.float32)))
 
 
+@repeatable
 @composite(_one_hot_rule, index="indices", keyed_by="result")
 def one_hot(indices: Tensor, num_classes: int, dtype: DTypeLike | None = None) -> Tensor:
     """For each index, a row that is 1 in that place and 0 elsewhere, float32 by default."""
@@ -160,6 +163,7 @@ def _slice_update(x: Tensor, values: Tensor, at: Tensor, axis: int) -> Tensor:
     return write(copy(x), values, at, axis)
 
 
+@repeatable
 def slice_update(x: Tensor, values: Tensor, at: int | Tensor, axis: int = 0) -> Tensor:
     """A copy of `x` with `values` in the place of the entries from `at` on, along `axis`."""
     with rules.errors_of("slice_update"):

@@ -20,10 +20,11 @@ from tensorproof.kernels.declare import composite, primitive
 from tensorproof.kernels.dtypes import DTypeLike
 from tensorproof.kernels.errors import MissingKernelError
 from tensorproof.kernels.op import Offset, Result, Way, result
+from tensorproof.kernels.repeats import repeatable
 from tensorproof.kernels.rules import Axes, ShapeLike
 from tensorproof.kernels.spec import Shape, Spec, strided
 from tensorproof.kernels.tensor import Tensor, as_tensor
-from tensorproof.kernels.views import repeatable
+from tensorproof.kernels.views import repeatable_view
 
 
 @primitive(lambda x: result(x.like()))
@@ -56,7 +57,7 @@ def _bitcast_rule(x: Spec, dtype: DTypeLike) -> Result:
     return result(strided(x.shape, x.strides, target, x.device), way=Way.VIEW)
 
 
-@repeatable
+@repeatable_view
 @primitive(_bitcast_rule)
 def bitcast(x: Tensor, dtype: DTypeLike) -> Tensor:
     """A view of the same bits as another dtype of the same size."""
@@ -81,7 +82,7 @@ def _reshape_rule(x: Spec, shape: ShapeLike) -> Result:
     return result(x.like(sizes), way=Way.BODY) if view is None else result(view, way=Way.VIEW)
 
 
-@repeatable
+@repeatable_view
 @composite(_reshape_rule)
 def reshape(x: Tensor, shape: ShapeLike) -> Tensor:
     """The same elements in another shape, as a view where strides allow. One size may be -1."""
@@ -102,7 +103,7 @@ def _permute_rule(x: Spec, axes: Sequence[int]) -> Result:
     return result(x.permuted(order), way=Way.VIEW, axes=order)
 
 
-@repeatable
+@repeatable_view
 @primitive(_permute_rule)
 def permute(x: Tensor, axes: Sequence[int]) -> Tensor:
     """A view whose axis `i` is axis `axes[i]` of `x`."""
@@ -141,7 +142,7 @@ def _slice_gradient(
     return {"x": of_x}
 
 
-@repeatable
+@repeatable_view
 def slice(
     x: Tensor,
     start: int | None = None,
@@ -163,7 +164,7 @@ def _broadcast_rule(x: Spec, shape: ShapeLike) -> Result:
     return result(x.broadcast_to(sizes), way=Way.VIEW)
 
 
-@repeatable
+@repeatable_view
 @primitive(_broadcast_rule)
 def broadcast_to(x: Tensor, shape: ShapeLike) -> Tensor:
     """A view that repeats `x` along new leading axes, and along axes of size 1."""
@@ -179,7 +180,7 @@ def _squeezed_shape(x: Spec, axis: Axes) -> tuple[int, ...]:
     return tuple(n for a, n in enumerate(x.shape) if a not in axes)
 
 
-@repeatable
+@repeatable_view
 @composite(lambda x, axis: result(x.reshaped(_squeezed_shape(x, axis)), way=Way.BODY))
 def squeeze(x: Tensor, axis: Axes = None) -> Tensor:
     """A view without the given axes of size 1, or without all such."""
@@ -191,7 +192,7 @@ def _expanded_shape(x: Spec, axis: int) -> tuple[int, ...]:
     return (*x.shape[:axis], 1, *x.shape[axis:])
 
 
-@repeatable
+@repeatable_view
 @composite(lambda x, axis: result(x.reshaped(_expanded_shape(x, axis)), way=Way.BODY))
 def expand_dims(x: Tensor, axis: int = 0) -> Tensor:
     """A view with a new axis of size 1 at `axis`."""
@@ -228,6 +229,7 @@ def _concat_gradient(forward: Forward, _: int, *tensors: Tensor) -> Pullbacks:
     }
 
 
+@repeatable
 def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Join tensors along an axis that they already have."""
     if not isinstance(tensors, Sequence):

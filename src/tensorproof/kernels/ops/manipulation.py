@@ -17,15 +17,16 @@ from tensorproof.kernels.ops.creation import columns_and_diagonal, iota
 from tensorproof.kernels.ops.elementwise import clip, minimum, where
 from tensorproof.kernels.ops.indexing import index_select, index_select_backward
 from tensorproof.kernels.ops.layout import broadcast_to, concat, permute, reshape
+from tensorproof.kernels.repeats import repeatable
 from tensorproof.kernels.rules import Axes, ShapeLike
 from tensorproof.kernels.spec import Shape, Spec
 from tensorproof.kernels.tensor import Tensor
-from tensorproof.kernels.views import is_unwatched, known_view, repeatable
+from tensorproof.kernels.views import is_unwatched, known_view, repeatable_view
 
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
-@repeatable
+@repeatable_view
 def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     """A view with the `source` axes at `destination`, and the others in their old order."""
     with rules.errors_of("moveaxis"):
@@ -39,7 +40,7 @@ def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence
     return permute(x, tuple(placed[a] if a in placed else next(others) for a in range(spec.ndim)))
 
 
-@repeatable
+@repeatable_view
 def swapaxes(x: Tensor, axis1: int, axis2: int) -> Tensor:
     """A view with two axes exchanged."""
     with rules.errors_of("swapaxes"):
@@ -48,7 +49,7 @@ def swapaxes(x: Tensor, axis1: int, axis2: int) -> Tensor:
     return permute(x, tuple({first: second, second: first}.get(a, a) for a in range(spec.ndim)))
 
 
-@repeatable
+@repeatable_view
 def flip(x: Tensor, axis: Axes = None) -> Tensor:
     """A view that runs backwards along the given axes, or along all."""
     with rules.errors_of("flip"):
@@ -59,6 +60,7 @@ def flip(x: Tensor, axis: Axes = None) -> Tensor:
     return x if axes else reshape(x, spec.shape)
 
 
+@repeatable
 def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
     with rules.errors_of("stack"):
@@ -77,6 +79,7 @@ def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     return concat([reshape(x, shape) for x in tensors], axis)
 
 
+@repeatable_view
 def unstack(x: Tensor, axis: int = 0) -> tuple[Tensor, ...]:
     """A view of each entry of an axis, without that axis."""
     with rules.errors_of("unstack"):
@@ -95,7 +98,7 @@ def unstack(x: Tensor, axis: int = 0) -> tuple[Tensor, ...]:
     return tuple(map(entry, places))
 
 
-@repeatable
+@repeatable_view
 def split(x: Tensor, indices_or_sections: int | Sequence[int], axis: int = 0) -> tuple[Tensor, ...]:
     """Views of so many equal parts of an axis, or of the parts between the given positions."""
     with rules.errors_of("split"):
@@ -116,6 +119,7 @@ def split(x: Tensor, indices_or_sections: int | Sequence[int], axis: int = 0) ->
     return tuple(layout.slice(x, *ends, axis=axis) for ends in pairwise((0, *cuts, length)))
 
 
+@repeatable
 def roll(x: Tensor, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
     """Move entries toward the end of an axis, and round to its start. None flattens `x` for it."""
     with rules.errors_of("roll"):
@@ -139,6 +143,7 @@ def _as_counts(values: object, name: str) -> Shape:
     return counts
 
 
+@repeatable
 def repeat(x: Tensor, repeats: int | Sequence[int], axis: int | None = None) -> Tensor:
     """Each entry of an axis `repeats` times in a row, or its own number. None flattens `x`."""
     with rules.errors_of("repeat"):
@@ -157,6 +162,7 @@ def repeat(x: Tensor, repeats: int | Sequence[int], axis: int | None = None) -> 
     return reshape(broadcast_to(reshape(x, single), many), repeated.shape)
 
 
+@repeatable
 def tile(x: Tensor, repetitions: ShapeLike) -> Tensor:
     """Copies of the whole of `x`, so many along each axis. Both are counted from the last."""
     with rules.errors_of("tile"):
@@ -244,6 +250,7 @@ def _pad_gradient(
     return {"x": of_x}
 
 
+@repeatable
 def pad(
     x: Tensor,
     pad_width: int | Sequence[int] | Sequence[Sequence[int]],
