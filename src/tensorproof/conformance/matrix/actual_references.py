@@ -75,6 +75,7 @@ _RESPELT: dict[str, Callable[..., Arguments]] = {
     "concat": lambda call, axis, tensors: _given(tensors, axis),
     "iota": lambda call, length, device: _given(length, dtype="int64"),
     "full": lambda call, value, shape: _given(shape, value, call.output.dtype.name),
+    "arange": lambda call, length, dtype, device: _given(length, dtype=dtype),
     "eye": lambda call, one, shape, k: _given(*shape, k, dtype=call.output.dtype.name),
     "linspace": lambda call, device, **named: _given(**named),
     "one_hot": lambda call, dtype, **rest: _given(**rest, dtype=call.output.dtype.name),

@@ -87,6 +87,17 @@ def take_along_axis(program: Program) -> Kernel:
     return program.finish(out)
 
 
+@planner("one_hot", dtypes.ALL)
+def one_hot(program: Program) -> Kernel:
+    out = program.buffer(program.call.output)
+    classes = out.spec.shape[-1]
+    index = program.indices(program.inputs[0], classes)
+    program.step(
+        "one_hot", [index, out], dtype=out.spec.dtype, rows=index.spec.size, classes=classes
+    )
+    return program.finish(out)
+
+
 @planner("index_add", dtypes.NUMERIC)
 @planner("index_select_backward", dtypes.FLOATS)
 def index_add(program: Program) -> Kernel:

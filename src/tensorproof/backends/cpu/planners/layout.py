@@ -89,44 +89,37 @@ def linspace(program: Program) -> Kernel | Decline:
     return program.finish(out)
 
 
-@planner("iota", [dtypes.int64])
+@planner(["iota", "arange"], dtypes.NUMERIC)
 def iota(program: Program) -> Kernel:
     out = program.buffer(program.call.output)
-    program.step("iota", [out], length=out.spec.size)
+    program.step("iota", [out], dtype=out.spec.dtype, length=out.spec.size)
+    return program.finish(out)
+
+
+def _drawn(program: Program, kernel: str, **parameters: object) -> Kernel:
+    (key,), out = program.inputs, program.buffer(program.call.output)
+    sizes = {"length": out.spec.size, "key_step": key.spec.strides[0]}
+    program.step(kernel, [key, out], dtype=out.spec.dtype, **sizes, **parameters)
     return program.finish(out)
 
 
 @planner("bits", dtypes.UNSIGNED)
 def random_bits(program: Program) -> Kernel:
-    (key,) = program.inputs
-    out = program.buffer(program.call.output)
-    program.step(
-        "random_bits",
-        [key, out],
-        dtype=out.spec.dtype,
-        length=out.spec.size,
-        key_step=key.spec.strides[0],
-    )
-    return program.finish(out)
+    return _drawn(program, "random_bits")
+
+
+@planner(["uniform", "normal"], dtypes.FLOATS)
+def random_floats(program: Program) -> Kernel:
+    return _drawn(program, "random_floats", op=program.call.op)
 
 
 @planner("randint", dtypes.INTEGERS)
 def random_integers(program: Program) -> Kernel | Decline:
-    call, (key,) = program.call, program.inputs
+    call = program.call
     low, span = call.attributes["low"], call.attributes["high"] - call.attributes["low"]
     if span == 1 << 64:
         return Decline("for the whole range of 64 bits, the body scales nothing")
-    out = program.buffer(call.output)
-    program.step(
-        "random_integers",
-        [key, out],
-        dtype=call.dtype,
-        length=out.spec.size,
-        key_step=key.spec.strides[0],
-        low=_as_int64(low),
-        span=_as_int64(span),
-    )
-    return program.finish(out)
+    return _drawn(program, "random_integers", low=_as_int64(low), span=_as_int64(span))
 
 
 def _as_int64(number: int) -> int:

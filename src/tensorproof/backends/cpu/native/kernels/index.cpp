@@ -153,6 +153,27 @@ struct GatherRows : Kernel {
   }
 };
 
+// data: indices, dense output [rows, classes].
+template <class T>
+struct OneHot : Kernel {
+  const Index rows, classes;
+
+  explicit OneHot(const Request& r) : rows(r.integer("rows")), classes(r.integer("classes")) {}
+
+  void run(char* const* data) const override {
+    const Index* indices = as<Index>(data[0]);
+    T* const out = as<T>(data[1]);
+    parallel_ranges(rows * classes, 1, [&](Index begin, Index end) {
+      const Stored<T> zero = 0;
+      copy_run(as<Stored<T>>(data[1]) + begin, &zero, 0, end - begin);
+      for (Index row = begin / classes; row * classes < end; ++row) {
+        const Index place = row * classes + indices[row];
+        if (place >= begin && place < end) out[place] = cast<T>(1.0f);
+      }
+    });
+  }
+};
+
 // data: dense values [outer, count, width], indices, and the dense totals [outer, size, width] that
 // they add to, from zero if it `clears`. Each thread owns some entries and reads every index, so
 // the order is fixed.
@@ -208,10 +229,9 @@ struct ScatterAdd : Kernel {
 
 }  // namespace
 
-extern const KernelEntry index_kernels[] = {{"check_indices", plain<CheckIndices>},
-                                            {"gather", for_sizes<Gather>},
-                                            {"gather_rows", plain<GatherRows>},
-                                            {"scatter_add", for_numbers<ScatterAdd>},
-                                            {}};
+extern const KernelEntry index_kernels[] = {
+    {"check_indices", plain<CheckIndices>},   {"gather", for_sizes<Gather>},
+    {"gather_rows", plain<GatherRows>},       {"one_hot", for_numbers<OneHot>},
+    {"scatter_add", for_numbers<ScatterAdd>}, {}};
 
 }  // namespace tp::TP_ISA

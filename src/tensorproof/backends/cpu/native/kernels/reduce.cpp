@@ -10,6 +10,35 @@ namespace {
 template <class T>
 struct Variance : Sum<T> {};
 
+// With x86's instructions for float64, which GCC does not find.
+template <class T, bool Greatest>
+struct QuickExtreme : Extreme<T, Greatest> {
+  using Extreme<T, Greatest>::operator();
+#if defined(__x86_64__)
+  TP_INLINE F64 operator()(F64 a, F64 b) const {
+    return a != a ? a : (F64)(Greatest ? TP_X86(max_pd)(a, b) : TP_X86(min_pd)(a, b));
+  }
+#endif
+};
+
+// `load_as`. For narrower floats as float64, GCC would go through memory and convert by halves.
+template <class A, class T, class Count = Full>
+TP_INLINE Vec<A> load_terms(const T* from, Count count = {}) {
+#if defined(__AVX512F__)
+  if constexpr (kIsFloat<T> && sizeof(T) < 8 && sizeof(A) == 8) {
+    const auto stored = read<Vec<Stored<T>, 8>>(from, count);
+    if constexpr (std::is_same_v<T, Half>) {
+      return _mm512_cvtps_pd(_mm256_cvtph_ps((__m128i)stored));
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      return _mm512_cvtps_pd((__m256)_mm256_slli_epi32(_mm256_cvtepu16_epi32((__m128i)stored), 16));
+    } else {
+      return _mm512_cvtps_pd(stored);
+    }
+  }
+#endif
+  return load_as<A>(from, count);
+}
+
 // Tells whether a result overflowed or underflowed, on any thread, from the flags that the
 // processor keeps anyway. A partial product that comes back into range leaves no other trace.
 template <bool IsOn>
@@ -130,18 +159,19 @@ struct Reduction : Kernel {
             if (width == 1) {
               const Index whole = length / N;
               products.take<T>(whole,
-                               [&](Index at) TP_LAMBDA { return load_as<A>(from + at * N); });
+                               [&](Index at) TP_LAMBDA { return load_terms<A>(from + at * N); });
               if (const int rest = int(length % N)) {
                 products.take<T>(1, [&](Index) TP_LAMBDA {
-                  return padded(load_as<A>(from + whole * N, rest), rest, splat(1.0));
+                  return padded(load_terms<A>(from + whole * N, rest), rest, splat(1.0));
                 });
               }
               *to = cast<Out>(products.joined(fold(products.fraction, combine),
                                               fold(products.exponent, Plus{})));
             } else {
               const int lanes = int(smaller<Index>(N, width - column));
-              products.take<T>(
-                  length, [&](Index at) TP_LAMBDA { return load_as<A>(from + at * step, lanes); });
+              products.take<T>(length, [&](Index at) TP_LAMBDA {
+                return load_terms<A>(from + at * step, lanes);
+              });
               for (int lane = 0; lane < lanes; ++lane)
                 to[lane] =
                     cast<Out>(products.joined(products.fraction[lane], products.exponent[lane]));
@@ -182,6 +212,11 @@ struct Rows : Reduction<T, Fold, Out> {
       return fold_terms<Fold>(count, [x, centre = *centre](Index at, auto n) TP_LAMBDA {
         return Base::squared_distance(load(x + at, n), centre);
       });
+    } else if constexpr (Base::kIsFloatProduct) {
+      return fold_terms<Fold>(count, [x](Index at, auto n) TP_LAMBDA {
+        prefetch<false, 3>(x + at, 2048);
+        return load_terms<A>(x + at, n);
+      });
     } else {
       return fold_row<Fold>(x, count);
     }
@@ -199,7 +234,7 @@ struct Rows : Reduction<T, Fold, Out> {
       }
     };
     const auto term = [&](const T* from, Index row, auto n) TP_LAMBDA {
-      const Vec<A> elements = load_as<A>(from, n);
+      const Vec<A> elements = load_terms<A>(from, n);
       return kIsVariance ? Base::squared_distance(elements, centres[row]) : elements;
     };
     monitor.ranges(blocks_of(N, groups.count), N * (length + 8.0), [&](Index begin, Index end) {
@@ -267,7 +302,7 @@ struct Columns : Reduction<T, Fold, Out> {
   static TP_NOINLINE void fold_block(A* block, const T* x, Index rows, Index columns, Index step,
                                      const A* centres) {
     const auto term_at = [&](Index row, Index at, auto n) TP_LAMBDA {
-      const Vec<A> term = load_as<A>(x + row * step + at, n);
+      const Vec<A> term = load_terms<A>(x + row * step + at, n);
       return kIsVariance ? Base::squared_distance(term, read<Vec<A>>(centres + at, n)) : term;
     };
     for (Index at = 0; at < columns; at += N) write(block + at, splat(Fold::kIdentity));
@@ -358,8 +393,8 @@ Kernel* reduction(const Request& request) {
   return with_number(request.dtype("dtype"), [&](auto t) -> Kernel* {
     using T = decltype(t);
     using Grown = std::conditional_t<kIsFloat<T>, T, std::uint64_t>;
-    if (request.is("op", "max")) return new K<T, Maximum<T>, T>(request);
-    if (request.is("op", "min")) return new K<T, Minimum<T>, T>(request);
+    if (request.is("op", "max")) return new K<T, QuickExtreme<T, true>, T>(request);
+    if (request.is("op", "min")) return new K<T, QuickExtreme<T, false>, T>(request);
     if (request.is("op", "prod")) return new K<T, Product<T>, Grown>(request);
     if constexpr (kIsFloat<T>) {
       if (request.is("op", "var")) return new K<T, Variance<T>, T>(request);

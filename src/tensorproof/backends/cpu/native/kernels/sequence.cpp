@@ -4,15 +4,25 @@
 namespace tp::TP_ISA {
 namespace {
 
-// data: int64 output.
+// data: output.
+template <class T>
 struct Iota : Kernel {
   const Index length;
 
   explicit Iota(const Request& r) : length(r.integer("length")) {}
 
   void run(char* const* data) const override {
-    parallel_ranges(length, 1, [out = as<Index>(data[0])](Index begin, Index end) {
-      for (Index i = begin; i < end; ++i) out[i] = i;
+    parallel_ranges(length, 1, [out = as<T>(data[0])](Index begin, Index end) {
+      if constexpr (kIsShortFloat<T>) {
+        constexpr Index kChunk = 512;
+        Index numbers[kChunk];
+        for (Index at = begin; at < end; at += kChunk) {
+          for (Index i = 0; i < kChunk; ++i) numbers[i] = at + i;
+          cast_run(out + at, numbers, smaller(kChunk, end - at));
+        }
+      } else {
+        for (Index i = begin; i < end; ++i) out[i] = T(i);
+      }
     });
   }
 };
@@ -172,6 +182,61 @@ struct RandomBits : Kernel {
   }
 };
 
+// data: as for `RandomBits`. The operations are those of the ops' bodies, and so are the bits.
+template <class T>
+struct RandomFloats : Kernel {
+  using A = Wide<T>;
+  using Word = std::conditional_t<sizeof(A) == 8, std::uint64_t, std::uint32_t>;
+  static constexpr int N = kLanes<A>;
+  static constexpr Index kChunk = 512;
+  const Index length, key_step;
+  const bool is_normal;
+
+  explicit RandomFloats(const Request& r)
+      : length(r.integer("length")),
+        key_step(r.integer("key_step")),
+        is_normal(r.is("op", "normal")) {}
+
+  // In [0, 1), with as many bits as a U has.
+  template <class U>
+  static TP_INLINE Vec<A> uniform(const Word* words) {
+    constexpr int kBits = sizeof(U) == 8            ? 53
+                          : sizeof(U) == 4          ? 24
+                          : std::is_same_v<U, Half> ? 11
+                                                    : 8;
+    const auto whole = (Mask<Vec<A>>)(read<Vec<Word>>(words) >> (8 * sizeof(Word) - kBits));
+    return convert<A>(whole) * (1 / A(1ull << kBits));
+  }
+
+  template <int First>
+  struct EveryOther {
+    static constexpr int from(int lane) { return 2 * lane + First; }
+  };
+
+  static TP_INLINE Vec<A> normal(const Word* pairs) {
+    const Vec<A> low = uniform<A>(pairs), high = uniform<A>(pairs + N);
+    const Vec<A> radius = sqrt(log(1 - shuffle<EveryOther<0>>(low, high)) * -2);
+    return radius * cos(shuffle<EveryOther<1>>(low, high) * A(6.283185307179586));
+  }
+
+  void run(char* const* data) const override {
+    const Index each = is_normal ? 2 : 1;
+    parallel_ranges(
+        blocks_of(kChunk, length), 4 * each * each * kChunk, [&](Index begin, Index end) {
+          alignas(64) Word words[2 * kChunk];
+          for (Index at = begin * kChunk; at < end * kChunk; at += kChunk) {
+            const Index count = smaller(kChunk, length - at);
+            RandomBits<Word>::draw(words, as<std::uint32_t>(data[0]), key_step, each * at,
+                                   each * rounded_up(count, N));
+            T* const to = as<T>(data[1]) + at;
+            each_vector<A>(count, [&](Index i, auto n) TP_LAMBDA {
+              store(to + i, is_normal ? normal(words + 2 * i) : uniform<T>(words + i), n);
+            });
+          }
+        });
+  }
+};
+
 // data: as for `RandomBits`. Each element is `low` plus the whole part of `span` times a fraction
 // of 128 bits.
 template <class T>
@@ -204,10 +269,11 @@ struct RandomIntegers : Kernel {
 
 }  // namespace
 
-extern const KernelEntry sequence_kernels[] = {{"iota", plain<Iota>},
+extern const KernelEntry sequence_kernels[] = {{"iota", for_numbers<Iota>},
                                                {"linspace", for_floats<Linspace>},
                                                {"cumsum", for_numbers<Cumsum>},
                                                {"random_bits", for_sizes<RandomBits>},
+                                               {"random_floats", for_floats<RandomFloats>},
                                                {"random_integers", for_sizes<RandomIntegers>},
                                                {}};
 

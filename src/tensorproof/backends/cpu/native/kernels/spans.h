@@ -15,7 +15,4 @@ Span cast_span(const Request& request);
 Span float_span(const Request& request);
 Span integer_span(const Request& request);
 
-// That of any elementwise op. It refuses the request if there is none.
-Span find_span(const Request& request);
-
 }  // namespace tp::TP_ISA

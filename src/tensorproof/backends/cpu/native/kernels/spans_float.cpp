@@ -53,6 +53,7 @@ void span(char* out, char* const* in, Index count, unsigned repeats) {
     for (; at + kTogether * N <= count; at += kTogether * N) {
       constexpr int kBytes = kTogether * N * sizeof(T);
       fetch_ahead<kBytes>(a + (at & a_moves));
+      if constexpr (Op::kArity > 1) fetch_ahead<kBytes>(b + (at & b_moves));
       fetch_ahead<kTogether * N * sizeof(*results)>(results + at);
       Result several[kTogether];
       TP_UNROLL for (int i = 0; i < kTogether; ++i) several[i] = compute(at + i * N, Full{});
@@ -61,6 +62,22 @@ void span(char* out, char* const* in, Index count, unsigned repeats) {
   }
   each_vector<Wide<T>>(count - at,
                        [&](Index i, auto n) TP_LAMBDA { put(at + i, compute(at + i, n), n); });
+}
+
+// A sign is one bit, so 16-bit elements need not be widened to change it.
+template <std::uint16_t kKept, std::uint16_t kFlipped>
+void sign_span(char* out, char* const* in, Index count, unsigned repeats) {
+  using Bits = std::uint16_t;
+  Bits* const results = as<Bits>(out);
+  const Bits* const a = as<Bits>(in[0]);
+  if (repeats & 1) {
+    const Bits same = (*a & kKept) ^ kFlipped;
+    return copy_run(results, &same, 0, count);
+  }
+  each_vector<Bits>(count, [&](Index at, auto n) TP_LAMBDA {
+    if constexpr (kVectorBytes >= 32) fetch_ahead(results + at);
+    write(results + at, (read<Vec<Bits>>(a + at, n) & kKept) ^ kFlipped, n);
+  });
 }
 
 #define TP_DEFINE_OP(Op, arity, bulky, expression)                                 \
@@ -116,8 +133,13 @@ Span find(const Request& request) {
   TP_BINARY("less_equal", a <= b)
   TP_BINARY("greater", a > b)
   TP_BINARY("greater_equal", a >= b)
-  TP_UNARY("negative", -a)
-  TP_UNARY("abs", magnitude(a))
+  if constexpr (kIsShortFloat<T>) {
+    if (request.is("op", "negative")) return sign_span<0xffff, 0x8000>;
+    if (request.is("op", "abs")) return sign_span<0x7fff, 0>;
+  } else {
+    TP_UNARY("negative", -a)
+    TP_UNARY("abs", magnitude(a))
+  }
   TP_UNARY("round", nearest_whole(a))
   TP_UNARY("floor", whole_below(a))
   TP_UNARY("ceil", -whole_below(-a))
