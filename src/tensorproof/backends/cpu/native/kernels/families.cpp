@@ -5,7 +5,6 @@
 namespace tp::TP_ISA {
 
 extern const KernelEntry block_kernels[], fused_kernels[];
-extern const KernelEntry block_kernels[];
 extern const KernelEntry matmul_stream_kernels[];
 extern const KernelEntry attention_kernels[], copy_kernels[], elementwise_kernels[],
     index_kernels[], matmul_kernels[], matmul_pair_kernels[], norm_kernels[], order_kernels[],
