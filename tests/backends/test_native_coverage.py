@@ -22,8 +22,10 @@ NEVER_PLANNED = {
     "probe_bfloat16_pairs",
     "probe_byte_quads",
 }
+# These take large matrices, and test_products.py has those.
+NEVER_PLANNED |= {"matmul_streamed", "matmul_streamed_pairs"}
 if not _native.has_fast_bfloat16_pairs():
-    NEVER_PLANNED |= {"matmul_bfloat16_pairs", "matmul_streamed_pairs"}
+    NEVER_PLANNED.add("matmul_bfloat16_pairs")
 HAVE_A_BUILD_FOR_EACH_FLOAT = (
     "matmul_packed",
     "matmul_few",

@@ -9,11 +9,13 @@ from tensorproof.backends.cpu import _native
 # M, K, N: each count of vectors of rows, ragged ends, and several blocks of every side.
 SHAPES = [
     (9, 193, 197),
-    (16, 4131, 211),
-    (29, 256, 2051),
-    (47, 2050, 192),
-    (64, 321, 333),
-    (211, 320, 13),
+    (16, 4131, 521),
+    (23, 513, 512),
+    (29, 512, 2051),
+    (37, 515, 517),
+    (47, 2050, 529),
+    (64, 545, 533),
+    (601, 520, 13),
     (67, 1602, 1091),
     (791, 34, 49),
     (103, 1601, 131),
@@ -35,6 +37,18 @@ def test_whole_numbers_multiply_exactly_in_every_layout(m, k, n, dtype):
         for out in ("float32", "bfloat16"):
             found = tp.matmul(stored(a, dtype, turns_a), stored(b, dtype, turns_b), out)
             assert tp.all(found == tp.cast(exact, out)), (turns_a, turns_b, out)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_batches_of_wide_rows_meet_any_weights(dtype):
+    rng = np.random.default_rng(2)
+    a = rng.integers(-999, 1000, (2, 19, 2 * 531)).astype(np.float32)
+    b = rng.integers(-9, 10, (2, 515, 531)).astype(np.float32)
+    a[1, -1, -2] = b[0, -1, -1] = np.inf
+    x, weights = tp.asarray(a, device="cpu")[..., ::2], stored(b, dtype, False).mT
+    with np.errstate(invalid="ignore"):
+        exact = np.einsum("bmk,bnk->bmn", a[..., ::2], b)
+    np.testing.assert_array_equal(tp.matmul(x, weights).numpy(), exact)
 
 
 @pytest.mark.parametrize("m", [13, 40, 70])
@@ -70,11 +84,16 @@ def test_a_small_weight_changes_the_same_bits_with_any_threads(m, threads):
 @pytest.mark.skipif(not _native.has_fast_bfloat16_pairs(), reason="needs AMD's bfloat16 pairs")
 @pytest.mark.parametrize(
     ("m", "turns_a", "kernel"),
-    [(16, False, "streamed_pairs"), (65, False, "bfloat16_pairs"), (65, True, "bfloat16_pairs")],
+    [
+        (16, False, "streamed_pairs"),
+        (16, True, "streamed"),
+        (65, False, "bfloat16_pairs"),
+        (65, True, "bfloat16_pairs"),
+    ],
 )
-def test_bfloat16_goes_in_pairs(m, turns_a, kernel):
-    a = stored(np.ones((m, 256), np.float32), "bfloat16", turns_a)
-    b = stored(np.ones((256, 256), np.float32), "bfloat16", True)
+def test_the_rows_choose_the_kernel(m, turns_a, kernel):
+    a = stored(np.ones((m, 512), np.float32), "bfloat16", turns_a)
+    b = stored(np.ones((512, 512), np.float32), "bfloat16", True)
     before = _native.kernel_usage()[f"matmul_{kernel}"]
     tp.matmul(a, b)
     assert _native.kernel_usage()[f"matmul_{kernel}"] != before

@@ -164,6 +164,23 @@ def test_mixed_precision_rounds_both_operands_and_nothing_else(compute, device):
     assert_same(layer(x), exact)
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_bfloat16_rounds_the_cotangent_that_enters_its_products(is_frozen, device):
+    layer, x, cotangent = nn.Linear(8, 4, bias=False), noise(2, 3, 8), noise(2, 3, 4)
+    if is_frozen:
+        layer.to("bf16").weight.requires_grad = False
+    nn.mixed_precision(layer, "bf16")
+    g, rows, weight = (t.astype("bf16") for t in (cotangent, x, layer.weight))
+
+    def loss(x):
+        return (layer(x) * cotangent).sum()
+
+    assert_same(tp.value_and_grad(loss)(x)[1], (g @ weight).astype("f32"))
+    if not is_frozen:
+        of_weight = nn.value_and_grad(layer, loss)(x)[1]["weight"]
+        assert_same(of_weight, (g.reshape(6, 4).T @ rows.reshape(6, 8)).astype("f32"))
+
+
 def test_a_row_past_the_range_of_float16_does_not_overflow():
     layer, x = nn.Linear(8, 4), noise(3, 8) * 1e7
     exact = layer(x)

@@ -11,6 +11,7 @@ from tensorproof.kernels.parameter import Parameter
 from tensorproof.kernels.quantized_matrix import Quantized, Weight
 from tensorproof.nn import arguments, init
 from tensorproof.nn.module import Module
+from tensorproof.nn.narrow_product import narrow_product
 
 # Half of float16's range, so that no rounding reaches its end.
 _FLOAT16_HEADROOM = 32768.0
@@ -157,9 +158,11 @@ def _project(x: tp.Tensor, weight: Weight, compute: tp.DType | None) -> tp.Tenso
 
 
 def _product(x: tp.Tensor, weight: Weight, compute: tp.DType | None, dtype: tp.DType) -> tp.Tensor:
-    if not isinstance(weight, Quantized):
-        return tp.matmul(x, weight.T, out_dtype=dtype)
-    return weight.project(x, dtype, 8 if compute is tp.int8 else None)
+    if isinstance(weight, Quantized):
+        return weight.project(x, dtype, 8 if compute is tp.int8 else None)
+    if compute is weight.dtype is tp.bfloat16 and dtype is not compute:
+        return narrow_product(x, weight, dtype)
+    return tp.matmul(x, weight.T, out_dtype=dtype)
 
 
 def joined_linear(x: tp.Tensor, layers: Sequence[Module]) -> list[tp.Tensor]:
@@ -218,8 +221,9 @@ def _together(x: tp.Tensor, layers: Sequence[Linear], weight: Weight) -> list[tp
 def mixed_precision(module: Module, compute: DTypeLike | None) -> None:
     """Round what enters each linear layer to `compute`, or with None stop doing so.
 
-    In training the weights are rounded too, for the product alone. The parameters, their gradients
-    and all else keep their dtypes. int8 applies to the quantized layers.
+    In training the weights are rounded too, for the product alone, and in bfloat16 so is the
+    cotangent that meets them. The parameters, their gradients and all else keep their dtypes. int8
+    applies to the quantized layers.
     """
     dtype = None if compute is None else as_dtype(compute)
     if dtype is not None and not dtype.is_float and dtype is not tp.int8:

@@ -8,6 +8,7 @@ from typing import NamedTuple, NoReturn, TypeAlias
 
 from tensorproof import kernels as tp
 from tensorproof import nn, optim
+from tensorproof.kernels.constants import constant
 from tensorproof.kernels.dtypes import largest_finite
 from tensorproof.kernels.quantized_matrix import tensors_of
 from tensorproof.models.language_model import LanguageModel
@@ -204,7 +205,7 @@ class Trainer:
         return ids, targets
 
     def _scalar(self, number: float) -> tp.Tensor:
-        return tp.asarray(float(number), self._dtype, self.device)
+        return constant(float(number), self._dtype, self.device)
 
     def _dropout_key(self, batch: int) -> tp.Tensor | None:
         """By the step and the batch alone, so that neither a resumption nor the ranks change it."""

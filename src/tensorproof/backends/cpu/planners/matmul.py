@@ -1,6 +1,7 @@
 """Choosing a matmul kernel by the shapes and the strides."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from tensorproof.backends.cpu import _native
 from tensorproof.backends.cpu.program import Program, instruction_set_of, planner
@@ -17,16 +18,25 @@ _ONE_ROW_DEPTHS = range(128, 8193)
 _FEWEST_ONE_ROW_COLUMNS = 16
 # Up to here, packing b would cost more than the tiles that read it in place lose.
 _MOST_FEW_ROWS = 16
-# These rows fill more than half of one to four vectors, and stay in the second-level cache.
-_STREAMED_PAIR_ROWS = range(9, 65)
-_MOST_STREAMED_TERMS = 1 << 18
-_LEAST_STREAMED_SIDE = 192
 # A dot product pays for a fold across its lanes, which a short one does not earn back.
 _SHORTEST_DOT_PER_ROW = 16
 _MOST_TINY_TERMS = 40
 # An output with no longer side has too few pieces for the threads, so the depth is cut instead.
 _LONGEST_SIDE_OF_A_CUT = 128
 _MOST_CUTS = 32
+
+
+class _Streaming(NamedTuple):
+    """A kernel that lays rows across the lanes, and the sizes at which it beats the others."""
+
+    kernel: str
+    rows: range
+    least_side: int
+    most_terms: int  # of a, which must stay in the second-level cache
+
+
+_STREAMING = _Streaming("matmul_streamed", range(13, 65), 512, 1 << 17)
+_STREAMING_PAIRS = _Streaming("matmul_streamed_pairs", range(9, 65), 192, 1 << 18)
 
 
 def _streams_one_run(product: Product) -> bool:
@@ -51,15 +61,18 @@ def _takes_pairs(product: Product, accumulator: DType) -> bool:
     )
 
 
-def _streams_pairs(product: Product, accumulator: DType) -> bool:
-    rows, depth = product.rows, product.depth
-    return (
-        rows in _STREAMED_PAIR_ROWS
-        and product.a.across == product.b.down == 1
-        and min(depth, product.columns) >= _LEAST_STREAMED_SIDE
-        and rows * depth <= _MOST_STREAMED_TERMS
-        and _takes_pairs(product, accumulator)
+def _streaming_kernel(product: Product, accumulator: DType) -> str | None:
+    in_pairs = product.a.across == 1 and _takes_pairs(product, accumulator)
+    way = _STREAMING_PAIRS if in_pairs else _STREAMING
+    suits = (
+        product.rows in way.rows
+        and accumulator is dtypes.float32
+        and product.b.down == 1
+        and min(product.depth, product.columns) >= way.least_side
+        and product.rows * product.depth <= way.most_terms
+        and instruction_set_of(product.c.view.spec.device) == "avx512"
     )
+    return way.kernel if suits else None
 
 
 def _few_rows_kernel(product: Product, accumulator: DType) -> str | None:
@@ -68,8 +81,8 @@ def _few_rows_kernel(product: Product, accumulator: DType) -> str | None:
         return None
     if _streams_one_run(product) and accumulator is dtypes.float32:
         return "matmul_one_row"
-    if _streams_pairs(product, accumulator):
-        return "matmul_streamed_pairs"
+    if streaming := _streaming_kernel(product, accumulator):
+        return streaming
     if product.rows > _MOST_FEW_ROWS:
         return None
     if product.b.down == 1 and product.depth >= _SHORTEST_DOT_PER_ROW * min(
