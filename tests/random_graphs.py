@@ -108,7 +108,8 @@ class _Run:
         else:
             x = choose.choice(self.given + self.given[:2] * 4)
         if dtype is dtypes.bool_ and x.dtype.is_float:
-            return x > 0.5
+            compare = choose.choice([tp.less, tp.less_equal, tp.greater, tp.greater_equal])
+            return compare(*choose.sample([x, self.operand(x)], 2))
         return x if dtype is None else tp.cast(x, dtype)
 
     def operand(self, like):

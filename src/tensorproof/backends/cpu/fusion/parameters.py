@@ -14,6 +14,8 @@ from tensorproof.backends.cpu.fusion.values import Values
 _CACHE_LINE = 64
 # Less than this is in the second-level cache already, or soon will be.
 _FETCHED_FROM_ELEMENTS = 1 << 16
+# About what one core can read from memory in the time that a fetch takes, under load.
+_LEAD_BYTES = 4096
 
 
 def parameters_of(values: Values, first_result: int) -> dict[str, Any]:
@@ -47,6 +49,7 @@ def parameters_of(values: Values, first_result: int) -> dict[str, Any]:
         }
 
     shares = _shares(values.stages, blocks.elements if distances else 0)
+    _shorten(distances, values.stages, shares, blocks)
     costs = (s.cost / (blocks.block_width if s.is_per_row else 1) for s in values.stages)
     return blocks._asdict() | {
         "buffer_bytes": buffer_bytes,
@@ -99,6 +102,21 @@ def _bytes_to_next_block(place: Place, blocks: Blocks) -> int:
         return blocks.block_width * place.step if row_step or blocks.rows == 1 else 0
     is_one_run = blocks.block_rows == 1 or row_step == blocks.width * place.step
     return blocks.block_rows * row_step if is_one_run else 0
+
+
+def _shorten(
+    distances: dict[Place, int],
+    stages: Sequence[Stage],
+    shares: Sequence[tuple[int, int]],
+    blocks: Blocks,
+) -> None:
+    """What is fetched sooner than its first stage needs it only crowds the cache."""
+    waiting = {place for place, ahead in distances.items() if ahead == blocks.elements * place.step}
+    for stage, (_, end) in zip(stages, shares, strict=True):
+        for place in waiting.intersection(operand.place for operand in stage.all_operands()):
+            waiting.remove(place)
+            needed = (blocks.elements - end) * place.step + _LEAD_BYTES
+            distances[place] = needed if stage.instructions else max(_LEAD_BYTES, distances[place])
 
 
 def _shares(stages: Sequence[Stage], elements: int) -> list[tuple[int, int]]:

@@ -1,6 +1,8 @@
 """Instructions for a run of cheap ops, whose values stay in registers from one to the next."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 
 from tensorproof.backends.cpu.fusion.members import is_copy, span_of
 from tensorproof.backends.cpu.fusion.places import Instruction, Operand, Place, Stage
@@ -26,6 +28,7 @@ _SWAPPED = {
     "greater": "less",
     "greater_equal": "less_equal",
 }
+_ORDERS = ("less", "less_equal", "greater", "greater_equal")
 _LOGIC = ("bitwise_and", "bitwise_or", "bitwise_xor", "logical_not")
 _COSTS = {"divide": 1, "divide_swapped": 1, "sqrt": 1, "rsqrt": 2}
 _INSTRUCTION_COST = 0.2
@@ -50,8 +53,25 @@ def register_dtype(node: Node, present: DType | None) -> DType | None:
     return dtype if is_cheap and dtype in _FLOATS else None
 
 
+def _comparisons_of_choices(
+    run: Sequence[Node], readers: Mapping[Source, Sequence[Node]], stored: Sequence[Node]
+) -> dict[Node, Node]:
+    """For a `where`, the comparison that only it reads, which its own instruction can make."""
+    waiting: set[Source] = set()
+    found = {}
+    for node in run:
+        op, condition = _op_of(node), node.sources[0]
+        if node.target is not None:  # It may replace what they compare.
+            waiting.clear()
+        elif op in _ORDERS and node not in stored and len(readers.get(node, ())) == 1:
+            waiting.add(node)
+        elif op == "where" and condition in waiting and isinstance(condition, Node):
+            found[node] = condition
+    return found
+
+
 class Assembler:
-    """`readers` has each node's, and `stored` the nodes that leave the group."""
+    """`readers` has each value's, and `stored` the nodes that leave the group."""
 
     def __init__(
         self,
@@ -67,23 +87,23 @@ class Assembler:
         self._held: Source | None = None
         self._spilt: dict[Source, Operand] = {}
         self._free: list[Operand] = []
+        self._comparisons = _comparisons_of_choices(run, readers, stored)
         inside = set(run)
-        for place, node in enumerate(run):
+        run = [node for node in run if node not in self._comparisons.values()]
+        uses = Counter(source for node in run for source in self._sources_of(node))
+        for node, following in zip_longest(run, run[1:]):
             self._compute(node)
             self._held = node
-            for source in set(node.sources) & self._spilt.keys():
-                if readers[source][-1] is node:
+            for source in self._sources_of(node):
+                uses[source] -= 1
+                if not uses[source] and source in self._spilt:
                     self._free.append(self._spilt.pop(source))
-            later = [reader for reader in readers.get(node, ()) if reader in inside]
             is_bool = node.plan.output.dtype is dtypes.bool_
-            is_kept = node in stored or len(later) < len(readers.get(node, ()))
-            if is_kept:
+            is_buffered = not inside.issuperset(readers.get(node, ()))
+            if is_buffered or node in stored:
                 self._emit("store_bools" if is_bool else "store", values.home(node))
-            if (
-                later
-                and (is_bool or not is_kept or node in stored)
-                and not self._is_passed_on(node, later, run[place + 1])
-            ):
+            is_needed = uses[node] and not self._is_passed_on(node, uses[node], following)
+            if is_needed and (is_bool or not is_buffered):
                 self._spill(node)
 
     def stage(self, dtype: DType) -> Stage:
@@ -95,15 +115,16 @@ class Assembler:
         )
         return stage
 
-    @staticmethod
-    def _is_passed_on(node: Node, readers: Sequence[Node], following: Node) -> bool:
+    def _sources_of(self, node: Node) -> tuple[Source, ...]:
+        comparison = self._comparisons.get(node)
+        return (*node.sources[1:], *comparison.sources) if comparison else node.sources
+
+    def _is_passed_on(self, node: Node, uses: int, following: Node) -> bool:
         """Whether the next op alone reads it, and needs it only in the registers."""
-        if any(reader is not following for reader in readers):
-            return False
-        op = _op_of(following)
-        if op == "clip":
-            return node not in following.sources[1:]
-        return op == "multiply" or following.sources.count(node) == 1
+        op, sources = _op_of(following), self._sources_of(following)
+        if op == "clip" or following in self._comparisons:
+            sources = sources[: 1 if op == "clip" else 2]
+        return sources.count(node) == uses and (uses == 1 or op == "multiply")
 
     def _emit(self, code: str, *operands: Operand) -> None:
         self._instructions.append(Instruction(code, operands))
@@ -136,11 +157,26 @@ class Assembler:
                     self._spill(held)
                 self._load(source, is_bool=True)
 
+    def _choose(self, comparison: Node, chosen: Source, other: Source) -> None:
+        keeps = "keep_unless" if self._held is other else "keep_if"
+        if self._held is other:
+            chosen, other = other, chosen
+        self._load(chosen, is_bool=False)
+        op, (left, right) = _op_of(comparison), comparison.sources
+        if self._operand(left).repeats:
+            op, left, right = _SWAPPED[op], right, left
+        first = self._spilt.get(left) or self._values.read(
+            left, self._is_per_row, by_rows=self._by_rows
+        )
+        self._emit(f"{keeps}_{op}", first, self._operand(right), self._operand(other))
+
     def _compute(self, node: Node) -> None:
         op, sources = _op_of(node), node.sources
         on_bools = node.plan.call.dtype is dtypes.bool_
         first = sources[0]
-        if op == "where":
+        if comparison := self._comparisons.get(node):
+            self._choose(comparison, *sources[1:])
+        elif op == "where":
             self._as_masks(node, sources[:1])
             if self._held is sources[1] or self._held is sources[2]:
                 keeps, other = ("keep_if", 2) if self._held is sources[1] else ("keep_unless", 1)

@@ -93,7 +93,7 @@ struct Operand {
   }
 };
 
-// Memory that the next block will need.
+// Memory that is fetched so many bytes `ahead` of a block.
 struct Stream {
   int place;
   Index size, ahead;
@@ -116,13 +116,16 @@ struct Part {
     return places[operand.place] + row * operand.row_step;
   }
 
-  // Asks for these elements of the next block. Each stage asks for a share, so that memory stays
+  // Asks for what lies ahead of these elements. Each stage asks for a share, so that memory stays
   // busy while the stages that do not touch it run.
   TP_INLINE void fetch_next(Index begin, Index end) const {
     for (const Stream& stream : streams) {
+      constexpr Index kBytes = 256;
       const char* next = places[stream.place];
-      for (Index at = (begin * stream.size + 63) & -64; at < end * stream.size; at += 64) {
-        prefetch<false, 3>(next, stream.ahead + at);
+      const Index last = stream.ahead + end * stream.size;
+      for (Index at = stream.ahead + ((begin * stream.size + kBytes - 1) & -kBytes); at < last;
+           at += kBytes) {
+        TP_UNROLL for (int line = 0; line < kBytes; line += 64) prefetch<false, 3>(next, at + line);
       }
     }
   }

@@ -8,22 +8,26 @@ namespace tp::TP_ISA {
 namespace {
 
 // The tile is an op's first operand, but its second in those named `*_swapped`. A bool is held as a
-// mask as wide as the floats.
-#define TP_INSTRUCTIONS(X)                                                                    \
-  X(load)                                                                                     \
-  X(store)                                                                                    \
-  X(load_bools) X(store_bools) X(add) X(subtract) X(subtract_swapped) X(multiply) X(square)   \
-      X(divide) X(divide_swapped) X(maximum) X(maximum_swapped) X(minimum) X(minimum_swapped) \
-          X(equal) X(not_equal) X(less) X(less_equal) X(greater) X(greater_equal) X(negative) \
-              X(abs) X(relu) X(sqrt) X(rsqrt) X(bitwise_and) X(bitwise_or) X(bitwise_xor)     \
-                  X(logical_not) X(from_bools) X(where) X(keep_if) X(keep_unless) X(stream)
+// mask as wide as the floats. Those named `keep_*` replace the tile by their last operand, in the
+// lanes where they do not keep it.
+// clang-format off
+#define TP_INSTRUCTIONS(X)                                                                         \
+  X(load) X(store) X(stream) X(load_bools) X(store_bools) X(from_bools)                            \
+  X(add) X(subtract) X(subtract_swapped) X(multiply) X(square) X(divide) X(divide_swapped)         \
+  X(maximum) X(maximum_swapped) X(minimum) X(minimum_swapped)                                      \
+  X(negative) X(abs) X(relu) X(sqrt) X(rsqrt)                                                      \
+  X(equal) X(not_equal) X(less) X(less_equal) X(greater) X(greater_equal)                          \
+  X(bitwise_and) X(bitwise_or) X(bitwise_xor) X(logical_not) X(where) X(keep_if) X(keep_unless)    \
+  X(keep_if_less) X(keep_if_less_equal) X(keep_if_greater) X(keep_if_greater_equal)                \
+  X(keep_unless_less) X(keep_unless_less_equal) X(keep_unless_greater) X(keep_unless_greater_equal)
+// clang-format on
 
 #define TP_ENUMERATOR(name) name,
 enum class Code { TP_INSTRUCTIONS(TP_ENUMERATOR) };
 
 struct Instruction {
   Code code;
-  Operand x{}, y{};
+  Operand x{}, y{}, z{};
 
   static Code code_of(const Request& r) {
 #define TP_MATCH(name) \
@@ -38,6 +42,7 @@ struct Instruction {
     const Index count = r.integer("operands");
     if (count > 0) x.read(Entry(r, "operands", 0));
     if (count > 1) y.read(Entry(r, "operands", 1));
+    if (count > 2) z.read(Entry(r, "operands", 2));
   }
 };
 
@@ -94,6 +99,25 @@ struct RegisterStage : Stage {
            [&](auto y) TP_LAMBDA { each([&](V& t, int i) TP_LAMBDA { t = expression; }); }); \
     });                                                                                      \
     break;
+// x does not repeat. Stepping through z, by 0 if it does, halves the code.
+#define TP_CHOICE(name, expression)                                                 \
+  case Code::name: {                                                                \
+    const A *x = as<A>(address(instruction.x)), *z = as<A>(address(instruction.z)); \
+    const Index step = instruction.z.repeats ? 0 : N;                               \
+    if (step == 0) write(repeated, splat(*z)), z = repeated;                        \
+    with(instruction.y, [&](auto y) TP_LAMBDA {                                     \
+      each([&](V& t, int i) TP_LAMBDA {                                             \
+        const V a = read<V>(x + i * N, n), b = y(i), other = read<V>(z, n);         \
+        t = expression;                                                             \
+        z += step;                                                                  \
+      });                                                                           \
+    });                                                                             \
+    break;                                                                          \
+  }
+#define TP_CHOICES(name, comparison)                \
+  TP_CHOICE(keep_if_##name, comparison ? t : other) \
+  TP_CHOICE(keep_unless_##name, comparison ? other : t)
+    alignas(64) A repeated[N];
     for (const Instruction& instruction : instructions) {
       switch (instruction.code) {
         TP_BINARY(load, x)
@@ -127,6 +151,10 @@ struct RegisterStage : Stage {
         TP_TERNARY(where, chosen(t, x(i), y(i)))
         TP_TERNARY(keep_if, chosen(x(i), t, y(i)))
         TP_TERNARY(keep_unless, chosen(x(i), y(i), t))
+        TP_CHOICES(less, a < b)
+        TP_CHOICES(less_equal, a <= b)
+        TP_CHOICES(greater, a > b)
+        TP_CHOICES(greater_equal, a >= b)
         case Code::stream:
           if (char* to = address(instruction.x); K > 1 && std::uintptr_t(to) % kVectorBytes == 0) {
             each([&](V& t, int i) TP_LAMBDA { write_past_caches(to + i * kVectorBytes, (F32)t); });
