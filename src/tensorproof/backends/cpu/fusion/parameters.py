@@ -1,5 +1,6 @@
 """A group's stages as `Fused` in fused.cpp reads them, with their buffers and memory traffic."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -43,8 +44,8 @@ def parameters_of(values: Values, first_result: int) -> dict[str, Any]:
             "fetch_end": fetched[1],
             "operands": operands_of(stage.operands),
             "instructions": Entries(
-                {"code": code, "operands": operands_of(operands)}
-                for code, operands in stage.instructions
+                {"code": code, "operands": operands_of(operands), "offset": offset}
+                for code, operands, offset in _with_fetches(stage, distances, fetched, blocks)
             ),
         }
 
@@ -85,7 +86,7 @@ def _stream_results(stages: Sequence[Stage], first_result: int) -> Iterator[Plac
     """Results that the caches could not keep are written past them, unless a stage reads them."""
     uses = Counter(operand.place for stage in stages for operand in stage.all_operands())
     for stage in stages:
-        for i, (code, operands) in enumerate(stage.instructions):
+        for i, (code, operands, _) in enumerate(stage.instructions):
             if code == "store" and not stage.is_per_row:
                 place = operands[0].place
                 if (place.operand or 0) >= first_result and uses[place] == 1:
@@ -117,6 +118,22 @@ def _shorten(
             waiting.remove(place)
             needed = (blocks.elements - end) * place.step + _LEAD_BYTES
             distances[place] = needed if stage.instructions else max(_LEAD_BYTES, distances[place])
+
+
+def _with_fetches(
+    stage: Stage, distances: dict[Place, int], share: tuple[int, int], blocks: Blocks
+) -> list[Instruction]:
+    """Its whole program. The fetches lie apart in it, since a burst of them would stall."""
+    (begin, end), program = share, list(stage.instructions)
+    if not program:
+        return program
+    count = len(program)
+    for i, (place, ahead) in enumerate(distances.items() if end > begin else ()):
+        step = math.ceil(16 * place.step * (end - begin) / blocks.elements)
+        operand = Operand(place, step, step * blocks.block_width)
+        fetch = Instruction("fetch", (operand,), ahead + begin * place.step)
+        program.insert(i + count * i // len(distances), fetch)
+    return [*program, Instruction("end", ())]
 
 
 def _shares(stages: Sequence[Stage], elements: int) -> list[tuple[int, int]]:

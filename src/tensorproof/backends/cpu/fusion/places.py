@@ -34,6 +34,7 @@ class Operand(NamedTuple):
 class Instruction(NamedTuple):
     code: str
     operands: tuple[Operand, ...]
+    offset: int = 0
 
 
 @dataclass

@@ -107,7 +107,7 @@ class Assembler:
                 self._spill(node)
 
     def stage(self, dtype: DType) -> Stage:
-        cost = sum(_COSTS.get(code, _INSTRUCTION_COST) for code, _ in self._instructions)
+        cost = sum(_COSTS.get(code, _INSTRUCTION_COST) for code, *_ in self._instructions)
         stage = Stage("registers", [], self._is_per_row, {"dtype": dtype}, cost)
         stage.instructions = self._instructions
         stage.goes_by_rows = not (
@@ -168,7 +168,7 @@ class Assembler:
         first = self._spilt.get(left) or self._values.read(
             left, self._is_per_row, by_rows=self._by_rows
         )
-        self._emit(f"{keeps}_{op}", first, self._operand(right), self._operand(other))
+        self._emit(f"{keeps}_{op}", self._operand(right), first, self._operand(other))
 
     def _compute(self, node: Node) -> None:
         op, sources = _op_of(node), node.sources

@@ -12,7 +12,7 @@ namespace {
 // lanes where they do not keep it.
 // clang-format off
 #define TP_INSTRUCTIONS(X)                                                                         \
-  X(load) X(store) X(stream) X(load_bools) X(store_bools) X(from_bools)                            \
+  X(end) X(fetch) X(load) X(store) X(stream) X(load_bools) X(store_bools) X(from_bools)            \
   X(add) X(subtract) X(subtract_swapped) X(multiply) X(square) X(divide) X(divide_swapped)         \
   X(maximum) X(maximum_swapped) X(minimum) X(minimum_swapped)                                      \
   X(negative) X(abs) X(relu) X(sqrt) X(rsqrt)                                                      \
@@ -22,194 +22,217 @@ namespace {
   X(keep_unless_less) X(keep_unless_less_equal) X(keep_unless_greater) X(keep_unless_greater_equal)
 // clang-format on
 
-#define TP_ENUMERATOR(name) name,
-enum class Code { TP_INSTRUCTIONS(TP_ENUMERATOR) };
-
 struct Instruction {
-  Code code;
+  // Each name has two, of which the second is for an x that repeats.
+  int entry;
   Operand x{}, y{}, z{};
-
-  static Code code_of(const Request& r) {
-#define TP_MATCH(name) \
-  if (r.is("code", #name)) return Code::name;
-    TP_INSTRUCTIONS(TP_MATCH)
-    r.refuse();
-    return {};
-  }
+  // Only `fetch` has one. The steps of its operand are in sixteenths of a byte.
+  Index offset = 0;
 
   void read(const Request& r) {
-    code = code_of(r);
+#define TP_NAME(name) #name,
+    static const char* const names[] = {TP_INSTRUCTIONS(TP_NAME) nullptr};
+    int code = 0;
+    while (names[code] != nullptr && !r.is("code", names[code])) ++code;
+    if (names[code] == nullptr) r.refuse();
     const Index count = r.integer("operands");
     if (count > 0) x.read(Entry(r, "operands", 0));
     if (count > 1) y.read(Entry(r, "operands", 1));
     if (count > 2) z.read(Entry(r, "operands", 2));
+    offset = r.integer("offset");
+    entry = 2 * code + x.repeats;
   }
 };
 
 // Keeps the compiler from working on all of a tile at once, for which the registers are too few.
 template <class V>
-TP_INLINE void pin(V& v) {
+TP_INLINE V pinned(V v) {
 #if defined(__x86_64__)
-  asm volatile("" : "+v"(v));
+  asm volatile("" : "+v"(v) : : "memory");
 #elif defined(__aarch64__)
-  asm volatile("" : "+w"(v));
+  asm volatile("" : "+w"(v) : : "memory");
 #endif
+  return v;
+}
+
+template <class A, class Count>
+struct Vectors {
+  const A* from;
+  Count n;
+  TP_INLINE Vec<A> operator()(int i) const { return read<Vec<A>>(from + i * kLanes<A>, n); }
+};
+
+template <class A>
+struct Same {
+  Vec<A> all;
+  TP_INLINE Vec<A> operator()(int) const { return all; }
+};
+
+template <class V>
+TP_INLINE V chosen(V mask, V a, V b) {
+  using M = Mask<V>;
+  return (V)(((M)mask & (M)a) | (~(M)mask & (M)b));
+}
+
+// Runs tiles of K vectors over the columns from `begin` to `end` of each row. Each instruction
+// jumps to the next itself: the processor foresees many such jumps sooner than one for them all.
+template <class A, int K, class Count>
+TP_NOINLINE void run_tiles(const Instruction* first, char* const* places, Index rows, Index begin,
+                           Index end, Count n) {
+  using V = Vec<A>;
+  using M = Mask<V>;
+  constexpr int N = kLanes<A>;
+#define TP_LABELS(name) &&name##_plain, &&name##_repeated,
+  static const void* const labels[] = {TP_INSTRUCTIONS(TP_LABELS)};
+  V tile[K] = {};
+  alignas(64) A repeated[N];
+  const Instruction* now = first;
+  Index row = 0, column = begin;
+
+// Closures would keep the tile in memory, since the compiler cannot follow them across the jumps.
+#define TP_ADDRESS(name) \
+  (places[now->name.place] + row * now->name.row_step + column * now->name.step)
+#define TP_NEXT goto* labels[(++now)->entry];
+#define TP_EACH(...)                      \
+  TP_UNROLL for (int i = 0; i < K; ++i) { \
+    V t = pinned(tile[i]);                \
+    __VA_ARGS__;                          \
+    tile[i] = pinned(t);                  \
+  }
+// Each of these two gives the statement a function `name(i)` for the vectors of that operand.
+#define TP_VECTORS(name, ...)                                 \
+  {                                                           \
+    const Vectors<A, Count> name{as<A>(TP_ADDRESS(name)), n}; \
+    __VA_ARGS__                                               \
+  }
+#define TP_SAME(name, ...)                               \
+  {                                                      \
+    const Same<A> name{splat(*as<A>(TP_ADDRESS(name)))}; \
+    __VA_ARGS__                                          \
+  }
+#define TP_WITH_X(name, ...)                                                                  \
+  name##_plain : TP_VECTORS(x, __VA_ARGS__) TP_NEXT name##_repeated : TP_SAME(x, __VA_ARGS__) \
+                                                                          TP_NEXT
+#define TP_UNARY(name, expression) \
+  name##_plain : name##_repeated : TP_EACH(t = (V)(expression)) TP_NEXT
+#define TP_BINARY(name, expression) TP_WITH_X(name, TP_EACH(t = (V)(expression)))
+#define TP_TERNARY(name, expression)                                                       \
+  TP_WITH_X(name, if (now->y.repeats) TP_SAME(y, TP_EACH(t = expression)) else TP_VECTORS( \
+                      y, TP_EACH(t = expression)))
+// It compares y, which does not repeat, with x. A step of 0 through z spares a form for that.
+#define TP_CHOICE(name, expression)                                             \
+  TP_WITH_X(name, TP_VECTORS(y, {                                               \
+              const A* z = as<A>(TP_ADDRESS(z));                                \
+              const Index step = now->z.repeats ? 0 : N;                        \
+              if (step == 0) write(repeated, splat(*z)), z = repeated;          \
+              TP_EACH(const V other = read<V>(z, n); t = expression; z += step) \
+            }))
+#define TP_CHOICES(name, comparison)                \
+  TP_CHOICE(keep_if_##name, comparison ? t : other) \
+  TP_CHOICE(keep_unless_##name, comparison ? other : t)
+
+  goto* labels[now->entry];
+  TP_BINARY(load, x(i))
+  TP_BINARY(add, t + x(i))
+  TP_BINARY(subtract, t - x(i))
+  TP_BINARY(subtract_swapped, x(i) - t)
+  TP_BINARY(multiply, t * x(i))
+  TP_BINARY(divide, t / x(i))
+  TP_BINARY(divide_swapped, x(i) / t)
+  TP_BINARY(maximum, Maximum<A>()(t, x(i)))
+  TP_BINARY(maximum_swapped, Maximum<A>()(x(i), t))
+  TP_BINARY(minimum, Minimum<A>()(t, x(i)))
+  TP_BINARY(minimum_swapped, Minimum<A>()(x(i), t))
+  TP_BINARY(equal, t == x(i))
+  TP_BINARY(not_equal, t != x(i))
+  TP_BINARY(less, t < x(i))
+  TP_BINARY(less_equal, t <= x(i))
+  TP_BINARY(greater, t > x(i))
+  TP_BINARY(greater_equal, t >= x(i))
+  TP_BINARY(bitwise_and, (M)t & (M)x(i))
+  TP_BINARY(bitwise_or, (M)t | (M)x(i))
+  TP_BINARY(bitwise_xor, (M)t ^ (M)x(i))
+  TP_UNARY(square, t * t)
+  TP_UNARY(negative, -t)
+  TP_UNARY(abs, magnitude(t))
+  TP_UNARY(relu, larger(V{}, t))
+  TP_UNARY(sqrt, sqrt(t))
+  TP_UNARY(rsqrt, 1 / sqrt(t))
+  TP_UNARY(logical_not, ~(M)t)
+  TP_UNARY(from_bools, (M)t & (M)splat(A(1)))
+  TP_TERNARY(where, chosen(t, x(i), y(i)))
+  TP_TERNARY(keep_if, chosen(x(i), t, y(i)))
+  TP_TERNARY(keep_unless, chosen(x(i), y(i), t))
+  TP_CHOICES(less, y(i) < x(i))
+  TP_CHOICES(less_equal, y(i) <= x(i))
+  TP_CHOICES(greater, y(i) > x(i))
+  TP_CHOICES(greater_equal, y(i) >= x(i))
+
+stream_plain:
+stream_repeated:
+  if (char* to = TP_ADDRESS(x); K > 1 && std::uintptr_t(to) % kVectorBytes == 0) {
+    TP_EACH(write_past_caches(to + i * kVectorBytes, (F32)t))
+    TP_NEXT
+  }
+store_plain:
+store_repeated:
+  {
+    A* to = as<A>(TP_ADDRESS(x));
+    TP_EACH(write(to + i * N, t, n))
+    TP_NEXT
+  }
+load_bools_plain:
+load_bools_repeated:
+  {
+    const std::uint8_t* from = as<std::uint8_t>(TP_ADDRESS(x));
+    TP_EACH(t = (V)(load_as<A>(from + i * N, n) != 0))
+    TP_NEXT
+  }
+store_bools_plain:
+store_bools_repeated:
+  {
+    Bool* to = as<Bool>(TP_ADDRESS(x));
+    TP_EACH(store(to + i * N, (M)t & 1, n))
+    TP_NEXT
+  }
+fetch_plain:
+fetch_repeated:
+  {
+    constexpr int kBytes = K * kVectorBytes >= 1024 ? 256 : 64;
+    const Operand& x = now->x;
+    const char* base = places[x.place];
+    const Index start = now->offset + ((row * x.row_step + column * x.step) >> 4);
+    for (Index at = start, last = start + (K * N * x.step >> 4); at < last; at += kBytes) {
+      TP_UNROLL for (int line = 0; line < kBytes; line += 64) prefetch<false, 3>(base, at + line);
+    }
+  }
+  TP_NEXT
+end_plain:
+end_repeated:
+  column += K * N;
+  if (column >= end) column = begin, ++row;
+  if (row == rows) return;
+  now = first;
+  goto* labels[now->entry];
 }
 
 template <class A>
 struct RegisterStage : Stage {
-  using V = Vec<A>;
-  using M = Mask<V>;
   static constexpr int N = kLanes<A>, kTile = kRegisters / 2, kSmallTile = 4;
   const List<Instruction> instructions;
 
   explicit RegisterStage(const Request& r) : Stage(r), instructions(r, "instructions") {}
 
-  static TP_INLINE V chosen(V mask, V a, V b) { return (V)(((M)mask & (M)a) | (~(M)mask & (M)b)); }
-
-  template <int K, class Count>
-  TP_INLINE void run_tile(const Part& part, Index row, Index column, Count n) const {
-    V tile[K] = {};
-    const auto address = [&](const Operand& operand)
-                             TP_LAMBDA { return part.start(operand, row) + column * operand.step; };
-    const auto each = [&](auto body) TP_LAMBDA {
-      TP_UNROLL for (int i = 0; i < K; ++i) pin(tile[i]), body(tile[i], i), pin(tile[i]);
-    };
-    // Calls `body` with a function that gives each vector of the operand.
-    const auto with = [&](const Operand& operand, auto body) TP_LAMBDA {
-      const A* from = as<A>(address(operand));
-      if (operand.repeats) {
-        body([same = splat(*from)](int) TP_LAMBDA { return same; });
-      } else {
-        body([=](int i) TP_LAMBDA { return read<V>(from + i * N, n); });
-      }
-    };
-    const auto binary = [&](const Operand& operand, auto op) TP_LAMBDA {
-      with(operand,
-           [&](auto x) TP_LAMBDA { each([&](V& t, int i) TP_LAMBDA { t = (V)op(t, x(i)); }); });
-    };
-#define TP_UNARY(name, expression) \
-  case Code::name: each([&](V& t, int) TP_LAMBDA { t = (V)(expression); }); break;
-#define TP_BINARY(name, expression) \
-  case Code::name: binary(instruction.x, [](V t, V x) TP_LAMBDA { return expression; }); break;
-#define TP_TERNARY(name, expression)                                                         \
-  case Code::name:                                                                           \
-    with(instruction.x, [&](auto x) TP_LAMBDA {                                              \
-      with(instruction.y,                                                                    \
-           [&](auto y) TP_LAMBDA { each([&](V& t, int i) TP_LAMBDA { t = expression; }); }); \
-    });                                                                                      \
-    break;
-// x does not repeat. Stepping through z, by 0 if it does, halves the code.
-#define TP_CHOICE(name, expression)                                                 \
-  case Code::name: {                                                                \
-    const A *x = as<A>(address(instruction.x)), *z = as<A>(address(instruction.z)); \
-    const Index step = instruction.z.repeats ? 0 : N;                               \
-    if (step == 0) write(repeated, splat(*z)), z = repeated;                        \
-    with(instruction.y, [&](auto y) TP_LAMBDA {                                     \
-      each([&](V& t, int i) TP_LAMBDA {                                             \
-        const V a = read<V>(x + i * N, n), b = y(i), other = read<V>(z, n);         \
-        t = expression;                                                             \
-        z += step;                                                                  \
-      });                                                                           \
-    });                                                                             \
-    break;                                                                          \
-  }
-#define TP_CHOICES(name, comparison)                \
-  TP_CHOICE(keep_if_##name, comparison ? t : other) \
-  TP_CHOICE(keep_unless_##name, comparison ? other : t)
-    alignas(64) A repeated[N];
-    for (const Instruction& instruction : instructions) {
-      switch (instruction.code) {
-        TP_BINARY(load, x)
-        TP_BINARY(add, t + x)
-        TP_BINARY(subtract, t - x)
-        TP_BINARY(subtract_swapped, x - t)
-        TP_BINARY(multiply, t * x)
-        TP_BINARY(divide, t / x)
-        TP_BINARY(divide_swapped, x / t)
-        TP_BINARY(maximum, Maximum<A>{}(t, x))
-        TP_BINARY(maximum_swapped, Maximum<A>{}(x, t))
-        TP_BINARY(minimum, Minimum<A>{}(t, x))
-        TP_BINARY(minimum_swapped, Minimum<A>{}(x, t))
-        TP_BINARY(equal, t == x)
-        TP_BINARY(not_equal, t != x)
-        TP_BINARY(less, t < x)
-        TP_BINARY(less_equal, t <= x)
-        TP_BINARY(greater, t > x)
-        TP_BINARY(greater_equal, t >= x)
-        TP_BINARY(bitwise_and, (M)t & (M)x)
-        TP_BINARY(bitwise_or, (M)t | (M)x)
-        TP_BINARY(bitwise_xor, (M)t ^ (M)x)
-        TP_UNARY(square, t * t)
-        TP_UNARY(negative, -t)
-        TP_UNARY(abs, magnitude(t))
-        TP_UNARY(relu, larger(V{}, t))
-        TP_UNARY(sqrt, sqrt(t))
-        TP_UNARY(rsqrt, 1 / sqrt(t))
-        TP_UNARY(logical_not, ~(M)t)
-        TP_UNARY(from_bools, (M)t & (M)splat(A(1)))
-        TP_TERNARY(where, chosen(t, x(i), y(i)))
-        TP_TERNARY(keep_if, chosen(x(i), t, y(i)))
-        TP_TERNARY(keep_unless, chosen(x(i), y(i), t))
-        TP_CHOICES(less, a < b)
-        TP_CHOICES(less_equal, a <= b)
-        TP_CHOICES(greater, a > b)
-        TP_CHOICES(greater_equal, a >= b)
-        case Code::stream:
-          if (char* to = address(instruction.x); K > 1 && std::uintptr_t(to) % kVectorBytes == 0) {
-            each([&](V& t, int i) TP_LAMBDA { write_past_caches(to + i * kVectorBytes, (F32)t); });
-            break;
-          }
-          [[fallthrough]];
-        case Code::store:
-          each([&, to = as<A>(address(instruction.x))](V& t, int i)
-                   TP_LAMBDA { write(to + i * N, t, n); });
-          break;
-        case Code::load_bools:
-          each([&, from = as<std::uint8_t>(address(instruction.x))](V& t, int i)
-                   TP_LAMBDA { t = (V)(load_as<A>(from + i * N, n) != 0); });
-          break;
-        case Code::store_bools:
-          each([&, to = as<Bool>(address(instruction.x))](V& t, int i)
-                   TP_LAMBDA { store(to + i * N, (M)t & 1, n); });
-          break;
-        default: __builtin_unreachable();
-      }
-    }
-  }
-
-  TP_NOINLINE void run_rest(const Part& part, Index row, Index column, Index length) const {
-    for (; column + kSmallTile * N <= length; column += kSmallTile * N) {
-      run_tile<kSmallTile>(part, row, column, Full{});
-    }
-    for (; column < length; column += N) {
-      run_tile<1>(part, row, column, int(smaller<Index>(N, length - column)));
-    }
-  }
-
-  void run(const Part& given) const override {
-    const Part part = given;  // which no store can be suspected of changing
+  void run(const Part& part) const override {
+    const Instruction* first = instructions.begin();
     const Index runs = runs_in(part), length = run_length(part);
-    const Index share = fetch_end == fetch_begin ? 0
-                                                 : blocks_of(runs * blocks_of(kTile * N, length),
-                                                             fetch_end - fetch_begin);
-    Index fetched = fetch_begin;
-    const auto fetch_share = [&]() TP_LAMBDA {
-      const Index end = smaller(fetched + share, fetch_end);
-      if (end > fetched) part.fetch_next(fetched, end);
-      fetched = end;
-    };
-    for (Index row = 0; row < runs; ++row) {
-      Index column = 0;
-      for (; column + kTile * N <= length; column += kTile * N) {
-        fetch_share();
-        run_tile<kTile>(part, row, column, Full{});
-      }
-      if (column < length) {
-        fetch_share();
-        run_rest(given, row, column, length);
-      }
-    }
+    const Index tiled = length & -(kTile * N), small = length & -(kSmallTile * N),
+                whole = length & -N;
+    if (tiled > 0) run_tiles<A, kTile>(first, part.places, runs, 0, tiled, Full{});
+    if (small > tiled) run_tiles<A, kSmallTile>(first, part.places, runs, tiled, small, Full{});
+    if (whole > small) run_tiles<A, 1>(first, part.places, runs, small, whole, N);
+    if (length > whole)
+      run_tiles<A, 1>(first, part.places, runs, whole, length, int(length - whole));
   }
 };
 
