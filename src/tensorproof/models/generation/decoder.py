@@ -1,5 +1,6 @@
 """A model with its cache: ids go in, and the logits of the next token come out."""
 
+import math
 import weakref
 from bisect import bisect_left
 from collections import Counter
@@ -75,8 +76,8 @@ class _CachedStep:
         earlier = self._runs[time]
         self._runs[time] += 1
         if ids.size >= MANY_TOKENS:
-            # A replay, and each length that runs op by op, has blocks of memory of its own sizes.
-            last, self._last_large = self._last_large, (time, earlier > 1)
+            # A replay takes blocks of other sizes than ops do, and so does a length a tenth longer.
+            last, self._last_large = self._last_large, (round(math.log(time, 1.1)), earlier > 1)
             if last not in (None, self._last_large):
                 backend_for(ids.device).release_memory()
         return (self._captured if earlier else self._plain)(ids)

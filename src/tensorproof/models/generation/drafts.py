@@ -33,12 +33,12 @@ def require_same_vocabulary(
     """The ids past a tokenizer's last are only padding, so their number may differ."""
     sizes, difference = (draft.model.vocab_size, model.vocab_size), None
     if draft.tokenizer is not None and tokenizer is not None:
-        theirs, ours = draft.tokenizer.get_vocab(), tokenizer.get_vocab()
-        sizes = len(theirs), len(ours)
-        if len(theirs) == len(ours) and theirs != ours:
-            token = min(i for text, i in theirs.items() if ours.get(text) != i)
+        sizes = draft.tokenizer.get_vocab_size(), tokenizer.get_vocab_size()
+        for token in range(min(sizes)):
             own, other = draft.tokenizer.id_to_token(token), tokenizer.id_to_token(token)
-            difference = f"its token {token} is {own!r}, and not {other!r}"
+            if own != other:
+                difference = f"its token {token} is {own!r}, and not {other!r}"
+                break
     if sizes[0] != sizes[1]:
         difference = f"it has {sizes[0]:,} tokens, and not {sizes[1]:,}"
     if difference:
