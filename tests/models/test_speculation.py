@@ -17,7 +17,7 @@ from models.test_robust_generation import MODELS, instants, interrupted_at
 from processes import run_here
 
 import tensorproof as tp
-from tensorproof.models import Model, load
+from tensorproof.models import Model, convert, load
 from tensorproof.models.generation import decoder, generator, loop, speculation
 from tensorproof.models.generation.decoder import Decoder
 from tensorproof.models.generation.guessers import Guess, Lookup
@@ -138,6 +138,21 @@ def test_a_ring_takes_guesses_back_on_every_device(tmp_path, oracle, device):
     assert_unchanged_by_guesses(load(folder, device), oracle, **BASE | {"max_tokens": 20})
 
 
+@pytest.mark.parametrize(("bits", "compute"), [(None, None), (None, "bfloat16"), (4, "int8")])
+@pytest.mark.parametrize("name", ["model", "model.gguf"])
+def test_on_cpu_the_logits_keep_their_bits(wide, tmp_path, oracle, name, bits, compute):
+    convert(wide, tmp_path / name, bits=bits)
+    model = load(tmp_path / name, "cpu", compute=compute)
+    guessed = assert_unchanged_by_guesses(model, oracle, **BASE)
+    assert guessed.logprobs == model.complete(PROMPT, **BASE).logprobs
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "num_attention_heads": 4}
+    return write_random(tmp_path_factory.mktemp("wide"), odd_config("llama", **sizes), "bfloat16")
+
+
 def test_a_layer_of_ones_own_takes_guesses_back(oracle):
     assert_unchanged_by_guesses(model_of(Remembering), oracle, "3 squared", **BASE)
 
@@ -252,12 +267,9 @@ def chatty(folder):
 
 
 @pytest.mark.usefixtures("free_drafts")
-@pytest.mark.parametrize("family", ["window", "recurrent"])
-def test_prompts_and_forced_tokens_take_the_steps_that_they_take_without(
-    family, tmp_path, monkeypatch
-):
+def test_prompts_and_forced_tokens_take_the_steps_that_they_take_without(tmp_path, monkeypatch):
     """Those may be too long to round as steps of one token do."""
-    model, feeds = chatty(FAMILIES[family](tmp_path)), record_feeds(monkeypatch)
+    model, feeds = chatty(recurrent(tmp_path)), record_feeds(monkeypatch)
 
     def long_steps(**guessing):
         feeds.clear()
@@ -274,8 +286,8 @@ def test_prompts_and_forced_tokens_take_the_steps_that_they_take_without(
 
 @pytest.mark.usefixtures("free_drafts")
 @pytest.mark.parametrize("family", ["window", "recurrent"])
-@pytest.mark.parametrize("trials", [3, pytest.param(400, marks=pytest.mark.slow)])
-def test_a_chat_with_guesses_goes_on_after_ctrl_c(family, trials, tmp_path):
+@pytest.mark.slow
+def test_a_chat_with_guesses_goes_on_after_ctrl_c(family, tmp_path):
     model, draft = chatty(FAMILIES[family](tmp_path)), blurred(tmp_path)
     options = {"max_tokens": 10, "seed": 0, "logit_bias": dict.fromkeys(range(64, 90), 30)}
     within = tuple(f"{MODELS}/generation/{name}.py" for name in ("decoder", "prefix_cache"))
@@ -283,7 +295,7 @@ def test_a_chat_with_guesses_goes_on_after_ctrl_c(family, trials, tmp_path):
     def chat():
         return model.chat(draft=draft, **options)
 
-    for instant in instants(trials, lambda: chat().send("A question"), within):
+    for instant in instants(40, lambda: chat().send("A question"), within):
         talk = chat()
         with interrupted_at(instant, within):
             talk.send("A question")

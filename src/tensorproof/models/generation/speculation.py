@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tensorproof import kernels as tp
 from tensorproof import nn
-from tensorproof.kernels.quantized_matrix import bytes_of
+from tensorproof.kernels.quantized_matrix import Quantized, bytes_of
 from tensorproof.models.generation.guessers import Drafter, Guess, Lookup
 from tensorproof.models.generation.loop import Continuation
 from tensorproof.models.generation.prefix_cache import PrefixCache
@@ -22,6 +22,8 @@ from tensorproof.nn.linear import Projection
 
 # The tokens in a step. Each width needs a recording, so there are few.
 WIDTHS = (2, 4, 8)
+# Past this, codes in MLX's layouts are summed in another order, which int8 activations magnify.
+WIDEST_OVER_INT8_CODES = 4
 # Costs are in steps of one token. A width's first use bears a share of its recording.
 NEW_WIDTH_COST = 0.3
 # What each further token adds to a step: over weights that are read once for all, over codes that
@@ -38,19 +40,23 @@ SURE_ENOUGH = 0.7
 class _StepCost(NamedTuple):
     weight_bytes: float  # that one token reads
     row: float
+    widest: int
 
     @classmethod
     def of(cls, model: LanguageModel) -> "_StepCost":
-        total, weighted = 1.0, 0.0
+        total, weighted, widest = 1.0, 0.0, WIDTHS[-1]
         for layer in model.module.modules():
             if isinstance(layer, Projection):
-                read: float = bytes_of(layer.weight._stored())
-                is_decoded = layer.weight.is_quantized and layer.compute is not tp.int8
-                row = DECODED_ROW_COST if is_decoded else ROW_COST
+                weight = layer.weight._stored()
+                read, row = float(bytes_of(weight)), ROW_COST
+                if isinstance(weight, Quantized) and layer.compute is not tp.int8:
+                    row = DECODED_ROW_COST
+                elif isinstance(weight, Quantized) and not weight.format:
+                    widest = WIDEST_OVER_INT8_CODES
                 if isinstance(layer, nn.ExpertLinear):
                     read, row = read * EXPERT_SHARE, EXPERT_ROW_COST
                 total, weighted = total + read, weighted + read * row
-        return cls(total, max(weighted / total, ROW_COST))
+        return cls(total, max(weighted / total, ROW_COST), widest)
 
 
 class Lookahead:
@@ -99,7 +105,7 @@ class Lookahead:
     def _guess(self, ids: list[int], like: tp.Tensor) -> tuple[list[int], int]:
         """Tokens that fill the width with the best promise, if any, and how many are guesses."""
         decoder = self._cache.rewound(ids)
-        unread, room = len(ids) - decoder.length, decoder.room_to_try
+        unread, room = len(ids) - decoder.length, min(decoder.room_to_try, self._cost.widest)
         widths = [width for width in WIDTHS if unread < width <= room]
         # The text's last token is never read.
         most = min(max(widths, default=0) - unread, self._row.most - self._row.ready - 1)
