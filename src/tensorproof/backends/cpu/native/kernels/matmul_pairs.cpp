@@ -73,16 +73,22 @@ struct Pairs {
     CheckedLoader loader(least_of_a);
     for (Index k = 0; k < count; k += 2 * N) {
       for (Index column = 0; column < width; column += N) {
-        const int present = int(smaller<Index>(N, width - column));
-        const auto row = [&](Index at) TP_LAMBDA {
-          return at < count ? zero_extended(read<Shorts>(from.at(at, column), present)) : U32{};
+        const auto turn = [&](auto terms, auto present) TP_LAMBDA {
+          const auto row = [&](int i) TP_LAMBDA {
+            return i < terms ? zero_extended(read<Shorts>(from.at(k + i, column), present)) : U32{};
+          };
+          U32 square[N];
+          TP_UNROLL for (int i = 0; i < N; ++i) square[i] =
+              (U32)loader.checked((Halves)(row(2 * i) | row(2 * i + 1) << 16));
+          transpose(square);
+          TP_UNROLL for (int i = 0; i < N; ++i)
+              write(to + (column + i) * stride + k / 2, square[i]);
         };
-        U32 square[N];
-        TP_UNROLL for (int i = 0; i < N; ++i) {
-          square[i] = (U32)loader.checked((Halves)(row(k + 2 * i) | row(k + 2 * i + 1) << 16));
+        if (k + 2 * N <= count && column + N <= width) {
+          turn(std::integral_constant<int, 2 * N>{}, Full{});
+        } else {
+          turn(count - k, int(smaller<Index>(N, width - column)));
         }
-        transpose(square);
-        TP_UNROLL for (int i = 0; i < N; ++i) write(to + (column + i) * stride + k / 2, square[i]);
       }
     }
   }
