@@ -72,3 +72,18 @@ def test_the_gradient_of_attention_holds_no_score_matrix():
     """)
 
     assert int(printed) < 8192**2 * 4 / 8
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+def test_a_long_adamw_step_equals_that_of_its_halves(dtype):
+    """Results too large for the caches are written in another way."""
+    length = (1 << 21) + 37
+    values = tp.asarray(np.random.default_rng(0).random(length + 3, np.float32), device="cpu")
+    wide = "float32" if dtype == "bfloat16" else dtype
+    operands = [values[i : i + length].astype(t) for i, t in enumerate((dtype, dtype, wide, wide))]
+    halves = [
+        tp.adamw(*(x[half] for x in operands), 0.1, 3)
+        for half in (slice(length // 2), slice(length // 2, None))
+    ]
+    for whole, *parts in zip(tp.adamw(*operands, 0.1, 3), *halves, strict=True):
+        assert tp.all(whole == tp.concat(parts))

@@ -175,10 +175,26 @@ def test_bfloat16_rounds_the_cotangent_that_enters_its_products(is_frozen, devic
     def loss(x):
         return (layer(x) * cotangent).sum()
 
-    assert_same(tp.value_and_grad(loss)(x)[1], (g @ weight).astype("f32"))
+    assert_same(tp.value_and_grad(loss)(x)[1], tp.matmul(g, weight, "f32"))
     if not is_frozen:
         of_weight = nn.value_and_grad(layer, loss)(x)[1]["weight"]
-        assert_same(of_weight, (g.reshape(6, 4).T @ rows.reshape(6, 8)).astype("f32"))
+        assert_same(of_weight, tp.matmul(g.reshape(6, 4).T, rows.reshape(6, 8), "f32"))
+
+
+def test_a_bfloat16_layer_can_be_checkpointed_left_unused_and_differentiated_twice():
+    layer, x = nn.Linear(8, 4), noise(3, 8)
+
+    def slope(x, run=layer):
+        return tp.value_and_grad(lambda x: (layer(x), (run(x) ** 2).sum())[1])(x)[1]
+
+    def curvature():
+        return tp.value_and_grad(lambda x: slope(x).sum())(x)[1]
+
+    exact = curvature()
+    nn.mixed_precision(layer, "bf16")
+
+    assert_same(slope(x, tp.checkpoint(layer)), slope(x))
+    assert_close(curvature(), exact, 2e-2)
 
 
 def test_a_row_past_the_range_of_float16_does_not_overflow():

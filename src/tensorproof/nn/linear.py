@@ -92,10 +92,20 @@ class Linear(Projection):
 
     def forward(self, x: tp.Tensor) -> tp.Tensor:
         self._check_input(x)
-        y = _project(x, self._operand(self.weight._stored()), self.compute)
+        y = self._times(x, self.weight._stored())
         return self._adapted(
             x, y if self.bias is None else y + as_dtype_of(self.bias.value, y.dtype)
         )
+
+    def _times(self, x: tp.Tensor, weight: Weight) -> tp.Tensor:
+        if (
+            self.compute is tp.bfloat16
+            and type(x) is tp.Tensor
+            and isinstance(weight, tp.Tensor)
+            and (weight.dtype is tp.bfloat16 or self._rounds_weight)
+        ):
+            return narrow_product(x, weight)
+        return _project(x, self._operand(weight), self.compute)
 
     def _adapted(self, x: tp.Tensor, y: tp.Tensor) -> tp.Tensor:
         if self.lora_A is None or self.lora_B is None:
@@ -158,11 +168,9 @@ def _project(x: tp.Tensor, weight: Weight, compute: tp.DType | None) -> tp.Tenso
 
 
 def _product(x: tp.Tensor, weight: Weight, compute: tp.DType | None, dtype: tp.DType) -> tp.Tensor:
-    if isinstance(weight, Quantized):
-        return weight.project(x, dtype, 8 if compute is tp.int8 else None)
-    if compute is weight.dtype is tp.bfloat16 and dtype is not compute:
-        return narrow_product(x, weight, dtype)
-    return tp.matmul(x, weight.T, out_dtype=dtype)
+    if not isinstance(weight, Quantized):
+        return tp.matmul(x, weight.T, out_dtype=dtype)
+    return weight.project(x, dtype, 8 if compute is tp.int8 else None)
 
 
 def joined_linear(x: tp.Tensor, layers: Sequence[Module]) -> list[tp.Tensor]:
@@ -206,7 +214,7 @@ def _whole(parameters: Sequence[Parameter | None]) -> Weight | None:
 def _together(x: tp.Tensor, layers: Sequence[Linear], weight: Weight) -> list[tp.Tensor]:
     first = layers[0]
     first._check_input(x)
-    y = _project(x, first._operand(weight), first.compute)
+    y = first._times(x, weight)
     if isinstance(bias := _whole([layer.bias for layer in layers]), tp.Tensor):
         y = y + as_dtype_of(bias, y.dtype)
     outputs = []

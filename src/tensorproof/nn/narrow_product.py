@@ -1,4 +1,4 @@
-"""A product of two bfloat16 operands with a wider result, whose gradient is as fast as itself."""
+"""A linear layer's product in bfloat16, with a gradient whose products are in bfloat16 too."""
 
 import math
 
@@ -6,34 +6,38 @@ from tensorproof import kernels as tp
 from tensorproof.kernels.autograd.tape import following_tapes
 
 
-def _backward(
-    gradient: tp.Tensor,
-    _: tp.Tensor,
-    x: tp.Tensor,
-    weight: tp.Tensor,
-    *,
-    dtype: tp.DType,
-    needed: tuple[bool, ...],
-) -> tuple[tp.Tensor | None, tp.Tensor | None]:
-    # With one wide operand, the products would run at float32's rate.
-    rounded = tp.cast(gradient, weight.dtype)
-    of_x = tp.matmul(rounded, weight) if needed[0] else None
-    if not needed[1]:
-        return of_x, None
-    rows = math.prod(x.shape[:-1])
-    left, right = (tp.reshape(side, (rows, side.shape[-1])) for side in (rounded, x))
-    return of_x, tp.matmul(left.T, right)
+def _rounded(x: tp.Tensor) -> tp.Tensor:
+    return x if x.dtype is tp.bfloat16 else tp.cast(x, tp.bfloat16)
 
 
-@tp.custom_gradient(_backward)
-def _linear(
-    x: tp.Tensor, weight: tp.Tensor, *, dtype: tp.DType, needed: tuple[bool, ...]
-) -> tp.Tensor:
-    return tp.matmul(x, weight.T, out_dtype=dtype)
+def _rows(x: tp.Tensor) -> tp.Tensor:
+    return tp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-def narrow_product(x: tp.Tensor, weight: tp.Tensor, dtype: tp.DType) -> tp.Tensor:
-    """`x @ weight.T` in `dtype`. On the way back, the cotangent is rounded as the operands are."""
-    tapes = following_tapes()
-    needed = tuple(any(tape.cotangent_of(side) for tape in tapes) for side in (x, weight))
-    return _linear(x, weight, dtype=dtype, needed=needed)
+def narrow_product(x: tp.Tensor, weight: tp.Tensor) -> tp.Tensor:
+    """`x @ weight.T` of the rounded operands, in the dtype of `x`.
+
+    The cotangent is rounded as well, since a product with one wide operand runs at float32's rate.
+    The gradients are made in the operands' own dtypes, which saves a pass to widen each.
+    """
+    left, right = _rounded(x), _rounded(weight)
+    x_dtype, weight_dtype = x.dtype, weight.dtype
+    if not (tapes := following_tapes()):
+        return tp.matmul(left, right.T, x_dtype)
+    y = tp.matmul(tp.stop_gradient(left), tp.stop_gradient(right).T, x_dtype)
+    # Each is kept only for the other's gradient.
+    for_x = right if any(tape.cotangent_of(x) for tape in tapes) else None
+    for_weight = left if any(tape.cotangent_of(weight) for tape in tapes) else None
+
+    def pullback(shares: list[tp.Tensor | None]) -> list[tp.Tensor | None]:
+        (share,) = shares
+        assert share is not None, "a node whose one output is unused is passed over"
+        g = _rounded(share)
+        return [
+            None if for_x is None else tp.matmul(g, for_x, x_dtype),
+            None if for_weight is None else tp.matmul(_rows(g).T, _rows(for_weight), weight_dtype),
+        ]
+
+    for tape in tapes:
+        tape.follow("matmul", [x, weight], [y], pullback)
+    return y
