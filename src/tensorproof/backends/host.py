@@ -2,7 +2,6 @@
 
 import os
 import platform
-import subprocess
 import sys
 from functools import cache
 from pathlib import Path
@@ -20,6 +19,8 @@ def _field(path: str, name: str) -> str | None:
 @cache
 def processor_name() -> str:
     if sys.platform == "darwin":
+        import subprocess
+
         command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
         return subprocess.run(command, capture_output=True, text=True).stdout.strip()
     return _field("/proc/cpuinfo", "model name") or platform.machine()

@@ -1,6 +1,5 @@
 """Device names, and the back ends that they load on first use."""
 
-import difflib
 import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -100,6 +99,8 @@ def require_known(device: str) -> None:
 
 
 def _unknown(device: str) -> ValueError:
+    import difflib
+
     name, names = device.partition(":")[0], [*device_names(), "auto"]
     close = difflib.get_close_matches(name, names, n=1, cutoff=0.7)
     hint = f"did you mean {close[0]!r}? " if close else ""

@@ -93,6 +93,8 @@ def open_checkpoint(
     if isinstance(name_or_folder, Checkpoint):
         return name_or_folder if adapter is None else _adapted(name_or_folder, adapter)
     checkpoint = _open(with_revision(name_or_folder, revision), adapter)
+    if is_gguf(name_or_folder):
+        checkpoint.tokenizer()  # so that a fault in it is known before any long work
     for source in checkpoint.sources:
         # A load can do with a guess, but one in a folder that a command writes would last.
         source.find(TOKENIZER_SETTINGS_FILE)
@@ -180,11 +182,15 @@ def load_checkpoint(
     dtype: tp.DType | None,
     compute: tp.DType | None,
 ) -> tuple[Checkpoint, LanguageModel, "Tokenizer | None"]:
-    with collector_paused():
-        checkpoint = _open(with_revision(name, revision), adapter)
-        tokenizer = checkpoint.tokenizer()
-    checkpoint.settle()
-    model = checkpoint.load(device, dtype, compute)
+    checkpoint, tokenizer = _open(with_revision(name, revision), adapter), None
+
+    def read_the_rest() -> None:
+        nonlocal tokenizer
+        with collector_paused():
+            tokenizer = checkpoint.tokenizer()
+        checkpoint.settle()
+
+    model = checkpoint.load(device, dtype, compute, read_the_rest)
     checkpoint.close()
     return checkpoint, model, tokenizer
 

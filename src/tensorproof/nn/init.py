@@ -1,6 +1,6 @@
 """First values for parameters, and the seed that they and dropout are drawn from."""
 
-import secrets
+import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from itertools import count
@@ -27,7 +27,7 @@ def _seeds_from(seed: int) -> Iterator[int]:
     return count(seed + _SEED_STEP, _SEED_STEP)
 
 
-_shared = [_seeds_from(secrets.randbits(64))]
+_shared = [_seeds_from(int.from_bytes(os.urandom(8)))]
 _own: ContextVar[Iterator[int] | None] = ContextVar("seeds", default=None)
 _is_skipped: ContextVar[bool] = ContextVar("without_weights", default=False)
 

@@ -7,7 +7,7 @@ from tensorproof import kernels as tp
 from tensorproof.kernels.quantized_matrix import Quantized, Weight, tensors_of
 from tensorproof.kernels.spec import Shape
 from tensorproof.kernels.variable import final_value
-from tensorproof.models.formats.filling import HostRuns, can_fill, filled
+from tensorproof.models.formats.filling import HostRuns, Job, can_fill, filled
 from tensorproof.serialization.reader import blank
 
 
@@ -25,13 +25,19 @@ def assemble(pieces: Sequence[LazyRows]) -> Weight:
     return assemble_all([pieces])[0]
 
 
-def assemble_all(weights: Sequence[Sequence[LazyRows]], may_map: bool = False) -> list[Weight]:
+def assemble_all(
+    weights: Sequence[Sequence[LazyRows]], meanwhile: Job | None = None
+) -> list[Weight]:
     direct = {
         place: [piece.runs for piece in pieces if isinstance(piece.runs, HostRuns)]
         for place, pieces in enumerate(weights)
         if all(can_fill(piece.runs) for piece in pieces)
     }
-    done = dict(zip(direct, filled(list(direct.values()), may_map), strict=True))
+    done: dict[int, Weight] = {}
+    if direct:
+        done = dict(zip(direct, filled(list(direct.values()), meanwhile), strict=True))
+    elif meanwhile:
+        meanwhile()
     return [done[at] if at in done else _written(pieces) for at, pieces in enumerate(weights)]
 
 

@@ -17,6 +17,7 @@ from tensorproof.kernels.regrouping import for_its_device
 from tensorproof.models.config import Config
 from tensorproof.models.families.family import Family, limits_of
 from tensorproof.models.formats.assembly import LazyRows, assemble, assemble_all
+from tensorproof.models.formats.filling import Job
 from tensorproof.models.formats.source import Source
 from tensorproof.models.formats.tokenizer_files import (
     texts_of_ids,
@@ -169,8 +170,17 @@ class Checkpoint(ABC):
         weight = assemble([self._rows_as(name, device, dtype)])
         return weight if parameter.ndim else tp.reshape(weight, ())  # type: ignore[arg-type]
 
-    def load(self, device: str, dtype: tp.DType | None, compute: tp.DType | None) -> LanguageModel:
-        """The layers' matrices have `dtype`. All else is small, and has the activations' dtype."""
+    def load(
+        self,
+        device: str,
+        dtype: tp.DType | None,
+        compute: tp.DType | None,
+        meanwhile: Job = lambda: None,
+    ) -> LanguageModel:
+        """The layers' matrices have `dtype`. All else is small, and has the activations' dtype.
+
+        `meanwhile` is other work, to do while the weights are on their way.
+        """
         activations = tp.float64 if dtype is tp.float64 else tp.float32
         module = self.new_module(device).eval()
         names = {slot.parameter: name for name, slot in named_once(module)[0].items()}
@@ -185,7 +195,7 @@ class Checkpoint(ABC):
             for _, alike in groupby(pieces, lambda piece: (piece[1].form, piece[1].shape[1:])):
                 parameters, rows = zip(*alike, strict=True)
                 joined.append((parameters, rows))
-        wholes = assemble_all([rows for _, rows in joined], may_map=True)
+        wholes = assemble_all([rows for _, rows in joined], meanwhile)
         for at, whole in enumerate(wholes):  # in place, so that only one is in memory twice
             wholes[at] = for_its_device(whole) if isinstance(whole, Quantized) else whole
         for (parameters, _), whole in zip(joined, wholes, strict=True):

@@ -3,7 +3,6 @@
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -21,6 +20,8 @@ from tensorproof.models.formats.mapping import MappedWeight, Origin, is_worth_ma
 FILL_BYTES = 2**23
 # Copying from the page cache is bound by the memory's bandwidth long before the cores run out.
 MOST_THREADS = 16
+
+Job = Callable[[], object]
 
 
 class Fill(NamedTuple):
@@ -80,22 +81,26 @@ class _Filling:
         count = sum(piece.count for piece in pieces)
         assert count == sum(fill.count for fill in self._fills), "some rows would stay unread"
         parts = [(fill.count * first.row_bytes, fill.origin) for fill in self._fills]
-        self.mapped = MappedWeight.of(backend, parts) if may_map else None
+        self._mapped = MappedWeight.of(backend, parts) if may_map else None
         self._arrays: list[HostArray] = [
-            self.mapped.data.view(dtype.numpy).reshape(count, *shape)
-            if self.mapped
+            self._mapped.data.view(dtype.numpy).reshape(count, *shape)
+            if self._mapped
             else backend.unfilled((count, *shape), dtype)
             for shape, dtype in first.row
         ]
 
-    def reads(self) -> Iterator[Callable[[], None]]:
+    def prefetch(self) -> None:
+        if self._mapped:
+            self._mapped.memory.prefetch()
+
+    def reads(self) -> Iterator[Job]:
         top = 0
         for count, into, origin in self._fills:
-            if not (origin and self.mapped):
+            if not (origin and self._mapped):
                 yield partial(into, *(array[top : top + count] for array in self._arrays))
             top += count
-        if self.mapped:
-            yield from self.mapped.reads(FILL_BYTES)
+        if self._mapped:
+            yield from self._mapped.reads(FILL_BYTES)
 
     def weight(self) -> Weight:
         first, share = self._first, self._backend.share_numpy
@@ -107,44 +112,55 @@ class _Filling:
         )
 
 
-def filled(weights: Sequence[Sequence[HostRuns]], may_map: bool = False) -> list[Weight]:
-    """Each weight from its pieces. All are read together, so that small ones share the threads."""
-    if not weights:
-        return []
+def filled(weights: Sequence[Sequence[HostRuns]], meanwhile: Job | None = None) -> list[Weight]:
+    """Each weight from its pieces. All are read together, so that small ones share the threads.
+
+    With `meanwhile` they are a model's, and may be mapped. It runs as their pages are fetched.
+    """
     backend = backend_for(weights[0][0].device)
     nbytes = sum(piece.nbytes for pieces in weights for piece in pieces)
     if nbytes > FILL_BYTES:
         backend.require_memory(nbytes)
-    may_map = may_map and is_worth_mapping(nbytes)
+    may_map = meanwhile is not None and is_worth_mapping(nbytes)
     fillings = [_Filling(pieces, may_map) for pieces in weights]
-    threads = min(backend.filling_threads(), MOST_THREADS, 1 + nbytes // FILL_BYTES)
-    # First, since a read beside a place that is yet to be mapped would clear a huge page there.
-    if may_map:
-        _run_all((job for each in fillings if each.mapped for job in each.mapped.maps()), threads)
-    _run_all((job for each in fillings for job in each.reads()), threads)
+    if meanwhile:
+        for each in fillings:  # Not before all are mapped, which would wait on the fetching.
+            each.prefetch()
+        meanwhile()
+    # From the end, to meet the thread that has been fetching from the start.
+    jobs = (job for each in (fillings[::-1] if may_map else fillings) for job in each.reads())
+    _run_all(jobs, min(backend.filling_threads(), MOST_THREADS, 1 + nbytes // FILL_BYTES))
     return [each.weight() for each in fillings]
 
 
-def _run_all(jobs: Iterator[Callable[[], None]], threads: int) -> None:
+def _run_all(jobs: Iterator[Job], threads: int) -> None:
     """The caller works too. An error or Ctrl-C ends each thread after its present job."""
     lock, is_over = threading.Lock(), threading.Event()
+    errors: list[BaseException] = []
 
     def work() -> None:
+        while not is_over.is_set():
+            with lock:
+                job = next(jobs, None)
+            if job is None:
+                break
+            job()
+
+    def assist() -> None:
         try:
-            while not is_over.is_set():
-                with lock:
-                    job = next(jobs, None)
-                if job is None:
-                    break
-                job()
-        finally:
+            work()
+        except BaseException as error:
+            errors.append(error)
             is_over.set()
 
-    with ThreadPoolExecutor(max(1, threads - 1)) as pool:
-        try:
-            helpers = [pool.submit(work) for _ in range(threads - 1)]
-            work()
-        finally:
-            is_over.set()
-    for helper in helpers:
-        helper.result()
+    helpers = [threading.Thread(target=assist) for _ in range(threads - 1)]
+    try:
+        for helper in helpers:
+            helper.start()
+        work()
+    finally:
+        is_over.set()
+        for helper in filter(threading.Thread.is_alive, helpers):
+            helper.join()
+    if errors:
+        raise errors[0]

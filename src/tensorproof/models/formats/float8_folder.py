@@ -17,7 +17,7 @@ from tensorproof.kernels.spec import Shape
 from tensorproof.models.config import Config
 from tensorproof.models.families.layout import Placement
 from tensorproof.models.formats.assembly import LazyRows
-from tensorproof.models.formats.filling import HostRuns
+from tensorproof.models.formats.filling import HostRuns, Job
 from tensorproof.models.formats.float8_config import SCHEMES
 from tensorproof.models.formats.folder import Expected, FolderCheckpoint
 from tensorproof.models.formats.quantized_folder import SECTION
@@ -95,10 +95,16 @@ class Float8Checkpoint(FolderCheckpoint):
         runs = HostRuns(device, row, count, fills, partial(Quantized.of_blocks, "e4m3"))
         return LazyRows((count, width), ("e4m3", len(columns)), runs)
 
-    def load(self, device: str, dtype: tp.DType | None, compute: tp.DType | None) -> LanguageModel:
+    def load(
+        self,
+        device: str,
+        dtype: tp.DType | None,
+        compute: tp.DType | None,
+        meanwhile: Job = lambda: None,
+    ) -> LanguageModel:
         if self._scheme.rounds_activations:
             logging.getLogger(__name__).warning(
                 f"Note: only the weights of {self.name} are float8 here. Activations stay "
                 "unquantized, so results differ a little from programs that round them"
             )
-        return super().load(device, dtype, compute)
+        return super().load(device, dtype, compute, meanwhile)

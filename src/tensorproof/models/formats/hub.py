@@ -5,7 +5,6 @@ said is absent, and a branch's last known commit in refs/BRANCH. A file in neith
 """
 
 import json
-import logging
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -225,6 +224,8 @@ class HubRepository:
         try:
             yield
         except OSError as error:
+            import logging
+
             self._failure = str(error)
             logging.getLogger(__name__).warning(
                 f"Warning: going on with the cached files alone, since {error}"

@@ -64,10 +64,15 @@ def _runs(parts: Sequence[tuple[int, Origin | None]]) -> list[_Run]:
 
 
 class MappedWeight:
-    """Its runs are first mapped as far as they can be, and what is left of them is then read."""
+    """Its runs are mapped at once, as far as they can be. What is left of them is read later."""
 
     def __init__(self, memory: Mappable, runs: list[_Run]) -> None:
-        self._memory, self._runs, self.data = memory, runs, memory.array()
+        self.memory, self._runs, self.data = memory, runs, memory.array()
+        for run in runs:
+            if run.stop - run.start >= LEAST_RUN_BYTES:
+                offset = run.start + run.shift
+                run.mapped = memory.map(run.start, run.stop, run.file.fileno(), offset)
+                run.file.require_unchanged()
 
     @classmethod
     def of(
@@ -85,16 +90,15 @@ class MappedWeight:
         memory = backend.mappable(sum(nbytes for nbytes, _ in parts), best.shift)
         return None if memory is None else cls(memory, runs)
 
-    def maps(self) -> Iterator[Callable[[], None]]:
-        return (partial(self._map, r) for r in self._runs if r.stop - r.start >= LEAST_RUN_BYTES)
-
-    def _map(self, run: _Run) -> None:
-        run.mapped = self._memory.map(run.start, run.stop, run.file.fileno(), run.start + run.shift)
-        run.file.require_unchanged()
+    def _fetch(self, run: _Run, start: int, stop: int) -> None:
+        if not self.memory.fetch(start, stop):
+            raise OSError(f"{run.file.path} cannot be read, at or after byte {start + run.shift:,}")
 
     def reads(self, most_bytes: int) -> Iterator[Callable[[], None]]:
         for run in self._runs:
             low, high = run.mapped or (run.start, run.start)
+            if low < high:
+                yield partial(self._fetch, run, low, high)
             for start, stop in ((run.start, low), (high, run.stop)):
                 for at in range(start, stop, most_bytes):
                     place = self.data[at : min(at + most_bytes, stop)]

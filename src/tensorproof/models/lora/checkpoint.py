@@ -8,6 +8,7 @@ from tensorproof import kernels as tp
 from tensorproof.lazy import cached_property
 from tensorproof.models.formats.assembly import LazyRows
 from tensorproof.models.formats.checkpoint import Checkpoint
+from tensorproof.models.formats.filling import Job
 from tensorproof.models.formats.folder import (
     DeferredTemplate,
     generation_ids,
@@ -77,9 +78,15 @@ class AdaptedCheckpoint(Checkpoint):
     def stored_dtype(self, name: str) -> tp.DType:
         return self.base.stored_dtype(name)
 
-    def load(self, device: str, dtype: tp.DType | None, compute: tp.DType | None) -> LanguageModel:
+    def load(
+        self,
+        device: str,
+        dtype: tp.DType | None,
+        compute: tp.DType | None,
+        meanwhile: Job = lambda: None,
+    ) -> LanguageModel:
         """The factors have the activations' dtype, whatever the base's weights have."""
-        model = self.base.load(device, dtype, compute)
+        model = self.base.load(device, dtype, compute, meanwhile)
         self.adapter.attach(model.module.freeze(), device, model.dtype)
         return model
 

@@ -5,8 +5,8 @@ So a mark that stands whole in the rendered text is the template's own, and only
 encoded as its token.
 """
 
+import random
 import re
-import secrets
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate
@@ -22,7 +22,7 @@ Span = tuple[int, int]
 
 # Digits pass unchanged through `tojson`, `trim`, `upper` and the like. Its first digit does not
 # recur, so it cannot overlap itself.
-GUARD = "9" + "".join(secrets.choice("012345678") for _ in range(20))
+GUARD = "9" + "".join(random.SystemRandom().choices("012345678", k=20))
 # An answer holds its reasoning between these, and templates look for them there.
 THINK, END_THINK = "<think>", "</think>"
 _BRACKETED = re.compile(r"[<\[].+[>\]]")

@@ -12,6 +12,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <future>
 #include <list>
 #include <mutex>
@@ -61,7 +62,8 @@ constexpr int kSignal = SIGURG;
 constexpr std::size_t kMostSpans = 8192;
 // At a time, which bounds the memory that is held twice.
 constexpr std::size_t kCopiedBytes = std::size_t(32) << 20;
-constexpr int kPopulateRead = 22;  // from Linux 5.14 on, and not in older headers
+constexpr int kPopulateRead = 22,
+              kPopulateWrite = 23;  // from Linux 5.14 on, and not in older headers
 
 struct LeasedFile {
   int descriptor;
@@ -70,10 +72,19 @@ struct LeasedFile {
   int childs_descriptor = -1;  // during a fork
 };
 
+struct Wanted {
+  char* at;
+  std::size_t bytes;
+  bool is_mapped;
+};
+
 struct Registry {
   std::mutex mutex;
   std::list<LeasedFile> files;
   pid_t watcher = 0;
+  std::deque<Wanted> unfetched;
+  const char* being_fetched = nullptr;
+  bool has_fetcher = false;
 };
 
 // Never destroyed, since arrays are freed until the very end.
@@ -197,20 +208,69 @@ void watch(std::promise<pid_t> started) {
   }
 }
 
-bool has_watcher() {
-  if (registry.watcher != 0) return true;
+// With every signal blocked, so that it takes none that is meant for the program.
+template <class... Arguments>
+bool start_thread(Arguments... arguments) {
   sigset_t all, previous;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &previous);
+  bool has_started = true;
   try {
-    std::promise<pid_t> started;
-    std::future<pid_t> id = started.get_future();
-    std::thread(watch, std::move(started)).detach();
-    registry.watcher = id.get();
+    std::thread(std::move(arguments)...).detach();
   } catch (const std::system_error&) {
+    has_started = false;
   }
   pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+  return has_started;
+}
+
+bool has_watcher() {
+  if (registry.watcher != 0) return true;
+  std::promise<pid_t> started;
+  std::future<pid_t> id = started.get_future();
+  if (start_thread(watch, std::move(started))) registry.watcher = id.get();
   return registry.watcher != 0;
+}
+
+// A little at a time, since no other thread can map or unmap anything during a call.
+bool fetch_pages(char* at, std::size_t bytes) {
+  for (std::size_t done = 0; done < bytes; done += kHugePage) {
+    if (madvise(at + done, std::min(kHugePage, bytes - done), kPopulateRead) != 0)
+      return errno == EINVAL;
+  }
+  return true;
+}
+
+void fetch_in_turn() {
+  const std::size_t page = sysconf(_SC_PAGESIZE);
+  std::unique_lock<std::mutex> lock(registry.mutex);
+  while (!registry.unfetched.empty()) {
+    Wanted& rest = registry.unfetched.front();
+    const Wanted piece{rest.at, std::min(rest.bytes, kHugePage), rest.is_mapped};
+    rest.at += piece.bytes;
+    if ((rest.bytes -= piece.bytes) == 0) registry.unfetched.pop_front();
+    registry.being_fetched = piece.at;
+    lock.unlock();
+    if (piece.is_mapped) {
+      fetch_pages(piece.at, piece.bytes);
+    } else {
+      // Unlike `madvise`, a touch holds up no other thread. It is atomic, as one may be writing.
+      for (std::size_t at = 0; at < piece.bytes; at += page)
+        __atomic_fetch_or(static_cast<volatile char*>(piece.at + at), 0, __ATOMIC_SEQ_CST);
+    }
+    lock.lock();
+    registry.being_fetched = nullptr;
+  }
+  registry.has_fetcher = false;
+}
+
+void fetch_soon(char* begin, char* end, bool is_mapped) {
+  begin += -reinterpret_cast<std::uintptr_t>(begin) % sysconf(_SC_PAGESIZE);
+  if (begin >= end) return;
+  const std::lock_guard<std::mutex> lock(registry.mutex);
+  if (!registry.has_fetcher) registry.has_fetcher = start_thread(fetch_in_turn);
+  if (registry.has_fetcher)
+    registry.unfetched.push_back({begin, std::size_t(end - begin), is_mapped});
 }
 
 // A child's leases are taken before it exists, so that no writer can come between.
@@ -227,6 +287,8 @@ void in_parent() {
 
 void in_child() {
   registry.watcher = 0;
+  registry.unfetched.clear();
+  registry.being_fetched = nullptr, registry.has_fetcher = false;
   give_up_files([](LeasedFile& file) {
     close(file.descriptor);
     file.descriptor = file.childs_descriptor;
@@ -253,35 +315,40 @@ LeasedFile* leased_file(int descriptor) {
 }
 
 bool map_pages(Span span, int descriptor) {
-  {
-    const std::lock_guard<std::mutex> lock(registry.mutex);
-    LeasedFile* file = leased_file(descriptor);
-    if (file == nullptr) return false;
-    if (mmap(span.at, span.bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, file->descriptor,
-             span.offset) == MAP_FAILED) {
-      throw std::bad_alloc();
-    }
-    file->spans.push_back(span);
+  const std::lock_guard<std::mutex> lock(registry.mutex);
+  LeasedFile* file = leased_file(descriptor);
+  if (file == nullptr) return false;
+  if (mmap(span.at, span.bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, file->descriptor,
+           span.offset) == MAP_FAILED) {
+    throw std::bad_alloc();
   }
   madvise(span.at, span.bytes, MADV_HUGEPAGE);
-  // Now, so that a file that cannot be read is an error of the load, which then reads it.
-  return madvise(span.at, span.bytes, kPopulateRead) == 0 || errno == EINVAL;
+  file->spans.push_back(span);
+  return true;
 }
 
 void forget_pages(const char* begin, const char* end) {
-  const std::lock_guard<std::mutex> lock(registry.mutex);
-  give_up_files([&](LeasedFile& file) {
-    const auto is_inside = [&](const Span& span) { return begin <= span.at && span.at < end; };
-    file.spans.erase(std::remove_if(file.spans.begin(), file.spans.end(), is_inside),
-                     file.spans.end());
-    return file.spans.empty();
-  });
+  const auto drop_from = [&](auto& spans) {
+    const auto is_inside = [&](const auto& span) { return begin <= span.at && span.at < end; };
+    spans.erase(std::remove_if(spans.begin(), spans.end(), is_inside), spans.end());
+    return spans.empty();
+  };
+  std::unique_lock<std::mutex> lock(registry.mutex);
+  drop_from(registry.unfetched);
+  while (begin <= registry.being_fetched && registry.being_fetched < end) {
+    lock.unlock();
+    std::this_thread::yield();
+    lock.lock();
+  }
+  give_up_files([&](LeasedFile& file) { return drop_from(file.spans); });
 }
 
 #else
 
 // Other systems have no leases.
 bool map_pages(Span, int) { return false; }
+bool fetch_pages(char*, std::size_t) { return true; }
+void fetch_soon(char*, char*, bool) {}
 void forget_pages(const char*, const char*) {}
 
 #endif
@@ -306,8 +373,22 @@ MappedBlock::Range MappedBlock::map(Range wanted, int descriptor, std::int64_t o
       reinterpret_cast<std::uintptr_t>(data + start) % page != 0)
     return none;
   const std::size_t count = (std::min(wanted.stop, bytes) - start) / page * page;
-  const bool is_mapped = map_pages({data + start, count, off_t(offset + lead)}, descriptor);
-  return is_mapped ? Range{start, start + count} : none;
+  if (!map_pages({data + start, count, off_t(offset + lead)}, descriptor)) return none;
+  return mapped_.emplace_back(Range{start, start + count});
+}
+
+void MappedBlock::prefetch() const {
+  std::size_t done = 0;
+  for (const Range& range : mapped_) {
+    fetch_soon(data + done, data + range.start, false);
+    fetch_soon(data + range.start, data + range.stop, true);
+    done = range.stop;
+  }
+  fetch_soon(data + done, data + bytes, false);
+}
+
+bool MappedBlock::fetch(Range mapped) const {
+  return fetch_pages(data + mapped.start, mapped.stop - mapped.start);
 }
 
 }  // namespace tp

@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 namespace tp {
 
@@ -23,14 +24,22 @@ class MappedBlock {
   };
 
   // Puts the file's bytes from `offset` on into as much of `wanted` as it safely can, which may be
-  // none, and gives that part.
+  // none, and gives that part. The parts come in order.
   Range map(Range wanted, int descriptor, std::int64_t offset);
+
+  // After the last `map`, has a thread fetch the mapped pages and clear the others.
+  void prefetch() const;
+
+  // Has all the pages of such a part at hand. False if the file cannot be read, at which a plain
+  // touch would kill the process.
+  bool fetch(Range mapped) const;
 
   const std::size_t bytes;
   char* data;
 
  private:
   char* const base_;
+  std::vector<Range> mapped_;
 };
 
 }  // namespace tp

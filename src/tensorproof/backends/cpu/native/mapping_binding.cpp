@@ -25,6 +25,13 @@ void bind_mapping(nb::module_& module) {
             const auto mapped = block.map({start, stop}, descriptor, offset);
             return std::pair(mapped.start, mapped.stop);
           },
+          nb::call_guard<nb::gil_scoped_release>())
+      .def("prefetch", &MappedBlock::prefetch)
+      .def(
+          "fetch",
+          [](const MappedBlock& block, std::size_t start, std::size_t stop) {
+            return block.fetch({start, stop});
+          },
           nb::call_guard<nb::gil_scoped_release>());
 }
 

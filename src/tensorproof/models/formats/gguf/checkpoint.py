@@ -1,6 +1,5 @@
 """A GGUF file, read into the layout that the same model's Hugging Face folder gives."""
 
-import logging
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
@@ -14,7 +13,7 @@ from tensorproof.kernels.quantized_matrix import Quantized, Weight
 from tensorproof.models.families.gguf import GgufOptions
 from tensorproof.models.formats.assembly import LazyRows
 from tensorproof.models.formats.checkpoint import Checkpoint
-from tensorproof.models.formats.filling import FILL_BYTES, Fill, HostRuns
+from tensorproof.models.formats.filling import FILL_BYTES, Fill, HostRuns, Job
 from tensorproof.models.formats.gguf.blocks import in_order
 from tensorproof.models.formats.gguf.config import config_of, family_for
 from tensorproof.models.formats.gguf.parts import open_files
@@ -56,16 +55,16 @@ class GgufCheckpoint(Checkpoint):
         self._matrices = Roles.of(self.skeleton).matrices
 
         self.bos = self.eos = ()
-        self._tokenizer = self._template = None
-        if vocabulary := vocabulary_of(metadata):
+        self._tokenizer: Tokenizer | None = None
+        self._template = None
+        self._vocabulary = vocabulary = vocabulary_of(metadata)
+        if vocabulary:
             if len(vocabulary.tokens) > self.vocab_size:
                 raise ValueError(
                     f"{path}: {KEY}tokens has {len(vocabulary.tokens)} tokens, but the model has "
                     f"only {self.vocab_size}"
                 )
             self.bos, self.eos = vocabulary.ids("bos"), vocabulary.ends()
-            # Now, so that the metadata's many small strings are gone before the weights come.
-            self._tokenizer = vocabulary.tokenizer()
             self._template = vocabulary.chat_template()
         self.generation_config = generation_config_of(metadata)
         self._special_tokens = vocabulary.special_tokens() if vocabulary else {}
@@ -136,9 +135,15 @@ class GgufCheckpoint(Checkpoint):
             tensor = tp.asarray(np.reshape(floats, (-1, *rest)), device=device)
             yield converted(tensor, dtype, place.names[0])
 
-    def load(self, device: str, dtype: tp.DType | None, compute: tp.DType | None) -> LanguageModel:
+    def load(
+        self,
+        device: str,
+        dtype: tp.DType | None,
+        compute: tp.DType | None,
+        meanwhile: Job = lambda: None,
+    ) -> LanguageModel:
         self._tell_of_widening(dtype or tp.float32)
-        return super().load(device, dtype, compute)
+        return super().load(device, dtype, compute, meanwhile)
 
     def _tell_of_widening(self, dtype: tp.DType) -> None:
         kinds, weights, size = set(), 0, 0
@@ -150,6 +155,8 @@ class GgufCheckpoint(Checkpoint):
                         kinds.add(kind.name)
                         weights, size = weights + count, size + kind.bytes_of(count)
         if kinds:
+            import logging
+
             from rich.filesize import decimal
 
             logging.getLogger(__name__).warning(
@@ -159,6 +166,8 @@ class GgufCheckpoint(Checkpoint):
             )
 
     def tokenizer(self) -> "Tokenizer | None":
+        if self._vocabulary:  # It is dropped, since its many small strings take much memory.
+            self._tokenizer, self._vocabulary = self._vocabulary.tokenizer(), None
         return self._tokenizer
 
     def chat_template(self) -> ChatTemplate | None:

@@ -71,8 +71,8 @@ def _short_strings(window: bytearray, most: int) -> tuple[list[str], int]:
     """
     data, head = np.frombuffer(window, np.uint8), _LENGTH.size
     zeros = np.flatnonzero(data == 0)
-    zeros = zeros[: (head - 1) * min(most, len(zeros) // (head - 1))].reshape(-1, head - 1)
-    starts, texts = zeros[:, 0] - 1, zeros[:, -1] + 1
+    sevens = zeros[: 7 * min(most, len(zeros) // 7)].reshape(-1, 7)
+    starts, texts = sevens[:, 0] - 1, sevens[:, -1] + 1
     ends = texts + data[starts]
     # A string is known to hold no zero only once the next zero has been seen.
     is_sound = (texts - starts == head)[:-1] & (ends[:-1] == starts[1:])

@@ -84,7 +84,8 @@ def _most_bytes(texts: Iterable[str]) -> int:
 class GgufVocabulary:
     def __init__(self, metadata: Config) -> None:
         self._metadata = metadata
-        models = {"gpt2": self._byte_pairs, "llama": self._sentencepiece, "gemma4": self._pairs}
+        own = GgufVocabulary  # Bound methods would make a cycle, which keeps all the strings.
+        models = {"gpt2": own._byte_pairs, "llama": own._sentencepiece, "gemma4": own._pairs}
         self._build = metadata.choice(f"{KEY}model", models)
         self._is_sentencepiece = metadata.get(f"{KEY}model") == "llama"
         self.tokens: list[str] = _array(metadata, "tokens", {str})
@@ -146,7 +147,7 @@ class GgufVocabulary:
         metadata = self._metadata
         metadata.refuse(*(KEY + key for key in _UNSUPPORTED))
         ids = {token: i for i, token in enumerate(self.tokens) if self._types[i] != UNUSED}
-        tokenizer = self._build(ids)
+        tokenizer = self._build(self, ids)
         self._add_normalizers(tokenizer)
         special = {*self._of_type(UNKNOWN, CONTROL), *self._ends_by_text}
         is_phi3 = self._is_sentencepiece and names_phi3(str(metadata.get("general.name", "")))
