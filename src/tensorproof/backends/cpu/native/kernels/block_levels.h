@@ -127,30 +127,42 @@ class Levels {
   static constexpr int kMostLimbs = 12, N = kBand;
   static constexpr Index kCount = 0, kStep = N, kSum = 2 * N, kLimbs = 3 * N;
   static constexpr Index kStart = F::kPlanes * N, kLimb = kStart + N;
-  const Index record, stride;
+  static constexpr Index record_of(bool rounds) {
+    return kLimbs + (rounds ? 1 : kMostLimbs) * kLimb;
+  }
+  const Index strip_rows, record, records;
 
-  // Rows of zeros follow, up to a multiple of `unit`.
-  Levels(const float* x, Index rows, Index depth, bool rounds, Index unit = 1)
-      : record(kLimbs + (rounds ? 1 : kMostLimbs) * kLimb),
-        stride(blocks_of(N * F::kGroup, depth) * record),
-        block_(rounded_up(rows, unit) * stride * sizeof(Word)) {
-    Word* const all = as<Word>(block_.data);
-    std::memset(all + rows * stride, 0, (rounded_up(rows, unit) - rows) * stride * sizeof(Word));
-    const Index records = stride / record;
-    parallel_ranges(rows * records, 8.0 * N * F::kGroup, [&](Index begin, Index end) {
+  // The rows come in strips, in which the records of one depth lie side by side. So a kernel finds
+  // each row at a constant distance. Rows of zeros fill the last strip.
+  Levels(const float* x, Index rows, Index depth, bool rounds, Index strip_rows)
+      : strip_rows(strip_rows),
+        record(record_of(rounds)),
+        records(blocks_of(N * F::kGroup, depth)),
+        block_(rounded_up(rows, strip_rows) * records * record * sizeof(Word)) {
+    const Index count = rounded_up(rows, strip_rows) * records;
+    parallel_ranges(count, 8.0 * N * F::kGroup, [&](Index begin, Index end) {
       for (Index i = begin; i < end; ++i) {
-        const Index first = i % records * N * F::kGroup;
+        const Index row = i / records, first = i % records * N * F::kGroup;
+        Word* const to = const_cast<Word*>(at(row, first / F::kGroup));
+        if (row >= rows) {
+          std::memset(to, 0, record * sizeof(Word));
+          continue;
+        }
         F32 elements[F::kGroup];
-        across(elements, x + i / records * depth + first, (depth - first) / F::kGroup);
-        rounds ? round(all + i * record, elements) : split(all + i * record, elements);
+        across(elements, x + row * depth + first, (depth - first) / F::kGroup);
+        rounds ? round(to, elements) : split(to, elements);
       }
     });
   }
 
   // The group's lane of its record's first field.
   TP_INLINE const Word* at(Index row, Index group) const {
-    return as<Word>(block_.data) + row * stride + Index(std::size_t(group) / N) * record +
-           (group & (N - 1));
+    const Index within = row % strip_rows;
+    return as<Word>(block_.data) + ((row - within) * records + within) * record +
+           offset_of(group, strip_rows * record);
+  }
+  static TP_INLINE Index offset_of(Index group, Index strip_record) {
+    return Index(std::size_t(group) / N) * strip_record + (group & (N - 1));
   }
 
  private:

@@ -45,13 +45,13 @@ template <class F, class Sums, bool HasLimbs, bool IsOneRow>
 TP_NOINLINE void band_by_levels(const BlockJob& job, const Levels<F>& x, BlockRows band,
                                 F32* totals) {
   using X = Levels<F>;
-  constexpr Index kRecord = X::kLimbs + (HasLimbs ? X::kMostLimbs : 1) * X::kLimb;
+  constexpr Index kRecord = X::record_of(!HasLimbs);
   const Word* const all = x.at(0, 0);
-  const Index stride = x.stride;
+  const Index strip_record = (IsOneRow ? 1 : job.rows) * kRecord;
   const auto products = [&](Index group, const U32* planes, F32 scale, F32 bias) TP_LAMBDA {
-    const Word* const first = all + std::size_t(group) / kBand * kRecord + (group & (kBand - 1));
+    const Word* const first = all + X::offset_of(group, strip_record);
     return [=](Index row, F32 total) TP_LAMBDA {
-      const Word* const own = first + row * stride;
+      const Word* const own = first + row * kRecord;
       const auto product = [&](const Word* limb) TP_LAMBDA {
         const U32 start = Sums::kNeedsStart ? splat(limb[X::kStart]) : U32{};
         return convert<float>((I32)group_sum<F, Sums>(
@@ -93,7 +93,7 @@ bool by_levels(const BlockJob& job, const float* elements) {
 #endif
   const bool rounds = job.form.rounds_x, is_one = job.rows == 1;
   if (!rounds && job.rows > most_split_rows) return false;
-  const Levels<F> x(elements, job.rows, job.form.depth, rounds);
+  const Levels<F> x(elements, job.rows, job.form.depth, rounds, job.rows);
   if (!rounds && !is_worth_it(x, job.rows, job.form.depth / F::kGroup)) return false;
   const auto multiply =
       rounds

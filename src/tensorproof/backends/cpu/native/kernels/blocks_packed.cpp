@@ -62,18 +62,18 @@ TP_NOINLINE void fill_codes(Word* to, const BlockProduct& form, BlockRows band, 
 // A part of the output, and the groups of the depth that are to be added to it.
 struct Patch {
   float* out;
-  Index out_stride, row, height, width, first_group, groups;
+  Index out_stride, height, width, first_group, groups;
 };
 
 // A tile advances its lookaheads once in this many groups.
-constexpr Index kTurnGroups = 2;
+constexpr Index kTurnGroups = 4;
 
 template <class F, class Sums, int Rows>
-TP_NOINLINE void multiply_tile(const Levels<F>& x, const Patch& tile, const Word* panel,
+TP_NOINLINE void multiply_tile(const Word* strip, const Patch& tile, const Word* panel,
                                Lookahead& next_x, Lookahead& next_codes) {
   using X = Levels<F>;
   constexpr int N = kBand, V = kCodeVectors;
-  const Index stride = x.stride;
+  constexpr Index kRecord = X::record_of(true);
   F32 totals[Rows][V] = {};
   const auto each_result = [&](auto visit) TP_LAMBDA {
     TP_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -88,11 +88,11 @@ TP_NOINLINE void multiply_tile(const Levels<F>& x, const Patch& tile, const Word
   if (tile.first_group > 0) {
     each_result([](F32& total, float* place, auto n) TP_LAMBDA { total = read<F32>(place, n); });
   }
-  for (Index g = 0; g < tile.groups; ++g, panel += kGroupWords<F>) {
+  for (Index g = tile.first_group, end = g + tile.groups; g < end; ++g, panel += kGroupWords<F>) {
     if (g % kTurnGroups == 0) next_x.advance(), next_codes.advance();
-    const Word* const own = x.at(tile.row, tile.first_group + g);
+    const Word* const own = strip + X::offset_of(g, kTileRows * kRecord);
     const auto start = [&](int r) TP_LAMBDA {
-      return Sums::kNeedsStart ? splat(own[r * stride + X::kLimbs + X::kStart]) : U32{};
+      return Sums::kNeedsStart ? splat(own[r * kRecord + X::kLimbs + X::kStart]) : U32{};
     };
     U32 sums[Rows][V];
     TP_UNROLL for (int first = 0; first < F::kPlanes; first += Sums::kRun) {
@@ -104,7 +104,7 @@ TP_NOINLINE void multiply_tile(const Levels<F>& x, const Patch& tile, const Word
         U32 codes[V];
         TP_UNROLL for (int v = 0; v < V; ++v) codes[v] = read<U32>(panel + p * kCodePanel + v * N);
         TP_UNROLL for (int r = 0; r < Rows; ++r) {
-          const U32 levels = splat(own[r * stride + X::kLimbs + p * N]);
+          const U32 levels = splat(own[r * kRecord + X::kLimbs + p * N]);
           TP_UNROLL for (int v = 0; v < V; ++v) {
             partials[r][v] = Sums::add(partials[r][v], codes[v], levels);
             settle(partials[r][v]);
@@ -121,12 +121,12 @@ TP_NOINLINE void multiply_tile(const Levels<F>& x, const Patch& tile, const Word
     }
     const Word* const scales = panel + F::kPlanes * kCodePanel;
     TP_UNROLL for (int r = 0; r < Rows; ++r) {
-      const F32 step = splat_float(own + r * stride + X::kStep);
+      const F32 step = splat_float(own + r * kRecord + X::kStep);
       TP_UNROLL for (int v = 0; v < V; ++v) {
         F32& total = totals[r][v];
         if constexpr (F::kHasBiases) {
           total = multiply_add(read<F32>(scales + kCodePanel + v * N),
-                               splat_float(own + r * stride + X::kSum), total);
+                               splat_float(own + r * kRecord + X::kSum), total);
         }
         total =
             multiply_add(convert<float>((I32)sums[r][v]) * step, read<F32>(scales + v * N), total);
@@ -146,7 +146,7 @@ void by_levels(const BlockJob& job, const float* elements) {
   const Index most_width = (job.rows <= 8 * kTileRows ? 1 : 4) * kCodePanel;
   const Index depth = job.form.depth, most = even_blocks(depth, kBlockDepth, kDepthUnit);
   const Index panel_words = most / F::kGroup * kGroupWords<F>;
-  const Levels<F> x(elements, job.rows, depth, true, kRowUnit);
+  const Levels<F> x(elements, job.rows, depth, true, kTileRows);
   const auto compute = [&](Index row, Index height, Index column, Index width) {
     const Index panels = blocks_of(kCodePanel, width), strips = blocks_of(kTileRows, height);
     Word* const block = as<Word>(scratch(panels * panel_words * sizeof(Word)));
@@ -169,20 +169,20 @@ void by_levels(const BlockJob& job, const float* elements) {
       for (Index r = row; r < row + height; r += kTileRows) {
         const Index tall = smaller<Index>(kTileRows, row + height - r);
         const bool is_last = r + tall == row + height;
+        const Word* const strip = x.at(r, 0);
+        const Index strip_bytes = blocks_of(kBand, groups) * kTileRows * x.record * sizeof(Word);
         Lookahead next_x(x.at(is_last ? row : r + tall, (is_last ? next : first) / F::kGroup),
-                         strips > 8 ? kTileRows : 0, x.stride * sizeof(Word),
-                         blocks_of(kBand, groups) * x.record * sizeof(Word), turns);
+                         strips > 8, strip_bytes, strip_bytes, turns);
         for (Index at = 0; at < width; at += kCodePanel) {
           const Patch tile{job.out + r * job.out_stride + column + at,
                            job.out_stride,
-                           r,
                            tall,
                            width - at,
                            first / F::kGroup,
                            groups};
           with_count<kTileRows / kRowUnit>(blocks_of(kRowUnit, tall), [&](auto units) TP_LAMBDA {
-            multiply_tile<F, Sums, units * kRowUnit>(x, tile, block + at / kCodePanel * panel_words,
-                                                     next_x, next_codes);
+            multiply_tile<F, Sums, units * kRowUnit>(
+                strip, tile, block + at / kCodePanel * panel_words, next_x, next_codes);
           });
         }
       }
