@@ -7,7 +7,6 @@ from tensorproof.kernels.dispatch import Decline, Kernel
 
 # Up to here, turning the codes into panels would cost more than reading them in place loses.
 _MOST_FEW_ROWS = 8
-_MOST_FEW_INT8_ROWS = 4
 NARROW_FLOATS = (dtypes.float16, dtypes.bfloat16, dtypes.float32)
 IN_FLOAT64 = Decline("the quantized kernels compute in float32")
 
@@ -34,8 +33,8 @@ def _as_plain_product(depth: int, columns: int) -> dict[str, object]:
 
 
 def kernel_for(rows: int, activation_bits: int | None) -> str:
-    is_few = rows <= (_MOST_FEW_INT8_ROWS if activation_bits else _MOST_FEW_ROWS)
-    return f"quantized_{'few_rows' if is_few else 'packed'}{'_int8' if activation_bits else ''}"
+    way = "few_rows" if rows <= _MOST_FEW_ROWS else "packed"
+    return f"quantized_{way}{'_int8' if activation_bits else ''}"
 
 
 def parameters_of(program: Program, depth: int, columns: int) -> dict[str, object]:

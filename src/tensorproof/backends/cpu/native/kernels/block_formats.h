@@ -36,6 +36,12 @@ struct Piece {
       words[i] = read<U32>(from);
 #endif
     }
+    turn();
+  }
+  Piece() = default;
+
+  // From a row in each 16 bytes to one in each lane.
+  TP_INLINE void turn() {
     TP_UNROLL for (int round = 0; round < 2; ++round) {
       const U32 a = words[0], b = words[1], c = words[2], d = words[3];
       words[0] = shuffle<Interleave<kBand, 4, false>>(a, c);
@@ -45,6 +51,30 @@ struct Piece {
     }
   }
   TP_INLINE U32 operator[](int i) const { return words[i]; }
+};
+
+// Thirty-two bytes of each row of a band.
+struct WidePiece {
+  Piece front, back;
+
+#if defined(__AVX512F__)
+  TP_INLINE WidePiece(const Byte* from, Index down) {
+    TP_UNROLL for (int i = 0; i < 4; ++i, from += down) {
+      asm("" : "+r"(from));
+      const auto two_rows = [&](const Byte* upper) TP_LAMBDA {
+        return _mm512_inserti64x4(_mm512_castsi256_si512(read<__m256i>(upper)),
+                                  read<__m256i>(upper + 4 * down), 1);
+      };
+      const __m512i upper = two_rows(from), lower = two_rows(from + 8 * down);
+      front.words[i] = (U32)_mm512_shuffle_i64x2(upper, lower, 0x88);
+      back.words[i] = (U32)_mm512_shuffle_i64x2(upper, lower, 0xdd);
+    }
+    front.turn(), back.turn();
+  }
+#else
+  TP_INLINE WidePiece(const Byte* from, Index down) : front(from, down), back(from + 16, down) {}
+#endif
+  TP_INLINE U32 operator[](int i) const { return i < 4 ? front[i] : back[i - 4]; }
 };
 
 TP_INLINE F32 low_half(U32 words) {
@@ -118,16 +148,15 @@ struct WithMinimums : Codes<32, (1 << Bits) - 1, 0, true> {
       }
       U32 fifths[8];
       if constexpr (Bits == 5) {
-        const Piece front(at + 16, down), back(at + 32, down);
-        TP_UNROLL for (int p = 0; p < 8; ++p) fifths[p] = p < 4 ? front[p] : back[p - 4];
+        const WidePiece bits(at + 16, down);
+        TP_UNROLL for (int p = 0; p < 8; ++p) fifths[p] = bits[p];
       }
       TP_ROLLED for (int g = 0; g < 8; g += 2) {
-        const Piece front(at + kNibblesAt + 16 * g, down),
-            back(at + kNibblesAt + 16 * g + 16, down);
+        const WidePiece nibbles(at + kNibblesAt + 16 * g, down);
         const auto visit_half = [&](int half) TP_LAMBDA {
           U32 planes[8];
           TP_UNROLL for (int p = 0; p < 8; ++p) {
-            planes[p] = (p < 4 ? front[p] : back[p - 4]) >> 4 * half & kNibbles;
+            planes[p] = nibbles[p] >> 4 * half & kNibbles;
             if constexpr (Bits == 5) {
               planes[p] = with_fifths(planes[p], fifths[p], splat(kEachByte << (g + half)));
             }
@@ -155,23 +184,22 @@ struct SixBits : Codes<16, 63, 32> {
       TP_UNROLL for (int g = 0; g < 16; ++g) {
         scales[g] = convert<float>((I32)(factors[g / 4] << (24 - g % 4 * 8)) >> 24) * unit;
       }
-      TP_ROLLED for (int part = 0; part < 4; ++part) {
-        const int half = part / 2, odd = part % 2;
-        const Byte* const nibbles = at + 64 * half + 16 * odd;
-        const Piece tops(at + 128 + 32 * half + 16 * odd, down);
-        const auto visit_quarter = [&](const Piece& low, int quarter) TP_LAMBDA {
+      TP_ROLLED for (int half = 0; half < 2; ++half) {
+        const WidePiece tops(at + 128 + 32 * half, down);
+        const auto visit_group = [&](const WidePiece& low, int quarter, int odd) TP_LAMBDA {
           U32 planes[4];
           TP_UNROLL for (int p = 0; p < 4; ++p) {
-            planes[p] = (low[p] >> quarter / 2 * 4 & kNibbles) |
-                        (moved(tops[p], 4 - 2 * quarter) & 48 * kEachByte);
+            planes[p] = (low[4 * odd + p] >> quarter / 2 * 4 & kNibbles) |
+                        (moved(tops[4 * odd + p], 4 - 2 * quarter) & 48 * kEachByte);
           }
           const int g = 8 * half + 2 * quarter + odd;
           visit(16 * block | (g & 15), planes, scales[g], F32{});
         };
-        const Piece front(nibbles, down);
-        visit_quarter(front, 0), visit_quarter(front, 2);
-        const Piece back(nibbles + 32, down);
-        visit_quarter(back, 1), visit_quarter(back, 3);
+        TP_UNROLL for (int quarter = 0; quarter < 2; ++quarter) {
+          const WidePiece low(at + 64 * half + 32 * quarter, down);
+          visit_group(low, quarter, 0), visit_group(low, quarter + 2, 0);
+          visit_group(low, quarter, 1), visit_group(low, quarter + 2, 1);
+        }
       }
     }
   }
@@ -198,8 +226,8 @@ struct FourBits : Codes<32, 15, 8> {
       const Byte* const at = band.blocks + g * kBytes;
       U32 words[18];
       const auto take = [&](int word) TP_LAMBDA {
-        const Piece piece(at + 4 * word, down);
-        TP_UNROLL for (int i = 0; i < 4; ++i) words[word + i] = piece[i];
+        const WidePiece piece(at + 4 * word, down);
+        TP_UNROLL for (int i = 0; i < 8; ++i) words[word + i] = piece[i];
       };
       const auto visit_even = [&](int block, const U32* own) TP_LAMBDA {
         visit_block(g + block, own[0],
@@ -208,10 +236,10 @@ struct FourBits : Codes<32, 15, 8> {
       const auto visit_odd = [&](int block, const U32* own) TP_LAMBDA {
         visit_block(g + block, own[0] >> 16, [&](int p) TP_LAMBDA { return own[p + 1]; });
       };
-      take(0), take(4), visit_even(0, words);
-      take(8), visit_odd(1, words + 4);
-      take(12), visit_even(2, words + 9);
-      take(14), visit_odd(3, words + 13);
+      take(0), visit_even(0, words);
+      take(8), visit_odd(1, words + 4), visit_even(2, words + 9);
+      const Piece last(at + 4 * 14, down);
+      words[16] = last[2], words[17] = last[3], visit_odd(3, words + 13);
     }
     for (; g < end; ++g) {
       const Piece codes(band.blocks + g * kBytes + 2, down);
@@ -230,11 +258,9 @@ struct EightBits : Codes<32, 255, 128> {
     const Index down = form.row_bytes;
     for (Index g = first / 32, end = (first + count) / 32; g < end; ++g) {
       const Byte* const at = band.blocks + g * kBytes;
-      const Piece front(at + 2, down), back(at + 18, down);
+      const WidePiece codes(at + 2, down);
       U32 planes[8];
-      TP_UNROLL for (int p = 0; p < 8; ++p) {
-        planes[p] = (p < 4 ? front[p] : back[p - 4]) ^ 128 * kEachByte;
-      }
+      TP_UNROLL for (int p = 0; p < 8; ++p) planes[p] = codes[p] ^ 128 * kEachByte;
       visit(g, planes, low_half(Piece(at, down)[0]), F32{});
     }
   }
@@ -385,6 +411,7 @@ TP_INLINE F32 level_of(const U32* planes, int i) {
 }
 
 // A band is one run of memory. This fetches the next one in its own order, a share for each group.
+// Zen 5 reads a sixth faster if that is into the first-level cache, even what will not stay there.
 template <class F>
 class NextBand {
  public:
@@ -392,7 +419,8 @@ class NextBand {
       : band_(band.blocks), ahead_(kBand * form.row_bytes + first / F::kGroup * kShare) {}
 
   TP_INLINE void fetch_share() {
-    TP_UNROLL for (int line = 0; line < kShare; line += 64) prefetch(band_, ahead_ + line);
+    TP_UNROLL for (int line = 0; line < kShare; line += 64)
+        prefetch<false, 3>(band_, ahead_ + line);
     ahead_ += kShare;
   }
 
