@@ -9,8 +9,6 @@ namespace {
 constexpr Index kPanel = kTileColumns<float>;
 // Blocks of the depth begin where those of every format do.
 constexpr Index kDepthUnit = 256;
-// Tiles of codes are compiled for even heights only.
-constexpr int kRowUnit = 2;
 
 // Calls `compute(row, height, column, width)` on pieces of the output, which are made shorter until
 // every thread has a few.
@@ -31,17 +29,6 @@ void each_piece(const BlockJob& job, Index most_rows, Index width, double cost_o
     }
   });
 }
-
-// Keeps the compiler from regrouping a sum of integers, for which it has too few registers.
-TP_INLINE void settle([[maybe_unused]] U32& partial) {
-#if defined(__x86_64__)
-  asm volatile("" : "+v"(partial));
-#endif
-}
-
-// A tile has an integer sum and a float total for each result, and both must stay in registers.
-constexpr int kCodeVectors = 2;
-constexpr Index kCodePanel = kCodeVectors * kBand;
 
 // A panel has, for each group, a row of words for each plane, then one of scales and one of biases.
 template <class F>

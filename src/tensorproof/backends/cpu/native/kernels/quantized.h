@@ -146,6 +146,20 @@ struct ByteDot : Planes<Bits, 4> {
 };
 #endif
 
+// Keeps the compiler from regrouping a sum of integers, for which it has too few registers.
+TP_INLINE void settle([[maybe_unused]] U32& partial) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(partial));
+#endif
+}
+
+// A tile of codes has an integer sum and a float total for each result, and both must stay in
+// registers.
+constexpr int kCodeVectors = 2;
+constexpr Index kCodePanel = kCodeVectors * kWordLanes;
+// Tiles of codes are compiled for even heights only.
+constexpr int kRowUnit = 2;
+
 // Builds K with this processor's best way to multiply codes by int8.
 template <template <class> class K>
 Kernel* with_integer_dot(const Request& request) {

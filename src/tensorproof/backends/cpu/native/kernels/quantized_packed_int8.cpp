@@ -9,15 +9,6 @@ namespace {
 constexpr Index kPanel = kTileColumns<float>;
 // A panel of this depth and this many rows of x stay in the second-level cache.
 constexpr Index kBlockDepth = 2048, kBlockRows = 48 * kTileRows;
-// Tiles are compiled for even heights only.
-constexpr int kRowUnit = 2;
-
-// Keeps the compiler from regrouping a sum of integers, for which it has too few registers.
-TP_INLINE void settle([[maybe_unused]] U32& partial) {
-#if defined(__x86_64__)
-  asm volatile("" : "+v"(partial));
-#endif
-}
 
 template <class Dot>
 struct PackedIntegers : Kernel {
@@ -34,46 +25,58 @@ struct PackedIntegers : Kernel {
     Word* planes;
     float *scales, *biases;
     Index first_word, words;
+
+    // Those of each `kCodePanel` columns lie together.
+    TP_INLINE Word* planes_of(Index column) const {
+      return planes + (column - column % kCodePanel) * words * Dot::kPlanes + column % kCodePanel;
+    }
   };
 
-  // Adds to `totals`, whose rows are a panel wide. A run is `Run` codes of one group.
+  // Adds to `kCodePanel` columns of `totals`, whose rows are a panel wide. A run is `Run` codes of
+  // one group.
   template <int Rows, int Run>
-  TP_INLINE void tile(const X& x, Index row, const Panel& panel, float* totals) const {
-    constexpr int N = kWordLanes, kWords = Run / Dot::kCodesInWord;
+  TP_INLINE void tile(const X& x, Index row, const Panel& panel, Index column, float* out) const {
+    constexpr int N = kWordLanes, V = kCodeVectors, kWords = Run / Dot::kCodesInWord;
     const Index stride = x.stride, words = panel.words;
     const int shift = w.group_shift;
     const Word* const levels = x.row(row) + X::place_of(panel.first_word);
     const float* const steps =
         reinterpret_cast<const float*>(x.row(row) + x.steps_at) + (panel.first_word >> shift);
-    const Word* right = panel.planes;
+    const Word* right = panel.planes_of(column);
+    F32 totals[Rows][V];
+    TP_UNROLL for (int i = 0; i < Rows * V; ++i) {
+      totals[i / V][i % V] = read<F32>(out + i / V * kPanel + column + i % V * N);
+    }
     for (Index word = 0; word < words; word += kWords) {
-      const Word* const left = levels + X::place_of(word);
-      U32 partials[Rows][kTileVectors] = {};
-      TP_UNROLL for (int i = 0; i < kWords * Dot::kPlanes; ++i, right += kPanel) {
-        U32 codes[kTileVectors];
-        TP_UNROLL for (int v = 0; v < kTileVectors; ++v) codes[v] = read<U32>(right + v * N);
+      const Word* left[Rows];
+      TP_UNROLL for (int r = 0; r < Rows; ++r) {
+        left[r] = levels + X::place_of(word) + r * stride;
+        // Or the compiler keeps an offset for every word of every row, on the stack.
+        asm("" : "+r"(left[r]));
+      }
+      U32 partials[Rows][V] = {};
+      TP_UNROLL for (int i = 0; i < kWords * Dot::kPlanes; ++i, right += kCodePanel) {
+        U32 codes[V];
+        TP_UNROLL for (int v = 0; v < V; ++v) codes[v] = read<U32>(right + v * N);
         TP_UNROLL for (int r = 0; r < Rows; ++r) {
-          const U32 factor =
-              splat(left[r * stride + X::place_of(i / Dot::kPlanes) + i % Dot::kPlanes * N]);
-          TP_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+          const U32 factor = splat(left[r][X::place_of(i / Dot::kPlanes) + i % Dot::kPlanes * N]);
+          TP_UNROLL for (int v = 0; v < V; ++v) {
             partials[r][v] = Dot::add(partials[r][v], codes[v], factor);
             settle(partials[r][v]);
           }
         }
       }
       const Index g = word >> shift;
-      F32 scales[kTileVectors];
-      TP_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        scales[v] = read<F32>(panel.scales + g * kPanel + v * N);
-      }
       TP_UNROLL for (int r = 0; r < Rows; ++r) {
         const F32 step = splat(steps[r * stride + g]);
-        TP_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          float* const total = totals + r * kPanel + v * N;
-          write(total,
-                multiply_add(Dot::finished(partials[r][v]) * step, scales[v], read<F32>(total)));
+        TP_UNROLL for (int v = 0; v < V; ++v) {
+          const F32 scale = read<F32>(panel.scales + g * kPanel + column + v * N);
+          totals[r][v] = multiply_add(Dot::finished(partials[r][v]) * step, scale, totals[r][v]);
         }
       }
+    }
+    TP_UNROLL for (int i = 0; i < Rows * V; ++i) {
+      write(out + i / V * kPanel + column + i % V * N, totals[i / V][i % V]);
     }
   }
 
@@ -85,9 +88,11 @@ struct PackedIntegers : Kernel {
                           kPanel, panel.first_word > 0);
     for (Index r = 0; r < height; r += kTileRows) {
       with_count<kTileRows / kRowUnit>((height - r) / kRowUnit, [&](auto units) TP_NOINLINE {
-        if (w.group == 16)
-          return tile<units * kRowUnit, 16>(x, row + r, panel, totals + r * kPanel);
-        tile<units * kRowUnit, 32>(x, row + r, panel, totals + r * kPanel);
+        float* const out = totals + r * kPanel;
+        TP_ROLLED for (Index column = 0; column < kPanel; column += kCodePanel) {
+          w.group == 16 ? tile<units * kRowUnit, 16>(x, row + r, panel, column, out)
+                        : tile<units * kRowUnit, 32>(x, row + r, panel, column, out);
+        }
       });
     }
   }
@@ -100,9 +105,9 @@ struct PackedIntegers : Kernel {
                     width);
     }
     each_word_across(as<Word>(data[kCodes]) + column * w.words + panel.first_word, w.words, width,
-                     panel.words, [to = panel.planes](Index word, Index lane, U32 codes) TP_LAMBDA {
+                     panel.words, [panel](Index word, Index lane, U32 codes) TP_LAMBDA {
                        TP_UNROLL for (int p = 0; p < Dot::kPlanes; ++p) {
-                         write(to + (word * Dot::kPlanes + p) * kPanel + lane,
+                         write(panel.planes_of(lane) + (word * Dot::kPlanes + p) * kCodePanel,
                                Dot::plane(codes, p));
                        }
                      });
