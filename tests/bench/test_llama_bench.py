@@ -28,6 +28,7 @@ if "--help" in words:
 elif {{"--fail", *(["-d", "--no-warmup"] if ik else ["-gp"])}} & set(words):
     sys.exit("error: invalid parameter\\nusage: ...")
 elif "-npl" in words:
+    open("llama.log", "w").close()
     row = [value("-npp"), value("-ntg"), value("-npl"), 9, 0.1, 1.5, 0.2, 400.0 * speed, 0.3, 2.5]
     print("|" + " |".join(f"{{x:>6}}" for x in row) + " |", file=sys.stderr if ik else sys.stdout)
 elif "--mute" not in words:
@@ -79,9 +80,12 @@ def test_arguments_stay_text_and_a_path_may_hold_spaces(tmp_path, monkeypatch):
     assert not (tmp_path / "made").exists()
 
 
-def test_the_batched_program_takes_switches_bare(tmp_path):
+def test_the_batched_program_takes_switches_bare_and_leaves_no_log(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     side(f"{mock(tmp_path, ik=True)} -rtr 1 -thp 0 -ub 1").time(BATCH)
     assert last_call(tmp_path / "llama-batched-bench")[-4:] == ["16", "-rtr", "-ub", "1"]
+    assert last_call(tmp_path / "llama-batched-bench")[:2] == ["-m", str(tmp_path / "m.gguf")]
+    assert not (tmp_path / "llama.log").exists()
 
 
 @pytest.mark.parametrize(

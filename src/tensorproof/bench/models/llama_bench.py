@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,7 +26,9 @@ _SWITCHES = frozenset(
 )
 
 
-def _run(command: Sequence[str], seconds: float | None = None) -> subprocess.CompletedProcess[str]:
+def _run(
+    command: Sequence[str], seconds: float | None = None, folder: str | None = None
+) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         command,
         stdin=subprocess.DEVNULL,
@@ -33,6 +36,7 @@ def _run(command: Sequence[str], seconds: float | None = None) -> subprocess.Com
         text=True,
         errors="replace",
         timeout=seconds,
+        cwd=folder,
     )
 
 
@@ -97,7 +101,13 @@ class LlamaBench:
         self, name: str, program: Program, model: Path, threads: int, *, on_gpu: bool
     ) -> None:
         self.name, self._program = name, program
-        self._common = ["-m", str(model), "-t", str(threads), *([] if on_gpu else ["-ngl", "0"])]
+        self._common = [
+            "-m",
+            os.path.abspath(model),
+            "-t",
+            str(threads),
+            *([] if on_gpu else ["-ngl", "0"]),
+        ]
         self.description: Report = {"name": name, "program": str(program.path)}
 
     def warm(self, passage: Passage) -> None:
@@ -154,7 +164,9 @@ class LlamaBench:
         sizes = passage.length, passage.steps, len(passage.prompts)
         flags = ["-c", (sizes[0] + sizes[1]) * sizes[2], "-npp", sizes[0], "-ntg", sizes[1]]
         flags += ["-npl", sizes[2], *_for_batched_bench(self._program.arguments)]
-        output = self._output(path, list(map(str, flags)))
+        # ik_llama.cpp's writes llama.log where it runs, over any file of that name.
+        with tempfile.TemporaryDirectory(prefix="tensorproof-") as folder:
+            output = self._output(path, list(map(str, flags)), folder)
         # Of its table's columns, the first three are the sizes and the eighth is decoding's rate.
         opening = r"\| *{} *\| *{} *\| *{} *".format(*sizes)
         found = re.search(opening + r"(?:\|[^|\n]*){4}\| *(\d+\.?\d*) *\|", output)
@@ -162,9 +174,9 @@ class LlamaBench:
             raise EngineError(f"{path.name} printed no time for its decoding")
         return len(passage.prompts) / float(found[1])
 
-    def _output(self, path: Path, flags: Sequence[str]) -> str:
+    def _output(self, path: Path, flags: Sequence[str], folder: str | None = None) -> str:
         try:
-            finished = _run([str(path), *self._common, *flags])
+            finished = _run([str(path), *self._common, *flags], folder=folder)
         except OSError as error:
             raise EngineError(f"{path.name} cannot be run: {error.strerror}") from None
         if finished.returncode:
