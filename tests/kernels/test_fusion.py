@@ -5,10 +5,17 @@ import pytest
 from random_graphs import bits_of
 
 import tensorproof as tp
-from tensorproof.backends.cpu.fusion import CpuFuser, parameters
+from tensorproof.backends.cpu.fusion import CpuFuser, fuser, parameters
 from tensorproof.backends.numpy import NumpyBackend
 from tensorproof.kernels.capturing.groups import Fuser, Input
-from tensorproof.kernels.dispatch import Decline, Kernel
+from tensorproof.kernels.dispatch import Kernel
+
+pytestmark = pytest.mark.usefixtures("fuses_small_groups")
+
+
+@pytest.fixture
+def fuses_small_groups(monkeypatch):
+    monkeypatch.setattr(fuser, "_FUSED_ENTRY", 0)
 
 
 def noise(*shape, seed=0, device=None):
@@ -173,12 +180,13 @@ def test_results_that_are_written_past_the_caches(monkeypatch, width):
     assert bits_of(replayed(rms_norm, x, weight)) == bits_of(rms_norm(x, weight))
 
 
-def test_a_declined_group_runs_op_by_op(monkeypatch):
-    monkeypatch.setattr(CpuFuser, "build", lambda self, group: Decline("not today"))
+def test_a_group_that_would_gain_nothing_runs_op_by_op(monkeypatch):
+    monkeypatch.undo()
     x, weight = noise(3, 4), noise(4)
 
     assert groups(rms_norm, x, weight) == []
     assert bits_of(replayed(rms_norm, x, weight)) == bits_of(rms_norm(x, weight))
+    assert len(groups(rms_norm, noise(3000, 4), weight)) == 1
 
 
 def test_like_layers_share_one_kernel(monkeypatch):
@@ -230,8 +238,8 @@ class RowByRow(Fuser):
 
 
 def test_another_back_end_needs_only_a_fuser(monkeypatch):
-    fuser, total = RowByRow(), tp.Variable(tp.zeros((3, 4), device="numpy"))
-    monkeypatch.setattr(NumpyBackend, "fuser", lambda self: fuser)
+    own, total = RowByRow(), tp.Variable(tp.zeros((3, 4), device="numpy"))
+    monkeypatch.setattr(NumpyBackend, "fuser", lambda self: own)
     x, weight = noise(4, 3, device="numpy").T, noise(4, device="numpy")
 
     def step(x, weight):
@@ -241,6 +249,6 @@ def test_another_back_end_needs_only_a_fuser(monkeypatch):
 
     got, wanted = replayed(step, x, weight), rms_norm(x, weight).numpy()
 
-    assert fuser.runs == 1
+    assert own.runs == 1
     np.testing.assert_allclose(got.numpy(), wanted[1:], rtol=1e-6)
     np.testing.assert_allclose(total.value.numpy(), 2 * wanted, rtol=1e-6)

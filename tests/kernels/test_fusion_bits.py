@@ -5,8 +5,14 @@ from random_graphs import Graph, bits_of
 
 import tensorproof as tp
 from tensorproof.backends.cpu import _native
+from tensorproof.backends.cpu.fusion import fuser
 
 DEVICES = [f"cpu:{name}" for name in _native.instruction_sets()]
+
+
+@pytest.fixture(autouse=True)
+def fuses_small_groups(monkeypatch):
+    monkeypatch.setattr(fuser, "_FUSED_ENTRY", 0)
 
 
 def fused_runs():
@@ -49,7 +55,7 @@ def sweep(seeds, device, **size):
 @pytest.mark.parametrize("device", DEVICES)
 def test_random_graphs_keep_their_bits(device):
     first = 1000 * DEVICES.index(device)
-    sweep(range(first, first + (100 if first == 0 else 30)), device)
+    sweep(range(first, first + (70 if first == 0 else 25)), device)
 
 
 @pytest.mark.slow

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from tensorproof.kernels.capturing.groups import Fuser
     from tensorproof.kernels.capturing.recording import Recording, Replay
     from tensorproof.kernels.mappable import Mappable
-    from tensorproof.kernels.quantized_matrix import Weight
 
 
 class Backend(ABC):
@@ -92,8 +91,11 @@ class Backend(ABC):
         """The dtype in which this device wants a model's weight that is stored as `stored`."""
         return stored
 
-    def fastest_compute(self, weight: "Weight") -> DType | None:
-        """A narrower dtype for the activations, if their product with `weight` is then quicker."""
+    def fastest_compute(self, weight: Any) -> DType | None:
+        """A narrower dtype for the activations, if their product with `weight` is then quicker.
+
+        That is a tensor or a `QuantizedMatrix`.
+        """
         return None
 
     def fuser(self) -> "Fuser | None":

@@ -17,6 +17,9 @@ from tensorproof.kernels.plan import Plan
 
 # A span's call is too dear for shorter rows, so they are laid side by side.
 _LONG_ROW = 256
+# Once a model's weights have passed through the caches, entering a fused kernel takes as long as
+# these many elements take to be stored and read again, and entering an op's own takes the second.
+_FUSED_ENTRY, _OP_ENTRY = 24576, 4096
 # The fewest elements of a fold block, on any instruction set. Each leaves a total of 8 bytes.
 _SMALLEST_FOLD_BLOCK = 256
 # A row of this cost takes tens of microseconds, which threads should share if there are few rows.
@@ -31,6 +34,8 @@ class CpuFuser(Fuser):
         return members.can_be_fused(plan)
 
     def build(self, group: Group) -> Kernel | Decline:
+        if (len(group.nodes) - 1) * (group.rows * group.width + _OP_ENTRY) < _FUSED_ENTRY:
+            return Decline("so few ops on so few elements are quicker one by one")
         program, blocks = Program(group.call), blocks_of(group)
         operands = list(program.inputs)
         slots = {node: node.target for node in group.results if node.target is not None}

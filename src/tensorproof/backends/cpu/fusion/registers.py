@@ -8,7 +8,7 @@ from tensorproof.backends.cpu.fusion.members import is_copy, span_of
 from tensorproof.backends.cpu.fusion.places import Instruction, Operand, Place, Stage
 from tensorproof.backends.cpu.fusion.values import Values
 from tensorproof.kernels import dtypes
-from tensorproof.kernels.capturing.groups import Node, Source
+from tensorproof.kernels.capturing.groups import Input, Node, Source
 from tensorproof.kernels.dtypes import DType
 
 _FLOATS = (dtypes.float32, dtypes.float64)
@@ -29,6 +29,7 @@ _SWAPPED = {
     "greater_equal": "less_equal",
 }
 _ORDERS = ("less", "less_equal", "greater", "greater_equal")
+_LOADING = ("add", "subtract", "multiply")
 _LOGIC = ("bitwise_and", "bitwise_or", "bitwise_xor", "logical_not")
 _COSTS = {"divide": 1, "divide_swapped": 1, "sqrt": 1, "rsqrt": 2}
 _INSTRUCTION_COST = 0.2
@@ -139,6 +140,14 @@ class Assembler:
             source, self._is_per_row, by_rows=self._by_rows, repeated=True
         )
 
+    def _vectors(self, source: Source) -> Operand:
+        """For an instruction that takes no repeated element."""
+        if source in self._spilt:
+            return self._spilt[source]
+        dense = self._values.read(source, self._is_per_row, by_rows=self._by_rows)
+        is_one_number = isinstance(source, Input) and not any(s for _, (s,) in source.loops)
+        return Operand(dense.place, 0) if is_one_number else dense
+
     def _load(self, source: Source, is_bool: bool) -> None:
         if source is self._held:
             return
@@ -165,10 +174,17 @@ class Assembler:
         op, (left, right) = _op_of(comparison), comparison.sources
         if self._operand(left).repeats:
             op, left, right = _SWAPPED[op], right, left
-        first = self._spilt.get(left) or self._values.read(
-            left, self._is_per_row, by_rows=self._by_rows
-        )
-        self._emit(f"{keeps}_{op}", self._operand(right), first, self._operand(other))
+        self._emit(f"{keeps}_{op}", self._operand(right), self._vectors(left), self._vectors(other))
+
+    def _binary(self, op: str, first: Source, second: Source) -> None:
+        """On floats, of which neither is in the registers."""
+        if op not in _LOADING:
+            self._load(first, is_bool=False)
+            self._emit(op, self._operand(second))
+            return
+        if self._operand(first).repeats:
+            op, first, second = _SWAPPED[op], second, first
+        self._emit(f"load_{op}", self._operand(second), self._vectors(first))
 
     def _compute(self, node: Node) -> None:
         op, sources = _op_of(node), node.sources
@@ -195,6 +211,8 @@ class Assembler:
         elif op == "multiply" and first is sources[1]:
             self._load(first, is_bool=False)
             self._emit("square")
+        elif not on_bools and self._held not in sources:
+            self._binary(op, *sources)
         else:
             if on_bools:
                 self._as_masks(node, sources)

@@ -31,13 +31,19 @@ constexpr int kMostPlaces = 256, kMostOperands = 8;
 struct SpanStage : Stage {
   const Span span;
   const Index size;
+  // Between two pieces, more is fetched. A whole block's fetches at once would stall.
+  static constexpr Index kFetchingPiece = 256;
 
   explicit SpanStage(const Request& r)
       : Stage(r), span(find_span(Entry(r, "span", 0))), size(r.integer("size")) {}
 
   void run(const Part& part) const override {
     const Index arity = operands.size - 1, runs = runs_in(part), length = run_length(part);
-    part.fetch_next(fetch_begin, fetch_end);
+    const Index piece = fetch_end > fetch_begin ? kFetchingPiece : length;
+    const Index share = piece == length && runs == 1
+                            ? fetch_end - fetch_begin
+                            : blocks_of(runs * blocks_of(piece, length), fetch_end - fetch_begin);
+    Index fetched = fetch_begin;
     alignas(64) char repeated[3][kVectorBytes];
     char* in[3] = {};
     for (Index row = 0; row < runs; ++row) {
@@ -49,7 +55,15 @@ struct SpanStage : Stage {
         in[k] = repeated[k];
         repeats |= 1u << k;
       }
-      span(part.start(operands[arity], row), in, length, repeats);
+      char* out = part.start(operands[arity], row);
+      for (Index left = length;; left -= piece) {
+        part.fetch_next(fetched, smaller(fetched + share, fetch_end));
+        fetched += share;
+        span(out, in, smaller(left, piece), repeats);
+        if (left <= piece) break;
+        for (int k = 0; k < arity; ++k) in[k] += piece * operands[k].step;
+        out += piece * operands[arity].step;
+      }
     }
   }
 };

@@ -14,6 +14,7 @@ namespace {
 #define TP_INSTRUCTIONS(X)                                                                         \
   X(end) X(fetch) X(load) X(store) X(stream) X(load_bools) X(store_bools) X(from_bools)            \
   X(add) X(subtract) X(subtract_swapped) X(multiply) X(square) X(divide) X(divide_swapped)         \
+  X(load_add) X(load_subtract) X(load_subtract_swapped) X(load_multiply)                           \
   X(maximum) X(maximum_swapped) X(minimum) X(minimum_swapped)                                      \
   X(negative) X(abs) X(relu) X(sqrt) X(rsqrt)                                                      \
   X(equal) X(not_equal) X(less) X(less_equal) X(greater) X(greater_equal)                          \
@@ -85,7 +86,6 @@ TP_NOINLINE void run_tiles(const Instruction* first, char* const* places, Index 
 #define TP_LABELS(name) &&name##_plain, &&name##_repeated,
   static const void* const labels[] = {TP_INSTRUCTIONS(TP_LABELS)};
   V tile[K] = {};
-  alignas(64) A repeated[N];
   const Instruction* now = first;
   Index row = 0, column = begin;
 
@@ -119,17 +119,13 @@ TP_NOINLINE void run_tiles(const Instruction* first, char* const* places, Index 
 #define TP_TERNARY(name, expression)                                                       \
   TP_WITH_X(name, if (now->y.repeats) TP_SAME(y, TP_EACH(t = expression)) else TP_VECTORS( \
                       y, TP_EACH(t = expression)))
-// It compares y, which does not repeat, with x. A step of 0 through z spares a form for that.
-#define TP_CHOICE(name, expression)                                             \
-  TP_WITH_X(name, TP_VECTORS(y, {                                               \
-              const A* z = as<A>(TP_ADDRESS(z));                                \
-              const Index step = now->z.repeats ? 0 : N;                        \
-              if (step == 0) write(repeated, splat(*z)), z = repeated;          \
-              TP_EACH(const V other = read<V>(z, n); t = expression; z += step) \
-            }))
-#define TP_CHOICES(name, comparison)                \
-  TP_CHOICE(keep_if_##name, comparison ? t : other) \
-  TP_CHOICE(keep_unless_##name, comparison ? other : t)
+// In these two, only x may repeat.
+#define TP_LOADING(name, expression) TP_WITH_X(load_##name, TP_VECTORS(y, TP_EACH(t = expression)))
+#define TP_CHOICE(name, expression) \
+  TP_WITH_X(name, TP_VECTORS(y, TP_VECTORS(z, TP_EACH(t = expression))))
+#define TP_CHOICES(name, comparison)               \
+  TP_CHOICE(keep_if_##name, comparison ? t : z(i)) \
+  TP_CHOICE(keep_unless_##name, comparison ? z(i) : t)
 
   goto* labels[now->entry];
   TP_BINARY(load, x(i))
@@ -152,6 +148,10 @@ TP_NOINLINE void run_tiles(const Instruction* first, char* const* places, Index 
   TP_BINARY(bitwise_and, (M)t & (M)x(i))
   TP_BINARY(bitwise_or, (M)t | (M)x(i))
   TP_BINARY(bitwise_xor, (M)t ^ (M)x(i))
+  TP_LOADING(add, y(i) + x(i))
+  TP_LOADING(subtract, y(i) - x(i))
+  TP_LOADING(subtract_swapped, x(i) - y(i))
+  TP_LOADING(multiply, y(i) * x(i))
   TP_UNARY(square, t * t)
   TP_UNARY(negative, -t)
   TP_UNARY(abs, magnitude(t))
