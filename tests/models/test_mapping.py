@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from models.gguf_files import tiny_llama, write
 from processes import output_of
 
+from tensorproof.backends.cpu import _native
 from tensorproof.models import convert, load
 from tensorproof.models.formats import mapping
 
@@ -21,6 +23,7 @@ import ctypes, os, subprocess, sys
 from tensorproof.models import load
 from tensorproof.models.formats import mapping
 mapping.LEAST_MODEL_BYTES = mapping.LEAST_RUN_BYTES = 1
+mapping.MAPPED_SECONDS = 600
 path = os.environ["MODEL"]
 model = load(path, "cpu")
 logits = lambda: model([[1, 2, 0]]).numpy().tobytes()
@@ -52,14 +55,13 @@ def small_models_too(monkeypatch):
     monkeypatch.setattr(mapping, "LEAST_MODEL_BYTES", 1)
     monkeypatch.setattr(mapping, "LEAST_RUN_BYTES", 1)
     monkeypatch.setattr(mapping, "_LONGEST_RUN_BYTES", 300_000)
+    monkeypatch.setattr(mapping, "MAPPED_SECONDS", 600)
 
 
 @pytest.fixture
 def path(tmp_path):
     path = write(tmp_path / "model.gguf", *tiny_llama(width=256))
     with path.open("rb") as file:
-        from tensorproof.backends.cpu import _native
-
         if _native.MappedBlock(2**16, 0).map(0, 2**16, file.fileno(), 0) == (0, 0):
             pytest.skip("this file system grants no lease")
     return path
@@ -125,6 +127,20 @@ def test_a_freed_model_lets_go_of_its_file(path):
 
     assert not mapped_bytes(path)
     os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))  # which a lease would refuse
+
+
+@pytest.mark.parametrize("is_hurried", [False, True])
+def test_the_weights_are_soon_copied_under_a_running_model(is_hurried, path, monkeypatch):
+    expected = read_logits(path)
+    monkeypatch.setattr(mapping, "MAPPED_SECONDS", 600 if is_hurried else 0.02)
+    model, deadline = load(path, "cpu"), time.monotonic() + 60
+    if is_hurried:
+        _native.finish_copying()
+    while mapped_bytes(path) and time.monotonic() < deadline:
+        np.testing.assert_array_equal(logits(model), expected)
+
+    assert not mapped_bytes(path)
+    np.testing.assert_array_equal(logits(model), expected)
 
 
 def test_other_writers_and_a_forked_child(path):

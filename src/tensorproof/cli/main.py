@@ -15,6 +15,7 @@ from tensorproof.cli.outputs import guarded
 from tensorproof.cli.spellings import Command, with_hyphens
 from tensorproof.cli.streams import standard_streams, stdout_failure
 from tensorproof.kernels.errors import DeviceError
+from tensorproof.lazy import collector_paused
 from tensorproof.plugins import run_plugin
 
 _USER_ERRORS = (ValueError, TypeError, IndexError, OSError, MemoryError, DeviceError)
@@ -88,9 +89,11 @@ def _fail(error: BaseException | str, status: int) -> int:
 
 def _run() -> int:
     arguments = sys.argv[1:] or ["--help"]
-    app = _app_of(arguments[:1] if arguments[0] in _COMMANDS else _COMMANDS)
+    with collector_paused():
+        app = _app_of(arguments[:1] if arguments[0] in _COMMANDS else _COMMANDS)
+        command = typer.main.get_command(app)
     try:
-        return app(arguments, "tensorproof", standalone_mode=False) or 0
+        return command(arguments, "tensorproof", standalone_mode=False) or 0
     except _PARSER_ERROR as error:
         if getattr(error, "option_name", None) == "--plugin" and error.ctx and error.ctx.parent:
             return _fail("--plugin goes before the command: tensorproof --plugin FILE COMMAND", 2)

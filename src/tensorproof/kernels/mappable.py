@@ -14,8 +14,8 @@ class Mappable(Protocol):
     def map(self, start: int, stop: int, descriptor: int, offset: int, /) -> tuple[int, int]:
         """Have the file from `offset` on in as many of these bytes as may be, and give which."""
 
-    def prefetch(self) -> None:
-        """After the last `map`, begin to make all its pages ready, and do not wait."""
+    def prefetch(self, seconds: float, /) -> None:
+        """After the last `map`, begin to make its pages ready, and in `seconds` to copy them."""
 
     def fetch(self, start: int, stop: int, /) -> bool:
         """Wait for some mapped bytes. False if they cannot be read."""

@@ -91,7 +91,7 @@ class _Filling:
 
     def prefetch(self) -> None:
         if self._mapped:
-            self._mapped.memory.prefetch()
+            self._mapped.prefetch()
 
     def reads(self) -> Iterator[Job]:
         top = 0

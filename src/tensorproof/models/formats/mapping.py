@@ -1,7 +1,7 @@
 """Leaves the rows of a weight in the system's cache of their file, where the device can use them.
 
-That saves a copy, and the first touch of as much memory. The back end sees to it that a later write
-to the file does not reach them.
+A first token then waits for no copy, nor for the first touch of as much memory. The back end makes
+the copy later, and sees to it that no write to the file comes first.
 """
 
 import mmap
@@ -20,6 +20,8 @@ SWITCH = "TENSORPROOF_MAP_WEIGHTS"
 # A smaller model is read in a few hundredths of a second.
 LEAST_MODEL_BYTES = 2**26
 LEAST_RUN_BYTES = 2**18
+# Time for a first token, before the copying takes a core.
+MAPPED_SECONDS = 1.0
 # Of one mapping, so that threads share a large weight and Ctrl-C is heard on a slow disk.
 _LONGEST_RUN_BYTES = 2**27
 # Every file format that we read promises this much, and no dtype needs more.
@@ -67,7 +69,7 @@ class MappedWeight:
     """Its runs are mapped at once, as far as they can be. What is left of them is read later."""
 
     def __init__(self, memory: Mappable, runs: list[_Run]) -> None:
-        self.memory, self._runs, self.data = memory, runs, memory.array()
+        self._memory, self._runs, self.data = memory, runs, memory.array()
         for run in runs:
             if run.stop - run.start >= LEAST_RUN_BYTES:
                 offset = run.start + run.shift
@@ -90,8 +92,11 @@ class MappedWeight:
         memory = backend.mappable(sum(nbytes for nbytes, _ in parts), best.shift)
         return None if memory is None else cls(memory, runs)
 
+    def prefetch(self) -> None:
+        self._memory.prefetch(MAPPED_SECONDS)
+
     def _fetch(self, run: _Run, start: int, stop: int) -> None:
-        if not self.memory.fetch(start, stop):
+        if not self._memory.fetch(start, stop):
             raise OSError(f"{run.file.path} cannot be read, at or after byte {start + run.shift:,}")
 
     def reads(self, most_bytes: int) -> Iterator[Callable[[], None]]:

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -61,15 +62,18 @@ constexpr int kSignal = SIGURG;
 // Each costs two of the 65,530 mappings that a process may usually have.
 constexpr std::size_t kMostSpans = 8192;
 // At a time, which bounds the memory that is held twice.
-constexpr std::size_t kCopiedBytes = std::size_t(32) << 20;
+constexpr std::size_t kCopiedBytes = std::size_t(16) << 20;
 constexpr int kPopulateRead = 22,
               kPopulateWrite = 23;  // from Linux 5.14 on, and not in older headers
+
+using Clock = std::chrono::steady_clock;
 
 struct LeasedFile {
   int descriptor;
   struct stat status;
   std::vector<Span> spans;
   int childs_descriptor = -1;  // during a fork
+  bool is_lost = false;
 };
 
 struct Wanted {
@@ -82,6 +86,7 @@ struct Registry {
   std::mutex mutex;
   std::list<LeasedFile> files;
   pid_t watcher = 0;
+  Clock::time_point copying_due = Clock::time_point::max();
   std::deque<Wanted> unfetched;
   const char* being_fetched = nullptr;
   bool has_fetcher = false;
@@ -159,30 +164,41 @@ void complain(const LeasedFile& file, const char* trouble) {
   dprintf(STDERR_FILENO, "tensorproof: %s %s\n", is_known ? name : "a model's file", trouble);
 }
 
-// Other threads may read on meanwhile, since `mremap` swaps the pages in one step.
-void replace_by_copies(const LeasedFile& file) {
-  bool is_lost = false;
-  for (const Span& span : file.spans) {
-    for (std::size_t done = 0; done < span.bytes; done += kCopiedBytes) {
-      const std::size_t bytes = std::min(kCopiedBytes, span.bytes - done);
-      char *const place = span.at + done, *const base = reserve(bytes);
-      char* const copy = base ? in_phase(base, reinterpret_cast<std::uintptr_t>(place)) : nullptr;
-      if (copy && !is_lost &&
-          !(read_all(file.descriptor, copy, bytes, span.offset + done) && is_intact(file))) {
-        complain(file,
-                 "changed before its weights could be copied, so they are now NaN; "
-                 "load the model again");
-        is_lost = true;
-      }
-      if (copy && is_lost) std::memset(copy, 0xff, bytes);
-      if (!copy || mremap(copy, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, place) == MAP_FAILED) {
-        complain(file, "is about to change, and there is no memory for a copy of its weights");
-        std::abort();
-      }
-      // Another thread may by now have been given the gap between these.
-      if (copy > base) munmap(base, copy - base);
-      munmap(copy + bytes, kHugePage - (copy - base));
-    }
+// Replaces the end of its last span, or is false for want of memory. Other threads may read on
+// meanwhile, since `mremap` swaps the pages in one step.
+bool copy_a_piece(LeasedFile& file) {
+  if (file.spans.empty()) return true;
+  Span& span = file.spans.back();
+  const std::size_t past_boundary =
+      (reinterpret_cast<std::uintptr_t>(span.at) + span.bytes - 1) % kCopiedBytes + 1;
+  const std::size_t bytes = std::min(past_boundary, span.bytes), rest = span.bytes - bytes;
+  char *const place = span.at + rest, *const base = reserve(bytes);
+  if (base == nullptr) return false;
+  char* const copy = in_phase(base, reinterpret_cast<std::uintptr_t>(place));
+  if (!file.is_lost &&
+      !(read_all(file.descriptor, copy, bytes, span.offset + rest) && is_intact(file))) {
+    complain(file,
+             "changed before its weights could be copied, so they are now NaN; "
+             "load the model again");
+    file.is_lost = true;
+  }
+  if (file.is_lost) std::memset(copy, 0xff, bytes);
+  if (mremap(copy, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, place) == MAP_FAILED) {
+    munmap(base, bytes + kHugePage);
+    return false;
+  }
+  // Another thread may by now have been given the gap between these.
+  if (copy > base) munmap(base, copy - base);
+  munmap(copy + bytes, kHugePage - (copy - base));
+  if ((span.bytes = rest) == 0) file.spans.pop_back();
+  return true;
+}
+
+void replace_by_copies(LeasedFile& file) {
+  while (!file.spans.empty()) {
+    if (copy_a_piece(file)) continue;
+    complain(file, "may be about to change, and there is no memory for a copy of its weights");
+    std::abort();
   }
 }
 
@@ -202,9 +218,20 @@ void watch(std::promise<pid_t> started) {
   sigset_t awaited;
   sigemptyset(&awaited);
   sigaddset(&awaited, kSignal);
-  for (;; sigwaitinfo(&awaited, nullptr)) {
-    const std::lock_guard<std::mutex> lock(registry.mutex);
-    give_up_files([](LeasedFile& file) { return fcntl(file.descriptor, F_GETLEASE) != F_RDLCK; });
+  for (;;) {
+    std::unique_lock<std::mutex> lock(registry.mutex);
+    Clock::time_point& due = registry.copying_due;
+    if (Clock::now() >= due && (registry.files.empty() || !copy_a_piece(registry.files.front())))
+      due = Clock::time_point::max();
+    give_up_files([](LeasedFile& file) {
+      return file.spans.empty() || fcntl(file.descriptor, F_GETLEASE) != F_RDLCK;
+    });
+    // Never for no time, so that others get the lock between pieces.
+    const std::int64_t pause =
+        std::max<std::int64_t>(std::chrono::nanoseconds(due - Clock::now()).count(), 20'000);
+    lock.unlock();
+    const timespec timeout{time_t(pause / 1'000'000'000), long(pause % 1'000'000'000)};
+    sigtimedwait(&awaited, nullptr, &timeout);
   }
 }
 
@@ -324,7 +351,22 @@ bool map_pages(Span span, int descriptor) {
   }
   madvise(span.at, span.bytes, MADV_HUGEPAGE);
   file->spans.push_back(span);
+  registry.copying_due = Clock::time_point::max();
   return true;
+}
+
+void copy_after(double seconds) {
+  const std::lock_guard<std::mutex> lock(registry.mutex);
+  registry.copying_due = Clock::now() + std::chrono::milliseconds(std::int64_t(seconds * 1000));
+  if (registry.watcher != 0) syscall(SYS_tgkill, getpid(), registry.watcher, kSignal);
+}
+
+void copy_now() {
+  const std::lock_guard<std::mutex> lock(registry.mutex);
+  give_up_files([](LeasedFile& file) {
+    while (!file.spans.empty() && copy_a_piece(file)) continue;
+    return file.spans.empty();
+  });
 }
 
 void forget_pages(const char* begin, const char* end) {
@@ -349,6 +391,8 @@ void forget_pages(const char* begin, const char* end) {
 bool map_pages(Span, int) { return false; }
 bool fetch_pages(char*, std::size_t) { return true; }
 void fetch_soon(char*, char*, bool) {}
+void copy_after(double) {}
+void copy_now() {}
 void forget_pages(const char*, const char*) {}
 
 #endif
@@ -377,7 +421,7 @@ MappedBlock::Range MappedBlock::map(Range wanted, int descriptor, std::int64_t o
   return mapped_.emplace_back(Range{start, start + count});
 }
 
-void MappedBlock::prefetch() const {
+void MappedBlock::prefetch(double seconds) const {
   std::size_t done = 0;
   for (const Range& range : mapped_) {
     fetch_soon(data + done, data + range.start, false);
@@ -385,10 +429,13 @@ void MappedBlock::prefetch() const {
     done = range.stop;
   }
   fetch_soon(data + done, data + bytes, false);
+  copy_after(seconds);
 }
 
 bool MappedBlock::fetch(Range mapped) const {
   return fetch_pages(data + mapped.start, mapped.stop - mapped.start);
 }
+
+void finish_copying() { copy_now(); }
 
 }  // namespace tp

@@ -1,4 +1,5 @@
-// Weights that stay in the system's cache of a file, for as long as nobody writes to that file.
+// Weights that begin in the system's cache of a file, so that a first token waits for no copy. A
+// thread soon copies them all the same, since that cache's small pages are slower to stream.
 //
 // A plain mapping would follow a later write, and kill the process if the file were cut short. So
 // each mapped file is leased: Linux then holds back whoever opens it for writing and signals a
@@ -27,8 +28,9 @@ class MappedBlock {
   // none, and gives that part. The parts come in order.
   Range map(Range wanted, int descriptor, std::int64_t offset);
 
-  // After the last `map`, has a thread fetch the mapped pages and clear the others.
-  void prefetch() const;
+  // After the last `map`, has a thread fetch the mapped pages and clear the others. Copying
+  // begins after `seconds`.
+  void prefetch(double seconds) const;
 
   // Has all the pages of such a part at hand. False if the file cannot be read, at which a plain
   // touch would kill the process.
@@ -41,5 +43,8 @@ class MappedBlock {
   char* const base_;
   std::vector<Range> mapped_;
 };
+
+// Copies what is still mapped, so that no such work goes on beside a timing.
+void finish_copying();
 
 }  // namespace tp

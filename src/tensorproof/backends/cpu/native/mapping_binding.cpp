@@ -10,6 +10,7 @@ namespace nb = nanobind;
 namespace tp {
 
 void bind_mapping(nb::module_& module) {
+  module.def("finish_copying", &finish_copying, nb::call_guard<nb::gil_scoped_release>());
   nb::class_<MappedBlock>(module, "MappedBlock")
       .def(nb::init<std::size_t, std::int64_t>())
       .def(
