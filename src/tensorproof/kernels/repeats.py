@@ -7,7 +7,7 @@ watches ops sees them as ever.
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 from tensorproof.kernels.detours import detours
 from tensorproof.kernels.devices import chosen_device
@@ -26,13 +26,8 @@ _INTEGER = frozenset({int})
 
 _Step: TypeAlias = tuple[Callable[..., Any], Callable[[list[Any]], Sequence[Any]]]
 """A function of arrays, and what picks them from the values so far. Its result is appended."""
-
-
-class _Repeat(NamedTuple):
-    constants: list[Any]
-    """The values that follow the arguments' arrays."""
-    steps: list[_Step]
-    output: Spec
+_Repeat: TypeAlias = tuple[list[Any], list[_Step], Spec]
+"""The constants, whose arrays follow those of the arguments, the steps, and the result's spec."""
 
 
 def _describe(arguments: Iterable[Any], key: list[object], arrays: list[Any]) -> bool:
@@ -120,7 +115,7 @@ class _Trace:
         values = [*self._inputs, *constants, *(made for _, _, made in calls)]
         places = {id(x): place for place, x in enumerate(values)}
         steps = [(run, _picker([places[id(x)] for x in sources])) for run, sources, _ in calls]
-        return _Repeat([x._array for x in constants], steps, result._spec)
+        return [x._array for x in constants], steps, result._spec
 
 
 def _picker(places: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
@@ -151,14 +146,14 @@ def repeatable(function: F) -> F:
     def short_cut(*args: Any, **kwargs: Any) -> Tensor:
         if detours or current_interceptor() is not None:
             return function(*args, **kwargs)
-        parts: list[object] = [len(args), *kwargs]
+        parts: list[object] = [dict, len(kwargs), *kwargs] if kwargs else []
         values: list[Any] = []
         if not _describe((*args, *kwargs.values()) if kwargs else args, parts, values):
             return function(*args, **kwargs)
         if not values and kwargs.get("device") is None:
             parts.append(chosen_device.get())
         repeat = known.get(key := tuple(parts))
-        if type(repeat) is _Repeat:
+        if type(repeat) is tuple:
             constants, steps, output = repeat
             values += constants
             try:

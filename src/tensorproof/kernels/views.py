@@ -47,24 +47,11 @@ def remember(known: dict[Any, Any], key: object, value: object) -> None:
     known[key] = value
 
 
-def _as_key(arguments: tuple[object, ...]) -> tuple[object, ...] | None:
-    """The arguments with a tuple for each list, unless one could pass for another."""
-    for argument in arguments:
-        if (kind := type(argument)) in PLAIN:
-            continue
-        if kind is list:
-            return _as_key(tuple([tuple(a) if type(a) is list else a for a in arguments]))
-        if kind is not tuple:
-            return None
-        for part in argument:  # type: ignore[attr-defined]
-            if type(part) is not int:
-                return None
-    return arguments
-
-
 def repeatable_view(function: F) -> F:
     """Decorate a function whose views of its first argument follow from the spec and the rest."""
     known: dict[object, KnownView | list[KnownView] | None] = {}
+    # By spec, an argument and its view. If the very object comes again, no key need be made.
+    firsts: dict[Spec, tuple[object, Spec, Callable[..., Any]]] = {}
 
     def learn(key: object, x: Tensor, made: Outputs) -> None:
         if isinstance(made, Tensor):
@@ -75,17 +62,32 @@ def repeatable_view(function: F) -> F:
 
     @wraps(function)
     def short_cut(*args: Any, **kwargs: Any) -> Outputs:
-        if not (args and is_unwatched(x := args[0])):
+        # `is_unwatched` and the key are spelt out, since each call would add a tenth to the time.
+        if not args or type(x := args[0]) is not Tensor or detours or _current_interceptor():
             return function(*args, **kwargs)
-        rest = _as_key(args[1:] + tuple(kwargs.values()) if kwargs else args[1:])
-        if rest is None:
+        if (lease := x._lease) is not None and lease.expired:
             return function(*args, **kwargs)
-        key = (x._spec, rest, *kwargs) if kwargs else (x._spec, rest)
+        is_simple = len(args) == 2 and not kwargs
+        if is_simple and (first := firsts.get(x._spec)) and first[0] is args[1]:
+            return Tensor(first[1], first[2](x._array), lease)
+        parts = [x._spec, dict, len(kwargs), *kwargs] if kwargs else [x._spec]
+        for argument in (*args[1:], *kwargs.values()) if kwargs else args[1:]:
+            if (kind := type(argument)) is tuple or kind is list:
+                for part in argument:
+                    if type(part) is not int:
+                        return function(*args, **kwargs)
+                argument = tuple(argument)
+            elif kind not in PLAIN:
+                return function(*args, **kwargs)
+            parts.append(argument)
+        key = tuple(parts)
         view = known.get(key)
         if type(view) is tuple:
-            return Tensor(view[0], view[1](x._array), x._lease)
+            if is_simple and not first and type(args[1]) is not list:
+                remember(firsts, x._spec, (args[1], *view))
+            return Tensor(view[0], view[1](x._array), lease)
         if type(view) is list:
-            return tuple([Tensor(spec, repeat(x._array), x._lease) for spec, repeat in view])
+            return tuple([Tensor(spec, repeat(x._array), lease) for spec, repeat in view])
         made = function(*args, **kwargs)
         if key not in known:
             learn(key, x, made)

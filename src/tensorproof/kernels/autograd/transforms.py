@@ -16,6 +16,7 @@ from tensorproof.kernels.scopes import Arguments, run_with
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.tensor import Tensor, as_tensor, boxed_like
 from tensorproof.kernels.variable import Variable
+from tensorproof.kernels.views import is_unwatched
 
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
@@ -184,6 +185,8 @@ def matching_cotangents(user: str, name: str, values: object, given: object) -> 
 
 def stop_gradient(x: Tensor) -> Tensor:
     """`x` as a constant to `value_and_grad`. Nothing is copied."""
+    if is_unwatched(x):
+        return Tensor(x._spec, x._array, x._lease)
     with rules.errors_of("stop_gradient"):
         rules.spec_of(x)
     return run_with(is_stopped, True, alias, x)
