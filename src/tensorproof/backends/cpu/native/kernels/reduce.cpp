@@ -1,6 +1,7 @@
 // Sums, means, variances, products and extremes, along rows and down columns.
 #include <cfenv>
 
+#include "../simd/extremes.h"
 #include "folds.h"
 
 namespace tp::TP_ISA {
@@ -10,15 +11,13 @@ namespace {
 template <class T>
 struct Variance : Sum<T> {};
 
-// With x86's instructions for float64, which GCC does not find.
+// `Extreme`, in fewer instructions for float64.
 template <class T, bool Greatest>
 struct QuickExtreme : Extreme<T, Greatest> {
-  using Extreme<T, Greatest>::operator();
-#if defined(__x86_64__)
-  TP_INLINE F64 operator()(F64 a, F64 b) const {
-    return a != a ? a : (F64)(Greatest ? TP_X86(max_pd)(a, b) : TP_X86(min_pd)(a, b));
+  template <class V>
+  TP_INLINE V operator()(V a, V b) const {
+    return Greatest ? maximum(a, b) : minimum(a, b);
   }
-#endif
 };
 
 // `load_as`. For narrower floats as float64, GCC would go through memory and convert by halves.

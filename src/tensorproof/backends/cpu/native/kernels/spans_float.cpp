@@ -1,20 +1,11 @@
 // Elementwise ops on floats. 16-bit elements widen as they load, and round once as they store.
 #include "../simd/binary_functions.h"
 #include "../simd/derivatives.h"
+#include "../simd/extremes.h"
 #include "spans.h"
 
 namespace tp::TP_ISA {
 namespace {
-
-// Both give NaN if either operand is.
-template <class V>
-TP_INLINE V maximum(V a, V b) {
-  return a != a ? a : larger(a, b);
-}
-template <class V>
-TP_INLINE V minimum(V a, V b) {
-  return a != a ? a : smaller(a, b);
-}
 
 // An op is a struct with a function of three vectors, of which it uses the first `kArity`.
 template <class T, class Op>
@@ -80,6 +71,28 @@ void sign_span(char* out, char* const* in, Index count, unsigned repeats) {
   });
 }
 
+// A long function of bfloat16 is quicker to look up, since real data meets only a few kilobytes of
+// its table. The function's own span fills that, when the op is first planned.
+template <Span kCompute>
+Span tabulated() {
+  using Bits = std::uint16_t;
+  constexpr Index kValues = 1 << 16;
+  static Bits table[kValues];
+  static const Span look_up = []() -> Span {
+    const StandardArithmetic arithmetic;
+    for (Index i = 0; i < kValues; ++i) table[i] = Bits(i);
+    char* const every_value[3] = {reinterpret_cast<char*>(table)};
+    kCompute(every_value[0], every_value, kValues, 0);
+    return [](char* out, char* const* in, Index count, unsigned repeats) {
+      Bits* const results = as<Bits>(out);
+      const Bits* const a = as<Bits>(in[0]);
+      if (repeats & 1) return copy_run(results, table + *a, 0, count);
+      _Pragma("GCC unroll 8") for (Index i = 0; i < count; ++i) results[i] = table[a[i]];
+    };
+  }();
+  return look_up;
+}
+
 #define TP_DEFINE_OP(Op, arity, bulky, expression)                                 \
   struct Op {                                                                      \
     enum { kArity = arity, kIsBulky = bulky };                                     \
@@ -109,6 +122,12 @@ void power_span(char* out, char* const* in, Index count, unsigned repeats) {
     return span<T, Op>;                         \
   }
 #define TP_UNARY(name, expression) TP_OP(name, 1, false, expression)
+#define TP_LONG(name, expression)                                               \
+  if (request.is("op", name)) {                                                 \
+    TP_DEFINE_OP(Op, 1, false, expression);                                     \
+    if constexpr (std::is_same_v<T, BFloat16>) return tabulated<span<T, Op>>(); \
+    return span<T, Op>;                                                         \
+  }
 // For an op that calls the C library for some lanes, and is too much code to unroll.
 #define TP_BULKY(name, arity, expression) TP_OP(name, arity, true, expression)
 #define TP_BINARY(name, expression) TP_OP(name, 2, false, expression)
@@ -151,19 +170,19 @@ Span find(const Request& request) {
   TP_UNARY("expm1", expm1(a))
   TP_UNARY("log", log(a))
   TP_UNARY("log2", log2(a))
-  TP_UNARY("log1p", log1p(a))
+  TP_LONG("log1p", log1p(a))
   TP_UNARY("sqrt", sqrt(a))
   TP_UNARY("rsqrt", 1 / sqrt(a))
   TP_BULKY("sin", 1, sin(a))
   TP_BULKY("cos", 1, cos(a))
   TP_UNARY("tanh", tanh(a))
-  TP_UNARY("erf", erf(a))
+  TP_LONG("erf", erf(a))
   TP_UNARY("relu", larger(V{}, a))
-  TP_UNARY("softplus", larger(V{}, a) + log_sum_excess(a))
+  TP_LONG("softplus", larger(V{}, a) + log_sum_excess(a))
   TP_BINARY("logaddexp", maximum(a, b) + log_sum_excess(a == b ? V{} : a - b))
   TP_UNARY("sigmoid", scaled_sigmoid(splat(A(1)), a))
   TP_UNARY("silu", scaled_sigmoid(above_minus_infinity(a), a))
-  TP_UNARY("gelu", gelu(a))
+  TP_LONG("gelu", gelu(a))
   TP_UNARY("gelu_by_tanh", gelu_by_tanh(a))
   TP_BINARY("silu_backward", a * silu_derivative(b))
   TP_BINARY("gelu_backward", a * gelu_derivative(b))
