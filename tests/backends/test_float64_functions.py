@@ -29,8 +29,8 @@ def arguments(low, high):
         ("log1p", -1, np.inf, 2),
         ("tanh", -800, 800, 3),
         ("erf", -30, 30, 2),
-        ("sin", -np.inf, np.inf, 3),
-        ("cos", -np.inf, np.inf, 3),
+        ("sin", -np.inf, np.inf, 1.5),
+        ("cos", -np.inf, np.inf, 1.5),
     ],
 )
 def test_the_error_is_a_few_ulps_whatever_the_argument(cpu, op, low, high, most_ulps):

@@ -66,13 +66,6 @@ TP_INLINE Division<V> floored_division(V a, V b) {
       ~ordinary & kEveryLane<V>);
 }
 
-// A number as the sum of a rounded part and what that lacks.
-struct Extended {
-  F64 high, low;
-};
-
-// For an `a` that is zero or no smaller than `b`.
-TP_INLINE Extended exact_sum(F64 a, F64 b) { return {a + b, b - (a + b - a)}; }
 TP_INLINE Extended exact_product(F64 a, F64 b) { return {a * b, multiply_add(a, b, -(a * b))}; }
 
 // To about 64 bits, for a positive x that is normal: `2s + 2s^3 / 3 + ...` with s = f / (2 + f).

@@ -144,24 +144,31 @@ TP_INLINE F64 erf(F64 x) {
   return signed_like(a < 1 ? multiply_add(a, curve, a) : far, x);
 }
 
+// A number as the sum of a rounded part and what that lacks.
+struct Extended {
+  F64 high, low;
+};
+
+// For an `a` that is no smaller than `b`, or a sum that needs no rounding.
+TP_INLINE Extended exact_sum(F64 a, F64 b) { return {a + b, b - (a + b - a)}; }
+
 // The sine of x, plus `quarter_turns` right angles.
 TP_INLINE F64 shifted_sine(F64 x, unsigned quarter_turns) {
   const F64 shifted = multiply_add(x, splat(0.6366197723675814), splat(kWideRounder));
   const F64 n = shifted - kWideRounder;
   // pi / 2 in four parts. The first three have 33 bits, so their products with n are exact.
-  F64 r = multiply_add(n, splat(-0x1.921fb544p+0), x);
-  r = multiply_add(n, splat(-0x1.0b4611a6p-34), r);
-  r = multiply_add(n, splat(-0x1.3198a2ep-69), r);
-  r = multiply_add(n, splat(-0x1.b839a252049c1p-104), r);
-  const F64 square = r * r;
-  const F64 sine = multiply_add(
-      r * square,
+  const Extended rough =
+      exact_sum(multiply_add(n, splat(-0x1.921fb544p+0), x), n * -0x1.0b4611a6p-34);
+  const auto [r, lost] = exact_sum(rough.high, n * -0x1.3198a2ep-69);
+  const F64 low = multiply_add(n, splat(-0x1.b839a252049c1p-104), rough.low + lost), square = r * r;
+  const F64 sine_curve =
       polynomial(square, -0.1666666666666663, 0.008333333333322031, -0.00019841269829517691,
-                 2.7557313595568035e-06, -2.5050743589385256e-08, 1.589598105874591e-10),
-      r);
-  const F64 cosine = polynomial(square, 1.0, -0.5, 0.041666666666666595, -0.0013888888888872932,
-                                2.4801587288772418e-05, -2.755731415580122e-07,
-                                2.0875697571201784e-09, -1.1358363330891692e-11);
+                 2.7557313595568035e-06, -2.5050743589385256e-08, 1.589598105874591e-10);
+  const F64 cosine_curve =
+      polynomial(square, -0.5, 0.041666666666666595, -0.0013888888888872932, 2.4801587288772418e-05,
+                 -2.755731415580122e-07, 2.0875697571201784e-09, -1.1358363330891692e-11);
+  const F64 sine = r + multiply_add(r * square, sine_curve, low);
+  const F64 cosine = 1 + multiply_add(square, cosine_curve, -r * low);
   const U64 quadrant = (U64)shifted + quarter_turns, is_odd = -(quadrant & 1);
   F64 result = (F64)((((U64)cosine & is_odd) | ((U64)sine & ~is_odd)) ^ (quadrant & 2) << 62);
   for (unsigned far = lane_bits(magnitude(x) > 0x1p20); far != 0; far &= far - 1) {
