@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tensorproof as tp
+from tensorproof.backends.cpu import _native
 from tensorproof.kernels.devices import working_devices
 from tensorproof.kernels.op import OPS
 from tensorproof.kernels.plan import intercept
@@ -38,6 +39,13 @@ def test_a_kernel_gives_the_bits_of_its_body(cpu, call, dtype):
         wanted = eval(call, names)
     assert replaced[0].startswith("native.")
     assert eval(call, names).numpy().tobytes() == wanted.numpy().tobytes()
+
+
+def test_the_calls_above_are_shared_between_threads(cpu):
+    x, before = tp.zeros((2, 211, 157), device=cpu), _native.kernel_usage()
+    tp.tril(x), tp.linspace(-3.1, 7, 70_001, device=cpu), tp.one_hot(tp.argmax(x, 1), 211)
+    after = _native.kernel_usage()
+    assert all(after[name][1] > before[name][1] for name in ("band", "linspace", "one_hot"))
 
 
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float64"])
@@ -74,3 +82,11 @@ def test_transposed_operands_are_transposed_once(cpu):
     x, y = (tp.asarray(values, device=cpu).mT for values in (a, b))
     assert tp.explain(tp.add, x, y).kernel == "native.elementwise+transpose"
     np.testing.assert_array_equal(tp.clip(x, y, 0.5).numpy(), np.clip(a, b, 0.5).mT)
+
+
+@pytest.mark.parametrize("op", ["gelu", "erf", "softplus", "log1p"])
+def test_a_table_holds_what_float32_computes(cpu, op):
+    x = tp.bitcast(tp.arange(2**16, dtype="uint16", device=cpu), "bfloat16")
+    function = getattr(tp, op)
+    got, wanted = function(x), function(x.astype("float32")).astype("bfloat16")
+    np.testing.assert_array_equal(got.astype("float32").numpy(), wanted.astype("float32").numpy())

@@ -26,6 +26,8 @@ NEVER_PLANNED = {
 NEVER_PLANNED |= {"matmul_streamed", "matmul_streamed_pairs"}
 if not _native.has_fast_bfloat16_pairs():
     NEVER_PLANNED.add("matmul_bfloat16_pairs")
+# Their cases are small, and test_native_composites.py has large ones.
+SPLIT_ELSEWHERE = {"band split", "linspace split", "one_hot split"}
 HAVE_A_BUILD_FOR_EACH_FLOAT = (
     "matmul_packed",
     "matmul_few",
@@ -51,7 +53,9 @@ def test_the_matrix_reaches_every_path():
         for name, runs in _native.kernel_usage().items():
             if name not in NEVER_PLANNED:
                 ways = zip(("whole", "split"), runs, before[name], strict=True)
-                yield from (f"{name} {way}" for way, now, then in ways if now == then)
+                yield from {
+                    f"{name} {way}" for way, now, then in ways if now == then
+                } - SPLIT_ELSEWHERE
                 if name.startswith(HAVE_A_BUILD_FOR_EACH_FLOAT):
                     yield from (f"{name} in {d}" for d in dtypes.FLOATS if d not in seen_in[name])
 
