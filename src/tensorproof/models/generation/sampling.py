@@ -3,7 +3,7 @@
 import copy
 import math
 import numbers
-import secrets
+import os
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -91,7 +91,8 @@ class Sampler:
         seed: int | None = None,
     ) -> None:
         check_settings(temperature, top_k, top_p, min_p, seed)
-        self._key = tp.random.key(secrets.randbits(64) if seed is None else int(seed), device)
+        seed = int.from_bytes(os.urandom(8)) if seed is None else int(seed)
+        self._key = tp.random.key(seed, device)
         settings = (
             tp.asarray(_EXCLUSIONS, device=device),
             float(min(max(temperature, SMALLEST), LARGEST)) if temperature else 0.0,

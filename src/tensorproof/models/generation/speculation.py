@@ -112,13 +112,14 @@ class Lookahead:
         if most < 1:
             return [], 0
         guesses = self._lookup.guesses(ids, most) if self._lookup else []
-        if self._drafter and not (guesses and guesses[0].chance >= SURE_ENOUGH):
-            guesses = self._drafter.guesses(ids, most, like) or guesses
-        if not guesses:
-            return [], 0
-        gain, width = max((self._gain(guesses, unread, width), width) for width in widths)
-        if gain < LEAST_GAIN:
-            return [], 0
+        is_sure = guesses and guesses[0].chance >= SURE_ENOUGH
+        if self._drafter and not is_sure and (drafted := self._drafter.guesses(ids, most, like)):
+            # These are paid for, so none is dropped.
+            guesses, width = drafted, min(w for w in widths if w >= unread + len(drafted))
+        else:
+            gain, width = max((self._gain(guesses, unread, width), width) for width in widths)
+            if not guesses or gain < LEAST_GAIN:
+                return [], 0
         self._used_widths.add(width)
         tokens = [guess.token for guess in guesses[: width - unread]]
         return tokens + tokens[-1:] * (width - unread - len(tokens)), len(tokens)
