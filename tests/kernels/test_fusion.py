@@ -5,7 +5,7 @@ import pytest
 from random_graphs import bits_of
 
 import tensorproof as tp
-from tensorproof.backends.cpu.fusion import CpuFuser, fuser, parameters
+from tensorproof.backends.cpu.fusion import CpuFuser, fuser
 from tensorproof.backends.numpy import NumpyBackend
 from tensorproof.kernels.capturing.groups import Fuser, Input
 from tensorproof.kernels.dispatch import Kernel
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("fuses_small_groups")
 
 @pytest.fixture
 def fuses_small_groups(monkeypatch):
-    monkeypatch.setattr(fuser, "_FUSED_ENTRY", 0)
+    monkeypatch.setattr(fuser, "_pays", lambda group: True)
 
 
 def noise(*shape, seed=0, device=None):
@@ -172,14 +172,6 @@ def test_a_profile_has_one_row_for_a_group_with_the_bytes_that_it_touched():
     assert row.bytes == 3 * 400 + 4
 
 
-@pytest.mark.parametrize("width", [1024, 1001])
-def test_results_that_are_written_past_the_caches(monkeypatch, width):
-    monkeypatch.setattr(parameters, "last_level_bytes", lambda: 0)
-    x, weight = noise(70, width), noise(width, seed=1)
-
-    assert bits_of(replayed(rms_norm, x, weight)) == bits_of(rms_norm(x, weight))
-
-
 def test_a_group_that_would_gain_nothing_runs_op_by_op(monkeypatch):
     monkeypatch.undo()
     x, weight = noise(3, 4), noise(4)
@@ -187,6 +179,7 @@ def test_a_group_that_would_gain_nothing_runs_op_by_op(monkeypatch):
     assert groups(rms_norm, x, weight) == []
     assert bits_of(replayed(rms_norm, x, weight)) == bits_of(rms_norm(x, weight))
     assert len(groups(rms_norm, noise(3000, 4), weight)) == 1
+    assert groups(lambda x: (y := x + x, tp.rms_norm(y)), noise(300, 400)) == []
 
 
 def test_like_layers_share_one_kernel(monkeypatch):

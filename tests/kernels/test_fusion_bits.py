@@ -5,14 +5,14 @@ from random_graphs import Graph, bits_of
 
 import tensorproof as tp
 from tensorproof.backends.cpu import _native
-from tensorproof.backends.cpu.fusion import fuser
+from tensorproof.backends.cpu.fusion import fuser, parameters
 
 DEVICES = [f"cpu:{name}" for name in _native.instruction_sets()]
 
 
 @pytest.fixture(autouse=True)
 def fuses_small_groups(monkeypatch):
-    monkeypatch.setattr(fuser, "_FUSED_ENTRY", 0)
+    monkeypatch.setattr(fuser, "_pays", lambda group: True)
 
 
 def fused_runs():
@@ -46,7 +46,11 @@ def check(graph):
 def sweep(seeds, device, **size):
     before = fused_runs()
     for seed in seeds:
-        check(Graph(seed, device, **size))
+        with pytest.MonkeyPatch.context() as patch:
+            if seed % 2:  # as if the tensors outgrew the caches
+                patch.setattr(parameters, "FAR_BYTES", 0)
+                patch.setattr(parameters, "last_level_bytes", lambda: 0)
+            check(Graph(seed, device, **size))
     whole, split = (now - then for now, then in zip(fused_runs(), before, strict=True))
     assert whole > len(seeds)
     assert split > len(seeds) / 10

@@ -19,7 +19,7 @@ class Fusion(NamedTuple):
 
 
 def fusions_of(recording: Recording) -> list[Fusion]:
-    """None unless the steps are on one device, whose back end has a fuser."""
+    """There are none unless the steps are on one device, whose back end has a fuser."""
     device = recording.device
     fuser = backend_for(device).fuser() if device else None
     if fuser is None:

@@ -9,6 +9,8 @@ from tensorproof.kernels.capturing.groups import Group, Input
 
 # Small blocks interleave memory's work with the processor's. Rows have more stages to pay for.
 _ELEMENTS, _ROW_ELEMENTS = 1024, 2048
+LONG_ROW = 256
+"""Shorter rows are better laid side by side than taken one at a time."""
 # A whole number of fold blocks, on every instruction set.
 _TOTAL_ELEMENTS = 2048
 # Blocks of a multiple of this begin on a cache line, whatever the dtype.

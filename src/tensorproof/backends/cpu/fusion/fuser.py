@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from tensorproof.backends.cpu.fusion import members
-from tensorproof.backends.cpu.fusion.blocks import blocks_of
-from tensorproof.backends.cpu.fusion.parameters import parameters_of
+from tensorproof.backends.cpu.fusion.blocks import LONG_ROW, blocks_of
+from tensorproof.backends.cpu.fusion.parameters import FAR_BYTES, parameters_of
 from tensorproof.backends.cpu.fusion.places import Entries, Stage, flattened
 from tensorproof.backends.cpu.fusion.registers import Assembler, register_dtype
 from tensorproof.backends.cpu.fusion.values import Values
@@ -15,8 +15,6 @@ from tensorproof.kernels.dispatch import Decline, Kernel
 from tensorproof.kernels.dtypes import DType
 from tensorproof.kernels.plan import Plan
 
-# A span's call is too dear for shorter rows, so they are laid side by side.
-_LONG_ROW = 256
 # Once a model's weights have passed through the caches, entering a fused kernel takes as long as
 # these many elements take to be stored and read again, and entering an op's own takes the second.
 _FUSED_ENTRY, _OP_ENTRY = 24576, 4096
@@ -34,8 +32,8 @@ class CpuFuser(Fuser):
         return members.can_be_fused(plan)
 
     def build(self, group: Group) -> Kernel | Decline:
-        if (len(group.nodes) - 1) * (group.rows * group.width + _OP_ENTRY) < _FUSED_ENTRY:
-            return Decline("so few ops on so few elements are quicker one by one")
+        if not _pays(group):
+            return Decline("its ops are quicker one by one")
         program, blocks = Program(group.call), blocks_of(group)
         operands = list(program.inputs)
         slots = {node: node.target for node in group.results if node.target is not None}
@@ -49,6 +47,14 @@ class CpuFuser(Fuser):
             return Decline("its few rows would leave threads idle")
         program.step("fused", operands, total_bytes=stages.total_bytes, **flattened(parameters))
         return program.finish(*(operands[slots[node]] for node in group.results))
+
+
+def _pays(group: Group) -> bool:
+    if (len(group.nodes) - 1) * (group.rows * group.width + _OP_ENTRY) < _FUSED_ENTRY:
+        return False
+    # If every result is stored, all that it spares is to read them again.
+    stored = sum(spec.nbytes for spec in group.call.outputs)
+    return len(group.results) < len(group.nodes) or stored > 2 * FAR_BYTES
 
 
 def _runs(nodes: Sequence[Node]) -> Iterator[tuple[list[Node], DType | None]]:
@@ -86,7 +92,7 @@ class _Stages:
     def _span(self, node: Node) -> Stage:
         values, span = self.values, members.span_of(node.plan)
         repeated = span["dtype"].is_float and len(node.sources) > 1 and span["op"] != "where"
-        by_rows = values.blocks.block_width >= _LONG_ROW
+        by_rows = values.blocks.block_width >= LONG_ROW
         operands = [
             values.read(source, node.is_per_row, by_rows=by_rows, repeated=repeated)
             for source in node.sources

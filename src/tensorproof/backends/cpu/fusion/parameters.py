@@ -13,8 +13,8 @@ from tensorproof.backends.cpu.fusion.places import Entries, Instruction, Operand
 from tensorproof.backends.cpu.fusion.values import Values
 
 _CACHE_LINE = 64
-# Less than this is in the second-level cache already, or soon will be.
-_FETCHED_FROM_ELEMENTS = 1 << 16
+# A group that touches less finds it in the nearer caches, and fetching only slows it.
+FAR_BYTES = 4 << 20
 # About what one core can read from memory in the time that a fetch takes, under load.
 _LEAD_BYTES = 4096
 
@@ -25,7 +25,10 @@ def parameters_of(values: Values, first_result: int) -> dict[str, Any]:
     offsets, buffer_bytes = _pack(values.setups, values.stages)
     places = {place: i for i, place in enumerate(sorted(offsets, key=lambda p: not p.moves))}
     distances = {p: ahead for p in places if (ahead := _bytes_to_next_block(p, blocks))}
-    if sum(p.step for p in distances) * blocks.rows * blocks.width > last_level_bytes() / 2:
+    touched = sum(place.step for place in distances) * blocks.rows * blocks.width
+    if touched < FAR_BYTES:
+        distances.clear()
+    elif touched > last_level_bytes() / 2:
         for place in _stream_results(values.stages, first_result):
             distances.pop(place, None)
 
@@ -95,8 +98,8 @@ def _stream_results(stages: Sequence[Stage], first_result: int) -> Iterator[Plac
 
 
 def _bytes_to_next_block(place: Place, blocks: Blocks) -> int:
-    """0 unless a block is one run of a large operand, which is worth fetching ahead."""
-    if not place.step or blocks.rows * blocks.width < _FETCHED_FROM_ELEMENTS:
+    """0 unless a block is one run of the operand, and the next block another."""
+    if not place.step:
         return 0
     row_step = place.rows[-1][1][0] if place.rows else 0
     if blocks.block_width < blocks.width:

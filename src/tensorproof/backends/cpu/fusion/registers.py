@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
+from tensorproof.backends.cpu.fusion.blocks import LONG_ROW
 from tensorproof.backends.cpu.fusion.members import is_copy, span_of
 from tensorproof.backends.cpu.fusion.places import Instruction, Operand, Place, Stage
 from tensorproof.backends.cpu.fusion.values import Values
@@ -34,8 +35,8 @@ _LOGIC = ("bitwise_and", "bitwise_or", "bitwise_xor", "logical_not")
 _COSTS = {"divide": 1, "divide_swapped": 1, "sqrt": 1, "rsqrt": 2}
 _INSTRUCTION_COST = 0.2
 _TILE_BYTES = 1024
-# Shorter rows are better laid side by side, unless they are whole small tiles.
-_LONG_ROW, _SMALL_TILE = 256, 64
+# Short rows of whole small tiles are read where they lie.
+_SMALL_TILE = 64
 
 
 def _op_of(node: Node) -> str:
@@ -83,7 +84,7 @@ class Assembler:
     ) -> None:
         self._values, self._is_per_row = values, run[0].is_per_row
         width = values.blocks.block_width
-        self._by_rows = width >= _LONG_ROW or width % _SMALL_TILE == 0
+        self._by_rows = width >= LONG_ROW or width % _SMALL_TILE == 0
         self._instructions: list[Instruction] = []
         self._held: Source | None = None
         self._spilt: dict[Source, Operand] = {}

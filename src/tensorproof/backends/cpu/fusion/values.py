@@ -1,6 +1,6 @@
 """Finds or makes the place of each of a group's values, in the form that a stage can read."""
 
-from tensorproof.backends.cpu.fusion.blocks import Blocks
+from tensorproof.backends.cpu.fusion.blocks import LONG_ROW, Blocks
 from tensorproof.backends.cpu.fusion.places import Operand, Place, Stage
 from tensorproof.backends.planning import Loops, split_innermost
 from tensorproof.kernels.capturing.groups import Group, Input, Node, Source
@@ -47,6 +47,8 @@ class Values:
     ) -> Operand:
         """It is dense, unless the stage can go `by_rows`, or take a `repeated` element."""
         operand = self._in_place(source, is_per_row)
+        if isinstance(source, Input) and self.blocks.block_width < LONG_ROW:
+            by_rows = by_rows and not self._is_same_in_all_blocks(source)  # so it is gathered once
         if (
             operand
             and (repeated or not operand.repeats)
