@@ -13,8 +13,8 @@ from tensorproof.kernels.dtypes import DType
 
 # Each of so many rows has the bits that it has alone, on which speculative decoding relies.
 _MOST_ROWS_AS_ONE = 8
-# A shorter row does not earn back its fold, and a longer one is summed in blocks.
-_ONE_ROW_DEPTHS = range(128, 8193)
+# A shorter row does not earn back its fold, and a longer one outgrows the caches.
+_ONE_ROW_DEPTHS = range(128, 2**17)
 _FEWEST_ONE_ROW_COLUMNS = 16
 # Up to here, packing b would cost more than the tiles that read it in place lose.
 _MOST_FEW_ROWS = 16
@@ -24,6 +24,7 @@ _MOST_TINY_TERMS = 40
 # An output with no longer side has too few pieces for the threads, so the depth is cut instead.
 _LONGEST_SIDE_OF_A_CUT = 128
 _MOST_CUTS = 32
+_ROWS_IN_A_VECTOR = 16
 
 
 class _Streaming(NamedTuple):
@@ -69,7 +70,7 @@ def _streaming_kernel(product: Product, accumulator: DType) -> str | None:
         and accumulator is dtypes.float32
         and product.b.down == 1
         and min(product.depth, product.columns) >= way.least_side
-        and product.rows * product.depth <= way.most_terms
+        and max(product.rows, _ROWS_IN_A_VECTOR) * product.depth <= way.most_terms
         and instruction_set_of(product.c.view.spec.device) == "avx512"
     )
     return way.kernel if suits else None

@@ -249,7 +249,9 @@ struct Packed : Matmul<A> {
       const Index pieces = batches.count * blocks_of(height, rows) * blocks_of(width, columns);
       if (pieces % threads == 0 || pieces >= 8 * threads) return;
       const bool can_shorten = height > 4 * kTileRows;
-      const bool is_wide = (height < 512 ? 4 * width : width) >= height && columns >= 4 * kPanel;
+      // A shallow b costs little to pack again, and the time goes to writing c.
+      const bool is_wide = (height < 512 ? 4 * width : width) >= height && columns >= 4 * kPanel &&
+                           8 * depth > height;
       if (width > kPanel && (!can_shorten || is_wide)) {
         width = larger(kPanel, next_smaller(width, columns, kColumnUnit));
       } else if (can_shorten) {

@@ -8,7 +8,7 @@
 namespace tp::TP_ISA {
 
 // A tile advances its lookaheads once in this many words of the depth.
-constexpr Index kTurnWords = 16;
+constexpr Index kTurnWords = kVectorBytes == 64 ? 16 : 64;
 
 // c = a @ block, or c += it. The block's panels lie end to end, each `words` deep.
 template <class A>
