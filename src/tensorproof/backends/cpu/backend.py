@@ -6,6 +6,7 @@ from functools import cache
 
 from tensorproof.backends import host
 from tensorproof.backends.cpu import _native, precision, probes
+from tensorproof.backends.cpu.arena import release_spare
 from tensorproof.backends.cpu.fusion import CpuFuser
 from tensorproof.backends.cpu.planners import TABLE
 from tensorproof.backends.cpu.program import instruction_set_of
@@ -48,6 +49,7 @@ class CpuBackend(NumpyBackend):
         return _native.MappedBlock(nbytes, phase)
 
     def release_memory(self) -> None:
+        release_spare()
         _native.release_kept_blocks()
 
     def describe(self) -> dict[str, str | int]:

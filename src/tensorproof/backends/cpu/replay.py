@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorproof.backends import placement
 from tensorproof.backends.cpu import _native
+from tensorproof.backends.cpu.arena import Arena
 from tensorproof.backends.cpu.program import Assembled, instruction_set_of, is_delta_step
 from tensorproof.kernels.capturing.recording import (
     KernelCall,
@@ -104,9 +105,9 @@ def native_replay(recording: Recording, device: str) -> Replay | None:
 def _place(
     joined: _native.Program, recording: Recording, working: _Working, lasting: Iterable[int]
 ) -> tuple[_Places, int]:
-    """Where each value and scratch buffer lies, and the slot of the arena that most of them share.
+    """Where each value and scratch buffer lies, and the size of the arena that most of them share.
 
-    No later step takes the memory of the values in `lasting`.
+    That is the last operand. No later step takes the memory of the values in `lasting`.
     """
     outside = [*recording.inputs, *recording.constants]
     places: _Places = {value: (slot, 0) for slot, value in enumerate(outside)}
@@ -123,8 +124,7 @@ def _place(
             if recording.roots[value] == value and value not in inside:
                 places[value] = (joined.add_buffer(spec.shape, spec.dtype.numpy), 0)
     offsets, nbytes = placement.pack(inside.items(), _CACHE_LINE)
-    arena = joined.add_buffer([nbytes], np.dtype(np.uint8))
-    return places | {name: (arena, offset) for name, offset in offsets.items()}, arena
+    return places | {name: (len(outside), offset) for name, offset in offsets.items()}, nbytes
 
 
 class _NativeReplay(TimeableReplay):
@@ -140,9 +140,10 @@ class _NativeReplay(TimeableReplay):
         self._lengths = list({*key_lengths(recording).values()})
         self._length_roots = roots_of(self._lengths)
 
-        outside = len(recording.inputs) + len(recording.constants)
-        self._joined = joined = _native.Program(instruction_set_of(device), outside, True)
-        places, arena = _place(joined, recording, working, self._length_roots)
+        arena = len(recording.inputs) + len(recording.constants)
+        self._joined = joined = _native.Program(instruction_set_of(device), arena + 1, True)
+        places, nbytes = _place(joined, recording, working, self._length_roots)
+        self._arena = Arena(nbytes)
         self._lengths_inside = {
             value: (spec.shape, spec.dtype.numpy, places[value][1])
             for _, step, _ in working
@@ -183,23 +184,29 @@ class _NativeReplay(TimeableReplay):
 
     def __call__(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         try:
-            arrays = self._joined.run(*inputs, *self._constants)
+            arrays = self._joined.run(*inputs, *self._constants, self._arena.take())
         except OutOfRangeError as error:
             error.user = self._users[error.step]
             raise
+        self._arena.give_back(arrays[-1])
         return self._finish(arrays[:-2])[0], [inputs[place] for place in self._written]
 
     def run_timed(self, inputs: Sequence[Any]) -> TimedRun:
+        arena = self._arena.take()
         try:
-            (*arrays, _, arena), times = self._joined.run_timed(*inputs, *self._constants)
+            (*arrays, _, _), times = self._joined.run_timed(*inputs, *self._constants, arena)
         except OutOfRangeError as error:
             error.user = self._users[error.step]
             raise
+        # The lengths are views of the arena, which another thread may take once it is given back.
+        found = self._key_lengths(inputs, arrays, arena) if self._lengths else {}
+        lengths = {value: np.array(length) for value, length in found.items()}
+        self._arena.give_back(arena)
         return TimedRun(
             self._finish(arrays)[0],
             [inputs[place] for place in self._written],
             np.frombuffer(times, np.int64)[self._boundaries],
-            self._key_lengths(inputs, arrays, arena) if self._lengths else {},
+            lengths,
         )
 
     def _key_lengths(
