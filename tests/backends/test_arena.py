@@ -35,3 +35,13 @@ def test_the_arena_is_freed_with_its_function():
     del cube
     gc.collect()
     assert memory() is None
+
+
+def test_the_allocator_keeps_as_much_more_as_the_largest_results(monkeypatch):
+    allowed = []
+    monkeypatch.setattr(arena, "_result_sizes", [])
+    monkeypatch.setattr(arena._native, "keep_extra_bytes", allowed.append)
+    small, large = arena.Arena(0, 100), arena.Arena(0, 300)
+    del large
+    del small
+    assert allowed == [100, 300, 100, 0]

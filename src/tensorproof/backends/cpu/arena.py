@@ -1,6 +1,7 @@
-"""The memory in which a replay keeps the values between its steps."""
+"""The memory that a replay needs anew in each call: an arena between its steps, and its results."""
 
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -13,6 +14,12 @@ MOST_KEPT_BYTES = 2**28
 _BYTE = np.dtype(np.uint8)
 # The one large arena that waits for a next call. A list's steps need no lock.
 _spare: list[HostArray] = []
+_result_sizes: list[int] = []
+
+
+def _allow_for_results(change: Callable[[int], None], nbytes: int) -> None:
+    change(nbytes)
+    _native.keep_extra_bytes(max(_result_sizes, default=0))
 
 
 def release_spare() -> None:
@@ -22,13 +29,17 @@ def release_spare() -> None:
 class Arena:
     """Fresh pages can cost a third of a training step, so large replays share a lasting arena.
 
-    It is freed as soon as any of them is, and made again by the next call of another.
+    It is freed as soon as any of them is, and made again by the next call of another. While a
+    replay with large results lives, such as a model's gradients, the allocator keeps their blocks.
     """
 
-    def __init__(self, nbytes: int) -> None:
+    def __init__(self, nbytes: int, result_bytes: int) -> None:
         self._nbytes, self._is_large = nbytes, nbytes > MOST_KEPT_BYTES
         if self._is_large:
             weakref.finalize(self, release_spare)
+        if result_bytes > MOST_KEPT_BYTES // 2:
+            _allow_for_results(_result_sizes.append, result_bytes)
+            weakref.finalize(self, _allow_for_results, _result_sizes.remove, result_bytes)
 
     def take(self) -> HostArray:
         if self._is_large:

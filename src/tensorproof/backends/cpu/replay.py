@@ -104,8 +104,8 @@ def native_replay(recording: Recording, device: str) -> Replay | None:
 
 def _place(
     joined: _native.Program, recording: Recording, working: _Working, lasting: Iterable[int]
-) -> tuple[_Places, int]:
-    """Where each value and scratch buffer lies, and the size of the arena that most of them share.
+) -> tuple[_Places, Arena]:
+    """Where each value and scratch buffer lies, and the arena that most of them share.
 
     That is the last operand. No later step takes the memory of the values in `lasting`.
     """
@@ -116,6 +116,7 @@ def _place(
     )
     for value in inside.keys() & lasting:
         inside[value] = inside[value]._replace(last=len(recording.steps))
+    result_bytes = 0
     for i, step, program in working:
         for slot, spec in program.buffers.items():
             if slot not in program.results:
@@ -123,8 +124,10 @@ def _place(
         for value, spec in zip(step.results, step.plan.call.outputs, strict=True):
             if recording.roots[value] == value and value not in inside:
                 places[value] = (joined.add_buffer(spec.shape, spec.dtype.numpy), 0)
+                result_bytes += spec.nbytes
     offsets, nbytes = placement.pack(inside.items(), _CACHE_LINE)
-    return places | {name: (len(outside), offset) for name, offset in offsets.items()}, nbytes
+    places |= {name: (len(outside), offset) for name, offset in offsets.items()}
+    return places, Arena(nbytes, result_bytes)
 
 
 class _NativeReplay(TimeableReplay):
@@ -142,8 +145,7 @@ class _NativeReplay(TimeableReplay):
 
         arena = len(recording.inputs) + len(recording.constants)
         self._joined = joined = _native.Program(instruction_set_of(device), arena + 1, True)
-        places, nbytes = _place(joined, recording, working, self._length_roots)
-        self._arena = Arena(nbytes)
+        places, self._arena = _place(joined, recording, working, self._length_roots)
         self._lengths_inside = {
             value: (spec.shape, spec.dtype.numpy, places[value][1])
             for _, step, _ in working

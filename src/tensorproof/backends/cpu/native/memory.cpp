@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <memory>
 #include <mutex>
@@ -19,7 +20,7 @@ constexpr std::size_t kLine = 64;
 constexpr std::size_t kHugePage = std::size_t(2) << 20;
 constexpr std::size_t kMappedFrom = std::size_t(1) << 19;
 constexpr std::size_t kKeptBytes = std::size_t(256) << 20;
-constexpr int kKeptBlocks = 64;
+constexpr int kKeptBlocks = 64, kMostKeptBlocks = 2048;
 
 // AddressSanitizer sees an overrun or a stale pointer only in exact, fresh allocations.
 #ifdef TP_EXACT_ALLOCATIONS
@@ -75,14 +76,17 @@ class BlockCache {
   }
 
   void keep(char* data, std::size_t bytes) {
-    if (kExact || bytes > kKeptBytes) return give_back(data, bytes);
+    if (kExact || bytes > kKeptBytes + extra_) return give_back(data, bytes);
     std::lock_guard<std::mutex> lock(mutex);
-    while (count_ == kKeptBlocks || total_ + bytes > kKeptBytes) {
-      const std::size_t oldest = blocks_[0].bytes;
-      give_back(remove(0), oldest);
-    }
+    make_room(bytes);
     blocks_[count_++] = {data, bytes};
     total_ += bytes;
+  }
+
+  void allow(std::size_t extra) {
+    std::lock_guard<std::mutex> lock(mutex);
+    extra_ = extra;
+    make_room(0);
   }
 
   void clear() {
@@ -99,6 +103,14 @@ class BlockCache {
     std::size_t bytes;
   };
 
+  void make_room(std::size_t bytes) {
+    const int most = extra_ > 0 ? kMostKeptBlocks : kKeptBlocks;
+    while (count_ > 0 && (count_ >= most || total_ + bytes > kKeptBytes + extra_)) {
+      const std::size_t oldest = blocks_[0].bytes;
+      give_back(remove(0), oldest);
+    }
+  }
+
   char* remove(int i) {
     const FreeBlock removed = blocks_[i];
     std::copy(blocks_ + i + 1, blocks_ + count_--, blocks_ + i);
@@ -106,9 +118,10 @@ class BlockCache {
     return removed.data;
   }
 
-  FreeBlock blocks_[kKeptBlocks];
+  FreeBlock blocks_[kMostKeptBlocks];
   int count_ = 0;
   std::size_t total_ = 0;
+  std::atomic<std::size_t> extra_{0};
 };
 
 // Never destroyed, since arrays are freed until the very end. The lock is held across a fork, or
@@ -133,6 +146,8 @@ Block::Block(std::size_t bytes) : capacity_(kExact ? bytes : size_class(bytes)) 
 Block::~Block() { block_cache->keep(data, capacity_); }
 
 void release_kept_blocks() { block_cache->clear(); }
+
+void keep_extra_bytes(std::size_t bytes) { block_cache->allow(bytes); }
 
 char* scratch(std::size_t bytes) {
   if (kExact || !area || bytes > area_size) {

@@ -372,6 +372,7 @@ NB_MODULE(_native, module) {
   bind_mapping(module);
   module.def("empty", &empty);
   module.def("release_kept_blocks", &release_kept_blocks);
+  module.def("keep_extra_bytes", &keep_extra_bytes);
   module.def("has_fast_bfloat16_pairs", &has_fast_bfloat16_pairs);
   module.def("get_threads", &thread_count);
   module.def("set_threads", &set_thread_count);
