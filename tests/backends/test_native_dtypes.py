@@ -25,7 +25,7 @@ def add_step(request):
     [
         ("logsumexp", dtypes.FLOATS),
         ("matmul_tiny", [dtypes.float32, dtypes.float64]),
-        ("matmul_one_row", [dtypes.float16, dtypes.bfloat16, dtypes.float32]),
+        ("matmul_decoding", [dtypes.float16, dtypes.bfloat16, dtypes.float32]),
         ("matmul_few_rows_dot", dtypes.FLOATS),
         ("matmul_packed", [dtypes.float32, dtypes.float64, dtypes.int64, dtypes.uint64]),
     ],

@@ -14,8 +14,8 @@ from tensorproof.kernels.dtypes import DType
 # Each of so many rows has the bits that it has alone, on which speculative decoding relies.
 _MOST_ROWS_AS_ONE = 8
 # A shorter row does not earn back its fold, and a longer one outgrows the caches.
-_ONE_ROW_DEPTHS = range(128, 2**17)
-_FEWEST_ONE_ROW_COLUMNS = 16
+_DECODING_DEPTHS = range(128, 2**17)
+_FEWEST_DECODING_COLUMNS = 16
 # Up to here, packing b would cost more than the tiles that read it in place lose.
 _MOST_FEW_ROWS = 16
 # A dot product pays for a fold across its lanes, which a short one does not earn back.
@@ -45,8 +45,8 @@ def _streams_one_run(product: Product) -> bool:
         product.rows <= _MOST_ROWS_AS_ONE
         and not product.batches
         and (product.b.down, product.b.across) == (1, product.depth)
-        and product.depth in _ONE_ROW_DEPTHS
-        and product.columns >= _FEWEST_ONE_ROW_COLUMNS
+        and product.depth in _DECODING_DEPTHS
+        and product.columns >= _FEWEST_DECODING_COLUMNS
     )
 
 
@@ -81,7 +81,7 @@ def _few_rows_kernel(product: Product, accumulator: DType) -> str | None:
     if not stored.is_float or dtypes.accumulator(stored) is not accumulator:
         return None
     if _streams_one_run(product) and accumulator is dtypes.float32:
-        return "matmul_one_row"
+        return "matmul_decoding"
     if streaming := _streaming_kernel(product, accumulator):
         return streaming
     if product.rows > _MOST_FEW_ROWS:

@@ -10,7 +10,7 @@ namespace {
 // All the time goes to reading b, and memory is fastest for several streams far apart. So the
 // columns are cut into `kStreams` parts, and a task takes the same stretch of each.
 template <class B>
-struct Streamed : Matmul<float> {
+struct Decoding : Matmul<float> {
   static constexpr int N = kLanes<float>, kStreams = 4, kPassRows = kRegisters / 4 * 3 / kStreams;
   static constexpr Index kInLine = 64 / sizeof(B);
   const Index part = blocks_of(kStreams, columns), passes = blocks_of(kPassRows, rows);
@@ -87,16 +87,16 @@ struct Streamed : Matmul<float> {
   }
 };
 
-Kernel* streamed(const Request& request) {
+Kernel* decoding(const Request& request) {
   const DType dtype = request.dtype("b_dtype");
-  if (dtype == DType::F16) return new Streamed<Half>(request);
-  if (dtype == DType::BF16) return new Streamed<BFloat16>(request);
-  if (dtype == DType::F32) return new Streamed<float>(request);
+  if (dtype == DType::F16) return new Decoding<Half>(request);
+  if (dtype == DType::BF16) return new Decoding<BFloat16>(request);
+  if (dtype == DType::F32) return new Decoding<float>(request);
   throw_unhandled(dtype);
 }
 
 }  // namespace
 
-extern const KernelEntry matmul_one_row_kernels[] = {{"matmul_one_row", streamed}, {}};
+extern const KernelEntry matmul_decoding_kernels[] = {{"matmul_decoding", decoding}, {}};
 
 }  // namespace tp::TP_ISA
