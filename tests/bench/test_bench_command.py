@@ -3,6 +3,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -106,8 +107,8 @@ def test_a_model_is_timed_beside_transformers(tmp_path, monkeypatch):
 class Canned:
     """An engine whose logits favour one token."""
 
-    def __init__(self, name, favourite):
-        self.name, self._logits = name, 9.0 * np.eye(4)[[favourite]]
+    def __init__(self, name, favourite, margin=9.0):
+        self.name, self._logits = name, margin * np.eye(4)[[favourite]]
 
     def logits(self, parts, folder):
         return self._logits
@@ -116,7 +117,25 @@ class Canned:
 def test_a_model_that_disagrees_with_transformers_is_not_timed(tmp_path):
     sides = [Canned("ours", 1), Canned("transformers", 2)]
     with pytest.raises(ValueError, match="not timed: the logits of ours differ"):
-        decoding._compare(sides, [{}, {}], [1, 2], tmp_path, is_quantized=True)
+        decoding._compare(sides, [{}, {}], [1, 2], tmp_path, 1.0, is_one_file=False)
+
+
+def test_flat_logits_do_not_hide_a_wrong_side(tmp_path):
+    def compare(other):
+        sides = [Canned("ours", 1, margin=0.5), other]
+        return decoding._compare(sides, [{}, {}], [1, 2], tmp_path, 1.0, is_one_file=True)
+
+    assert compare(Canned("llama.cpp", 1, margin=0.55)) == 0
+    with pytest.raises(ValueError, match=r"not timed: the logits of llama\.cpp differ"):
+        compare(Canned("llama.cpp", 2, margin=0.5))
+
+
+def test_no_side_is_at_work_while_another_starts():
+    sides = Mock(**{"a.start.return_value": 1.0, "b.start.return_value": 2.0})
+    assert decoding._start([sides.a, sides.b], [1], 2, []) == {sides.a: 1.0, sides.b: 2.0}
+    calls = " ".join(name for name, *_ in sides.mock_calls)
+    assert calls == "a.start a.stop b.start b.stop a.start a.ask b.start b.ask"
+    sides.a.ask.assert_called_with("finish")
 
 
 def test_an_engine_that_cannot_start_says_why(tmp_path):

@@ -15,7 +15,8 @@ from tensorproof.bench.models.passages import Passage
 from tensorproof.bench.models.processes import EngineError
 
 # A prompt's token takes 1 ms and a decoded one 10 ms, over the `speed`. Like the real programs,
-# each fork refuses the other's flag, and only llama.cpp's own reports a depth.
+# each fork refuses the other's flag, and only llama.cpp's own reports a depth, or has warmed up
+# for its first prompt.
 MOCK = """#!{python} -IS
 import json, sys
 words, ik, speed = sys.argv[1:], {ik}, {speed}
@@ -40,7 +41,9 @@ elif "--mute" not in words:
         for p, n in filter(any, tests):
             ns = slowdown * (10 * n or p) * 1e6 / speed
             print("==== a line of the fork's own")
-            print(json.dumps({{"n_prompt": p, "n_gen": n, "avg_ns": ns, **depth}}, indent=1), ",")
+            samples = [ns * (1 + (ik and not n)), *[ns] * (int(value("-r")) - 1)]
+            times = {{"avg_ns": sum(samples) / len(samples), "samples_ns": samples}}
+            print(json.dumps({{"n_prompt": p, "n_gen": n, **times, **depth}}, indent=1), ",")
 """
 SHORT = Passage("short", [[1] * 20], 5, ("prefill", "decode"))
 BATCH = Passage("batch", [[1] * 4] * 16, 5, ("decode",))
@@ -78,6 +81,11 @@ def test_arguments_stay_text_and_a_path_may_hold_spaces(tmp_path, monkeypatch):
     side(f"'{program}' '$(touch made)' ; touch made").time(SHORT)
     assert last_call(program)[-4:] == ["$(touch made)", ";", "touch", "made"]
     assert not (tmp_path / "made").exists()
+
+
+def test_a_program_in_this_folder_is_not_sought_on_the_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(mock(tmp_path).parent)
+    assert side("./llama-bench").time(SHORT)["decode"] == pytest.approx(0.01)
 
 
 def test_the_batched_program_takes_switches_bare_and_leaves_no_log(tmp_path, monkeypatch):
@@ -125,6 +133,7 @@ def test_the_command_sets_a_random_model_beside_the_fastest_program(tmp_path, mo
     programs = (f"--llama-bench={text}" for text in (slow, f"{fast} -rtr 1", f"{slow} --fail"))
     model = "--model", "random:tiny:q4_0", "--compute", "int8", "--context", 600, "--device", "cpu"
     choice = "--row", "decode,batch,long-prefill,memory", "--rounds", 2, "--without", "llama.cpp"
+    choice += ("--compile",)
     result = run_here("bench", *model, *programs, *choice, "--json", "run.json", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
 
@@ -140,6 +149,7 @@ def test_the_command_sets_a_random_model_beside_the_fastest_program(tmp_path, mo
     assert batch["peers"]["llama-bench"]["tokens_per_second"] == pytest.approx(400)
     assert (long["prompt_tokens"], long["ours"]["samples"]) == (535, 2)
     assert "llama-bench --fail is left out of the short rows" in result.stdout
+    assert "Timed without torch.compile" in result.stdout
 
     # The fast program has beaten the probe, and so it sets the memory's rate.
     assert report["ceilings_raised"]["read_bytes"]["by"] == "ik llama-bench -rtr 1 in decode"

@@ -64,3 +64,13 @@ def test_the_rate_line_advises_it_only_where_it_helps_and_nothing_was_chosen(fol
     assert not is_advised("--device=numpy")
     assert not is_advised("--device=cpu", "--compute=fastest")
     assert not is_advised("--device=cpu", "--compute=float32")
+
+
+def test_a_trace_gives_both_devices_the_setting_that_the_first_chose(folders):
+    def traced(compute):
+        flags = "--device=cpu", "--against=numpy", "--prompt=a cat", f"--compute={compute}"
+        result = run_here("trace", folders["codes"], *flags)
+        assert "Against numpy: KL" in result.stdout
+        return result.stdout
+
+    assert traced("fastest") == traced(FOR_CODES.name)

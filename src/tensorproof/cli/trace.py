@@ -198,7 +198,9 @@ def trace(
     subject = load_model(model, device, dtype or imitate, compute, adapter)
     ids = subject._traced_ids(text)
     if against != "float64":
-        reference = load_model(model, against, dtype, compute, adapter)._model
+        # "fastest" could mean another dtype on the other device.
+        chosen = compute and subject.compute.name
+        reference = load_model(model, against, dtype, chosen, adapter)._model
     else:
         # On the host and from the weights as stored, so that it shares no fault with the subject.
         host = "numpy" if why_unusable("cpu") else "cpu"

@@ -43,6 +43,9 @@ COLD_PROMPT_TOKENS = 16
 LARGE_WEIGHTS, LARGE_TEXT_TOKENS = 500_000_000, 16
 # Wide enough for weights rounded to bfloat16, or to 4 bits. A broken model is far beyond them.
 LARGEST_KL, LARGEST_QUANTIZED_KL = 0.1, 1.0
+# A random model's logits are so flat that even zeros are within those. Sides that read one file
+# must also be within this share of the KL of zeros.
+SHARE_OF_FLAT_KL = 0.25
 FLOAT_WEIGHTS = ("float64", "float32", "float16", "bfloat16")
 
 
@@ -138,10 +141,15 @@ def _start(
     """Each side that runs, and its best time from a new process to a token."""
     # The first start may find its library's files on the disk and not in memory.
     seconds = dict.fromkeys(sides, np.inf)
-    for _ in range(starts):
+    for left in reversed(range(starts)):
         for side in list(seconds):
             try:
                 seconds[side] = min(seconds[side], side.start(prompt))
+                # None may still be at work while the next one starts.
+                if left:
+                    side.stop()
+                else:
+                    side.ask("finish")
             except EngineError as error:
                 if side is sides[0]:
                     raise
@@ -235,6 +243,8 @@ def _run(job: ModelJob, ours: Ours, folder: Path, held: ExitStack) -> Report:
         *([own_side(EXACT, job, subject.path, ours, None)] if with_exact else []),
         *libraries,
     ]
+    if job.compiled and all(engine.name != "torch.compile" for engine in engines):
+        notes.append("Timed without torch.compile, since transformers takes no part.")
     for engine in engines:
         held.callback(engine.stop)
     is_cold_timed = "first-token" in job.rows
@@ -246,8 +256,10 @@ def _run(job: ModelJob, ours: Ours, folder: Path, held: ExitStack) -> Report:
         | {"peak_memory": None}
         for engine, seconds in started.items()
     ]
-    is_quantized = subject.weights not in FLOAT_WEIGHTS
-    reference = _compare(list(started), facts, subject.text, folder, is_quantized=is_quantized)
+    largest = LARGEST_KL if subject.weights in FLOAT_WEIGHTS else LARGEST_QUANTIZED_KL
+    reference = _compare(
+        list(started), facts, subject.text, folder, largest, is_one_file=is_gguf(job.name)
+    )
     ceilings = first_ceilings(ours, None, None, "read_bytes", "copy_bytes")
     rows = _time_rows(
         job, subject, dict(zip(started, facts, strict=True)), programs, ceilings, notes
@@ -284,8 +296,9 @@ def _compare(
     facts: Sequence[Report],
     text: Sequence[int],
     folder: Path,
+    largest_kl: float,
     *,
-    is_quantized: bool,
+    is_one_file: bool,
 ) -> int:
     """Note each side's KL from the reference, transformers or else ours, and return its place.
 
@@ -295,11 +308,13 @@ def _compare(
     parts = [text[:half], *([token] for token in text[half:])]
     reference = int(len(sides) > 1 and sides[1].name == "transformers")
     wanted = sides[reference].logits(parts, folder)
+    if is_one_file:
+        largest_kl = min(largest_kl, SHARE_OF_FLAT_KL * mean_kl(wanted, np.zeros_like(wanted)))
     for place, (side, known) in enumerate(zip(sides, facts, strict=True)):
         known["kl"] = kl = (
             None if place == reference else mean_kl(wanted, side.logits(parts, folder))
         )
-        if kl is not None and not kl <= (LARGEST_QUANTIZED_KL if is_quantized else LARGEST_KL):
+        if kl is not None and not kl <= largest_kl:
             raise ValueError(
                 f"not timed: the logits of {side.name} differ from those of "
                 f"{sides[reference].name} by a KL of {kl:.3g}"

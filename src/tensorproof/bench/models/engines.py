@@ -228,6 +228,12 @@ def peak_memory() -> int:
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
+def finish_loading() -> None:
+    """Wait for our thread that copies mapped weights, which would slow whichever side is timed."""
+    if native := sys.modules.get("tensorproof.backends.cpu._native"):
+        native.finish_copying()
+
+
 def serve(kind: str, settings: dict[str, object]) -> None:
     """Answer each line of standard input, a request and its arguments in JSON, with a line."""
     answers = os.fdopen(os.dup(1), "w")
@@ -250,6 +256,7 @@ def serve(kind: str, settings: dict[str, object]) -> None:
                 np.save(file, logits)
 
     requests: dict[str, Callable[..., object]] = {
+        "finish": finish_loading,
         "describe": lambda: engine.description,
         "time": lambda prompts, steps: timed(decode, prompts, steps),
         "begin": lambda prompts, count, taken: list(islice(decode(prompts, count), taken)),

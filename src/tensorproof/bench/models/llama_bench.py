@@ -67,7 +67,7 @@ class Program:
                 f"{found} is no llama-bench, or too old a one: its --help must list --n-prompt, "
                 f"and --n-depth or -gp{_last_words(usage) if usage.returncode else ''}"
             )
-        return cls(Path(found), tuple(arguments), "--n-depth" not in flags)
+        return cls(Path(found).absolute(), tuple(arguments), "--n-depth" not in flags)
 
     @property
     def name(self) -> str:
@@ -85,6 +85,11 @@ def _tests_in(output: str) -> Iterator[Report]:
     for start in re.finditer(r'\{\s*"', output):
         with suppress(ValueError):
             yield json.JSONDecoder().raw_decode(output, start.start())[0]
+
+
+def _last_sample(test: Report) -> object:
+    samples = test.get("samples_ns")
+    return samples[-1] if isinstance(samples, list) and samples else test.get("avg_ns")
 
 
 def _for_batched_bench(arguments: Sequence[str]) -> Iterator[str]:
@@ -121,7 +126,9 @@ class LlamaBench:
         if self._program.is_ik:
             flags = ["-p", length if "prefill" in passage.phases else "0", "-n", "0"]
             flags += ["-gp", f"{length},{steps}"] * ("decode" in passage.phases)
-            runs.append((passage.phases, flags))
+            # Its warm-up reads one token, so its first prompt pays for new pages. Ours does not.
+            repeats = "2" if passage.kind == "short" and "prefill" in passage.phases else "1"
+            runs.append((passage.phases, [*flags, "-r", repeats]))
         else:
             # Its warm-up reads the whole prompt, which is a long time for what a long one gains.
             warming = ["--no-warmup"] * (passage.kind == "long")
@@ -129,10 +136,10 @@ class LlamaBench:
                 "prefill": ["-p", length, "-n", "0", *warming],
                 "decode": ["-p", "0", "-n", steps, "-d", length],
             }
-            runs += (((phase,), by_phase[phase]) for phase in passage.phases)
+            runs += (((phase,), [*by_phase[phase], "-r", "1"]) for phase in passage.phases)
         seconds: Seconds = {}
         for phases, flags in runs:
-            command = [*flags, "-r", "1", "-o", "json", *self._program.arguments]
+            command = [*flags, "-o", "json", *self._program.arguments]
             tests = list(_tests_in(self._output(self._program.path, command)))
             seconds |= {phase: self._fastest(tests, passage, phase) for phase in phases}
         return seconds
@@ -149,7 +156,7 @@ class LlamaBench:
             nanoseconds / 1e9
             for test in tests
             if (test.get("n_prompt"), test.get("n_gen"), test.get("n_depth", 0)) == work
-            and isinstance(nanoseconds := test.get("avg_ns"), int | float)
+            and isinstance(nanoseconds := _last_sample(test), int | float)
             and 0 < nanoseconds < 1e18
         ]
         if not times:
