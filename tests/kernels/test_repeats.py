@@ -128,3 +128,16 @@ def test_gradients_pass_through_known_calls():
         loss(operand(0))
     _, gradient = tp.value_and_grad(loss)(operand(0))
     assert gradient.sum((1, 2)).tolist() == [0, 30, 0, 0]
+
+
+WITH_AN_INTEGER = """tp.zeros(n); tp.ones((n, 2)); tp.zeros(pair); tp.eye(n); tp.linspace(0, 1, n)
+    tp.roll(x, n); tp.roll(x, pair, (0, 1)); tp.pad(x, n); tp.tile(x, n); tp.repeat(x, n)
+    tp.stack([x, x], n); tp.concat([x, x], axis=n); tp.one_hot(i, n); tp.take(x, i, n)"""
+
+
+@pytest.mark.parametrize("call", calls(WITH_AN_INTEGER))
+def test_a_tensor_that_stands_for_an_integer_is_read_each_time(call):
+    names = {"tp": tp, "x": operand(0), "i": tp.asarray([0, 0])}
+    for n in (1, 1, 1, 2):
+        got = eval(call, names, {"n": tp.asarray(n), "pair": tp.asarray([n, 3])})
+        assert facts(got) == facts(eval(call, names, {"n": n, "pair": [n, 3]}))

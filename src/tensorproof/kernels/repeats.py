@@ -5,17 +5,18 @@ watches ops sees them as ever.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from operator import itemgetter
 from typing import Any, TypeAlias, TypeVar, cast
 
 from tensorproof.kernels.detours import detours
 from tensorproof.kernels.devices import chosen_device
 from tensorproof.kernels.errors import OutOfRangeError
-from tensorproof.kernels.plan import Outputs, Plan, intercept, interceptor
+from tensorproof.kernels.plan import Outputs, Plan, interceptor
 from tensorproof.kernels.spec import Spec
 from tensorproof.kernels.tensor import Tensor
 from tensorproof.kernels.views import PLAIN, known_view, remember
+from tensorproof.kernels.watching import Watcher
 
 F = TypeVar("F", bound=Callable[..., Tensor])
 
@@ -55,7 +56,7 @@ def _describe(arguments: Iterable[Any], key: list[object], arrays: list[Any]) ->
     return True
 
 
-class _Trace:
+class _Trace(Watcher):
     """The kernels that one call runs, on stand-ins that tell equal arguments apart."""
 
     def __init__(self) -> None:
@@ -82,6 +83,10 @@ class _Trace:
                 operands = [x for x in arguments if isinstance(x, Tensor)]
                 self._calls.append((plan, operands, cast(Tensor, made)))
         return made
+
+    def on_read(self, tensor: Tensor, user: str) -> None:
+        # A tensor may stand for a size or an axis, and then its spec does not decide the ops.
+        self._is_plain = False
 
     def repeat_of(self, result: Tensor) -> _Repeat | None:
         """None unless `result` is in new memory, on a back end that repeats views."""
@@ -125,7 +130,7 @@ def _picker(places: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
 
 
 def repeatable(function: F) -> F:
-    """Decorate a function that reads no data, and whose ops follow from specs and plain values.
+    """Decorate a function whose ops follow from specs and plain values, unless it reads data.
 
     A call is traced when it comes for the second time, so one that never returns costs little.
     """
@@ -137,8 +142,7 @@ def repeatable(function: F) -> F:
         trace = _Trace()
         args = [trace.stand_in(argument) for argument in args]
         kwargs = {name: trace.stand_in(argument) for name, argument in kwargs.items()}
-        with intercept(trace):
-            result = function(*args, **kwargs)
+        result = trace.watch(partial(function, *args, **kwargs))
         remember(known, key, trace.repeat_of(result) or False)
         return result
 
