@@ -45,7 +45,7 @@ TP_INLINE void each_panel_tile(Index rows, Index lanes, Tile tile) {
 // scores = keys @ queries * factor. `peaks` rise to the greatest of each lane.
 template <class Step, class A>
 void score_panel(Matrix<A> keys, Index count, const A* queries, Index depth, A factor, A* scores,
-                 Index lanes, Vec<A>* peaks, Lookahead& ahead) {
+                 Index lanes, Vec<A>* peaks, NextKeys& ahead) {
   each_panel_tile<A>(count, lanes, [=, &ahead](Index row, auto height, auto vectors) TP_LAMBDA {
     ahead.step();
     const Matrix<A> rows{keys.at(row, 0), keys.down, 1};
@@ -64,7 +64,7 @@ void score_panel(Matrix<A> keys, Index count, const A* queries, Index depth, A f
 // mixed = mixed * decays + values.T @ weights
 template <class A>
 void mix_panel(Matrix<A> values, Index width, const A* weights, Index count, const Vec<A>* decays,
-               A* mixed, Index lanes, Lookahead& ahead) {
+               A* mixed, Index lanes, NextKeys& ahead) {
   each_panel_tile<A>(width, lanes, [=, &ahead](Index row, auto height, auto vectors) TP_LAMBDA {
     ahead.step();
     const Matrix<A> rows{values.data + row, 1, values.down};
@@ -245,9 +245,9 @@ struct Tiled : Attention<T> {
         if (!is_paired) block_keys = widened_block(k.from(block, 0), present, width, key_buffer);
         block_values = widened_block(v.from(block, 0), present, value_width, value_buffer);
       });
-      Lookahead ahead = this->lookahead(data, b, h / this->group, block + present,
-                                        smaller(kKeys, limit - block - present),
-                                        (end - panels) * (kKeys + value_width) / 8);
+      NextKeys ahead = this->lookahead(data, b, h / this->group, block + present,
+                                       smaller(kKeys, limit - block - present),
+                                       (end - panels) * (kKeys + value_width) / 8);
       for (Panel* panel = panels; panel < end; ++panel) {
         const Index key = larger(block, this->first_key(live, panel->first));
         const Index count =

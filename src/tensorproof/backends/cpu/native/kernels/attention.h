@@ -24,7 +24,7 @@ struct Strides {
 
 // Fetches the next block of keys and values a little at each step of the work on this one, so that
 // the memory is never idle. The hardware alone stops at each page, and at each change of phase.
-struct Lookahead {
+struct NextKeys {
   static constexpr Index kBytes = 128;
   const void *keys = nullptr, *values = nullptr;
   Index at = 0, end = 0, each = 0;
@@ -90,9 +90,9 @@ struct Attention : Kernel {
   }
 
   // For `count` keys from `first` on, over about `steps` steps.
-  TP_INLINE Lookahead lookahead(char* const* data, Index b, Index h, Index first, Index count,
-                                Index steps) const {
-    Lookahead ahead;
+  TP_INLINE NextKeys lookahead(char* const* data, Index b, Index h, Index first, Index count,
+                               Index steps) const {
+    NextKeys ahead;
     with_keys(data, b, h, [&](auto k, auto v) TP_LAMBDA {
       if (k.across != 1 || v.across != 1 || k.down != width || v.down != value_width) return;
       const Index bytes = count * larger(width, value_width) * sizeof(*k.data);

@@ -75,9 +75,9 @@ TP_INLINE void score_tile(const A* queries, Matrix<A> keys, Index width, A* scor
 // Scores past `count`, to the end of the tile, are left with any value.
 template <class A, class K>
 TP_NOINLINE void score_block(const A* queries, Matrix<K> keys, Index count, Index width, A* scores,
-                             Index stride, A* buffer, Lookahead& lookahead) {
+                             Index stride, A* buffer, NextKeys& lookahead) {
   constexpr int N = kLanes<A>, S = kPart<A>, kVectors = kRegisters / 16;
-  Lookahead ahead = lookahead;
+  NextKeys ahead = lookahead;
   for (Index j = 0; j < count; j += 2 * S, scores += 2 * stride) {
     Matrix<A> tile{buffer, rounded_up(width, N), 1};
     const bool is_whole = j + 2 * S <= count;
@@ -107,7 +107,7 @@ TP_NOINLINE void score_block(const A* queries, Matrix<K> keys, Index count, Inde
 template <int Rows, int Vectors, class A, class K, class Lanes>
 TP_NOINLINE void mix_tile(const A* weights, Index stride, const A* decays, const K* values,
                           Index down, Index count, Matrix<A> mixed, Lanes lanes,
-                          Lookahead& lookahead) {
+                          NextKeys& lookahead) {
   constexpr int N = kLanes<A>, S = kPart<A>;
   Vec<A> totals[Rows][Vectors];
   TP_UNROLL for (int i = 0; i < Rows * Vectors; ++i) totals[i / Vectors][i % Vectors] = Vec<A>{};
@@ -121,7 +121,7 @@ TP_NOINLINE void mix_tile(const A* weights, Index stride, const A* decays, const
           multiply_add(factor, value[v], totals[r][v]);
     }
   };
-  Lookahead ahead = lookahead;
+  NextKeys ahead = lookahead;
   for (; count >= S; count -= S, weights += stride) {
     ahead.step();
     TP_UNROLL for (int j = 0; j < S; ++j) add(weights + j);
@@ -140,7 +140,7 @@ constexpr int kMixedRows = kRegisters / 8;
 template <class A, class K>
 TP_NOINLINE void mix_block(const A* weights, Index stride, const A* decays, Index rows,
                            Matrix<K> values, Index count, Index width, Matrix<A> mixed,
-                           Lookahead& ahead) {
+                           NextKeys& ahead) {
   constexpr int N = kLanes<A>, S = kPart<A>;
   for (Index row = 0; row < rows; row += kMixedRows) {
     with_count<kMixedRows>(rows - row, [&](auto height) TP_LAMBDA {
@@ -272,7 +272,7 @@ struct FewQueries : Attention<T> {
     for (Index key = task.begin; key < task.end; key += kKeys) {
       if (key > task.begin && (key - task.begin) % 1024 == 0) stop_if_asked();
       const Index count = smaller(kKeys, task.end - key), parts = blocks_of(S, count);
-      Lookahead ahead;
+      NextKeys ahead;
       if (const Task* then = key + kKeys < task.end ? &task : next) {
         const Index from = then == next ? next->begin : key + kKeys;
         ahead = this->lookahead(data, then->b, then->key_head, from,
