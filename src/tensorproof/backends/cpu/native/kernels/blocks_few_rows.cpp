@@ -87,18 +87,23 @@ template <class F, class Sums>
 bool by_levels(const BlockJob& job, const float* elements) {
   // Without an instruction for products of bytes, five of them cost more than one of floats.
 #if defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
-  const Index most_split_rows = !Sums::kTakesLimbs ? 0 : Sums::kIsWide ? 3 : 1;
+  constexpr Index kMostSplitRows = !Sums::kTakesLimbs ? 0 : Sums::kIsWide ? 3 : 1;
 #else
-  const Index most_split_rows = 0;
+  constexpr Index kMostSplitRows = 0;
 #endif
   const bool rounds = job.form.rounds_x, is_one = job.rows == 1;
-  if (!rounds && job.rows > most_split_rows) return false;
+  if (!rounds && job.rows > kMostSplitRows) return false;
   const Levels<F> x(elements, job.rows, job.form.depth, rounds, job.rows);
   if (!rounds && !is_worth_it(x, job.rows, job.form.depth / F::kGroup)) return false;
-  const auto multiply =
-      rounds
-          ? (is_one ? band_by_levels<F, Sums, false, true> : band_by_levels<F, Sums, false, false>)
-          : (is_one ? band_by_levels<F, Sums, true, true> : band_by_levels<F, Sums, true, false>);
+  auto multiply =
+      is_one ? band_by_levels<F, Sums, false, true> : band_by_levels<F, Sums, false, false>;
+  // Those that can never run are not compiled, which takes long.
+  if constexpr (kMostSplitRows > 0) {
+    if (!rounds) {
+      multiply = is_one ? band_by_levels<F, Sums, true, true>
+                        : band_by_levels<F, Sums, true, kMostSplitRows == 1>;
+    }
+  }
   each_band(job, [&](BlockRows band, F32* totals) { multiply(job, x, band, totals); });
   return true;
 }
