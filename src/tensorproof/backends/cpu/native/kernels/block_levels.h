@@ -55,7 +55,7 @@ struct PlainSums {
     using Halves = Vec<std::int16_t>;
     const Halves even = (Halves)((Vec<std::uint16_t>)levels << 8) >> 8, odd = (Halves)levels >> 8;
     return partial + pair_products(codes & 0x00ff00ff, (U32)even) +
-           pair_products((U32)((Halves)codes >> 8), (U32)odd);
+           pair_products((U32)((Vec<std::uint16_t>)codes >> 8), (U32)odd);
 #endif
   }
 #endif
