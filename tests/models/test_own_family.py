@@ -15,7 +15,7 @@ from training.tiny_runs import CHATS, contents, log_of
 
 import tensorproof as tp
 from tensorproof import models, nn
-from tensorproof.bench.models import decoding, processes
+from tensorproof.bench.models import decoding, footprint, processes
 from tensorproof.models import families
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "hybrid_family.py"
@@ -127,7 +127,8 @@ def test_its_layers_are_a_window_and_a_recurrence(model):
 
 
 def test_its_cache_does_not_grow(model):
-    short, long = (decoding.bytes_per_step(model._model, tokens) for tokens in (20, CONTEXT))
+    read = footprint.weight_bytes_per_step(model._model)
+    short, long = (read + footprint.cache_bytes(model._model, n) for n in (20, CONTEXT))
     weights = model.module.num_parameters() - model.module.tokens.weight.size
 
     assert short == long == 8 * (weights + 2 * WINDOW * 32 + 32)
