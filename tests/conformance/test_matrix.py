@@ -67,7 +67,9 @@ def test_the_matrix_reaches_every_registered_kernel():
         call = plan.call
         builders = tables[call.output.device].rows.get((call.op, call.dtype, call.index_dtype))
         if builders and plan.kernel is not None:
-            unreached[call.op, call.dtype.name].discard(builders[len(plan.declined)])
+            # Only variables call `write`, so the matrix reaches its builder as `slice_update`'s.
+            for op in (call.op, "write") if call.op == "slice_update" else (call.op,):
+                unreached[op, call.dtype.name].discard(builders[len(plan.declined)])
         return proceed()
 
     subjects, begun = [DeviceSubject(name) for name in tables], set()

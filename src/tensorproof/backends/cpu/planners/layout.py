@@ -1,7 +1,7 @@
 """Copies, and outputs that follow from their positions."""
 
 from tensorproof.backends.cpu.program import Program, planner
-from tensorproof.backends.planning import View, loops_over
+from tensorproof.backends.planning import loops_over
 from tensorproof.kernels import dtypes
 from tensorproof.kernels.dispatch import Decline, Kernel
 from tensorproof.kernels.ops.creation import is_ordinary_step
@@ -18,25 +18,17 @@ def concat(program: Program) -> Kernel:
     return program.finish(program.concatenated())
 
 
-@planner("write", dtypes.ALL)
+@planner(["write", "slice_update"], dtypes.ALL)
 def write(program: Program) -> Kernel:
-    return _write_into(program, program.inputs[0])
-
-
-def _write_into(program: Program, x: View) -> Kernel:
-    _, values, at = program.inputs
+    x, values, at = program.inputs
+    if program.call.op == "slice_update":
+        x = program.buffer(program.call.output)
+        program.copy(program.inputs[0], x)
     axis = program.call.attributes["axis"]
     start = program.indices(at, x.spec.shape[axis] - values.spec.shape[axis] + 1)
     part = x.part(values.spec.shape)
     program.copy(program.untransposed(values), part, start, x.spec.strides[axis])
     return program.finish(x)
-
-
-@planner("slice_update", dtypes.ALL)
-def slice_update(program: Program) -> Kernel:
-    out = program.buffer(program.call.output)
-    program.copy(program.inputs[0], out)
-    return _write_into(program, out)
 
 
 @planner("pad", dtypes.ALL)
@@ -89,7 +81,8 @@ def linspace(program: Program) -> Kernel | Decline:
     return program.finish(out)
 
 
-@planner(["iota", "arange"], dtypes.NUMERIC)
+@planner("iota", [dtypes.int64])
+@planner("arange", dtypes.NUMERIC)
 def iota(program: Program) -> Kernel:
     out = program.buffer(program.call.output)
     program.step("iota", [out], dtype=out.spec.dtype, length=out.spec.size)
