@@ -73,7 +73,8 @@ class WindowCache(KVCache):
     can_rewind = False
 
     def _can_undo(self, time: int) -> bool:
-        return time <= self.keys.shape[2]
+        slots: int = self.keys.shape[2]
+        return time <= slots
 
     def _overwritten(self, start: int, time: int) -> Mapping[str, tp.Tensor]:
         if start + time <= (window := self.keys.shape[2]):

@@ -99,7 +99,7 @@ class _Builder:
             self._plans[key] = self._plan_for(self._group(members, plans, wiring, specs, results))
         plan = self._plans[key]
         made = tuple(steps[place].results[0] for place in results)
-        return plan and KernelCall(plan, values, (), made, None)
+        return None if plan is None else KernelCall(plan, values, (), made, None)
 
     def _group(
         self,

@@ -84,8 +84,9 @@ class Lookahead:
     def read(self, ids: list[int], lasting: Callable[[], int] | None = None) -> tp.Tensor:
         """`ids` goes on from the last call's, unless it is a prompt, which comes with `lasting`."""
         last = None if lasting else self._logits
-        for guesser in filter(None, (self._lookup, self._drafter)):
-            guesser.follow(ids, is_new=last is None)
+        for guesser in (self._lookup, self._drafter):
+            if guesser is not None:
+                guesser.follow(ids, is_new=last is None)
         # Tokens that a constraint forces come several at once, and take a step of their own.
         self._length, is_next = len(ids), len(ids) == self._length + 1
         if last is not None and is_next:
